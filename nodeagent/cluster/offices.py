@@ -82,12 +82,14 @@ class Offices:
             self._term.propose("move", Move())
 
     def _leaving(self, nodes: dict[str, Standing], now: float) -> set[str]:
+        """A forgotten host is never among them: it is off, whatever still arrives from it."""
         assert self._raft.replication is not None
+        left = self._state.hosts.keys() - nodes.keys()
         # A new leader counts everyone as just heard, so only a round that was answered is proof.
         return {
             node
             for node, progress in self._raft.replication.followers.items()
-            if node not in nodes and progress.round and now - progress.heard_at < FOLLOWS_WITHIN
+            if node in left and progress.round and now - progress.heard_at < FOLLOWS_WITHIN
         }
 
     def _standings(self, now: float) -> dict[str, Standing]:

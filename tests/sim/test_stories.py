@@ -7,6 +7,7 @@ import pytest
 
 from nodeagent.cluster.messages import Letter, Pulse
 from nodeagent.election.lease import EXTENSION
+from nodeagent.ledger.messages import HeartbeatReply
 from nodeagent.ledger.records import Roster
 from nodeagent.schedule.commands import Forget
 from nodeagent.schedule.spec import JobSpec, Placement
@@ -172,3 +173,19 @@ def test_a_late_pulse_does_not_bring_back_a_host_that_was_forgotten():
     leader.receive(node, Pulse(leader.term.number), head.clock.now())
     world.timeline.run(2)
     assert node not in hosts
+
+
+def test_a_late_word_from_a_forgotten_voter_does_not_cost_a_living_one_its_vote():
+    world = settled(1, 0, 0)
+    leader, living, gone = world.hosts
+    node, raft = gone.disk.node, leader.agent.node.raft
+    gone.cut_power()
+    gone.retired = True
+    hosts = world.history.replica.state.hosts
+    progress.wait(world, lambda: not hosts[node].silent and "it is not yet missed")
+    world.users.ask(Forget(node), leader)
+    leader.deliver(leader.disk.node, node, Letter(HeartbeatReply(raft.term, 1)))
+    # As after a partition: the ledger's messages flow again, but no report has come yet.
+    leader.agent.node.leader.term.void_contact(living.disk.node, leader.clock.now())
+    world.timeline.run(5)
+    assert world.history.roster == Roster((leader.disk.node,), (living.disk.node,))
