@@ -279,7 +279,8 @@ class Enrolment:
             raise Refusal(
                 "no_quorum",
                 f"{self.settings.name} has the cluster's key, but no leader has admitted it yet; "
-                f"that happens by itself once the cluster has quorum and can reach {seat.address}.",
+                f"that happens by itself once the cluster has quorum and can reach {seat.address}. "
+                "If the token's hosts are gone by then, join again with a new token.",
             )
         if follower.beat is not None and (refusal := follower.beat.refusal):
             raise Refusal(refusal.code, refusal.message)

@@ -205,6 +205,10 @@ class Agent:
 
     # Gossip.
 
+    def join_again(self):
+        self.host.disk.joined = False
+        self._join()
+
     def _join(self):
         if not self.host.disk.joined:
             through = self._rng.choice(self._world.hosts)

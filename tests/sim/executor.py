@@ -28,6 +28,8 @@ def program(seconds, failing=0.0):
 class Process:
     assignment: Assignment
     host: object
+    node: str
+    """The id that its host had when it began."""
     running: bool = True
     exit_code: int | None = None
     """None for one that died with its host or its lease."""
@@ -142,7 +144,7 @@ class Executor:
         if assignment.epoch not in (None, self.head_epoch):
             self._end(record, Ending.LOST)
             return
-        record.process = Process(assignment, self._host)
+        record.process = Process(assignment, self._host, self._host.disk.node)
         self._world.promises.process_started(record.process)
         wall = self._host.clock.wall()
         record.report = replace(record.report, phase=Phase.RUNNING, started_at=wall)

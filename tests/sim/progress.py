@@ -1,6 +1,7 @@
 """What must come about once the faults have stopped.
 
-1. The operator forgets the hosts that are gone for good, and undoes drains and GPU caps.
+1. The operator forgets the hosts that are gone for good, undoes drains and GPU caps, and runs
+   `join` again on a newcomer that knows no member.
 2. There is one leader, one head and the right voters, and what should run for ever is running.
 3. That is cancelled, and a new job is submitted. Every job ends as its rules say.
 4. Hosts have let go of every record, and all replicas are the same.
@@ -20,7 +21,7 @@ PATIENCE = 120.0
 def demand(world):
     wait(world, lambda: unsettled(world) or _services_missing(world))
     fresh = world.users.submit(JobSpec(program(0.02)))
-    wait(world, lambda: _jobs_unfinished(world) or unsettled(world) or _leftovers(world))
+    wait(world, lambda: _work_is_left(world) or _leftovers(world))
     if not (fresh.accepted and world.promises.runs[fresh.id]):
         raise Violation("progress", f"the new job {fresh.id} did not run")
     for job in world.users.jobs.values():
@@ -69,6 +70,9 @@ def _hosts_amiss(world, hosts):
     for owner in world.history.replica.state.gpu_caps:
         world.users.ask(SetGpuCap(owner, None))
     if sorted(members) != sorted(host.disk.node for host in hosts):
+        for host in hosts:
+            if host.disk.joined and members.keys().isdisjoint((host.disk.node, *host.disk.peers)):
+                host.agent.join_again()
         return f"the ledger's hosts are {sorted(members)}"
     if idle := [member.id for member in members.values() if member.silent or member.draining]:
         return f"{idle} count as silent or draining"
@@ -117,6 +121,12 @@ def _services_missing(world):
             if len(running) != wanted:
                 return f"{job.id} has {len(running)} processes, and should have {wanted}"
     return None
+
+
+def _work_is_left(world):
+    """Both are looked at every time, since a late request may yet drain a host that a job needs."""
+    unfinished, amiss = _jobs_unfinished(world), unsettled(world)
+    return amiss or unfinished
 
 
 def _jobs_unfinished(world):

@@ -149,7 +149,9 @@ class Promises:
             return True
         if job.spec.placement is Placement.HEAD:
             moving = self._world.users.head_moves or self._world.users.drains
-            return bool(moving) or process.host.executor.head_epoch != process.assignment.epoch
+            deposed = process.host.executor.head_epoch != process.assignment.epoch
+            # Keepers hold their lease through a wipe, but the new id is not the head.
+            return bool(moving) or deposed or process.node != process.host.disk.node
         if job.spec.gang:
             gang = (run for run in self.runs[job.id] if run.key.number == process.key.number)
             return any(run.exit_code == 1 for run in gang) or self.gang_was_disturbed(job)
