@@ -118,8 +118,12 @@ class Agent:
         if self._writing is not None and self._rng.random() < 0.3:
             self.host.disk.write(self._writing)
 
+    @property
+    def stopping(self):
+        return self._when_parted is not None
+
     def terminate(self, mode, then):
-        if self._when_parted is None:
+        if not self.stopping:
             self._when_parted = then
             self.post(lambda: self.node.follower.part(mode, self._clock.now()))
             self.later(PART_WITHIN, then)

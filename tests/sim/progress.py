@@ -46,7 +46,7 @@ def living(world):
 
 def unsettled(world):
     hosts = living(world)
-    if any(host.agent is None for host in hosts):
+    if any(host.agent is None or host.agent.stopping for host in hosts):
         return "an agent is not running"
     leaders = [host for host in hosts if host.agent.node.leader is not None]
     if len(leaders) != 1:
