@@ -131,9 +131,12 @@ class Agent:
     # Events.
 
     def describe(self):
+        self.post(self._describe)
+
+    def _describe(self):
         follower = self.node.follower
         condition = replace(follower.condition, surveyed=self.host.executor.surveyed)
-        self.post(follower.describe, self.host.facts(), condition)
+        follower.describe(self.host.facts(), condition)
 
     def observe(self, report):
         self.node.follower.observe(report)

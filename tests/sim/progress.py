@@ -71,7 +71,10 @@ def _hosts_amiss(world, hosts):
         world.users.ask(SetGpuCap(owner, None))
     if sorted(members) != sorted(host.disk.node for host in hosts):
         for host in hosts:
-            if host.disk.joined and members.keys().isdisjoint((host.disk.node, *host.disk.peers)):
+            if host.disk.node in members:
+                # It can give out a token, even if the answer to its own join was lost.
+                host.disk.joined = True
+            elif host.disk.joined and members.keys().isdisjoint(host.disk.peers):
                 host.agent.join_again()
         return f"the ledger's hosts are {sorted(members)}"
     if idle := [member.id for member in members.values() if member.silent or member.draining]:
