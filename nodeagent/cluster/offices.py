@@ -82,7 +82,7 @@ class Offices:
             self._term.propose("move", Move())
 
     def _leaving(self, nodes: dict[str, Standing], now: float) -> set[str]:
-        """A forgotten host is never among them: it is off, whatever still arrives from it."""
+        """Never one that was forgotten or replaced: what arrives from it may be from long ago."""
         assert self._raft.replication is not None
         left = self._state.hosts.keys() - nodes.keys()
         # A new leader counts everyone as just heard, so only a round that was answered is proof.

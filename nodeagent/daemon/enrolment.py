@@ -280,7 +280,7 @@ class Enrolment:
                 "no_quorum",
                 f"{self.settings.name} has the cluster's key, but no leader has admitted it yet; "
                 f"that happens by itself once the cluster has quorum and can reach {seat.address}. "
-                "If the token's hosts are gone by then, join again with a new token.",
+                "If the hosts that it knows are lost first, run `nodeagentctl join` again.",
             )
         if follower.beat is not None and (refusal := follower.beat.refusal):
             raise Refusal(refusal.code, refusal.message)

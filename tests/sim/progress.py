@@ -1,7 +1,7 @@
 """What must come about once the faults have stopped.
 
 1. The operator forgets the hosts that are gone for good, undoes drains and GPU caps, and runs
-   `join` again on a newcomer that knows no member.
+   `join` again on a newcomer that gossip can never lead to a member.
 2. There is one leader, one head and the right voters, and what should run for ever is running.
 3. That is cancelled, and a new job is submitted. Every job ends as its rules say.
 4. Hosts have let go of every record, and all replicas are the same.
@@ -72,14 +72,24 @@ def _hosts_amiss(world, hosts):
     if sorted(members) != sorted(host.disk.node for host in hosts):
         for host in hosts:
             if host.disk.node in members:
-                # It can give out a token, even if the answer to its own join was lost.
+                # It can give out a token, even if it crashed before its own join was answered.
                 host.disk.joined = True
-            elif host.disk.joined and members.keys().isdisjoint(host.disk.peers):
+            elif host.disk.joined and _is_stranded(world, host, members):
                 host.agent.join_again()
         return f"the ledger's hosts are {sorted(members)}"
     if idle := [member.id for member in members.values() if member.silent or member.draining]:
         return f"{idle} count as silent or draining"
     return None
+
+
+def _is_stranded(world, newcomer, members):
+    """Whether no chain of living hosts, each known to the next or knowing it, leads to a member."""
+    knows = {host: {world.host_of[peer] for peer in host.disk.peers} for host in living(world)}
+    circle = [newcomer]
+    for host in circle:
+        strangers = (other for other in knows if other not in circle)
+        circle += [other for other in strangers if other in knows[host] or host in knows[other]]
+    return not any(host.disk.node in members for host in circle)
 
 
 def _see_out(world, host, member):
