@@ -83,13 +83,13 @@ def _hosts_amiss(world, hosts):
 
 
 def _is_stranded(world, newcomer, members):
-    """Whether no chain of living hosts, each known to the next or knowing it, leads to a member."""
-    knows = {host: {world.host_of[peer] for peer in host.disk.peers} for host in living(world)}
-    circle = [newcomer]
-    for host in circle:
+    """Whether no chain of living nodes, each known to the next or knowing it, leads to a member."""
+    knows = {host.disk.node: host.disk.peers for host in living(world)}
+    circle = [newcomer.disk.node]
+    for node in circle:
         strangers = (other for other in knows if other not in circle)
-        circle += [other for other in strangers if other in knows[host] or host in knows[other]]
-    return not any(host.disk.node in members for host in circle)
+        circle += [other for other in strangers if other in knows[node] or node in knows[other]]
+    return members.keys().isdisjoint(circle)
 
 
 def _see_out(world, host, member):
