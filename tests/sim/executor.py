@@ -45,6 +45,7 @@ class _Record:
     assignment: Assignment | None
     durable: bool = False
     stopping: bool = False
+    end_told: bool = False
     process: Process | None = None
 
 
@@ -197,7 +198,13 @@ class Executor:
     def _tell(self, record):
         agent = self._host.agent
         if agent is not None and self.records.get(record.report.key) is record:
-            agent.post(agent.observe, record.report)
+            agent.post(self._deliver, record, record.report)
+
+    def _deliver(self, record, report):
+        """Phases only move forward, though at a thaw an end can overtake a report that waits."""
+        if report.phase is Phase.ENDED or not record.end_told:
+            record.end_told = report.phase is Phase.ENDED
+            self._host.agent.observe(report)
 
     def _store_stamp(self, settle):
         self.stamp = max(self.stamp, settle.stamp)
