@@ -114,7 +114,7 @@ class Executor:
 
     def start(self, assignment: Assignment) -> None:
         key = assignment.key
-        if key not in self._attempts and not self._repeat_if_settled(key):
+        if key not in self._attempts and not self._repeat_if_settled(key, stop=False):
             stop = StopOrder(clock.now()) if key in self._early_stops else None
             self._admit(
                 Unsettled(Record(assignment, self._site.host.boot_id), stop), recorded=False
@@ -123,7 +123,7 @@ class Executor:
     def stop(self, key: AttemptKey) -> None:
         if attempt := self._attempts.get(key):
             attempt.stop()
-        elif self._repeat_if_settled(key):
+        elif self._repeat_if_settled(key, stop=True):
             return
         elif self.surveyed:
             record = Record(bare_assignment(key), self._site.host.boot_id)
@@ -263,19 +263,26 @@ class Executor:
         if self._recovered:
             self._on_report(report)
 
-    def _repeat_if_settled(self, key: AttemptKey) -> bool:
+    def _repeat_if_settled(self, key: AttemptKey, *, stop: bool) -> bool:
         """Whoever asks about a settled attempt has missed its result, so it is given again."""
         if name_of(key) not in self._archive:
             return False
-        self._background.spawn(self._repeat(key))
+        self._background.spawn(self._repeat(key, stop=stop))
         return True
 
-    async def _repeat(self, key: AttemptKey) -> None:
+    async def _repeat(self, key: AttemptKey, *, stop: bool) -> None:
         host = self._site.host.name
         try:
             result = await self._site.disk(self._store.folder(name_of(key)).read_result)
         except OSError:
             result = None
+        # With its record damaged, it may be running in an engine that has not answered yet.
+        while result is None and not self.surveyed:
+            await asyncio.sleep(RETRY_SECONDS)
+        if found := self._attempts.get(key):
+            if stop:
+                found.stop()
+            return
         reason = Reason("record_lost", f"{host} has lost its record of the task.")
         self._on_report(result or AttemptReport(key, Phase.ENDED, (), reason, ending=Ending.LOST))
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.exec.docker import engine as engine_module
+from nodeagent.exec.folder import name_of
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.orders import Device, HealthCheck, Mount, Owner, PublishedPort, Pull, Ulimit
 from nodeagent.exec.reports import Ending, Phase
@@ -287,6 +288,20 @@ def test_a_frozen_engine_is_a_fault_of_the_host_and_not_of_its_jobs(rig, monkeyp
         rig.waiting(new, "docker_down")
         (rig.folder / "go").touch()
     assert (rig.ended(old).exit_code, rig.ended(new).exit_code) == (5, 0)
+
+
+def test_a_stop_reaches_a_container_whose_record_is_damaged_once_docker_answers(rig):
+    key = rig.start(container("sleep 600", stop_grace=0.2))
+    rig.running(key)
+    rig.close()
+    (rig.state_dir / "exec/attempts" / name_of(key) / "assignment").write_bytes(b"damaged")
+    with frozen(rig.engine):
+        assert rig.open() == {}
+        rig.stop(key)
+        assert rig.run(job("true")).exit_code == 0
+        assert key not in rig.reports
+    assert rig.ended(key).reason.code == "stopped"
+    assert not rig.engine.containers()
 
 
 def test_with_live_restore_a_container_rides_out_an_engine_restart(docker, host, monkeypatch):
