@@ -280,7 +280,8 @@ class Enrolment:
                 "no_quorum",
                 f"{self.settings.name} has the cluster's key, but no leader has admitted it yet; "
                 f"that happens by itself once the cluster has quorum and can reach {seat.address}. "
-                "If the hosts that it knows are lost first, run `nodeagentctl join` again.",
+                "If the hosts that it knows are lost first, run `nodeagentctl join` again with a "
+                "new token.",
             )
         if follower.beat is not None and (refusal := follower.beat.refusal):
             raise Refusal(refusal.code, refusal.message)
