@@ -22,7 +22,7 @@ from nodeagent.exec.host import HostSettings
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.orders import Assignment, AttemptKey, Launch, Owner
 from nodeagent.exec.reports import Phase
-from nodeagent.exec.store import remove_tree
+from nodeagent.exec.store import Store, remove_tree
 from tests.waiting import wait_for
 
 HOST = "gpu-07"
@@ -37,6 +37,10 @@ def job(command, *, owner=ME, gpus=(), epoch=None, gang=False, service=False, **
     command = ("sh", "-c", command) if isinstance(command, str) else tuple(command)
     key = AttemptKey(f"job{next(_NUMBERS)}", 0, 1)
     return Assignment(key, owner, Launch(command, **launch), tuple(gpus), {}, epoch, gang, service)
+
+
+def folder_of(rig, key):
+    return Store(rig.state_dir).folder(str(key))
 
 
 def is_alive(pid):

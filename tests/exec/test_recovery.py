@@ -15,17 +15,13 @@ from nodeagent.exec.folder import Record, StopOrder
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.orders import Stamp
 from nodeagent.exec.reports import Ending, Phase
-from tests.exec.rig import Rig, is_alive, job
+from tests.exec.rig import Rig, folder_of, is_alive, job
 from tests.waiting import wait_for
 
 
 def gated(rig, then, **options):
     """Says its pid, and goes on when `go` exists."""
     return job(f"echo $$; until [ -e {rig.folder}/go ]; do sleep 0.02; done; {then}", **options)
-
-
-def folder_of(rig, key):
-    return store.Store(rig.state_dir).folder(str(key))
 
 
 def settle(rig, key, stamp):

@@ -13,12 +13,11 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.exec.docker import engine as engine_module
-from nodeagent.exec.folder import name_of
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.orders import Device, HealthCheck, Mount, Owner, PublishedPort, Pull, Ulimit
 from nodeagent.exec.reports import Ending, Phase
 from tests.exec.registry import LOGIN, Registry
-from tests.exec.rig import HOST, Rig, is_alive, job, tar_gz
+from tests.exec.rig import HOST, Rig, folder_of, is_alive, job, tar_gz
 from tests.system.conftest import require
 from tests.system.testbed import BUSYBOX, DockerEngine, Network, start_engines
 from tests.waiting import wait_for
@@ -294,7 +293,7 @@ def test_a_stop_reaches_a_container_whose_record_is_damaged_once_docker_answers(
     key = rig.start(container("sleep 600", stop_grace=0.2))
     rig.running(key)
     rig.close()
-    (rig.state_dir / "exec/attempts" / name_of(key) / "assignment").write_bytes(b"damaged")
+    (folder_of(rig, key).path / "assignment").write_bytes(b"damaged")
     with frozen(rig.engine):
         assert rig.open() == {}
         rig.stop(key)
