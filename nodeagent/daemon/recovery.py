@@ -72,7 +72,8 @@ async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> Plan:
             "restore it here, stop the agent, run `nodeagent reset`, and start it again.",
         )
     survivors = await _survivors(seat)
-    best = max(survivors, key=lambda each: (each.freshness, each.facts.id == seat.id))
+    # Among equal copies, the plan and the deed must name the same.
+    best = max(survivors, key=lambda s: (s.freshness, s.facts.id == seat.id, s.facts.name))
     _require_lost_quorum(survivors, best)
     if backup is not None:
         copy, holder, as_of = backup.copy, None, backup.made_at
