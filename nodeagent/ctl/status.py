@@ -67,9 +67,9 @@ def _show(status: Json, all_nodes: bool, all_gpus: bool) -> None:
         "Nodes": ", ".join(
             f"{n} {state}" for state, n in Counter(n["state"] for n in nodes).items()
         ),
-        "GPUs": gpus and f"{sum(_is_free(*pair) for pair in gpus)} of {len(gpus)} free",
+        "GPUs": gpus and f"{_free(gpus, status)} of {len(gpus)} free",
         "GPU caps": caps,
-        "Jobs": jobs or "none",
+        "Jobs": (jobs or "none") if _work_known(status) else "unknown, since no voter answers",
         "Ray": status.get("ray") and _ray(status["ray"]),
     }
     for heading, text in rows.items():
@@ -86,7 +86,7 @@ def _show(status: Json, all_nodes: bool, all_gpus: bool) -> None:
     if others := Counter(node["state"] for node in nodes if node not in shown):
         states = ", ".join(f"{number} {state}" for state, number in others.items())
         say(f"Not listed: {states}. --all lists every node.")
-    if gpus and (all_gpus or len(gpus) <= GPUS_SHOWN_UNASKED):
+    if gpus and (all_gpus or (len(gpus) <= GPUS_SHOWN_UNASKED and _work_known(status))):
         click.echo()
         gpu_table([node for node in nodes if node["state"] != "left"])
     if status["warnings"]:
@@ -132,6 +132,14 @@ def _ray(ray: Json) -> str:
     return f"{ray['name']}: Ray workers {workers['ready']} of {workers['wanted']}; {head}"
 
 
+def _work_known(status: Json) -> bool:
+    return bool(status.get("work_known", True))
+
+
+def _free(gpus: list[tuple[Json, Json]], status: Json) -> int | str:
+    return sum(_is_free(*pair) for pair in gpus) if _work_known(status) else "?"
+
+
 def _is_free(node: Json, gpu: Json) -> bool:
     usable = node["state"] in ("alive", "suspect") and not node["draining"]
     return bool(usable and gpu["healthy"] and not gpu["job"] and not gpu["foreign"])
@@ -143,14 +151,14 @@ def _node_row(node: Json, status: Json) -> list[object]:
         "standby": node["name"] in status["standbys"],
         "voter": node["voter"],
     }
-    free = sum(_is_free(node, gpu) for gpu in node["gpus"])
+    free = _free([(node, gpu) for gpu in node["gpus"]], status)
     models = "/".join(dict.fromkeys(gpu["model"].removeprefix("NVIDIA ") for gpu in node["gpus"]))
     return [
         node["name"],
         node["address"],
         "draining" if node["draining"] and node["state"] == "alive" else node["state"],
         ", ".join(role for role, held in roles.items() if held),
-        node["tasks"],
+        node["tasks"] if _work_known(status) else "?",
         models and f"{free} of {len(node['gpus'])} {models}",
         " ".join(f"{key}={value}" for key, value in node["labels"].items()),
     ]

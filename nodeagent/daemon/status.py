@@ -20,14 +20,16 @@ class Status:
     states: dict[str, MemberState]
     assessment: Assessment
     ray: Report | None = None
+    work_known: bool = True
+    """False if the overview is this node's own memory, which has hosts but no jobs."""
 
 
 async def status_of(seat: Seat) -> Status:
     problems = []
     if replies := await seat.reader.from_leader(OVERVIEW, GetOverview()):
-        overview, answering = replies[0], None
+        overview, answering, work_known = replies[0], None, True
     else:
-        overview, answering = await _without_leader(seat)
+        overview, answering, work_known = await _without_leader(seat)
         sentence = missing_quorum(overview, answering)
         effect = "Running jobs go on, but no new one starts until then."
         problems.append(Problem("no_quorum", f"{sentence}. {effect}", seat.leaderless_since))
@@ -60,7 +62,7 @@ async def status_of(seat: Seat) -> Status:
         problems.append(Problem("udp_blocked", message, node=seat.settings.name))
     assessment = assess(overview, reachable)
     assessment = replace(assessment, problems=problems + assessment.problems)
-    return await _with_ray(seat, Status(overview, states, assessment))
+    return await _with_ray(seat, Status(overview, states, assessment, work_known=work_known))
 
 
 async def _with_ray(seat: Seat, status: Status) -> Status:
@@ -79,15 +81,18 @@ async def _with_ray(seat: Seat, status: Status) -> Status:
 
 
 async def why_no_quorum(seat: Seat) -> str:
-    return missing_quorum(*await _without_leader(seat))
+    overview, answering, _ = await _without_leader(seat)
+    return missing_quorum(overview, answering)
 
 
-async def _without_leader(seat: Seat) -> tuple[Overview, set[str]]:
+async def _without_leader(seat: Seat) -> tuple[Overview, set[str], bool]:
+    """The freshest overview, the voters that answer, and whether it comes from one of them."""
     copies = await seat.reader.poll_voters()
     remembered = replace(seat.directory.overview, voters=seat.voters)
     # A former voter's copy is frozen at its removal, and may be older than what is remembered.
     current = [copy for node, copy in copies.items() if node in remembered.voters]
     overview = max(current or [*copies.values(), remembered], key=lambda copy: copy.freshness)
+    from_voter = overview is not remembered
     if not overview.hosts:
         hosts = [
             Host(Facts(member.id, member.name, member.address.host, member.address.port), 0.0)
@@ -96,4 +101,4 @@ async def _without_leader(seat: Seat) -> tuple[Overview, set[str]]:
         ]
         hosts.append(Host(seat.node.follower.facts, 0.0))
         overview = replace(overview, hosts=tuple(map(HostView, hosts)))
-    return replace(overview, leader=None), set(copies)
+    return replace(overview, leader=None), set(copies), from_voter

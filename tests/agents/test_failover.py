@@ -109,7 +109,7 @@ def test_without_quorum_jobs_go_on_and_every_command_says_why(cluster, tmp_path)
     for agent in (voters[2], bystander):
         status = json.loads(agent.ctl("status", "--json"))
         assert (status["quorum"], status["leader"], status["head"]) == (False, None, None)
-        assert len(status["nodes"]) == 4
+        assert len(status["nodes"]) == 4 and status["work_known"]
         assert "the voters n1 and n2 are missing" in agent.problems()["no_quorum"]
     assert "n1 and n2" in bystander.ctl("status")
     assert bystander.job(job)["state"] == "running"
@@ -154,6 +154,20 @@ def test_status_names_the_voters_when_none_is_left_even_after_a_restart(cluster)
     other.start()
     assert "the voter n1 is missing" in other.problems()["no_quorum"]
     assert other.status()["cluster"] == "test"
+
+
+def test_with_no_voter_left_status_calls_no_busy_gpu_free(cluster):
+    voters = [cluster.add(head_priority=1) for _ in range(3)]
+    other = cluster.add(gpus=1, head_priority=0)
+    cluster.form()
+    other.start_sleeper(gpus=1)
+    assert "0 of 1 free" in other.ctl("status")
+    wait_for((other.state / "overview").exists, "the overview to be saved")
+    for voter in voters:
+        voter.kill()
+    wait_for(lambda: not other.status()["work_known"], "the voters to be missed")
+    shown = other.ctl("status")
+    assert "? of 1 free" in shown and "Jobs     unknown, since no voter answers" in shown
 
 
 def test_the_end_of_a_log_outlives_its_host(cluster):

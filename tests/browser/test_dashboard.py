@@ -75,6 +75,19 @@ def test_the_page_follows_the_loss_of_the_head_and_then_of_quorum(network, clust
     assert [url for url in page.requests() if not url.startswith((origin, "data:"))] == []
 
 
+def test_with_no_voter_left_the_page_calls_no_gpu_free(network, cluster):
+    *voters, other = cluster.form(hosts=[network.add_host(gpus=2) for _ in range(4)], eligible=3)
+    other.start_sleeper(gpus=1, node=other.name)
+    page, _ = open_page(other)
+    page.await_text('[data-tile="GPUs"]', "7 of 8 free")
+    for voter in voters:
+        voter.host.power_cut()
+    page.await_text('[data-tile="Jobs"]', "no voter answers")
+    page.photograph(SCREENS / "no-voter.png")
+    assert (page.texts("#hosts .gpu.free"), page.complaints()) == ([], [])
+    assert len(page.texts("#hosts .gpu.unknown")) > 0
+
+
 def test_names_labels_commands_and_output_stay_text(alone):
     output = f"\x1b[31mred\x1b[0m\n1%\r100%\n\x1b]0;title\x07\u202e{MARKUP}\n"
     command = ["sh", "-c", 'head -c 900000 /dev/zero | tr "\\0" x; echo; printf %s "$0"', output]

@@ -36,8 +36,9 @@ function remarks(items, kind) {
   });
 }
 
-function gpuState(node, gpu) {
+function gpuState(status, node, gpu) {
   if (!gpu.healthy) return "fault";
+  if (!status.work_known) return "unknown";
   if (gpu.job) return "held";
   if (gpu.foreign) return "foreign";
   return ["alive", "suspect"].includes(node.state) && !node.draining ? "free" : "idle";
@@ -50,7 +51,7 @@ function summaryView(status) {
       el("dd.small.dim", note));
   const { head, standbys, jobs, ray } = status;
   const nodes = present(status);
-  const gpus = nodes.flatMap((node) => node.gpus.map((gpu) => gpuState(node, gpu)));
+  const gpus = nodes.flatMap((node) => node.gpus.map((gpu) => gpuState(status, node, gpu)));
   const tally = (words, kinds) =>
     Object.entries(kinds)
       .map(([word, name]) => [words.filter((each) => each === word).length, name])
@@ -58,6 +59,7 @@ function summaryView(status) {
   const up = nodes.filter((node) => node.state !== "failed").length;
   const waiting = standbys.length > 2 ? count(standbys.length, "host") : standbys.join(", ");
   const others = ["unknown", "starting", "stopping", "pending"].filter((state) => jobs[state]);
+  const free = status.work_known ? gpus.filter((gpu) => gpu === "free").length : "?";
   const voters = count(nodes.filter((node) => node.voter).length, "voter");
   return [
     tile("Head", head?.name ?? "none",
@@ -68,9 +70,11 @@ function summaryView(status) {
     tile("Hosts", `${up} of ${nodes.length} up`,
       tally(nodes.map(stateOf), { failed: "failed", suspect: "suspect", draining: "draining" }),
       up < nodes.length),
-    gpus.length > 0 && tile("GPUs", `${gpus.filter((gpu) => gpu === "free").length} of ${gpus.length} free`,
+    gpus.length > 0 && tile("GPUs", `${free} of ${gpus.length} free`,
       tally(gpus, { held: "held", foreign: "in outside use", fault: "faulty", idle: "out of service" })),
-    tile("Jobs", `${jobs.running} running`, others.map((state) => `${jobs[state]} ${state}`).join(", ")),
+    status.work_known
+      ? tile("Jobs", `${jobs.running} running`, others.map((state) => `${jobs[state]} ${state}`).join(", "))
+      : tile("Jobs", "unknown", "no voter answers", true),
     ray && tile(`Ray: ${ray.name}`, `${ray.workers.ready} of ${count(ray.workers.wanted, "worker")}`,
       ray.head ? `head on ${ray.head}; dashboard at ${ray.dashboard}` : "no head", !ray.ready),
     ...(status.pools ?? []).map((pool) =>
@@ -84,9 +88,10 @@ function gpuUse(gpu) {
   return `${gpu.use_percent ?? "?"}%, ${gib(gpu.memory_used_mib)} of ${gib(gpu.memory_mib)} GiB`;
 }
 
-function gpuCell(node, gpu) {
-  const state = gpuState(node, gpu);
-  const holder = gpu.fault?.message ?? (gpu.job ? `job ${gpu.job}` : gpu.foreign) ?? "no job";
+function gpuCell(status, node, gpu) {
+  const state = gpuState(status, node, gpu);
+  const holder = gpu.fault?.message ?? (gpu.job ? `job ${gpu.job}` : gpu.foreign) ??
+    (status.work_known ? "no job" : "holder unknown");
   const cell = el(`i.gpu.${state}`, { title: `${gpu.model}: ${gpuUse(gpu)}; ${holder}` });
   if (state === "held") cell.style.setProperty("--use", `${gpu.use_percent ?? 0}%`);
   return cell;
@@ -102,8 +107,8 @@ function hostCard(status, node, dense) {
     !dense && status.standbys.includes(node.name) && el("span.badge", "standby"),
     node.voter && !(dense && isHead) && el("span.badge.voter", "voter"),
   ];
-  const tasks = count(node.tasks, "task");
-  const cells = node.gpus.map((gpu) => gpuCell(node, gpu));
+  const tasks = status.work_known ? count(node.tasks, "task") : "tasks unknown";
+  const cells = node.gpus.map((gpu) => gpuCell(status, node, gpu));
   return el(`a.host.is-${state}.${isHead ? "is-head" : ""}`,
     { href: place({ node: node.name }), "data-host": node.name, title: `${node.name}: ${state}, ${tasks}` },
     el("div.top", el("b", node.name), badges),
