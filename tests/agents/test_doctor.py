@@ -1,10 +1,15 @@
 """`doctor` on loopback. tests/system/test_doctor.py has the faults that need root."""
 
+import asyncio
 import itertools
 import json
 import sys
 
 from nodeagent.ctl.client import route
+from nodeagent.daemon.doctor import paths
+from nodeagent.daemon.doctor.examiner import WALL_CLOCK
+from nodeagent.daemon.doctor.records import ECHO
+from tests.net.hosts import with_hosts
 from tests.waiting import wait_for
 
 CHECKS = {
@@ -24,6 +29,22 @@ ODD_AGENT = """
 import time, nodeagent
 nodeagent.__version__ = "0.0.1"
 time.time = lambda real=time.time: real() + 5400
+from nodeagent.main import main
+main()
+"""
+# An agent that is too busy for the first echo that each peer asks of it, and for its first checkup.
+BUSY_AGENT = """
+from nodeagent.daemon.doctor import examiner, host
+from nodeagent.errors import Refusal
+seen = set()
+async def echo(stream, real=examiner._echo):
+    if stream.peer in seen:
+        await real(stream)
+    seen.add(stream.peer)
+async def examine_host(*arguments, real=host.examine_host):
+    host.examine_host = real
+    raise Refusal("too_busy", "Not now.")
+examiner._echo, host.examine_host = echo, examine_host
 from nodeagent.main import main
 main()
 """
@@ -61,3 +82,32 @@ def test_doctor_passes_a_sound_cluster_and_names_each_fault_with_its_remedy(clus
     for line, following in itertools.pairwise(lines):
         assert line.startswith(("problem", "warning")) == ("Remedy:" in following)
     assert "warning  failover" in result.stdout and "ok       udp" in result.stdout
+
+
+def test_a_failure_that_does_not_come_again_is_blamed_on_no_firewall(cluster):
+    asker, _, busy = (cluster.add() for _ in range(3))
+    busy.program = (sys.executable, "-c", BUSY_AGENT)
+    cluster.form()
+    found = asker.client.get(route("doctor"))["findings"]
+    assert not {"tcp_blocked", "not_examined"} & {each["code"] for each in found}
+    assert any(each["check"] == "udp" and each["message"].startswith("6 round") for each in found)
+
+
+@with_hosts
+async def test_slow_peers_are_tried_less_often(hosts, monkeypatch):
+    monkeypatch.setattr(paths, "FIRST_PAUSE", 3600)  # Only an answer can shorten it.
+    now, asked_at = asyncio.get_running_loop().time, []
+
+    async def slow_echo(stream):
+        asked_at.append(now())
+        await asyncio.sleep(0.2)
+        while (frame := await stream.receive()) is not None:
+            await stream.send(WALL_CLOCK.pack(0) + frame)
+
+    own, *peers = [await hosts.start(f"n{number}") for number in range(3)]
+    for peer in peers:
+        peer.transport.serve(ECHO, slow_echo)
+    began_at = now()
+    tried = await paths.try_paths(own.transport, {peer.id: peer.address for peer in peers})
+    assert sorted(path.peer for path in tried if path.large_tcp) == ["n1", "n2"]
+    assert asked_at[1] - began_at > 1.9

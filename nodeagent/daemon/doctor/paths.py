@@ -5,7 +5,7 @@ import contextlib
 import random
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from nodeagent import clock
@@ -17,8 +17,10 @@ from nodeagent.net.datagrams import MAX_PAYLOAD
 from nodeagent.net.streams import LinkError, Stream
 from nodeagent.net.transport import Transport
 
-# Every host tries every other, and handshakes must not crowd out heartbeats.
-START_ONE_EVERY = 0.05
+# Every host tries every other, and handshakes must not crowd out heartbeats. So from one start to
+# the next is a multiple of what the last peer took to answer, and busy hosts get more time.
+PAUSE_FACTOR = 10
+SHORTEST_PAUSE, FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0, 2.0
 UDP_TRIES = 5
 UDP_ANSWER_WITHIN = 0.4
 # Several of the largest frames that any Ethernet carries.
@@ -27,24 +29,41 @@ _IP_MTU, _IPV6_MTU = 14, 24
 
 
 async def try_paths(transport: Transport, peers: Mapping[str, Address]) -> tuple[PeerPath, ...]:
-    async def try_path(turn: int, peer: str) -> PeerPath:
-        await asyncio.sleep(turn * START_ONE_EVERY)
+    pause = FIRST_PAUSE
+
+    def answered(seconds: float) -> None:
+        nonlocal pause
+        pause = min(max(PAUSE_FACTOR * seconds, SHORTEST_PAUSE), LONGEST_PAUSE)
+
+    async def try_path(peer: str) -> PeerPath:
         address = peers[peer]
         path, (udp, large_udp) = await asyncio.gather(
-            _over_tcp(transport, peer, address), _over_udp(transport, address)
+            _over_tcp(transport, peer, address, answered), _over_udp(transport, address)
         )
         return replace(path, udp=udp, large_udp=large_udp, mtu=_route_mtu(transport, address))
 
     others = [peer for peer in peers if peer != transport.node_id]
     random.shuffle(others)
-    return tuple(await asyncio.gather(*(try_path(*each) for each in enumerate(others))))
+    trips: list[asyncio.Task[PeerPath]] = []
+    began_at = clock.now()
+    async with asyncio.TaskGroup() as group:
+        for peer in others:
+            if trips:
+                await asyncio.wait(trips[-1:], timeout=pause)
+                await asyncio.sleep(began_at + pause - clock.now())
+            began_at = clock.now()
+            trips.append(group.create_task(try_path(peer)))
+    return tuple(trip.result() for trip in trips)
 
 
-async def _over_tcp(transport: Transport, peer: str, address: Address) -> PeerPath:
-    path = PeerPath(peer)
+async def _over_tcp(
+    transport: Transport, peer: str, address: Address, answered: Callable[[float], None]
+) -> PeerPath:
+    path, began_at = PeerPath(peer), clock.now()
     try:
         async with await transport.open_stream(address, ECHO, peer) as stream:
             seconds, ahead = min([await _bounce(stream, 1) for _ in range(3)])
+            answered(clock.now() - began_at)
             path = PeerPath(peer, tcp=seconds, clock_ahead=ahead)
             async with asyncio.timeout(3):
                 await _bounce(stream, LARGE_TCP_BYTES)

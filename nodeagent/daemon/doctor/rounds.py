@@ -7,19 +7,16 @@ from nodeagent.daemon.doctor.findings import Finding, Level, warning
 from nodeagent.daemon.doctor.host import examine_host
 from nodeagent.daemon.doctor.host_checks import check_hosts
 from nodeagent.daemon.doctor.network_checks import Trip, check_network
-from nodeagent.daemon.doctor.records import EXAMINE, Checkup, Examine
+from nodeagent.daemon.doctor.records import Checkup
+from nodeagent.daemon.doctor.survey import echoed, survey
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import status_of
-from nodeagent.errors import Refusal
 from nodeagent.exec.executor import Executor
 from nodeagent.gossip.members import MemberState
 from nodeagent.net.address import Address
 from nodeagent.net.handshake import NOT_OFFERED
 from nodeagent.wording import listed
-
-EXAMINE_WITHIN = 30.0
-ASK_ONE_EVERY = 0.02
 
 
 async def diagnose(enrolment: Enrolment, executor: Executor) -> list[Finding]:
@@ -46,30 +43,20 @@ async def _diagnose_cluster(seat: Seat) -> list[Finding]:
     # Only this host tries those that gossip has given up.
     peers = {n: a for n, a in addresses.items() if status.states.get(n) is not MemberState.FAILED}
 
-    async def examine(turn: int, node: str) -> Checkup | str:
-        await asyncio.sleep(turn * ASK_ONE_EVERY)
-        try:
-            async with asyncio.timeout(EXAMINE_WITHIN):
-                return (await seat.calls.gather(node, EXAMINE, Examine(peers)))[0]
-        except Refusal as refusal:
-            return refusal.message
-        except TimeoutError:
-            return "Its examination did not end in time."
-
-    answers = await asyncio.gather(*(examine(*each) for each in enumerate(hosts)))
-    checkups = {n: a for n, a in zip(hosts, answers, strict=True) if isinstance(a, Checkup)}
-    missing = {n: a for n, a in zip(hosts, answers, strict=True) if isinstance(a, str)}
+    answers = await survey(seat.calls, hosts, peers)
+    checkups = {n: a for n, a in answers.items() if isinstance(a, Checkup)}
+    missing = {n: a for n, a in answers.items() if isinstance(a, str)}
 
     def judge() -> list[Finding]:
         paths = [(node, path) for node, checkup in checkups.items() for path in checkup.paths]
-        echoed = {path.peer for _, path in paths if path.tcp or path.udp}
+        reached = echoed(answers)
         # A release from before `doctor` echoes nothing, but is there.
         older = {node for node, why in missing.items() if NOT_OFFERED in why}
-        down = {hosts[n].name: why for n, why in missing.items() if n not in echoed | older}
+        down = {hosts[n].name: why for n, why in missing.items() if n not in reached | older}
         trips = [
             Trip(hosts[node].name, hosts[path.peer].name, path)
             for node, path in paths
-            if path.peer in echoed or path.peer in checkups
+            if path.peer in reached or path.peer in checkups
         ]
         findings = list(check_cluster(status, down))
         if skipped := {

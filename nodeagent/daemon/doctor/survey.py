@@ -1,0 +1,64 @@
+"""Having every host measure itself and its paths, and measure again what failed."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from nodeagent.daemon.calls import Calls
+from nodeagent.daemon.doctor.paths import LONGEST_PAUSE
+from nodeagent.daemon.doctor.records import EXAMINE, Checkup, Examine, PeerPath
+from nodeagent.errors import Refusal
+from nodeagent.net.address import Address
+
+EXAMINE_WITHIN = 30.0
+ASK_ONE_EVERY = 0.02
+
+Peers = dict[str, Address]
+Answers = dict[str, Checkup | str]
+"""Each host's checkup, or why there is none."""
+
+
+async def survey(calls: Calls, nodes: Iterable[str], peers: Peers) -> Answers:
+    """A busy moment looks like a firewall, so a failure counts only if it comes twice."""
+    answers = await _examine_each(calls, dict.fromkeys(nodes, peers))
+    up = echoed(answers) | {node for node, each in answers.items() if isinstance(each, Checkup)}
+    doubts: dict[str, Peers] = {}
+    for node, answer in answers.items():
+        if isinstance(answer, str):
+            if node in up:
+                doubts[node] = peers
+        elif failed := up.intersection(path.peer for path in answer.paths if not _is_sound(path)):
+            doubts[node] = {peer: peers[peer] for peer in failed}
+    for node, second in (await _examine_each(calls, doubts)).items():
+        first = answers[node]
+        if isinstance(first, str):
+            answers[node] = second
+        elif isinstance(second, Checkup):
+            paths = {path.peer: path for path in (*first.paths, *second.paths)}
+            answers[node] = replace(second, paths=tuple(paths.values()))
+    return answers
+
+
+def echoed(answers: Answers) -> set[str]:
+    """The hosts that some other host has reached."""
+    checkups = (each for each in answers.values() if isinstance(each, Checkup))
+    return {path.peer for each in checkups for path in each.paths if path.tcp or path.udp}
+
+
+def _is_sound(path: PeerPath) -> bool:
+    return path.large_tcp and path.large_udp
+
+
+async def _examine_each(calls: Calls, questions: Mapping[str, Peers]) -> Answers:
+    async def examine(turn: int, node: str) -> Checkup | str:
+        await asyncio.sleep(turn * ASK_ONE_EVERY)
+        try:
+            async with asyncio.timeout(EXAMINE_WITHIN + LONGEST_PAUSE * len(questions[node])):
+                return (await calls.gather(node, EXAMINE, Examine(questions[node])))[0]
+        except Refusal as refusal:
+            return refusal.message
+        except TimeoutError:
+            return "Its examination did not end in time."
+
+    answers = await asyncio.gather(*(examine(*each) for each in enumerate(questions)))
+    return dict(zip(questions, answers, strict=True))
