@@ -35,7 +35,8 @@ class Load:
     def start(self):
         steady = self._job(STEADY, FOR_EVER, 1, service=True, placement="every-node", gpus=1)
         head = self._job(HEAD, FOR_EVER, 0.02, service=True, placement="head")
-        for service in (steady, head):
+        # A task that starts on every host at once can leave this machine too busy for a request.
+        for service in (head, steady):
             self._agents[0].client.post(route("jobs"), service)
         for thread in self._threads:
             thread.start()
