@@ -8,29 +8,28 @@ import textwrap
 import click
 
 from nodeagent.ctl.client import ANSWER_WITHIN, Client, route
-from nodeagent.ctl.screen import Json, json_option, plain, remark, show_json
+from nodeagent.ctl.screen import Json, json_option, plain, show_json
 
 MAX_FINDINGS_OF_A_KIND = 5
-QUICK_UP_TO = 20
 SECONDS_PER_HOST = 5.0
 _COLOURS = {"problem": "red", "warning": "yellow", "ok": "green"}
 _MARGIN = 19
 
 
 @click.command()
+@click.option("--all-paths", is_flag=True, help="Try every pair of hosts, even in a large cluster.")
 @json_option
 @click.pass_obj
-def doctor(client: Client, as_json: bool) -> None:
+def doctor(client: Client, all_paths: bool, as_json: bool) -> None:
     """Test every host and the paths between them, and say how to mend what is wrong.
 
     It exits with 1 if it finds a problem, and with 0 if it has only warnings.
     """
     hosts = sum(node["state"] != "left" for node in client.get(route("status"))["nodes"])
-    if hosts > QUICK_UP_TO and sys.stderr.isatty():
-        remark(f"Trying every path between {hosts} hosts. On busy ones this takes minutes.")
     # More than the agent allows itself for its two rounds.
     patience = 2 * ANSWER_WITHIN + SECONDS_PER_HOST * hosts
-    with client.open("GET", route("doctor"), timeout=patience) as response:
+    target = route("doctor", all_paths=all_paths or None)
+    with client.open("GET", target, timeout=patience) as response:
         answer = json.load(response)
     show_json(answer) if as_json else _show(answer["findings"])
     sys.exit(0 if answer["ok"] else 1)

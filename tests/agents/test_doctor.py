@@ -9,6 +9,7 @@ from nodeagent.ctl.client import route
 from nodeagent.daemon.doctor import paths
 from nodeagent.daemon.doctor.examiner import WALL_CLOCK
 from nodeagent.daemon.doctor.records import ECHO
+from nodeagent.daemon.doctor.survey import choose_paths
 from tests.net.hosts import with_hosts
 from tests.waiting import wait_for
 
@@ -45,6 +46,12 @@ async def examine_host(*arguments, real=host.examine_host):
     host.examine_host = real
     raise Refusal("too_busy", "Not now.")
 examiner._echo, host.examine_host = echo, examine_host
+from nodeagent.main import main
+main()
+"""
+AGENT_OF_A_LOW_LIMIT = """
+from nodeagent.daemon.doctor import survey
+survey.ALL_PATHS_UP_TO = 6
 from nodeagent.main import main
 main()
 """
@@ -91,6 +98,26 @@ def test_a_failure_that_does_not_come_again_is_blamed_on_no_firewall(cluster):
     found = asker.client.get(route("doctor"))["findings"]
     assert not {"tcp_blocked", "not_examined"} & {each["code"] for each in found}
     assert any(each["check"] == "udp" and each["message"].startswith("6 round") for each in found)
+
+
+def test_a_large_cluster_tries_few_paths_but_every_host_in_both_directions():
+    peers = {f"n{number}": f"address {number}" for number in range(100)}
+    nodes = [*peers, "given up"]
+    chosen = choose_paths("n7", nodes, peers, all_paths=False)
+    assert (chosen.pop("given up"), chosen["n7"]) == ({"n7": "address 7"}, peers)
+    assert {len(each) for node, each in chosen.items() if node != "n7"} == {5}
+    assert all(node in chosen[peer] for node, each in chosen.items() for peer in each)
+    assert choose_paths("n7", nodes, peers, all_paths=True) == dict.fromkeys(nodes, peers)
+
+
+def test_doctor_says_when_it_left_paths_out_and_tries_them_when_asked(cluster):
+    asker = cluster.add()
+    asker.program = (sys.executable, "-c", AGENT_OF_A_LOW_LIMIT)
+    cluster.form(6)
+    shown = asker.ctl("doctor")
+    assert "36 round trips" in shown and "Each host tried n1 and four others" in shown
+    shown = asker.ctl("doctor", "--all-paths")
+    assert "42 round trips" in shown and "--all-paths" not in shown
 
 
 @with_hosts

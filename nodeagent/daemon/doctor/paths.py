@@ -17,7 +17,7 @@ from nodeagent.net.datagrams import MAX_PAYLOAD
 from nodeagent.net.streams import LinkError, Stream
 from nodeagent.net.transport import Transport
 
-# Every host tries every other, and handshakes must not crowd out heartbeats. So from one start to
+# All hosts do this at once, and handshakes must not crowd out heartbeats. So from one start to
 # the next is a multiple of what the last peer took to answer, and busy hosts get more time.
 PAUSE_FACTOR = 10
 SHORTEST_PAUSE, FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0, 2.0

@@ -8,7 +8,7 @@ from nodeagent.daemon.doctor.host import examine_host
 from nodeagent.daemon.doctor.host_checks import check_hosts
 from nodeagent.daemon.doctor.network_checks import Trip, check_network
 from nodeagent.daemon.doctor.records import Checkup
-from nodeagent.daemon.doctor.survey import echoed, survey
+from nodeagent.daemon.doctor.survey import choose_paths, echoed, survey
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import status_of
@@ -19,10 +19,10 @@ from nodeagent.net.handshake import NOT_OFFERED
 from nodeagent.wording import listed
 
 
-async def diagnose(enrolment: Enrolment, executor: Executor) -> list[Finding]:
+async def diagnose(enrolment: Enrolment, executor: Executor, all_paths: bool) -> list[Finding]:
     """Problems first. A host that is in no cluster is examined alone."""
     if enrolment.seat is not None:
-        findings = await _diagnose_cluster(enrolment.seat)
+        findings = await _diagnose_cluster(enrolment.seat, all_paths)
     else:
         checkup = await examine_host(enrolment.settings, executor)
         message = f"{checkup.name} is in no cluster, so only it was examined."
@@ -32,7 +32,7 @@ async def diagnose(enrolment: Enrolment, executor: Executor) -> list[Finding]:
     return sorted(findings, key=lambda finding: list(Level).index(finding.level))
 
 
-async def _diagnose_cluster(seat: Seat) -> list[Finding]:
+async def _diagnose_cluster(seat: Seat, all_paths: bool) -> list[Finding]:
     status = await status_of(seat)
     hosts = {view.host.id: view.host.facts for view in status.overview.hosts if not view.host.left}
     hosts.setdefault(seat.id, seat.node.follower.facts)
@@ -42,8 +42,10 @@ async def _diagnose_cluster(seat: Seat) -> list[Finding]:
     }
     # Only this host tries those that gossip has given up.
     peers = {n: a for n, a in addresses.items() if status.states.get(n) is not MemberState.FAILED}
+    peers[seat.id] = addresses[seat.id]
+    chosen = choose_paths(seat.id, hosts, peers, all_paths)
 
-    answers = await survey(seat.calls, hosts, peers)
+    answers = await survey(seat.calls, chosen)
     checkups = {n: a for n, a in answers.items() if isinstance(a, Checkup)}
     missing = {n: a for n, a in answers.items() if isinstance(a, str)}
 
@@ -65,6 +67,12 @@ async def _diagnose_cluster(seat: Seat) -> list[Finding]:
             message = f"{listed(skipped)} could not be examined. {next(iter(skipped.values()))}"
             remedy = "Run `nodeagentctl doctor` there."
             findings.append(warning("cluster", "not_examined", message, remedy, skipped))
+        if any(each != peers for each in chosen.values()):
+            message = (
+                f"Each host tried {hosts[seat.id].name} and four others; `nodeagentctl doctor "
+                "--all-paths` tries every pair."
+            )
+            findings.append(Finding("cluster", Level.OK, "some_paths", message))
         findings += check_network(trips, {hosts[n].name: a for n, a in addresses.items()})
         return [*findings, *check_hosts(list(checkups.values()))] if checkups else findings
 

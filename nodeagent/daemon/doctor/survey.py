@@ -1,6 +1,7 @@
 """Having every host measure itself and its paths, and measure again what failed."""
 
 import asyncio
+import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -12,23 +13,44 @@ from nodeagent.net.address import Address
 
 EXAMINE_WITHIN = 30.0
 ASK_ONE_EVERY = 0.02
+ALL_PATHS_UP_TO = 20
+NEIGHBOURS = (-2, -1, 1, 2)
 
 Peers = dict[str, Address]
 Answers = dict[str, Checkup | str]
 """Each host's checkup, or why there is none."""
 
 
-async def survey(calls: Calls, nodes: Iterable[str], peers: Peers) -> Answers:
+def choose_paths(
+    asker: str, nodes: Iterable[str], peers: Peers, all_paths: bool
+) -> dict[str, Peers]:
+    """Whom each node is to try. The paths among `peers` come in pairs, one for each direction.
+
+    All paths grow with the square of the hosts. So in a large cluster a host tries only the asker
+    and its neighbours on a ring, which is shuffled so that another run tries other paths.
+    """
+    if all_paths or len(peers) <= ALL_PATHS_UP_TO:
+        return dict.fromkeys(nodes, peers)
+    ring = [peer for peer in peers if peer != asker]
+    random.shuffle(ring)
+    chosen = {node: {asker: peers[asker]} for node in nodes} | {asker: peers}
+    for place, node in enumerate(ring):
+        near = (ring[(place + step) % len(ring)] for step in NEIGHBOURS)
+        chosen[node] |= {peer: peers[peer] for peer in near}
+    return chosen
+
+
+async def survey(calls: Calls, chosen: Mapping[str, Peers]) -> Answers:
     """A busy moment looks like a firewall, so a failure counts only if it comes twice."""
-    answers = await _examine_each(calls, dict.fromkeys(nodes, peers))
+    answers = await _examine_each(calls, chosen)
     up = echoed(answers) | {node for node, each in answers.items() if isinstance(each, Checkup)}
     doubts: dict[str, Peers] = {}
     for node, answer in answers.items():
         if isinstance(answer, str):
             if node in up:
-                doubts[node] = peers
+                doubts[node] = chosen[node]
         elif failed := up.intersection(path.peer for path in answer.paths if not _is_sound(path)):
-            doubts[node] = {peer: peers[peer] for peer in failed}
+            doubts[node] = {peer: chosen[node][peer] for peer in failed}
     for node, second in (await _examine_each(calls, doubts)).items():
         first = answers[node]
         if isinstance(first, str):
