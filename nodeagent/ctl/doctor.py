@@ -11,7 +11,7 @@ from nodeagent.ctl.client import ANSWER_WITHIN, Client, route
 from nodeagent.ctl.screen import Json, json_option, plain, show_json
 
 MAX_FINDINGS_OF_A_KIND = 5
-SECONDS_PER_HOST = 5.0
+SECONDS_PER_HOST = 7.0
 _COLOURS = {"problem": "red", "warning": "yellow", "ok": "green"}
 _MARGIN = 19
 
@@ -26,8 +26,8 @@ def doctor(client: Client, all_paths: bool, as_json: bool) -> None:
     It exits with 1 if it finds a problem, and with 0 if it has only warnings.
     """
     hosts = sum(node["state"] != "left" for node in client.get(route("status"))["nodes"])
-    # More than the agent allows itself for its two rounds.
-    patience = 2 * ANSWER_WITHIN + SECONDS_PER_HOST * hosts
+    # More than the agent allows itself for its three rounds.
+    patience = 3 * ANSWER_WITHIN + SECONDS_PER_HOST * hosts
     target = route("doctor", all_paths=all_paths or None)
     with client.open("GET", target, timeout=patience) as response:
         answer = json.load(response)

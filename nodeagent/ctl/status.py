@@ -86,9 +86,9 @@ def _show(status: Json, all_nodes: bool, all_gpus: bool) -> None:
     if others := Counter(node["state"] for node in nodes if node not in shown):
         states = ", ".join(f"{number} {state}" for state, number in others.items())
         say(f"Not listed: {states}. --all lists every node.")
-    if gpus and (all_gpus or (len(gpus) <= GPUS_SHOWN_UNASKED and _work_known(status))):
+    if gpus and (all_gpus or len(gpus) <= GPUS_SHOWN_UNASKED):
         click.echo()
-        gpu_table([node for node in nodes if node["state"] != "left"])
+        gpu_table([node for node in nodes if node["state"] != "left"], _work_known(status))
     if status["warnings"]:
         click.echo()
         _remarks(status["warnings"], "Note:", "yellow")
@@ -164,13 +164,15 @@ def _node_row(node: Json, status: Json) -> list[object]:
     ]
 
 
-def gpu_table(nodes: list[Json]) -> None:
+def gpu_table(nodes: list[Json], work_known: bool = True) -> None:
     def gib(mib: int | None) -> str:
         return "?" if mib is None else f"{mib / 1024:.1f}"
 
     def holder(gpu: Json) -> str | None:
         if gpu["fault"]:
             return f"fault: {gpu['fault']['code']}"
+        if not work_known:
+            return "?"
         return (
             f"job {gpu['job']}" if gpu["job"] else gpu["foreign"] and f"outside: {gpu['foreign']}"
         )

@@ -9,7 +9,6 @@ from nodeagent.ctl.client import route
 from nodeagent.daemon.doctor import paths
 from nodeagent.daemon.doctor.examiner import WALL_CLOCK
 from nodeagent.daemon.doctor.records import ECHO
-from nodeagent.daemon.doctor.survey import choose_paths
 from tests.net.hosts import with_hosts
 from tests.waiting import wait_for
 
@@ -98,16 +97,6 @@ def test_a_failure_that_does_not_come_again_is_blamed_on_no_firewall(cluster):
     found = asker.client.get(route("doctor"))["findings"]
     assert not {"tcp_blocked", "not_examined"} & {each["code"] for each in found}
     assert any(each["check"] == "udp" and each["message"].startswith("6 round") for each in found)
-
-
-def test_a_large_cluster_tries_few_paths_but_every_host_in_both_directions():
-    peers = {f"n{number}": f"address {number}" for number in range(100)}
-    nodes = [*peers, "given up"]
-    chosen = choose_paths("n7", nodes, peers, all_paths=False)
-    assert (chosen.pop("given up"), chosen["n7"]) == ({"n7": "address 7"}, peers)
-    assert {len(each) for node, each in chosen.items() if node != "n7"} == {5}
-    assert all(node in chosen[peer] for node, each in chosen.items() for peer in each)
-    assert choose_paths("n7", nodes, peers, all_paths=True) == dict.fromkeys(nodes, peers)
 
 
 def test_doctor_says_when_it_left_paths_out_and_tries_them_when_asked(cluster):

@@ -168,6 +168,7 @@ def test_with_no_voter_left_status_calls_no_busy_gpu_free(cluster):
     wait_for(lambda: not other.status()["work_known"], "the voters to be missed")
     shown = other.ctl("status")
     assert "? of 1 free" in shown and "Jobs     unknown, since no voter answers" in shown
+    assert next(line for line in shown.splitlines() if "GPU-" in line).endswith(" ?")
 
 
 def test_the_end_of_a_log_outlives_its_host(cluster):

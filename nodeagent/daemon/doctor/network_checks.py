@@ -52,12 +52,21 @@ def _round_trips(times: list[float | None]) -> str:
     return f"{count(len(times), 'round trip')} between hosts; the slowest took {slowest}."
 
 
-def _by_culprit(trips: Iterable[Trip]) -> Iterator[tuple[str, list[str], list[Trip]]]:
-    """The host that is on most of these trips, its partners, and those trips; then the next."""
-    left = list(trips)
+def _ends(trips: list[Trip]) -> Counter[str]:
+    return Counter([trip.target for trip in trips] + [trip.source for trip in trips])
+
+
+def _by_culprit(
+    trips: list[Trip], faulty: Iterable[Trip]
+) -> Iterator[tuple[str, list[str], list[Trip]]]:
+    """The host with the largest share of faulty trips, its partners and those trips; and so on.
+
+    A share and not a count, since the asker may be on far more trips than any other host.
+    """
+    made, left = _ends(trips), list(faulty)
     while left:
-        ends = Counter([trip.target for trip in left] + [trip.source for trip in left])
-        ((host, _),) = ends.most_common(1)
+        shares = {host: number / made[host] for host, number in _ends(left).items()}
+        host = max(shares, key=shares.__getitem__)
         own = [trip for trip in left if host in (trip.source, trip.target)]
         left = [trip for trip in left if host not in (trip.source, trip.target)]
         yield host, sorted({end for t in own for end in (t.source, t.target)} - {host}), own
@@ -68,7 +77,7 @@ def _ports(trips: list[Trip], addresses: Mapping[str, Address]) -> str:
 
 
 def _tcp(trips: list[Trip], addresses: Mapping[str, Address]) -> Iterator[Finding]:
-    for host, others, own in _by_culprit(trip for trip in trips if trip.path.tcp is None):
+    for host, others, own in _by_culprit(trips, (trip for trip in trips if trip.path.tcp is None)):
         inward = sorted(trip.source for trip in own if trip.target == host)
         outward = sorted(trip.target for trip in own if trip.source == host)
         ways = [f"from {listed(inward)} to {host}"] if inward else []
@@ -84,7 +93,8 @@ def _tcp(trips: list[Trip], addresses: Mapping[str, Address]) -> Iterator[Findin
     slow = [trip for trip in trips if min(trip.path.tcp or 0, trip.path.udp or 0) > SLOW_ROUND_TRIP]
     # The two ends measure at different moments, and one busy moment is no slow path.
     slow_ways = {(trip.source, trip.target) for trip in slow}
-    for host, others, own in _by_culprit(t for t in slow if (t.target, t.source) in slow_ways):
+    mutual = (trip for trip in slow if (trip.target, trip.source) in slow_ways)
+    for host, others, own in _by_culprit(trips, mutual):
         worst = _duration(max(trip.path.tcp or 0 for trip in own))
         yield warning(
             "tcp",
@@ -97,7 +107,7 @@ def _tcp(trips: list[Trip], addresses: Mapping[str, Address]) -> Iterator[Findin
 
 
 def _udp(trips: list[Trip], addresses: Mapping[str, Address]) -> Iterator[Finding]:
-    for host, others, own in _by_culprit(trip for trip in trips if trip.path.udp is None):
+    for host, others, own in _by_culprit(trips, (trip for trip in trips if trip.path.udp is None)):
         yield problem(
             "udp",
             "udp_blocked",
@@ -114,7 +124,7 @@ def _loses_large_packets(path: PeerPath) -> bool:
 
 
 def _mtu(trips: list[Trip]) -> Iterator[Finding]:
-    for host, others, own in _by_culprit(t for t in trips if _loses_large_packets(t.path)):
+    for host, others, own in _by_culprit(trips, (t for t in trips if _loses_large_packets(t.path))):
         datagrams = any(trip.path.udp is not None and not trip.path.large_udp for trip in own)
         lost = f"datagrams of {MAX_DATAGRAM} bytes" if datagrams else "full-sized ones"
         mtus = listed(sorted({str(trip.path.mtu or "unknown") for trip in own}))
@@ -131,7 +141,7 @@ def _mtu(trips: list[Trip]) -> Iterator[Finding]:
     uneven = [
         t for t in trips if t.path.mtu and mtu.get((t.target, t.source), t.path.mtu) != t.path.mtu
     ]
-    for host, others, own in _by_culprit(uneven):
+    for host, others, own in _by_culprit(trips, uneven):
         mine = listed(sorted({str(trip.path.mtu) for trip in own if trip.source == host}))
         theirs = listed(sorted({str(trip.path.mtu) for trip in own if trip.target == host}))
         yield warning(
@@ -146,15 +156,26 @@ def _mtu(trips: list[Trip]) -> Iterator[Finding]:
 
 def _clock_errors(trips: list[Trip]) -> dict[str, float]:
     """How far each clock is ahead of most others, less what the measurement cannot tell."""
-    readings: dict[str, list[float]] = defaultdict(list)
+    # For each host: a partner, and how far the host is ahead of it.
+    readings: dict[str, list[tuple[str, float]]] = defaultdict(list)
     for trip in trips:
         if (ahead := trip.path.clock_ahead) is not None:
-            doubt = (trip.path.tcp or 0) / 2
-            certain = max(ahead - doubt, 0) + min(ahead + doubt, 0)
-            readings[trip.target].append(certain if doubt > SLOW_ROUND_TRIP else ahead)
-            readings[trip.source].append(-readings[trip.target][-1])
-    # A host agrees with itself, once for each direction, and so two of three outvote the third.
-    return {host: statistics.median([0, 0, *each]) for host, each in readings.items()}
+            if (doubt := (trip.path.tcp or 0) / 2) > SLOW_ROUND_TRIP:
+                ahead = max(ahead - doubt, 0) + min(ahead + doubt, 0)
+            readings[trip.target].append((trip.source, ahead))
+            readings[trip.source].append((trip.target, -ahead))
+    # A few partners may all be wrong. So every clock is set against one, outwards from the host
+    # with the most readings, and then all of them vote.
+    offsets = {max(readings, key=lambda host: len(readings[host])): 0.0} if readings else {}
+    while nearest := {
+        host: statistics.median(known)
+        for host, each in readings.items()
+        if host not in offsets
+        and (known := [offsets[other] + ahead for other, ahead in each if other in offsets])
+    }:
+        offsets |= nearest
+    middle = statistics.median(offsets.values() or [0])
+    return {host: offset - middle for host, offset in offsets.items()}
 
 
 def _clocks(errors: Mapping[str, float]) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from nodeagent.net.streams import LinkError, Stream
 from nodeagent.net.transport import Transport
 
 # All hosts do this at once, and handshakes must not crowd out heartbeats. So from one start to
-# the next is a multiple of what the last peer took to answer, and busy hosts get more time.
+# the next is a multiple of the last wait for a peer, in vain or not. Busy hosts get more time.
 PAUSE_FACTOR = 10
 SHORTEST_PAUSE, FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0, 2.0
 UDP_TRIES = 5
@@ -31,14 +31,14 @@ _IP_MTU, _IPV6_MTU = 14, 24
 async def try_paths(transport: Transport, peers: Mapping[str, Address]) -> tuple[PeerPath, ...]:
     pause = FIRST_PAUSE
 
-    def answered(seconds: float) -> None:
+    def waited(seconds: float) -> None:
         nonlocal pause
         pause = min(max(PAUSE_FACTOR * seconds, SHORTEST_PAUSE), LONGEST_PAUSE)
 
     async def try_path(peer: str) -> PeerPath:
         address = peers[peer]
         path, (udp, large_udp) = await asyncio.gather(
-            _over_tcp(transport, peer, address, answered), _over_udp(transport, address)
+            _over_tcp(transport, peer, address, waited), _over_udp(transport, address)
         )
         return replace(path, udp=udp, large_udp=large_udp, mtu=_route_mtu(transport, address))
 
@@ -57,18 +57,19 @@ async def try_paths(transport: Transport, peers: Mapping[str, Address]) -> tuple
 
 
 async def _over_tcp(
-    transport: Transport, peer: str, address: Address, answered: Callable[[float], None]
+    transport: Transport, peer: str, address: Address, waited: Callable[[float], None]
 ) -> PeerPath:
     path, began_at = PeerPath(peer), clock.now()
     try:
         async with await transport.open_stream(address, ECHO, peer) as stream:
             seconds, ahead = min([await _bounce(stream, 1) for _ in range(3)])
-            answered(clock.now() - began_at)
+            waited(clock.now() - began_at)
             path = PeerPath(peer, tcp=seconds, clock_ahead=ahead)
             async with asyncio.timeout(3):
                 await _bounce(stream, LARGE_TCP_BYTES)
             return replace(path, large_tcp=True)
     except LinkError as error:
+        waited(clock.now() - began_at)
         return replace(path, tcp_fault=error.message)
     except TimeoutError:
         return path

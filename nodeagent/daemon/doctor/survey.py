@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from nodeagent.net.address import Address
 
 EXAMINE_WITHIN = 30.0
 ASK_ONE_EVERY = 0.02
+# A host that is first examined in the second round has its failures confirmed in the third.
+MAX_ROUNDS = 3
 ALL_PATHS_UP_TO = 20
 NEIGHBOURS = (-2, -1, 1, 2)
 
@@ -42,22 +45,30 @@ def choose_paths(
 
 async def survey(calls: Calls, chosen: Mapping[str, Peers]) -> Answers:
     """A busy moment looks like a firewall, so a failure counts only if it comes twice."""
-    answers = await _examine_each(calls, chosen)
-    up = echoed(answers) | {node for node, each in answers.items() if isinstance(each, Checkup)}
-    doubts: dict[str, Peers] = {}
-    for node, answer in answers.items():
-        if isinstance(answer, str):
-            if node in up:
-                doubts[node] = chosen[node]
-        elif failed := up.intersection(path.peer for path in answer.paths if not _is_sound(path)):
-            doubts[node] = {peer: chosen[node][peer] for peer in failed}
-    for node, second in (await _examine_each(calls, doubts)).items():
-        first = answers[node]
-        if isinstance(first, str):
-            answers[node] = second
-        elif isinstance(second, Checkup):
-            paths = {path.peer: path for path in (*first.paths, *second.paths)}
-            answers[node] = replace(second, paths=tuple(paths.values()))
+    answers: Answers = {}
+    questions, failures = dict(chosen), Counter[tuple[str, str | None]]()
+    for _ in range(MAX_ROUNDS):
+        for node, new in (await _examine_each(calls, questions)).items():
+            if isinstance(new, str):
+                failures[node, None] += 1
+            else:
+                failures.update((node, path.peer) for path in new.paths if not _is_sound(path))
+                if isinstance(old := answers.get(node), Checkup):
+                    paths = {path.peer: path for path in (*old.paths, *new.paths)}
+                    new = replace(new, paths=tuple(paths.values()))
+            answers[node] = new
+        up = echoed(answers) | {n for n, each in answers.items() if isinstance(each, Checkup)}
+        questions = {}
+        for node, answer in answers.items():
+            if isinstance(answer, str):
+                if node in up and failures[node, None] == 1:
+                    questions[node] = chosen[node]
+            elif doubts := [
+                path.peer
+                for path in answer.paths
+                if not _is_sound(path) and path.peer in up and failures[node, path.peer] == 1
+            ]:
+                questions[node] = {peer: chosen[node][peer] for peer in doubts}
     return answers
 
 
