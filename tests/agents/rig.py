@@ -1,5 +1,7 @@
 """Real agent processes, on loopback or on the test bed's hosts."""
 
+import contextlib
+import itertools
 import json
 import os
 import signal
@@ -11,6 +13,9 @@ from pathlib import Path
 from nodeagent.api.address import short_path
 from nodeagent.ctl.client import Client, route
 from nodeagent.demo.stage import end_jobs_under
+from nodeagent.errors import Refusal
+from nodeagent.net.address import Address
+from nodeagent.net.port import Port
 from tests.standins import install_nvidia_smi
 from tests.waiting import wait_for
 
@@ -18,6 +23,8 @@ ROOT = Path(__file__).parents[2]
 AGENT = (sys.executable, "-m", "nodeagent")
 CTL = (sys.executable, "-m", "nodeagent.ctl")
 FINAL = ("succeeded", "failed", "cancelled")
+_PORT_BLOCK = 1000
+_PORT_TURNS = itertools.count(os.getpid())
 
 
 def environment(**more):
@@ -26,8 +33,17 @@ def environment(**more):
 
 
 def free_port(host):
-    with socket.create_server((host, 0)) as probe:
-        return probe.getsockname()[1]
+    """One that stays free until its user binds it, and while that user restarts.
+
+    The kernel may give any port from 32768 up to someone else, so each worker has a block below.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw"))
+    for turn in itertools.islice(_PORT_TURNS, _PORT_BLOCK):
+        port = 20000 + worker % 12 * _PORT_BLOCK + turn % _PORT_BLOCK
+        with contextlib.suppress(Refusal):
+            Port.open(Address(host, port)).close()
+            return port
+    raise AssertionError(f"no port is free on {host}")
 
 
 def is_running(pid):
