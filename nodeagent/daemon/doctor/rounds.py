@@ -8,7 +8,7 @@ from nodeagent.daemon.doctor.host import examine_host
 from nodeagent.daemon.doctor.host_checks import check_hosts
 from nodeagent.daemon.doctor.network_checks import Trip, check_network
 from nodeagent.daemon.doctor.records import Checkup
-from nodeagent.daemon.doctor.survey import choose_paths, echoed, survey
+from nodeagent.daemon.doctor.survey import choose_paths, known_up, survey
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import status_of
@@ -51,14 +51,14 @@ async def _diagnose_cluster(seat: Seat, all_paths: bool) -> list[Finding]:
 
     def judge() -> list[Finding]:
         paths = [(node, path) for node, checkup in checkups.items() for path in checkup.paths]
-        reached = echoed(answers)
+        up = known_up(answers)
         # A release from before `doctor` echoes nothing, but is there.
         older = {node for node, why in missing.items() if NOT_OFFERED in why}
-        down = {hosts[n].name: why for n, why in missing.items() if n not in reached | older}
+        down = {hosts[n].name: why for n, why in missing.items() if n not in up | older}
         trips = [
             Trip(hosts[node].name, hosts[path.peer].name, path)
             for node, path in paths
-            if path.peer in reached or path.peer in checkups
+            if path.peer in up
         ]
         findings = list(check_cluster(status, down))
         if skipped := {
@@ -76,5 +76,5 @@ async def _diagnose_cluster(seat: Seat, all_paths: bool) -> list[Finding]:
         findings += check_network(trips, {hosts[n].name: a for n, a in addresses.items()})
         return [*findings, *check_hosts(list(checkups.values()))] if checkups else findings
 
-    # 100 hosts make 9,900 trips.
+    # All the paths of 100 hosts make 9,900 trips.
     return await asyncio.to_thread(judge)

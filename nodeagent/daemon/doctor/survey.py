@@ -22,6 +22,8 @@ NEIGHBOURS = (-2, -1, 1, 2)
 Peers = dict[str, Address]
 Answers = dict[str, Checkup | str]
 """Each host's checkup, or why there is none."""
+Failures = Counter[tuple[str, str | None]]
+"""By host and peer. With no peer, it is the host's examination that failed."""
 
 
 def choose_paths(
@@ -46,7 +48,7 @@ def choose_paths(
 async def survey(calls: Calls, chosen: Mapping[str, Peers]) -> Answers:
     """A busy moment looks like a firewall, so a failure counts only if it comes twice."""
     answers: Answers = {}
-    questions, failures = dict(chosen), Counter[tuple[str, str | None]]()
+    questions, failures = dict(chosen), Failures()
     for _ in range(MAX_ROUNDS):
         for node, new in (await _examine_each(calls, questions)).items():
             if isinstance(new, str):
@@ -57,25 +59,31 @@ async def survey(calls: Calls, chosen: Mapping[str, Peers]) -> Answers:
                     paths = {path.peer: path for path in (*old.paths, *new.paths)}
                     new = replace(new, paths=tuple(paths.values()))
             answers[node] = new
-        up = echoed(answers) | {n for n, each in answers.items() if isinstance(each, Checkup)}
-        questions = {}
-        for node, answer in answers.items():
-            if isinstance(answer, str):
-                if node in up and failures[node, None] == 1:
-                    questions[node] = chosen[node]
-            elif doubts := [
-                path.peer
-                for path in answer.paths
-                if not _is_sound(path) and path.peer in up and failures[node, path.peer] == 1
-            ]:
-                questions[node] = {peer: chosen[node][peer] for peer in doubts}
+        questions = _doubts(chosen, answers, failures)
     return answers
 
 
-def echoed(answers: Answers) -> set[str]:
-    """The hosts that some other host has reached."""
-    checkups = (each for each in answers.values() if isinstance(each, Checkup))
-    return {path.peer for each in checkups for path in each.paths if path.tcp or path.udp}
+def known_up(answers: Answers) -> set[str]:
+    """The hosts that gave a checkup, and those that one of them has reached."""
+    checkups = {node: each for node, each in answers.items() if isinstance(each, Checkup)}
+    paths = (path for each in checkups.values() for path in each.paths)
+    return {*checkups, *(path.peer for path in paths if path.tcp or path.udp)}
+
+
+def _doubts(chosen: Mapping[str, Peers], answers: Answers, failures: Failures) -> dict[str, Peers]:
+    """What has failed just once, among hosts that are up."""
+    up, doubts = known_up(answers), {}
+    for node, answer in answers.items():
+        if isinstance(answer, str):
+            if node in up and failures[node, None] == 1:
+                doubts[node] = chosen[node]
+        elif peers := [
+            path.peer
+            for path in answer.paths
+            if not _is_sound(path) and path.peer in up and failures[node, path.peer] == 1
+        ]:
+            doubts[node] = {peer: chosen[node][peer] for peer in peers}
+    return doubts
 
 
 def _is_sound(path: PeerPath) -> bool:
