@@ -17,7 +17,7 @@ from nodeagent.daemon.systemd import Supervisor
 from nodeagent.daemon.worker import Worker
 from nodeagent.election.lease import Mode
 from nodeagent.errors import Refusal
-from nodeagent.exec.reports import Phase
+from nodeagent.model.reports import Phase
 from nodeagent.net.transport import Port
 from nodeagent.settings import Settings
 from nodeagent.wording import count
@@ -92,7 +92,7 @@ async def run(settings: Settings) -> int:
 
 async def _report_endings(seat: Seat, worker: Worker) -> None:
     """Unreported, the tasks that a shutdown has stopped stay `unknown` until the host is back."""
-    await seat.driver.news.until(lambda: not worker.desk.attempts, REPORT_ENDINGS_WITHIN)
+    await seat.driver.changed.until(lambda: not worker.reconciler.attempts, REPORT_ENDINGS_WITHIN)
 
 
 def _own_identity(folder: StateFolder, settings: Settings) -> Identity | None:
@@ -117,8 +117,8 @@ def _status_line(enrolment: Enrolment, worker: Worker) -> str:
     seat = enrolment.seat
     if seat is None:
         return enrolment.token_file_fault or "Waiting for nodeagentctl init or join"
-    tasks = sum(report.phase is not Phase.ENDED for report in worker.desk.attempts.values())
-    head = seat.name_of(seat.node.follower.bulletin.lease.node)
+    tasks = sum(report.phase is not Phase.ENDED for report in worker.reconciler.attempts.values())
+    head = seat.name_of(seat.node.follower.summary.lease.node)
     if seat.driver.leader is None:
         standing = "No quorum"
     elif epoch := seat.node.holder.acting(clock.now()):

@@ -2,8 +2,8 @@
 
 These rules let neighbouring releases share a wire and a disk:
 
-- A record is a map keyed by field name. A field at its default is left out, so a released
-  default never changes, and a new field needs one.
+- A record is a map keyed by field name, or by `stored_as` for a field that was renamed. A field
+  at its default is left out, so a released default never changes, and a new field needs one.
 - Unknown fields are ignored.
 - A union of records is `[class name, record]`, so a released class keeps its name.
 - An enum travels as its value.
@@ -30,6 +30,16 @@ _MISSING = dataclasses.MISSING
 
 class Malformed(ValueError):
     """The bytes are not a record of the expected type."""
+
+
+def stored_as(key: str) -> dict[str, str]:
+    """The `metadata` of a field that was released under another name."""
+    return {"key": key}
+
+
+def key_of(field: "dataclasses.Field[Any]") -> str:
+    key: str = field.metadata.get("key", field.name)
+    return key
 
 
 class Codec(Generic[T]):
@@ -89,7 +99,7 @@ def _pack_by_item(hint: Any, value: Any, packer: Any, out: io.BytesIO) -> None:
         items = [(field, item) for field, item in items if item != _default_of(field)]
         out.write(packer.pack_map_header(len(items)))
         for field, item in items:
-            out.write(packer.pack(field.name))
+            out.write(packer.pack(key_of(field)))
             _pack_by_item(hints[field.name], item, packer, out)
     else:
         out.write(packer.pack(_converters(hint)[0](value)))
@@ -102,9 +112,9 @@ def _unpack_by_item(hint: Any, unpacker: Any) -> Any:
     if not (isinstance(hint, type) and dataclasses.is_dataclass(hint)):
         return _converters(hint)[1](unpacker.unpack())
     hints, values = typing.get_type_hints(hint), {}
-    known = {field.name for field in dataclasses.fields(hint)}
+    names = {key_of(field): field.name for field in dataclasses.fields(hint)}
     for _ in range(unpacker.read_map_header()):
-        if (name := unpacker.unpack()) in known:
+        if name := names.get(unpacker.unpack()):
             values[name] = _unpack_by_item(hints[name], unpacker)
         else:
             unpacker.skip()
@@ -195,25 +205,27 @@ def _tagged(records: tuple[type, ...]) -> _Pair:
 
 def _record(record: type) -> _Pair:
     hints = typing.get_type_hints(record)
-    writers, readers, as_is = [], {}, {}
+    writers, readers = [], {}
     for field in dataclasses.fields(record):
-        write_field, readers[field.name] = _converters(hints[field.name])
-        writers.append((field.name, _default_of(field), write_field))
-        as_is[field.name] = _plain_type(hints[field.name])
+        name, key, hint = field.name, key_of(field), hints[field.name]
+        write_field, read_field = _converters(hint)
+        writers.append((name, key, _default_of(field), write_field))
+        readers[key] = (name, _plain_type(hint), read_field)
 
     def write(value: Any) -> Any:
         plain = {}
-        for name, default, write_field in writers:
+        for name, key, default, write_field in writers:
             item = getattr(value, name)
             if item is not default and (default is _MISSING or item != default):
-                plain[name] = item if write_field is _same else write_field(item)
+                plain[key] = item if write_field is _same else write_field(item)
         return plain
 
     def read(plain: Any) -> Any:
         values = {}
-        for name, item in _expect(dict, plain).items():
-            if name in readers:
-                values[name] = item if type(item) is as_is[name] else readers[name](item)
+        for key, item in _expect(dict, plain).items():
+            if key in readers:
+                name, as_is, read_field = readers[key]
+                values[name] = item if type(item) is as_is else read_field(item)
         return record(**values)
 
     return write, read

@@ -16,7 +16,7 @@ TIME = b"t"
 """When the output in the next frame was written, in RFC 3339. Empty if that is not known."""
 END = b"z"
 
-# Only in an `exec` session that can be resumed. See `nodeagent/exec/exchange.py`.
+# Only in an `exec` session that can be resumed. See `nodeagent/exec/session_channel.py`.
 SESSION = b"S"
 """The token with which to resume it."""
 NEXT = b"N"

@@ -13,9 +13,9 @@ from typing import Any
 from nodeagent import values
 from nodeagent.document.from_toml import Decimal, TomlDocument, parse_toml
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Mount
 from nodeagent.jobfile import container, pairs
 from nodeagent.jobfile.problems import MAX_PROBLEMS, problems_in
+from nodeagent.model.launch import Mount
 from nodeagent.net.address import DEFAULT_PORT, Address
 from nodeagent.textfile import BadText, nearest, read_text, shown, shown_key
 from nodeagent.values import BadValue

@@ -15,8 +15,8 @@ import click
 from click.shell_completion import get_completion_class
 
 from nodeagent import __version__
-from nodeagent.ctl.main import cli as control
 from nodeagent.main import cli as daemon
+from nodeagent.nodeagentctl import cli as control
 
 _PAGES = {"nodeagent": 8, "nodeagentctl": 1, "agent.toml": 5}
 _COMPLETIONS = {"bash": "{}", "zsh": "_{}", "fish": "{}.fish"}

@@ -2,14 +2,17 @@
 
 import dataclasses
 import enum
+import re
 import typing
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from nodeagent.cluster.replica import Image, Record
 from nodeagent.levels import LEVEL, level_needed, since
+from nodeagent.state.replica import Record, SnapshotState
 from tests import release
-from tests.test_released_records import name_of
+
+RENAMED = {"Image": "SnapshotState", "Frozen": "FrozenState", "Annals": "FrozenEventLog"}
+RENAMED |= {"Seat": "Allocation"}
 
 
 def is_new(level):
@@ -21,26 +24,27 @@ def without_level(hint, known, place=""):
     arguments = [each for each in typing.get_args(hint) if each is not ...]
     is_union = sum(map(dataclasses.is_dataclass, arguments)) > 1
     for each in arguments:
-        if not is_union or (line := f"{place} may be {name_of(each)}") in known:
+        if not is_union or (line := f"{place} may be {each.__name__}") in known:
             yield from without_level(each, known, place)
         # The leader asks only the command itself for its level.
         elif not (place.endswith("Record.command") and is_new(level_needed(each))):
             yield line
     if isinstance(hint, enum.EnumType):
-        yield from {f"{name_of(hint)} may be {member.value}" for member in hint} - known
+        yield from {f"{hint.__name__} may be {member.value}" for member in hint} - known
     elif dataclasses.is_dataclass(hint):
         hints = typing.get_type_hints(hint)
         for each in dataclasses.fields(hint):
-            if (place := f"{name_of(hint)}.{each.name}") in known:
+            if (place := f"{hint.__name__}.{each.name}") in known:
                 yield from without_level(hints[each.name], known, place)
             elif not is_new(each.metadata.get("level", 1)):
                 yield place
 
 
 def test_all_that_the_last_release_lacks_in_entries_and_snapshots_has_a_level():
-    lines = release.read("tests/released_records.txt").splitlines()
+    text = release.read("tests/released_records.txt")
+    lines = re.sub(r"\b[a-z]+\.([A-Z]\w*)", lambda m: RENAMED.get(m[1], m[1]), text).splitlines()
     known = {line.partition(":")[0] for line in lines}
-    assert {*without_level(Record, known), *without_level(Image, known)} == set()
+    assert {*without_level(Record, known), *without_level(SnapshotState, known)} == set()
 
 
 def test_a_field_a_command_and_an_enum_value_with_no_level_are_each_found(monkeypatch):
@@ -73,11 +77,11 @@ def test_a_field_a_command_and_an_enum_value_with_no_level_are_each_found(monkey
     class Record:
         command: Old | Bare | Declared
 
-    colour, old, command = name_of(Colour), name_of(Old), f"{name_of(Record)}.command"
+    colour, old, command = Colour.__name__, Old.__name__, f"{Record.__name__}.command"
     known = {command, f"{command} may be {old}", f"{old}.colours", f"{colour} may be old"}
     assert set(without_level(Record, known)) == {
         f"{colour} may be new",
         f"{old}.bare",
         f"{old}.too_low",
-        f"{command} may be {name_of(Bare)}",
+        f"{command} may be {Bare.__name__}",
     }

@@ -1,7 +1,8 @@
 """What a release has put on a disk or a wire, every later one must read the same way.
 
 `released_records.txt` has a line for each field, union member and enum value. Lines are only ever
-added: `python -m tests.test_released_records` does that.
+added: `python -m tests.test_released_records` does that. A class's name is stored only where it is
+a union's member, so any other may be renamed there as in the code.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ import typing
 from pathlib import Path
 
 import nodeagent
-from nodeagent.codec import Codec
+from nodeagent.codec import Codec, key_of
 from nodeagent.daemon.calls import Service
 
 RELEASED = Path(__file__).with_name("released_records.txt")
@@ -26,14 +27,6 @@ def encoded_types():
                 yield from (each._hint for each in held if isinstance(each, Codec))
 
 
-def is_ours(hint):
-    return getattr(hint, "__module__", "").startswith("nodeagent.")
-
-
-def name_of(record):
-    return f"{record.__module__.split('.')[1]}.{record.__name__}"
-
-
 def shape(hint, place, lines):
     """Adds the lines for `hint` and all that it holds, and returns a short name for it."""
     arguments = [each for each in typing.get_args(hint) if each is not ...]
@@ -44,13 +37,13 @@ def shape(hint, place, lines):
         inner = ",".join(shape(each, place, lines) for each in arguments)
         return f"{({tuple: 'list', dict: 'map'}).get(typing.get_origin(hint), 'either')}[{inner}]"
     if issubclass(hint, enum.Enum):
-        lines.update(f"{name_of(hint)} may be {member.value}" for member in hint)
+        lines.update(f"{hint.__name__} may be {member.value}" for member in hint)
     elif dataclasses.is_dataclass(hint):
         hints = typing.get_type_hints(hint)
         for field in dataclasses.fields(hint):
-            place = f"{name_of(hint)}.{field.name}"
+            place = f"{hint.__name__}.{key_of(field)}"
             lines.add(f"{place}: {shape(hints[field.name], place, lines)}{default_of(field)}")
-    return name_of(hint) if is_ours(hint) else hint.__name__
+    return hint.__name__
 
 
 def default_of(field):

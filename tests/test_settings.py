@@ -4,7 +4,7 @@ import pytest
 
 from nodeagent import settings
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Mount
+from nodeagent.model.launch import Mount
 from nodeagent.net.address import Address
 from nodeagent.settings import SETTING_NAMES, load_settings
 

@@ -11,7 +11,7 @@ from bench.crowd import at_once, clients
 from bench.figures import Figure, Target
 from bench.systems.agents import WAITING_JOB, Nodeagent
 from bench.systems.endpoint import Endpoint
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.ledger.records import Stored
 from nodeagent.ledger.store import Store
 from tests.system.testbed import Host

@@ -9,8 +9,8 @@ from dataclasses import replace
 from bench import usage
 from bench.figures import LINEAR, Figure, Target
 from bench.systems.agents import PACKAGED, WAITING_JOB, Nodeagent
-from nodeagent.history.records import Row
-from nodeagent.history.store import Store
+from nodeagent.history.records import HistoryRow
+from nodeagent.history.store import HistoryStore
 from tests.agents.rig import environment
 
 SIZES = (100_000, 1_000_000)
@@ -59,9 +59,9 @@ def history(rounds: int) -> list[Figure]:
     ]
 
 
-def _stores(system: Nodeagent) -> list[contextlib.closing[Store]]:
+def _stores(system: Nodeagent) -> list[contextlib.closing[HistoryStore]]:
     paths = (next((agent.state / "history").glob("*.db")) for agent in system.cluster)
-    return [contextlib.closing(Store(path)) for path in paths]
+    return [contextlib.closing(HistoryStore(path)) for path in paths]
 
 
 def _add_copies(system: Nodeagent, model: str, count: int) -> None:
@@ -72,7 +72,10 @@ def _add_copies(system: Nodeagent, model: str, count: int) -> None:
             now = time.time()
             ids = (secrets.token_hex(6) for _ in range(min(AT_A_TIME, count - start)))
             store.merge(
-                [Row.of(replace(job, id=each, submitted_at=now, ended_at=now)) for each in ids]
+                [
+                    HistoryRow.of(replace(job, id=each, submitted_at=now, ended_at=now))
+                    for each in ids
+                ]
             )
 
 
@@ -86,6 +89,6 @@ def _all_equal(system: Nodeagent) -> bool:
 def _time(system: Nodeagent, verb: str, job: str) -> float:
     socket = system.cluster[-1].socket
     began = time.monotonic()
-    command = [PACKAGED, "-m", "nodeagent.ctl", "--socket", socket, verb, job]
+    command = [PACKAGED, "-m", "nodeagent.nodeagentctl", "--socket", socket, verb, job]
     subprocess.run(command, env=environment(), check=True, capture_output=True)
     return time.monotonic() - began

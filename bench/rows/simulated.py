@@ -9,9 +9,9 @@ from typing import Any
 from unittest import mock
 
 from bench.figures import FLAT, LINEAR, Figure
-from nodeagent.cluster.messages import LETTER, Letter
+from nodeagent.cluster.messages import ENVELOPE, Envelope
 from nodeagent.gossip.messages import MESSAGES
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.model.spec import JobSpec
 from tests.schedule import harness
 from tests.sim import progress
 from tests.sim.executor import program
@@ -61,7 +61,7 @@ def _bytes_each_second(world: World) -> float:
         if sender in sent:
             message = arguments[-1]
             encoded = (
-                LETTER.encode(message) if type(message) is Letter else MESSAGES.encode(message)
+                ENVELOPE.encode(message) if type(message) is Envelope else MESSAGES.encode(message)
             )
             sent[sender] += len(encoded)
         carry(sender, receiver, deliver, *arguments)

@@ -109,5 +109,5 @@ class Nodeagent(Scheduler):
         return int(self.status()["jobs"].get("succeeded", 0))
 
     def status_command(self) -> list[object]:
-        words = ("-m", "nodeagent.ctl", "--socket", self.cluster[-1].socket, "status")
+        words = ("-m", "nodeagent.nodeagentctl", "--socket", self.cluster[-1].socket, "status")
         return [self._python, *words, "--all"]

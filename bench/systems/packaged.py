@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from bench.systems.agents import Nodeagent
-from nodeagent.ctl.client import SYSTEM_SOCKET
+from nodeagent.client.connection import SYSTEM_SOCKET
 from tests.system.packaged.release import Release
 from tests.system.packaged.site import Machine, on_each
 from tests.system.testbed import Host

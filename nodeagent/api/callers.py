@@ -8,13 +8,13 @@ from nodeagent import clock
 from nodeagent.errors import Refusal
 from nodeagent.exec.accounts import uses_directory
 from nodeagent.exec.lookups import Hung, Lookups
-from nodeagent.exec.orders import Owner
+from nodeagent.model.launch import Owner
 
 FRESH_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Peer:
+class SocketPeer:
     uid: int
     gid: int
 
@@ -22,9 +22,9 @@ class Peer:
 class Callers:
     def __init__(self) -> None:
         self._lookups = Lookups("this host")
-        self._known: dict[Peer, tuple[float, Owner]] = {}
+        self._known: dict[SocketPeer, tuple[float, Owner]] = {}
 
-    async def identify(self, peer: Peer) -> Owner | Refusal:
+    async def identify(self, peer: SocketPeer) -> Owner | Refusal:
         """While the directory is away, someone who has called before is who they were then."""
         found_at, owner = self._known.get(peer, (0.0, None))
         if owner is None or clock.now() - found_at > FRESH_SECONDS:
@@ -43,7 +43,7 @@ class Callers:
         self._lookups.close()
 
 
-def _owner_of(peer: Peer) -> Owner | None:
+def _owner_of(peer: SocketPeer) -> Owner | None:
     admin = peer.uid in (0, os.geteuid())
     try:
         user = pwd.getpwuid(peer.uid)

@@ -17,10 +17,10 @@ from nodeagent.daemon.status import Status, status_of
 from nodeagent.election.lease import DEFAULT_LEASE, Move
 from nodeagent.errors import Refusal
 from nodeagent.gossip.members import MemberState
+from nodeagent.model.hosts import Host
 from nodeagent.net.token import JoinToken
-from nodeagent.raycluster.orders import Part
-from nodeagent.schedule import commands
-from nodeagent.schedule.hosts import Host
+from nodeagent.ray.orders import Part
+from nodeagent.state import commands
 from nodeagent.textfile import nearest
 from nodeagent.wording import listed
 
@@ -66,7 +66,7 @@ class ClusterRoutes:
 
     def _membership(self, changed: bool, **more: str) -> web.Response:
         seat = self._enrolment.require_seat()
-        cluster = seat.node.follower.bulletin.name or seat.directory.overview.name
+        cluster = seat.node.follower.summary.name or seat.directory.overview.name
         shape = {"cluster": cluster, "node": self._name, "changed": changed}
         return web.json_response(shape | more)
 
@@ -165,7 +165,7 @@ async def _require_silence(seat: Seat, status: Status, host: Host) -> None:
                 f"{host.name} still answers; forget is for a host that is off, so run "
                 "`nodeagentctl leave` on it instead.",
             )
-        await seat.driver.news.wait(0.5)
+        await seat.driver.changed.wait(0.5)
         status = await status_of(seat)
         host = _host_named(status, host.name)
 
@@ -211,14 +211,14 @@ def _best_standby(status: Status) -> Host:
 async def _succession(seat: Seat, heir: Host, epoch_before: int) -> int:
     give_up_at = clock.now() + MOVE_WITHIN
     while clock.now() < give_up_at:
-        lease = seat.node.follower.bulletin.lease
+        lease = seat.node.follower.summary.lease
         if lease.node is not None and lease.token and lease.move is None:
             if lease.node == heir.id:
                 return lease.epoch
             if lease.epoch > epoch_before:
                 head = f"{seat.name_of(lease.node)} is head (epoch {lease.epoch})"
                 raise Refusal("not_eligible", f"{heir.name} did not take over, so {head}.")
-        await seat.driver.news.wait(0.1)
+        await seat.driver.changed.wait(0.1)
     raise Refusal(
         "move_pending",
         f"{heir.name} is not head yet, and the move goes on; it waits for the head's jobs to "

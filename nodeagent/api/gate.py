@@ -20,11 +20,11 @@ from typing import cast
 
 from aiohttp import web
 
-from nodeagent.api.callers import Callers, Peer
+from nodeagent.api.callers import Callers, SocketPeer
 from nodeagent.api.requests import MAX_BODY_BYTES, credentials
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Owner
-from nodeagent.net.complaints import Complaints
+from nodeagent.model.launch import Owner
+from nodeagent.net.throttled_log import ThrottledLog
 
 MAX_WAITING = 1024
 MAX_HEAD_BYTES = 16 * 1024
@@ -38,7 +38,7 @@ _STREAM_BYTES = 2**20
 _ACCEPTS_PER_TURN = 16
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+RequestHandler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 @contextlib.asynccontextmanager
@@ -65,7 +65,7 @@ async def serving(
 class _Complaining(logging.Handler):
     """aiohttp would log a traceback for each request that it cannot parse."""
 
-    def __init__(self, complaints: Complaints) -> None:
+    def __init__(self, complaints: ThrottledLog) -> None:
         super().__init__()
         self._complaints = complaints
 
@@ -76,7 +76,7 @@ class _Complaining(logging.Handler):
 
 class _Gate:
     def __init__(self, listener: socket.socket, most_requests: int) -> None:
-        self.complaints = Complaints()
+        self.complaints = ThrottledLog()
         self.scratch = memoryview(bytearray(MAX_HEAD_BYTES))
         self._listener, self._most_requests = listener, most_requests
         self._loop = asyncio.get_running_loop()
@@ -189,7 +189,7 @@ class _Gate:
             self._requests_of[caller.uid] -= 1
 
     @web.middleware
-    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def middleware(self, request: web.Request, handler: RequestHandler) -> web.StreamResponse:
         if request.transport is None:
             raise asyncio.CancelledError
         caller = cast(_Caller, request.transport.get_protocol())
@@ -215,7 +215,9 @@ class _Caller(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         connection = transport.get_extra_info("socket")
-        self.peer = Peer(*credentials(connection)) if connection.family == socket.AF_UNIX else None
+        self.peer = (
+            SocketPeer(*credentials(connection)) if connection.family == socket.AF_UNIX else None
+        )
         self.uid = self.peer.uid if self.peer else None
         self._gate.arrived(self)
 

@@ -18,12 +18,12 @@ from nodeagent.daemon.queries import JOB, JOBS, REPEAT, FindRepeat, GetJob, List
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.upload_folder import CHUNK_BYTES
 from nodeagent.errors import Reason, Refusal
-from nodeagent.exec.orders import Owner
 from nodeagent.jobfile.keys import submitted_spec
-from nodeagent.schedule.apply import require_owner
-from nodeagent.schedule.commands import Cancel, Submit
-from nodeagent.schedule.spec import JobSpec, at_level_1
-from nodeagent.schedule.views import JobView
+from nodeagent.model.launch import Owner
+from nodeagent.model.spec import JobSpec, at_level_1
+from nodeagent.state.apply import require_owner
+from nodeagent.state.commands import Cancel, Submit
+from nodeagent.state.views import JobView
 
 JOB_ID_LENGTH = 12
 _HOPELESS = {

@@ -12,15 +12,15 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import Metric
 
 from nodeagent import __version__, clock
-from nodeagent.capacity.scene import Standing
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import Status
 from nodeagent.daemon.worker import Worker
-from nodeagent.exec.reports import GpuUse, Phase
 from nodeagent.gossip.members import MemberState
-from nodeagent.raycluster.orders import Part
-from nodeagent.schedule.views import State
+from nodeagent.model.reports import GpuUse, Phase
+from nodeagent.pools.plan_input import HostPhase
+from nodeagent.ray.orders import Part
 from nodeagent.settings import Settings
+from nodeagent.state.views import State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -86,7 +86,9 @@ class Scrape:
         for name, value in settings.labels.items():
             put("label", 1, name=name, value=value)
         live = [
-            report for report in worker.desk.attempts.values() if report.phase is not Phase.ENDED
+            report
+            for report in worker.reconciler.attempts.values()
+            if report.phase is not Phase.ENDED
         ]
         for phase in (Phase.STARTING, Phase.RUNNING):
             put("tasks", sum(report.phase is phase for report in live), phase=phase.value)
@@ -112,7 +114,7 @@ class Scrape:
             put("ledger_write_seconds", seat.node.raft.outbox.pace.seconds(clock.now()))
             put("ledger_short_of_room", seat.driver.short_of_room)
         # A restarted agent has 0 until it has heard, which would look like a change of head.
-        put("head_epoch", (seat.node.follower.bulletin.lease.epoch or None) if seat else None)
+        put("head_epoch", (seat.node.follower.summary.lease.epoch or None) if seat else None)
 
     def add_cluster(self, status: Status) -> None:
         put, overview, assessment = self.put, status.overview, status.assessment
@@ -121,7 +123,7 @@ class Scrape:
             put("cluster_node_up", None if overview.is_retiring(host) else up, node=host.name)
         for pool in overview.pools:
             put("cluster_pool_hosts", pool.wanted, pool=pool.name, state="wanted")
-            for standing in Standing:
+            for standing in HostPhase:
                 number = len(pool.having(standing))
                 put("cluster_pool_hosts", number, pool=pool.name, state=standing.value)
         put("cluster_bearable_failures", assessment.bearable_failures)

@@ -18,8 +18,8 @@ from nodeagent.daemon import backup_file
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.history.copying import export
 from nodeagent.daemon.recovery import plan_recovery, recover
+from nodeagent.daemon.recovery_service import BACKUP, GetBackup
 from nodeagent.daemon.seat import Seat
-from nodeagent.daemon.witness import BACKUP, GetBackup
 from nodeagent.errors import Refusal
 from nodeagent.history.records import Rows
 from nodeagent.history.store import path_in

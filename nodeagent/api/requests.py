@@ -13,7 +13,7 @@ from aiohttp import web
 from nodeagent import textfile, values
 from nodeagent.document.from_json import parse_json
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Owner
+from nodeagent.model.launch import Owner
 
 MAX_BODY_BYTES = 512 * 1024
 JOB_PATH, NODE_PATH = "/v1/jobs/{job:[^/]+}", "/v1/nodes/{node:[^/]+}"

@@ -20,8 +20,8 @@ from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Data, Entry
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.views import JobView, TaskView
+from nodeagent.state.commands import Erase
+from nodeagent.state.views import JobView, TaskView
 from nodeagent.wording import listed
 
 SHORTEST_ID = 4

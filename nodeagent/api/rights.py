@@ -10,7 +10,7 @@ from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import Status, status_of
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.privilege import admin_only, exceeded_limits
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.model.spec import JobSpec
 from nodeagent.wording import listed
 
 

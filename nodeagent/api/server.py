@@ -11,25 +11,25 @@ from pathlib import Path
 import structlog
 from aiohttp import web
 
-from nodeagent.api.address import short_path
 from nodeagent.api.cluster import ClusterRoutes
 from nodeagent.api.dashboard import dashboard_routes
-from nodeagent.api.doctor import DoctorRoutes
 from nodeagent.api.events import EventRoutes
-from nodeagent.api.gate import Handler, serving
+from nodeagent.api.gate import RequestHandler, serving
 from nodeagent.api.jobs import JobRoutes
 from nodeagent.api.keys import KeyRoutes
 from nodeagent.api.output import OutputRoutes
-from nodeagent.api.pools import PoolRoutes
-from nodeagent.api.ray import RayRoutes
 from nodeagent.api.recovery import RecoveryRoutes
 from nodeagent.api.requests import MAX_BODY_BYTES
 from nodeagent.api.results import ResultRoutes
 from nodeagent.api.sessions import SessionRoutes
 from nodeagent.background import Background
 from nodeagent.daemon.enrolment import Enrolment
+from nodeagent.doctor.routes import DoctorRoutes
 from nodeagent.errors import Refusal
 from nodeagent.exec.executor import Executor
+from nodeagent.pools.routes import PoolRoutes
+from nodeagent.ray.routes import RayRoutes
+from nodeagent.socket_path import short_path
 
 MAX_REQUESTS = 1024
 
@@ -70,7 +70,7 @@ def _error(status: int, code: str, message: str, **more: str) -> web.Response:
 
 
 @web.middleware
-async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def errors(request: web.Request, handler: RequestHandler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Refusal as refusal:

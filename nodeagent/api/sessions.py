@@ -15,7 +15,7 @@ from nodeagent.daemon.queries import ATTEMPT, GetAttempt
 from nodeagent.daemon.sessions import Opening, node_of
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
-from nodeagent.exec.reports import Phase
+from nodeagent.model.reports import Phase
 from nodeagent.net.streams import LinkError, Stream
 
 MAX_TERMINAL_SIDE = 65535

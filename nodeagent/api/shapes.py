@@ -2,24 +2,24 @@
 
 from datetime import UTC, datetime
 
-from nodeagent.capacity import scene
-from nodeagent.capacity.views import MachineView, PoolView
-from nodeagent.cluster.chronicle import Event
 from nodeagent.cluster.overview import HostView, Problem
 from nodeagent.daemon.queries import revision
-from nodeagent.daemon.recovery import Plan
+from nodeagent.daemon.recovery import RecoveryPlan
 from nodeagent.daemon.results import Located
 from nodeagent.daemon.status import Status
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import GpuUse, Written
+from nodeagent.model.hosts import Host
+from nodeagent.model.reports import GpuUse, Written
 from nodeagent.net.address import Address
-from nodeagent.raycluster.orders import Part
-from nodeagent.raycluster.problems import notes_of
-from nodeagent.raycluster.report import Report, Standing
-from nodeagent.schedule.hosts import Host
-from nodeagent.schedule.views import JobView, State
+from nodeagent.pools import plan_input
+from nodeagent.pools.views import MachineView, PoolView
+from nodeagent.ray.orders import Part
+from nodeagent.ray.problems import notes_of
+from nodeagent.ray.report import PartStatus, RayReport
+from nodeagent.state.events import Event
+from nodeagent.state.views import JobView, State
 
-Json = dict[str, object]
+JsonObject = dict[str, object]
 
 
 def _time(seconds: float | None) -> str | None:
@@ -29,13 +29,13 @@ def _time(seconds: float | None) -> str | None:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _reason(reason: Reason | None, since: float | None) -> Json | None:
+def _reason(reason: Reason | None, since: float | None) -> JsonObject | None:
     if reason is None:
         return None
     return {"code": reason.code, "message": reason.message, "since": _time(since)}
 
 
-def _problem(problem: Problem) -> Json:
+def _problem(problem: Problem) -> JsonObject:
     return {
         "code": problem.code,
         "message": problem.message,
@@ -44,7 +44,7 @@ def _problem(problem: Problem) -> Json:
     }
 
 
-def event(event: Event) -> Json:
+def event(event: Event) -> JsonObject:
     return {
         "id": event.id,
         "at": _time(event.at),
@@ -55,7 +55,7 @@ def event(event: Event) -> Json:
     }
 
 
-def recovery(plan: Plan, done: bool) -> Json:
+def recovery(plan: RecoveryPlan, done: bool) -> JsonObject:
     return {
         "recovered": done,
         "plan": plan.id,
@@ -71,8 +71,8 @@ def recovery(plan: Plan, done: bool) -> Json:
     }
 
 
-def job(view: JobView, with_revision: bool = False) -> Json:
-    shape: Json = {
+def job(view: JobView, with_revision: bool = False) -> JsonObject:
+    shape: JsonObject = {
         "id": view.id,
         "name": view.name,
         "owner": view.owner,
@@ -107,15 +107,15 @@ def job(view: JobView, with_revision: bool = False) -> Json:
     return shape | {"revision": revision(view)} if with_revision else shape
 
 
-def _task_results(written: Written) -> Json:
+def _task_results(written: Written) -> JsonObject:
     return _written(written) | {"container": written.container}
 
 
-def _written(written: Written | None) -> Json:
+def _written(written: Written | None) -> JsonObject:
     return {"files": written and written.files, "size": written and written.size}
 
 
-def result(place: Located) -> Json:
+def result(place: Located) -> JsonObject:
     folder = place.folder
     return {
         "job": folder.key.job,
@@ -129,7 +129,7 @@ def result(place: Located) -> Json:
     }
 
 
-def unjoined(node: str, problems: list[Problem]) -> Json:
+def unjoined(node: str, problems: list[Problem]) -> JsonObject:
     return {
         "cluster": None,
         "node": node,
@@ -149,7 +149,7 @@ def unjoined(node: str, problems: list[Problem]) -> Json:
     }
 
 
-def status(node: str, status: Status) -> Json:
+def status(node: str, status: Status) -> JsonObject:
     overview, assessment = status.overview, status.assessment
     leader = overview.host(overview.leader)
     head = overview.host(overview.lease.node) if leader else None
@@ -175,7 +175,7 @@ def status(node: str, status: Status) -> Json:
     }
 
 
-def _node(view: HostView, status: Status) -> Json:
+def _node(view: HostView, status: Status) -> JsonObject:
     host, facts, resources = view.host, view.host.facts, view.host.facts.resources
     use = {use.uuid: use for use in view.use}
     return {
@@ -208,7 +208,7 @@ def _node(view: HostView, status: Status) -> Json:
     }
 
 
-def node_in_full(host: Host, status: Status, jobs: list[JobView]) -> Json:
+def node_in_full(host: Host, status: Status, jobs: list[JobView]) -> JsonObject:
     view = next(view for view in status.overview.hosts if view.host is host)
     remarks = status.assessment.problems + status.assessment.warnings
     pools = status.overview.pools
@@ -221,8 +221,8 @@ def node_in_full(host: Host, status: Status, jobs: list[JobView]) -> Json:
     }
 
 
-def pool(view: PoolView) -> Json:
-    numbers = {standing.value: len(view.having(standing)) for standing in scene.Standing}
+def pool(view: PoolView) -> JsonObject:
+    numbers = {standing.value: len(view.having(standing)) for standing in plan_input.HostPhase}
     return {"name": view.name, "min": view.least, "max": view.most, "wanted": view.wanted} | {
         **numbers,
         "reason": _reason(view.reason, view.since),
@@ -230,7 +230,7 @@ def pool(view: PoolView) -> Json:
     }
 
 
-def _machine(machine: MachineView) -> Json:
+def _machine(machine: MachineView) -> JsonObject:
     fault = machine.fault
     return {
         "name": machine.name,
@@ -244,7 +244,7 @@ def _machine(machine: MachineView) -> Json:
     }
 
 
-def _ray(report: Report) -> Json:
+def _ray(report: RayReport) -> JsonObject:
     workers = report.of(Part.WORKER)
     return {
         "name": report.name,
@@ -257,8 +257,8 @@ def _ray(report: Report) -> Json:
     }
 
 
-def ray_in_full(report: Report, with_output: bool) -> Json:
-    hosts: dict[str, list[Standing]] = {}
+def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
+    hosts: dict[str, list[PartStatus]] = {}
     for standing in report.standings:
         hosts.setdefault(standing.host, []).append(standing)
     return _ray(report) | {

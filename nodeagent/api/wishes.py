@@ -10,7 +10,7 @@ from nodeagent.cluster.requests import NEVER_SENT, UNANSWERED
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import why_no_answer, why_no_quorum
 from nodeagent.errors import Refusal
-from nodeagent.schedule.commands import Submit
+from nodeagent.state.commands import Submit
 
 T = TypeVar("T")
 
@@ -31,8 +31,8 @@ async def to_the_end(background: Background, work: Coroutine[Any, Any, T]) -> T:
     return value
 
 
-async def ask(seat: Seat, wish: Wish) -> Answer:
-    answer = await seat.driver.ask(wish)
+async def ask(seat: Seat, command: Wish) -> Answer:
+    answer = await seat.driver.ask(command)
     refusal = answer.outcome.refusal
     if refusal is None:
         return answer
@@ -40,9 +40,11 @@ async def ask(seat: Seat, wish: Wish) -> Answer:
         raise Refusal(refusal.code, refusal.message)
     cause = await (why_no_quorum(seat) if seat.driver.leader is None else why_no_answer(seat))
     if refusal == NEVER_SENT:
-        fate = "the job was not taken" if isinstance(wish, Submit) else "nothing was changed"
+        fate = "the job was not taken" if isinstance(command, Submit) else "nothing was changed"
         raise Refusal(refusal.code, f"{cause}; {fate}.")
-    if isinstance(wish, Submit):
-        fate = f"the job may still have been taken, as {wish.job}, so look before you run it again"
-        raise Refusal(refusal.code, f"{cause}; {fate}.", job=wish.job)
+    if isinstance(command, Submit):
+        fate = (
+            f"the job may still have been taken, as {command.job}, so look before you run it again"
+        )
+        raise Refusal(refusal.code, f"{cause}; {fate}.", job=command.job)
     raise Refusal(refusal.code, f"{cause}; the change may still take effect.")

@@ -8,9 +8,9 @@ from nodeagent.cluster.contacts import ANSWERS_WITHIN, Contact
 from nodeagent.cluster.messages import Report
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.schedule.commands import Register
-from nodeagent.schedule.hosts import Host
+from nodeagent.model.hosts import Host
+from nodeagent.model.launch import AttemptKey
+from nodeagent.state.commands import Register
 from nodeagent.wording import count
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
-from nodeagent.capacity.scene import Standing
-from nodeagent.capacity.views import MachineView, PoolView, faults_among
 from nodeagent.cluster.overview import HostView, Overview, Problem
 from nodeagent.cluster.voter_health import BEHIND
+from nodeagent.pools.plan_input import HostPhase
+from nodeagent.pools.views import MachineView, PoolView, faults_among
 from nodeagent.wording import count, listed
 
 _DISK_FAULTS = ("disk_fault", "disk_full", "disk_stalled")
@@ -80,7 +80,7 @@ def _level_warnings(overview: Overview, hosts: list[HostView]) -> Iterator[Probl
 
 def _pool_problems(pool: PoolView) -> Iterator[Problem]:
     if pool.reason is not None and pool.reason.code in ("failing", "short"):
-        ready = f"{len(pool.having(Standing.READY))} of {count(pool.wanted, 'host')}"
+        ready = f"{len(pool.having(HostPhase.READY))} of {count(pool.wanted, 'host')}"
         message = f"The pool {pool.name} has {ready}: {pool.reason.message}."
         message += _last_words(pool.machines)
         yield Problem(f"pool_{pool.reason.code}", message, pool.since)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from nodeagent.cluster.messages import Report
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport
 
 BEAT_EVERY = 1.0
 ANSWERS_WITHIN = 2.5 * BEAT_EVERY

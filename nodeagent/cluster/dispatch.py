@@ -11,21 +11,21 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+from nodeagent.cluster.assignments import assignment
 from nodeagent.cluster.contacts import SILENT_AFTER, Contact
 from nodeagent.cluster.messages import Claim, Offer
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
-from nodeagent.exec.desk import Orders
-from nodeagent.exec.orders import AttemptKey, Stamp
-from nodeagent.exec.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phase
-from nodeagent.schedule import lifecycle
-from nodeagent.schedule.adoption import may_adopt
-from nodeagent.schedule.apply import without_host
-from nodeagent.schedule.assignments import assignment
-from nodeagent.schedule.commands import Accounted, Evict, GiveUp, Observe, Place, SetSilent
-from nodeagent.schedule.fit import Presence
-from nodeagent.schedule.jobs import Attempt
+from nodeagent.exec.reconciler import Orders
+from nodeagent.model.jobs import Attempt
+from nodeagent.model.launch import AttemptKey, Stamp
+from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phase
 from nodeagent.schedule.scheduler import Scheduler
+from nodeagent.state import lifecycle
+from nodeagent.state.adoption import may_adopt
+from nodeagent.state.apply import without_host
+from nodeagent.state.commands import Accounted, Evict, GiveUp, Observe, Place, SetSilent
+from nodeagent.state.fit import Presence
 
 CLAIM_WITHIN = 1.0
 REPEAT_ORDER_AFTER = 0.5

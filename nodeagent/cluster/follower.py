@@ -8,21 +8,21 @@ from dataclasses import replace
 from nodeagent.cluster.contacts import ANSWERS_WITHIN
 from nodeagent.cluster.messages import (
     Beat,
-    Bulletin,
     Claim,
     Condition,
     Message,
     Offer,
     Pulse,
     Report,
+    Summary,
 )
-from nodeagent.cluster.reachability import Findings, Probes
-from nodeagent.election.holder import Holder
+from nodeagent.cluster.reachability import Findings, HostProbes
+from nodeagent.election.holder import LeaseHolder
 from nodeagent.election.lease import Lease, Mode
-from nodeagent.exec.desk import Action, Desk, Orders
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport, Phase
-from nodeagent.schedule.hosts import Facts
+from nodeagent.exec.reconciler import Action, Orders, Reconciler
+from nodeagent.model.hosts import Facts
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, Phase
 
 MAX_ENDINGS_IN_A_REPORT = 32
 # A report lists every attempt, so a busy host sends them less often.
@@ -33,18 +33,18 @@ class Follower:
     def __init__(
         self,
         facts: Facts,
-        desk: Desk,
-        holder: Holder,
+        reconciler: Reconciler,
+        holder: LeaseHolder,
         send: Callable[[str, Message], None],
         port_is_free: Callable[[int], bool],
         rng: random.Random,
     ) -> None:
-        self.facts, self.desk, self.holder = facts, desk, holder
+        self.facts, self.reconciler, self.holder = facts, reconciler, holder
         self.condition = Condition()
         self.beat: Beat | None = None
         self.heard_at = -math.inf
         self.recalled = False
-        self.probes = Probes()
+        self.probes = HostProbes()
         self.confirmed_at = -math.inf
         """No attempt here had been replaced by then, but for the `doubtful`."""
         self.doubtful: tuple[AttemptKey, ...] = ()
@@ -59,8 +59,8 @@ class Follower:
         self._next_report_at = -math.inf
 
     @property
-    def bulletin(self) -> Bulletin:
-        return self.beat.bulletin if self.beat else Bulletin()
+    def summary(self) -> Summary:
+        return self.beat.summary if self.beat else Summary()
 
     def leader(self, now: float) -> str | None:
         return self._leader if now - self.heard_at < ANSWERS_WITHIN else None
@@ -76,7 +76,7 @@ class Follower:
             self._changed()
 
     def observe(self, report: AttemptReport) -> None:
-        self.desk.observe(report)
+        self.reconciler.observe(report)
         self._changed()
 
     def begin_generation(self, now: float) -> None:
@@ -85,7 +85,7 @@ class Follower:
 
     def recall(self, results: Iterable[AttemptReport]) -> None:
         for result in results:
-            self.desk.attempts.setdefault(result.key, result)
+            self.reconciler.attempts.setdefault(result.key, result)
         self.recalled = True
         self._changed()
 
@@ -108,8 +108,8 @@ class Follower:
             return
         new_leader = sender != self.leader(now) or old is None or old.term != beat.term
         self.beat, self._leader, self.heard_at = beat, sender, now
-        self.holder.observe(beat.bulletin.lease, now)
-        if mode := Mode.RESIGNED if beat.bulletin.resign else self._parting:
+        self.holder.observe(beat.summary.lease, now)
+        if mode := Mode.RESIGNED if beat.summary.resign else self._parting:
             self.holder.change_mode(mode, now)
         if new_leader:
             self.holder.renew_now(now)
@@ -129,13 +129,13 @@ class Follower:
         return self._session + int(now * 1000)
 
     def take_offer(self, sender: str, offer: Offer) -> None:
-        free = self.desk.may_claim(offer.gpus) and self._parting is None
+        free = self.reconciler.may_claim(offer.gpus) and self._parting is None
         free = free and self.condition.disk_fault is None
         accepted = free and (offer.port is None or self._port_is_free(offer.port))
         self._send(sender, Claim(offer.term, offer.id, accepted))
 
     def take_orders(self, orders: Orders, now: float) -> None:
-        if actions := self.desk.obey(orders, self.holder.acting(now)):
+        if actions := self.reconciler.obey(orders, self.holder.acting(now)):
             self.actions += actions
             self._changed()
 
@@ -149,11 +149,13 @@ class Follower:
             self._send(self._leader, renew)
         if self._report_wanted and now >= self._next_report_at and self._leader and self.beat:
             self._report_wanted = False
-            self._next_report_at = now + REPORT_PAUSE_FOR_EACH_ATTEMPT * len(self.desk.attempts)
+            self._next_report_at = now + REPORT_PAUSE_FOR_EACH_ATTEMPT * len(
+                self.reconciler.attempts
+            )
             self._send(self._leader, self._report(self.beat, now))
 
     def _report(self, beat: Beat, now: float) -> Report:
-        attempts = self.desk.attempts.values()
+        attempts = self.reconciler.attempts.values()
         live = [report for report in attempts if report.phase is not Phase.ENDED]
         ended = [report for report in attempts if report.phase is Phase.ENDED]
         return Report(
@@ -171,4 +173,4 @@ class Follower:
 
 
 def _age(beat: Beat) -> tuple[int, int, int]:
-    return (beat.term, beat.bulletin.index, beat.channel)
+    return (beat.term, beat.summary.index, beat.channel)

@@ -5,39 +5,39 @@ from collections.abc import Set
 from dataclasses import replace
 from operator import attrgetter
 
-from nodeagent.capacity.commands import Switch
-from nodeagent.capacity.plan import Plan
-from nodeagent.capacity.prospects import Prospects
 from nodeagent.cluster.admission import admit
-from nodeagent.cluster.census import Census
 from nodeagent.cluster.contacts import BEAT_EVERY, Contact
 from nodeagent.cluster.dispatch import Dispatch
 from nodeagent.cluster.losses import Losses
 from nodeagent.cluster.messages import (
-    WISH,
+    COMMAND,
     Answer,
     Beat,
-    Bulletin,
     Claim,
     Pulse,
     Report,
     Request,
+    Summary,
     ToLeader,
     Wish,
 )
-from nodeagent.cluster.offices import Offices
 from nodeagent.cluster.reachability import STALLED_AFTER, Findings
-from nodeagent.cluster.replica import REMEMBERED_REQUESTS, Record, Seated
+from nodeagent.cluster.roles import Roles
 from nodeagent.cluster.term import Term
 from nodeagent.codec import Malformed
 from nodeagent.election.lease import Grant, Renew, Tenure
 from nodeagent.errors import Reason
 from nodeagent.levels import LEVEL
-from nodeagent.schedule.commands import Forget, Outcome, Place, RaiseLevel, Register, Submit
-from nodeagent.schedule.fit import Need
-from nodeagent.schedule.jobs import Attempt, Job, Task
+from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.pools.commands import Switch
+from nodeagent.pools.forecast import Forecast
+from nodeagent.pools.inventory import Inventory
+from nodeagent.pools.plan import ScalePlan
 from nodeagent.schedule.reasons import Explainer
-from nodeagent.schedule.views import Viewer
+from nodeagent.state.commands import Forget, Outcome, Place, RaiseLevel, Register, Submit
+from nodeagent.state.fit import Need
+from nodeagent.state.replica import REMEMBERED_REQUESTS, Record, Seated
+from nodeagent.state.views import Viewer
 from nodeagent.wording import listed
 
 REVIEW_EVERY = 0.25
@@ -48,31 +48,31 @@ _DISKS_FULL = Reason(
     "says what fills them, and `cancel` and `rm` still work.",
 )
 _URGENT = attrgetter("voters", "lease", "resign", "recovering")
-"""What of the bulletin cannot wait for the next beat."""
+"""What of the summary cannot wait for the next beat."""
 
 
 class Leader:
     def __init__(self, term: Term, peers: Set[str], rng: random.Random, now: float) -> None:
         """`peers` is kept up to date with the nodes that gossip believes alive."""
         self.term, self._peers = term, peers
-        self.offices, self.dispatch = Offices(term, now), Dispatch(term, rng, now)
+        self.roles, self.dispatch = Roles(term, now), Dispatch(term, rng, now)
         self.losses = Losses(term)
-        self.began_at, self.census = now, Census(term, self.dispatch.scheduler)
-        self.plan: Plan | Reason = Reason("planning", "the head is about to look at the pools")
+        self.began_at, self.inventory = now, Inventory(term, self.dispatch.scheduler)
+        self.plan: ScalePlan | Reason = Reason("planning", "the head is about to look at the pools")
         """The latest for the pools, or why there is none."""
-        self._bulletin = Bulletin()
+        self._summary = Summary()
         self._beat_at = self._review_at = self._awake_at = now
-        self._prospects: Prospects | None = None
+        self._forecast: Forecast | None = None
         self._askers: dict[str, str] = {}
         self._refused: dict[str, Reason] = {}
         self._answers_due: list[str] = []
 
     def viewer(self, now: float) -> Viewer:
-        explainer, prospects = Explainer(self.dispatch.scheduler, now), self.prospects()
+        explainer, forecast = Explainer(self.dispatch.scheduler, now), self.forecast()
 
         def waiting(job: Job, task: Task) -> Reason:
             reason = explainer.waiting(job, task)
-            return prospects.amend(Need.of(job.spec_of(task.version), task), reason)
+            return forecast.amend(Need.of(job.spec_of(task.version), task), reason)
 
         has_pools = bool(self.term.replica.fleet.pools)
         return Viewer(
@@ -82,12 +82,12 @@ class Leader:
             lambda node: self.losses.evidence.is_up(node, STALLED_AFTER, now),
         )
 
-    def prospects(self) -> Prospects:
+    def forecast(self) -> Forecast:
         """Kept while nothing that it rests on has changed, since every submission asks."""
         fleet, state = self.term.replica.fleet, self.term.state
-        if self._prospects is None or not self._prospects.rests_on(fleet, self.plan):
-            self._prospects = Prospects(fleet, state, self.plan)
-        return self._prospects
+        if self._forecast is None or not self._forecast.rests_on(fleet, self.plan):
+            self._forecast = Forecast(fleet, state, self.plan)
+        return self._forecast
 
     def _why_starting(self, attempt: Attempt) -> Reason | None:
         contact = self.term.contacts.get(attempt.node)
@@ -106,7 +106,7 @@ class Leader:
         if isinstance(message, Request):
             self._take_request(sender, message, now)
         elif isinstance(message, Renew):
-            self.offices.grantor.renew(sender, message, now)
+            self.roles.grantor.renew(sender, message, now)
         elif message.term == self.term.number:
             contact = self.term.contact(sender, now)
             # Even a report that was overtaken is a sign of life, and puts off `lost_after`.
@@ -140,10 +140,10 @@ class Leader:
         if record is None or isinstance(record.command, Seated):
             self._review_at = now
         elif isinstance(record.command, Grant | Tenure):
-            self.offices.grantor.applied(record.command, self.term.replica.lease, now)
+            self.roles.grantor.applied(record.command, self.term.replica.lease, now)
         elif isinstance(record.command, Place):
             self.dispatch.scheduler.close_offer(record.command, now)
-            self.census.placed(record.command)
+            self.inventory.placed(record.command)
         elif isinstance(record.command, Register):
             self._void_rivals(record.command.facts.name, now)
         elif record.request in self._askers:
@@ -162,13 +162,13 @@ class Leader:
                 self.term.void_contact(node, now)
 
     def next_deadline(self, now: float) -> float:
-        expiry = self.offices.grantor.next_deadline()
+        expiry = self.roles.grantor.next_deadline()
         return min(self._beat_at, self._review_at, expiry, self.dispatch.next_deadline(now))
 
     def work(self, stopping: bool, now: float) -> None:
-        term, offices = self.term, self.offices
+        term, roles = self.term, self.roles
         self._wake(now)
-        if (head := offices.head_in_office(now)) != self.dispatch.head_in_office:
+        if (head := roles.head_in_office(now)) != self.dispatch.head_in_office:
             self.dispatch.stale |= {node for node in (head, self.dispatch.head_in_office) if node}
             self.dispatch.head_in_office = head
         if now >= self._review_at or term.state.changed_hosts or stopping:
@@ -176,10 +176,10 @@ class Leader:
             self._review_level()
             self.dispatch.watch(now)
             self.losses.review(now)
-            offices.review(stopping, now)
-        offices.grantor.advance(lambda: offices.candidates(now), now)
+            roles.review(stopping, now)
+        roles.grantor.advance(lambda: roles.candidates(now), now)
         assert term.raft.replication is not None
-        for node, renewed in offices.grantor.confirmed(term.raft.replication.confirmed_round()):
+        for node, renewed in roles.grantor.confirmed(term.raft.replication.confirmed_round()):
             term.send(node, renewed)
         self._publish(now)
         self.dispatch.work(now)
@@ -202,11 +202,11 @@ class Leader:
     # Beats.
 
     def _publish(self, now: float) -> None:
-        term, resign, urgent = self.term, self.offices.head_may_resign(), False
+        term, resign, urgent = self.term, self.roles.head_may_resign(), False
         own = term.contact(term.raft.me, now).report
-        old, whole = self._bulletin, own is not None and not own.condition.lacks_history
+        old, whole = self._summary, own is not None and not own.condition.lacks_history
         if (term.replica.applied, resign, whole) != (old.index, old.resign, old.whole_history):
-            self._bulletin = new = Bulletin(
+            self._summary = new = Summary(
                 index=term.replica.applied,
                 voters=term.raft.log.roster_at(term.replica.applied).voters,
                 lease=term.replica.lease,
@@ -232,7 +232,7 @@ class Leader:
         seen = contact.report.serial if contact.report else 0
         admitted = host is not None and not host.left
         own = (contact.channel, seen, admitted, contact.refusal, bool(host and host.draining))
-        beat = Beat(self.term.number, self._bulletin, *own)
+        beat = Beat(self.term.number, self._summary, *own)
         if (replication := self.term.raft.replication) is not None:
             contact.confirm_ticket(replication.confirmed_round())
         if admitted and contact.report is not None:
@@ -257,26 +257,26 @@ class Leader:
         try:
             if request.level > term.level:
                 raise Malformed("its level is too high")
-            wish = WISH.decode(request.command)
+            command = COMMAND.decode(request.command)
         except Malformed:
             where = listed(self._hosts_below(request.level)) or "the voters"
             refusal = Reason("agent_too_old", f"This needs a newer nodeagent on {where}.")
             self._refuse(request, refusal)
             return
         # One that is already on its way may yet be applied, and must not be called refused.
-        if not term.is_pending(request.id) and (objection := self._objection(wish, now)):
+        if not term.is_pending(request.id) and (objection := self._objection(command, now)):
             self._refuse(request, objection)
         else:
-            term.propose(request.id, wish, request.id)
+            term.propose(request.id, command, request.id)
 
     def _hosts_below(self, level: int) -> list[str]:
         return [host.name for host in self.term.state.members() if host.facts.level < level]
 
-    def _objection(self, wish: Wish, now: float) -> Reason | None:
+    def _objection(self, command: Wish, now: float) -> Reason | None:
         """What only the leader can know, and so is no part of applying the command."""
-        if isinstance(wish, Forget) and not wish.force:
-            return self.losses.why_not_forget(wish.node, now)
-        return self._no_room_for(wish) if isinstance(wish, Submit) else None
+        if isinstance(command, Forget) and not command.force:
+            return self.losses.why_not_forget(command.node, now)
+        return self._no_room_for(command) if isinstance(command, Submit) else None
 
     def _no_room_for(self, submit: Submit) -> Reason | None:
         state = self.term.state

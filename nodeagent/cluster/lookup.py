@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Owner
-from nodeagent.exec.reports import AttemptReport
-from nodeagent.schedule.jobs import Job
+from nodeagent.model.jobs import Job
+from nodeagent.model.launch import Owner
+from nodeagent.model.reports import AttemptReport
 from nodeagent.wording import listed
 
 MOST_CANDIDATES = 20
 
 
 @dataclass(frozen=True, slots=True)
-class Whereabouts:
+class AttemptLocation:
     node: str
     host: str
     report: AttemptReport
@@ -48,7 +48,7 @@ def find_job(known: Mapping[str, Job], text: str, caller: Owner, newest: bool = 
     return matches[0]
 
 
-def find_attempt(job: Job, rank: int, number: int | None) -> Whereabouts:
+def find_attempt(job: Job, rank: int, number: int | None) -> AttemptLocation:
     if not 0 <= rank < len(job.tasks):
         have = f"its last is {len(job.tasks) - 1}" if job.tasks else "it has none"
         raise Refusal("no_such_task", f"Job {job.id} has no task {rank}; {have}.")
@@ -59,4 +59,4 @@ def find_attempt(job: Job, rank: int, number: int | None) -> Whereabouts:
     if attempt is None:
         kept = listed(str(attempt.key.number) for attempt in attempts)
         raise Refusal("no_such_attempt", f"Job {job.id} has no attempt {number}; it has {kept}.")
-    return Whereabouts(attempt.node, attempt.host, attempt.report, attempt.abandoned)
+    return AttemptLocation(attempt.node, attempt.host, attempt.report, attempt.abandoned)

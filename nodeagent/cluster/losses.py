@@ -10,13 +10,13 @@ from nodeagent.cluster.contacts import ANSWERS_WITHIN, Contact
 from nodeagent.cluster.reachability import STALLED_AFTER, Evidence, Suspect
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import Phase
-from nodeagent.schedule import lifecycle
-from nodeagent.schedule.commands import Evict, GiveUp
-from nodeagent.schedule.hosts import Host
-from nodeagent.schedule.jobs import Attempt, Job
-from nodeagent.schedule.spec import OnLost
+from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import Phase
+from nodeagent.model.spec import OnLost
+from nodeagent.state import lifecycle
+from nodeagent.state.commands import Evict, GiveUp
 from nodeagent.wording import listed
 
 SHORTEST_PATIENCE = 1.0

@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass, field
 
-from nodeagent.capacity.commands import PoolCommand
 from nodeagent.cluster.reachability import Findings, Suspect
-from nodeagent.cluster.replica import Rotated
-from nodeagent.codec import Codec
+from nodeagent.codec import Codec, stored_as
 from nodeagent.election.lease import Lease, Move, Renew, Renewed
 from nodeagent.errors import Reason
-from nodeagent.exec.desk import Orders
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport, GpuUse, Progress
+from nodeagent.exec.reconciler import Orders
 from nodeagent.ledger.messages import RaftMessage
 from nodeagent.ledger.records import FIRST_GENERATION
-from nodeagent.schedule.commands import Outcome, UserCommand
-from nodeagent.schedule.hosts import Facts
-from nodeagent.schedule.views import JobView
+from nodeagent.model.hosts import Facts
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, GpuUse, Progress
+from nodeagent.pools.commands import PoolCommand
+from nodeagent.state.commands import Outcome, UserCommand
+from nodeagent.state.replica import Rotated
+from nodeagent.state.views import JobView
 
 
 @dataclass(frozen=True, slots=True)
-class Bulletin:
+class Summary:
     """What every node needs to know of the ledger, whatever the cluster's size."""
 
     index: int = 0
@@ -39,10 +39,10 @@ class Bulletin:
 
 @dataclass(frozen=True, slots=True)
 class Beat:
-    """From the leader to every node, each second and on each change of the bulletin."""
+    """From the leader to every node, each second and on each change of the summary."""
 
     term: int
-    bulletin: Bulletin
+    summary: Summary = field(metadata=stored_as("bulletin"))
     channel: int
     """Reports must quote it. It changes when the agent restarts, which voids the old one's."""
     seen: int = 0
@@ -135,7 +135,7 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Greeting:
-    """Says nothing but its letter's generation. It also answers any message of an earlier one."""
+    """Says nothing but its envelope's generation. It also answers any message of an earlier one."""
 
 
 Wish = UserCommand | Move | Rotated | PoolCommand
@@ -144,10 +144,10 @@ Message = RaftMessage | ToLeader | Beat | Offer | Orders | Answer | Renewed | Gr
 
 
 @dataclass(frozen=True, slots=True)
-class Letter:
+class Envelope:
     message: Message
     generation: int = FIRST_GENERATION
 
 
-WISH: Codec[Wish] = Codec(Wish)
-LETTER: Codec[Letter] = Codec(Letter)
+COMMAND: Codec[Wish] = Codec(Wish)
+ENVELOPE: Codec[Envelope] = Codec(Envelope)

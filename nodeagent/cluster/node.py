@@ -15,18 +15,18 @@ from dataclasses import dataclass, replace
 from nodeagent.cluster.contacts import ANSWERS_WITHIN
 from nodeagent.cluster.follower import Follower
 from nodeagent.cluster.leader import Leader
-from nodeagent.cluster.messages import Answer, Beat, Greeting, Letter, Message, Offer, ToLeader
-from nodeagent.cluster.replica import IMAGE, Image, Replica
+from nodeagent.cluster.messages import Answer, Beat, Envelope, Greeting, Message, Offer, ToLeader
 from nodeagent.cluster.requests import Requests
 from nodeagent.cluster.term import Term
-from nodeagent.election.holder import Holder
+from nodeagent.election.holder import LeaseHolder
 from nodeagent.election.lease import Renew, Renewed
-from nodeagent.exec.desk import Action, Desk, Orders
+from nodeagent.exec.reconciler import Action, Orders, Reconciler
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.records import Snapshot, Stored, Write
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.hosts import Facts
-from nodeagent.schedule.jobs import Job
+from nodeagent.model.hosts import Facts
+from nodeagent.model.jobs import Job
+from nodeagent.state.commands import Erase
+from nodeagent.state.replica import IMAGE, Replica, SnapshotState
 
 MAX_APPLIED_IN_A_STEP = 256
 SNAPSHOT_AFTER_ENTRIES = 4096
@@ -38,7 +38,7 @@ MAX_EARLY_MESSAGES = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class NodeEnvironment:
     rng: random.Random
     wall_clock: Callable[[], float]
     port_is_free: Callable[[int], bool]
@@ -49,7 +49,7 @@ class Compaction:
     """A snapshot that is yet to be encoded, which is too slow for the event loop."""
 
     header: Snapshot
-    image: Image
+    image: SnapshotState
 
     def encode(self) -> Snapshot:
         return replace(self.header, state=IMAGE.encode(self.image))
@@ -72,7 +72,7 @@ class Step:
     write: Write | None
     lease: tuple[int, float] | None
     """The epoch and deadline for head jobs, when they have changed."""
-    messages: list[tuple[str, Letter]]
+    messages: list[tuple[str, Envelope]]
     actions: list[Action]
     answers: list[Answer]
     compaction: Compaction | None
@@ -89,17 +89,17 @@ class Node:
         self,
         facts: Facts,
         stored: Stored,
-        desk: Desk,
+        reconciler: Reconciler,
         lease: tuple[int, float] | None,
-        surroundings: Surroundings,
+        environment: NodeEnvironment,
         now: float,
     ) -> None:
-        self.id, self._surroundings, rng = facts.id, surroundings, surroundings.rng
+        self.id, self._environment, rng = facts.id, environment, environment.rng
         self.generation, self.raft = stored.generation, Raft(self.id, stored, rng, now)
         self.replica = _first_replica(stored.snapshot)
-        self.holder = Holder(self.id, rng, lease)
+        self.holder = LeaseHolder(self.id, rng, lease)
         self.follower = Follower(
-            facts, desk, self.holder, self._send, surroundings.port_is_free, rng
+            facts, reconciler, self.holder, self._send, environment.port_is_free, rng
         )
         self.requests = Requests(self._send)
         self.leader: Leader | None = None
@@ -160,30 +160,30 @@ class Node:
         if self.raft.log.last_index and self._opening is None:
             self._superseded = self.stored()
         self.generation, self._opening = stored.generation, stored.in_place_of_all()
-        self.raft = Raft(self.id, stored, self._surroundings.rng, now)
+        self.raft = Raft(self.id, stored, self._environment.rng, now)
         self.replica, self.leader, self._renewal = _first_replica(stored.snapshot), None, None
         self.follower.begin_generation(now)
         self.requests.begin_generation()
         for messages in (self._outgoing, self._to_self, self._early):
             messages.clear()
 
-    def receive(self, sender: str, letter: Letter, now: float) -> None:
-        if letter.generation > self.generation:
-            self.begin_generation(Stored(generation=letter.generation), now)
-        if letter.generation < self.generation:
+    def receive(self, sender: str, envelope: Envelope, now: float) -> None:
+        if envelope.generation > self.generation:
+            self.begin_generation(Stored(generation=envelope.generation), now)
+        if envelope.generation < self.generation:
             if self._opening is None:
                 self._send(sender, Greeting())
         elif self._opening is not None:
-            self._early.append((sender, letter.message))
+            self._early.append((sender, envelope.message))
         else:
-            self._take(sender, letter.message, now)
+            self._take(sender, envelope.message, now)
 
     def _take(self, sender: str, message: Message, now: float) -> None:
         if isinstance(message, ToLeader):
             if self.leader is not None:
                 self.leader.receive(sender, message, now)
         elif isinstance(message, Beat):
-            if message.term >= self.raft.term and self.id not in message.bulletin.voters:
+            if message.term >= self.raft.term and self.id not in message.summary.voters:
                 self.raft.stand_aside(now + ANSWERS_WITHIN)
             self.follower.take_beat(sender, message, now)
         elif isinstance(message, Offer):
@@ -268,7 +268,7 @@ class Node:
         step = Step(
             write=write,
             lease=lease if lease != self._lease_in_force else None,
-            messages=[(to, Letter(message, self.generation)) for to, message in messages],
+            messages=[(to, Envelope(message, self.generation)) for to, message in messages],
             actions=follower.actions,
             answers=self.requests.answers,
             compaction=self._compaction(),
@@ -319,9 +319,9 @@ class Node:
             if self.leader is not None:
                 self.leader.applied(entry.index, record, now)
         if self.leader is None and self.raft.established and self.replica.applied == log.commit:
-            wall_clock = self._surroundings.wall_clock
+            wall_clock = self._environment.wall_clock
             term = Term(self.generation, self.raft, self.replica, self._send, wall_clock)
-            self.leader = Leader(term, self._peers, self._surroundings.rng, now)
+            self.leader = Leader(term, self._peers, self._environment.rng, now)
 
     def _work(self, now: float) -> None:
         follower, state = self.follower, self.replica.state

@@ -3,22 +3,22 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from nodeagent.capacity.plan import Plan
-from nodeagent.capacity.scene import Standing
-from nodeagent.capacity.views import PoolView, pool_views, remarks_on_ray
 from nodeagent.cluster import voter_health
 from nodeagent.cluster.leader import Leader
 from nodeagent.cluster.node import Node
 from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import GpuUse
 from nodeagent.ledger.records import FIRST_GENERATION
-from nodeagent.schedule.hosts import Host
-from nodeagent.schedule.jobs import Job
-from nodeagent.schedule.lifecycle import how_it_ended
+from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import Job
+from nodeagent.model.reports import GpuUse
+from nodeagent.pools.plan import ScalePlan
+from nodeagent.pools.plan_input import HostPhase
+from nodeagent.pools.views import PoolView, pool_views, remarks_on_ray
 from nodeagent.schedule.reasons import never_fits
-from nodeagent.schedule.state import ClusterState
-from nodeagent.schedule.views import State, Viewer, final_state
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.lifecycle import how_it_ended
+from nodeagent.state.views import State, Viewer, final_state
 
 MAX_JOB_PROBLEMS = 10
 CRASH_LOOP_STREAK = 3
@@ -72,7 +72,7 @@ class Overview:
 
     def is_retiring(self, host: Host) -> bool:
         """Its pool is switching it off, so its silence is no news."""
-        going = (each for pool in self.pools for each in pool.having(Standing.STOPPING))
+        going = (each for pool in self.pools for each in pool.having(HostPhase.STOPPING))
         return host.draining and any(each.name == host.name for each in going)
 
     def host(self, node: str | None) -> Host | None:
@@ -88,7 +88,7 @@ def viewer_of(node: Node, now: float) -> Viewer:
 
 def overview_of(node: Node, with_work: bool, now: float) -> Overview:
     replica, state, leader = node.replica, node.replica.state, node.leader
-    renewed_at = leader.offices.grantor.renewed_at if leader else None
+    renewed_at = leader.roles.grantor.renewed_at if leader else None
     plan = leader.plan if leader else Reason("no_quorum", "nothing is switched without quorum")
     planned = replica.fleet.pools and with_work
     return Overview(
@@ -109,7 +109,7 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         generation=node.generation,
         level=state.level,
         pools=pool_views(replica.fleet, state, plan) if with_work else (),
-        pool_remarks=tuple(remarks_on_ray(plan)) if isinstance(plan, Plan) and planned else (),
+        pool_remarks=tuple(remarks_on_ray(plan)) if isinstance(plan, ScalePlan) and planned else (),
         job_problems=tuple(_job_problems(state, leader)[:MAX_JOB_PROBLEMS]) if with_work else (),
     )
 
@@ -166,7 +166,7 @@ def _job_problems(state: ClusterState, leader: Leader | None) -> list[Problem]:
         for line in scheduler.queue.lines()[:MAX_JOB_PROBLEMS]:
             ticket = scheduler.queue.first(line)
             if ticket and (never := never_fits(line.need, scheduler.rooms)):
-                reason = leader.prospects().amend(line.need, never)
+                reason = leader.forecast().amend(line.need, never)
                 if reason.code == never.code:
                     message = f"Job {ticket.job} {reason.message}."
                     problems.append(

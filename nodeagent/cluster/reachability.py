@@ -56,7 +56,7 @@ class _Watch:
     answered: bool = False
 
 
-class Probes:
+class HostProbes:
     """A node's side. Its driver tries each of `suspects`, and says what it sees."""
 
     def __init__(self) -> None:

@@ -10,15 +10,15 @@ import random
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
-from nodeagent.cluster.replica import IMAGE, Image, Replica
 from nodeagent.election.lease import Lease
-from nodeagent.exec.orders import AttemptKey
 from nodeagent.ledger.records import Ballot, Roster, Snapshot, Stored
-from nodeagent.schedule.adoption import may_adopt
-from nodeagent.schedule.apply import apply
-from nodeagent.schedule.commands import Register
-from nodeagent.schedule.hosts import Facts
-from nodeagent.schedule.state import ClusterState, Recovery
+from nodeagent.model.hosts import Facts
+from nodeagent.model.launch import AttemptKey
+from nodeagent.state.adoption import may_adopt
+from nodeagent.state.apply import apply
+from nodeagent.state.cluster_state import ClusterState, Recovery
+from nodeagent.state.commands import Register
+from nodeagent.state.replica import IMAGE, Replica, SnapshotState
 
 # The lost voters may have named heads that no survivor has heard of.
 SKIPPED_EPOCHS = 1000
@@ -26,18 +26,18 @@ _RANDOM_BITS = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class LedgerCopy:
     generation: int
     index: int
-    image: Image
+    image: SnapshotState
 
 
-def copy_of(stored: Stored) -> Copy:
+def copy_of(stored: Stored) -> LedgerCopy:
     """Applies every entry, since one that is not known to be committed may well have been."""
     replica = Replica(stored.snapshot)
     for entry in stored.entries:
         replica.apply(entry)
-    return Copy(stored.generation, replica.applied, replica.image())
+    return LedgerCopy(stored.generation, replica.applied, replica.image())
 
 
 def next_generation(known: int, at: float, rng: random.Random) -> int:
@@ -47,7 +47,7 @@ def next_generation(known: int, at: float, rng: random.Random) -> int:
 
 
 def rebuild(
-    copy: Copy,
+    copy: LedgerCopy,
     source: str,
     me: str,
     *,
@@ -59,8 +59,8 @@ def rebuild(
 ) -> Stored:
     """A ledger whose only voter is `me`. `hosts` and `epoch` are what survivors know of."""
     replica = Replica(Snapshot(state=IMAGE.encode(copy.image)))
-    state, chronicle = replica.state, replica.chronicle
-    chronicle.now, chronicle.vacancy = at, "the cluster was recovered"
+    state, event_log = replica.state, replica.event_log
+    event_log.now, event_log.vacancy = at, "the cluster was recovered"
     for facts in hosts:
         if facts.id not in state.hosts:
             apply(state, Register(facts), at)
@@ -71,7 +71,7 @@ def rebuild(
     state.recovery = Recovery(state.submissions, awaited, at) if awaited else None
     replica.lease = Lease(replica.lease.seconds, max(replica.lease.epoch, epoch) + SKIPPED_EPOCHS)
     replica.head_since = at
-    chronicle.note("recovered", f"The cluster was recovered from {source}")
+    event_log.note("recovered", f"The cluster was recovered from {source}")
     snapshot = Snapshot(copy.index + 1, 1, Roster((me,)), IMAGE.encode(replica.image()))
     return Stored(Ballot(1, me), snapshot, (), snapshot.index, generation)
 

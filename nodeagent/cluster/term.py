@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable
 
 from nodeagent.cluster.contacts import Contact
 from nodeagent.cluster.messages import Message
-from nodeagent.cluster.replica import RECORD, AnyCommand, Record, Replica, Seated
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.records import Roster
 from nodeagent.levels import at_level, level_needed
+from nodeagent.state.replica import RECORD, AnyCommand, Record, Replica, Seated
 
 
 class Term:

@@ -6,7 +6,7 @@ from nodeagent.cluster.messages import Condition
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.ledger.pace import SNAPSHOT_BYTES_A_SECOND, STALLED_AFTER, STALLED_AFTER_WRITES
-from nodeagent.schedule.hosts import Host
+from nodeagent.model.hosts import Host
 
 BEHIND, STUCK, SILENT = "voter_behind", "voter_stuck", "node_silent"
 SAY_SLOW_FROM = 2.0

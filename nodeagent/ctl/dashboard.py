@@ -4,7 +4,7 @@ import socket
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import remark, say
 
 USUAL_PORT = 7848
@@ -18,12 +18,12 @@ USUAL_PORT = 7848
     help=f"Where to listen on 127.0.0.1. The default is {USUAL_PORT}, or any if that is taken.",
 )
 @click.pass_obj
-def dashboard(client: Client, port: int | None) -> None:
+def dashboard(client: AgentConnection, port: int | None) -> None:
     """Print the address of a live page of the cluster, and serve it until Ctrl-C.
 
     The page shows what you may see with other commands, and changes nothing.
     """
-    from nodeagent.ctl.window import open_window
+    from nodeagent.ctl.dashboard_proxy import open_window
 
     with client.open("GET", route("dashboard")):
         pass

@@ -17,15 +17,15 @@ from http.client import HTTPResponse
 from pathlib import Path
 
 from nodeagent import frames
+from nodeagent.client.connection import AgentConnection, AgentGone
 from nodeagent.codec import Codec
-from nodeagent.ctl.client import AgentGone, Client
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Entry, TreeWriter
 
 _BATCH: Codec[Batch] = Codec(Batch)
 
 
-def download(client: Client, target: str, path: str, destination: str) -> list[Caveat]:
+def download(client: AgentConnection, target: str, path: str, destination: str) -> list[Caveat]:
     """Copies what `target` answers with, which is `path` in a task's folder."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
@@ -65,7 +65,7 @@ def task_folder(destination: str, rank: int) -> str:
     return folder
 
 
-def _batches(client: Client, response: HTTPResponse) -> Iterator[Batch]:
+def _batches(client: AgentConnection, response: HTTPResponse) -> Iterator[Batch]:
     while len(header := response.read(frames.LOG_HEADER.size)) == frames.LOG_HEADER.size:
         kind, _, length = frames.LOG_HEADER.unpack(header)
         if len(body := response.read(length)) < length:

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 
 MAX_TOKEN_BYTES = 64 * 1024
@@ -17,7 +17,7 @@ MAX_TOKEN_BYTES = 64 * 1024
 )
 @json_option
 @click.pass_obj
-def init(client: Client, name: str | None, lease: str | None, as_json: bool) -> None:
+def init(client: AgentConnection, name: str | None, lease: str | None, as_json: bool) -> None:
     """Found a cluster, and print the command that joins it."""
     answer = client.post(route("init"), {"name": name, "lease": lease})
     if as_json:
@@ -32,7 +32,7 @@ def init(client: Client, name: str | None, lease: str | None, as_json: bool) -> 
 @click.command()
 @json_option
 @click.pass_obj
-def token(client: Client, as_json: bool) -> None:
+def token(client: AgentConnection, as_json: bool) -> None:
     """Print the join token. Whoever has it can run anything on every host."""
     answer = client.get(route("token"))
     show_json(answer) if as_json else say(answer["token"])
@@ -42,7 +42,7 @@ def token(client: Client, as_json: bool) -> None:
 @click.argument("words", metavar="TOKEN", nargs=-1, required=True)
 @json_option
 @click.pass_obj
-def join(client: Client, words: tuple[str, ...], as_json: bool) -> None:
+def join(client: AgentConnection, words: tuple[str, ...], as_json: bool) -> None:
     """Join a cluster. With - for TOKEN, read it from standard input."""
     text = " ".join(words)
     if text == "-":
@@ -58,7 +58,7 @@ def join(client: Client, words: tuple[str, ...], as_json: bool) -> None:
 
 @click.command()
 @click.pass_obj
-def leave(client: Client) -> None:
+def leave(client: AgentConnection) -> None:
     """Take this host out of its cluster. It must have no tasks, so drain it first."""
     answer = client.post(route("leave"))
     say(f"{answer['node']} {'left the' if answer['changed'] else 'is in no'} cluster.")

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, columns, json_option, plain, remark, show_json, wrap
 
 SHOWN_BY_DEFAULT = 50
@@ -19,7 +19,7 @@ _COLOURS = {"node_lost": "red", "task_lost": "red", "no_head": "red", "new_head"
 @click.option("--all", "everything", is_flag=True, help="Show all that are kept, not the last 50.")
 @json_option
 @click.pass_obj
-def events(client: Client, follow: bool, everything: bool, as_json: bool) -> None:
+def events(client: AgentConnection, follow: bool, everything: bool, as_json: bool) -> None:
     """Show who became head and why, who was lost, and what moved."""
     found = client.get(route("events", last=None if everything or as_json else SHOWN_BY_DEFAULT))
     if as_json and not follow:

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.job_names import pick_id
 from nodeagent.errors import Refusal
 
@@ -20,7 +20,7 @@ MAX_ROUTE_BYTES = 8000
 @click.argument("command", nargs=-1, metavar="-- COMMAND...")
 @click.pass_obj
 def execute(
-    client: Client,
+    client: AgentConnection,
     interactive: bool,
     tty: bool,
     task: int | None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 from nodeagent.ctl.submit import submit
 from nodeagent.errors import Refusal
@@ -32,8 +32,8 @@ class _Report:
 def check(file: Path, as_json: bool) -> None:
     """Validate a job file, a pool file or a Ray cluster.yaml, and show what it would do."""
     from nodeagent.document.reader import read_document, read_source
-    from nodeagent.jobfile.pool import is_pool
-    from nodeagent.raycluster.file.kind import is_cluster_text
+    from nodeagent.pools.file import is_pool
+    from nodeagent.ray.file.kind import is_cluster_text
 
     blanks: dict[str, object] = {}
     try:
@@ -60,7 +60,7 @@ def check(file: Path, as_json: bool) -> None:
 
 
 def _check_pool(file: Path, parsed: "Document") -> _Report:
-    from nodeagent.jobfile.pool import describe, pool_file_from, public_keys
+    from nodeagent.pools.file import describe, pool_file_from, public_keys
 
     pool = pool_file_from(parsed, file)
     return _Report(describe(pool.spec), pool.warnings, {"pool": public_keys(pool.spec)})
@@ -82,9 +82,9 @@ def _check_job(file: Path, parsed: "Document") -> _Report:
 
 
 def _check_cluster(file: Path, text: str) -> _Report:
-    from nodeagent.raycluster.file.describe import describe, summary
-    from nodeagent.raycluster.file.mounts import rehearse
-    from nodeagent.raycluster.file.reader import read_cluster_file
+    from nodeagent.ray.file.describe import describe, summary
+    from nodeagent.ray.file.mounts import rehearse
+    from nodeagent.ray.file.reader import read_cluster_file
 
     cluster = read_cluster_file(file, text)
     packed, warnings = rehearse(cluster)
@@ -98,15 +98,15 @@ def _check_cluster(file: Path, text: str) -> _Report:
 @_file
 @json_option
 @click.pass_obj
-def apply(client: Client, file: Path, as_json: bool) -> None:
+def apply(client: AgentConnection, file: Path, as_json: bool) -> None:
     """Create or update a job, a service, a pool or a Ray cluster from its file."""
     from nodeagent.document.reader import read_document
-    from nodeagent.jobfile.pool import is_pool
     from nodeagent.jobfile.reader import job_file_from
-    from nodeagent.raycluster.file.kind import is_cluster_file
+    from nodeagent.pools.file import is_pool
+    from nodeagent.ray.file.kind import is_cluster_file
 
     if is_cluster_file(file):
-        from nodeagent.ctl.ray import apply_cluster_file
+        from nodeagent.ray.cli.commands import apply_cluster_file
 
         return apply_cluster_file(client, file, as_json)
     if is_pool(document := read_document(file)):
@@ -121,8 +121,8 @@ def apply(client: Client, file: Path, as_json: bool) -> None:
     say(f"{title} ({job['id']}) {job['action']}.")
 
 
-def _apply_pool(client: Client, file: Path, parsed: "Document", as_json: bool) -> None:
-    from nodeagent.jobfile.pool import pool_file_from
+def _apply_pool(client: AgentConnection, file: Path, parsed: "Document", as_json: bool) -> None:
+    from nodeagent.pools.file import pool_file_from
 
     pool = pool_file_from(parsed, file)
     for warning in pool.warnings:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NoReturn
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.log_copy import LogCopy
 from nodeagent.ctl.screen import Json, remark, say, show_json
 from nodeagent.errors import Refusal
@@ -21,7 +21,7 @@ _TOO_BRIEF_TO_TELL = ("starting", "being_placed", "queued", "exited")
 
 
 def follow(
-    client: Client,
+    client: AgentConnection,
     job: Json,
     ranks: Collection[int] | None,
     first_attempt: int | None = None,
@@ -88,7 +88,7 @@ def follow(
     return outcome
 
 
-def attend(client: Client, job: Json, detach: bool, as_json: bool) -> None:
+def attend(client: AgentConnection, job: Json, detach: bool, as_json: bool) -> None:
     """Follows a job that was just submitted, and exits with its code."""
     if detach:
         return show_json(job) if as_json else say(job["id"])

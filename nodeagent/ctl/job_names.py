@@ -2,17 +2,17 @@
 
 import re
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 
 
-def find_job(client: Client, text: str) -> Json:
+def find_job(client: AgentConnection, text: str) -> Json:
     """A name that several unfinished jobs share is refused."""
     return client.get(route("jobs", text.strip(), unique=1))
 
 
-def pick_job(client: Client, text: str) -> Json:
+def pick_job(client: AgentConnection, text: str) -> Json:
     """For a command whose own output does not say which job a name meant."""
     job = find_job(client, text)
     if job["name"] == text.strip() != job["id"]:
@@ -20,7 +20,7 @@ def pick_job(client: Client, text: str) -> Json:
     return job
 
 
-def pick_id(client: Client, text: str) -> str:
+def pick_id(client: AgentConnection, text: str) -> str:
     """So that all of a command's requests reach one job. Its hosts may know one with no record."""
     if re.fullmatch("[0-9a-f]{12}", text := text.strip()):
         return text

@@ -6,11 +6,10 @@ from functools import partial
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.follow import follow, leave_with, results_of
 from nodeagent.ctl.job_names import find_job, pick_job
 from nodeagent.ctl.log_copy import LogCopy, require_log_options
-from nodeagent.ctl.pools import explain_pool
 from nodeagent.ctl.screen import (
     Json,
     json_option,
@@ -24,6 +23,7 @@ from nodeagent.ctl.screen import (
 from nodeagent.ctl.status import gpu_table
 from nodeagent.ctl.table import Excerpt, table
 from nodeagent.errors import Refusal
+from nodeagent.pools.cli import explain_pool
 from nodeagent.wording import count
 
 FINISHED_SHOWN = 20
@@ -33,7 +33,7 @@ FINISHED_SHOWN = 20
 @click.option("-a", "--all", "everything", is_flag=True, help="Every finished job that is kept.")
 @json_option
 @click.pass_obj
-def jobs(client: Client, everything: bool, as_json: bool) -> None:
+def jobs(client: AgentConnection, everything: bool, as_json: bool) -> None:
     """List unfinished jobs, and the latest finished ones."""
     listed = client.get(route("jobs", finished=None if everything or as_json else FINISHED_SHOWN))
     show_json(listed) if as_json else _job_table(listed)
@@ -90,7 +90,7 @@ def _line_count(_context: click.Context, _parameter: click.Parameter, text: str)
 @json_option
 @click.pass_obj
 def logs(
-    client: Client,
+    client: AgentConnection,
     job: str,
     following: bool,
     lines: int | None,
@@ -138,7 +138,7 @@ def logs(
 
 
 def _log_text(
-    client: Client, job: str, rank: int, attempt: int, lines: int | None, timestamps: bool
+    client: AgentConnection, job: str, rank: int, attempt: int, lines: int | None, timestamps: bool
 ) -> str:
     options = {"lines": lines, "timestamps": 1 if timestamps else None}
     target = route("jobs", job, "logs", task=rank, attempt=attempt, **options)
@@ -152,7 +152,7 @@ def _log_text(
 @click.argument("job")
 @json_option
 @click.pass_obj
-def wait(client: Client, job: str, as_json: bool) -> None:
+def wait(client: AgentConnection, job: str, as_json: bool) -> None:
     """Wait for a job to end, and exit with its code."""
     ended = follow(client, pick_job(client, job), ranks=())
     if as_json:
@@ -163,7 +163,7 @@ def wait(client: Client, job: str, as_json: bool) -> None:
 @click.command()
 @click.argument("named", metavar="JOB...", nargs=-1, required=True)
 @click.pass_obj
-def cancel(client: Client, named: tuple[str, ...]) -> None:
+def cancel(client: AgentConnection, named: tuple[str, ...]) -> None:
     """Stop jobs: SIGTERM, and SIGKILL after their stop grace."""
     failed = False
     for text in named:
@@ -184,7 +184,7 @@ def cancel(client: Client, named: tuple[str, ...]) -> None:
 @click.argument("subject", metavar="JOB|NODE|POOL")
 @json_option
 @click.pass_obj
-def explain(client: Client, subject: str, as_json: bool) -> None:
+def explain(client: AgentConnection, subject: str, as_json: bool) -> None:
     """Say where a job, a node or a pool stands, and why."""
     kinds = {"nodes": _explain_node, "jobs": _explain_job, "pools": explain_pool}
     for kind, show in kinds.items():

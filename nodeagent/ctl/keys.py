@@ -2,7 +2,7 @@
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 from nodeagent.wording import count, listed
 
@@ -20,7 +20,7 @@ def key() -> None:
 )
 @json_option
 @click.pass_obj
-def rotate(client: Client, by_hand: bool, as_json: bool) -> None:
+def rotate(client: AgentConnection, by_hand: bool, as_json: bool) -> None:
     """Give every host that is up a new key. Old tokens, and hosts that are off, are locked out."""
     answer = client.post(route("key", "rotate"), {"by_hand": by_hand})
     if as_json:

@@ -8,8 +8,8 @@ from http.client import HTTPResponse
 
 from nodeagent import frames
 from nodeagent.api.timestamps import Stamper
-from nodeagent.ctl.client import AgentGone, Client, route
-from nodeagent.ctl.output import Harmless
+from nodeagent.client.connection import AgentConnection, AgentGone, route
+from nodeagent.ctl.output import EscapeFilter
 from nodeagent.ctl.screen import remark
 from nodeagent.errors import Refusal
 
@@ -36,7 +36,7 @@ class LogCopy:
 
     def __init__(
         self,
-        client: Client,
+        client: AgentConnection,
         job: str,
         rank: int,
         attempt: int,
@@ -52,7 +52,7 @@ class LogCopy:
         """None once the agent has said where they begin."""
         self._stamper = Stamper() if timestamps else None
         self._timestamp, self._said_no_times = b"", False
-        self._harmless = Harmless() if sys.stdout.isatty() else None
+        self._harmless = EscapeFilter() if sys.stdout.isatty() else None
 
     def run(self, follow: bool) -> None:
         options = {"lines": self._lines, "timestamps": 1 if self._stamper else None}

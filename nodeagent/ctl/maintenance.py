@@ -5,7 +5,7 @@ import time
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import remark, say
 from nodeagent.errors import Refusal
 from nodeagent.wording import count
@@ -23,7 +23,7 @@ def node() -> None:
 @click.option("--now", is_flag=True, help="Also stop its jobs, which start again elsewhere.")
 @click.option("--wait", is_flag=True, help="Return only when it is empty.")
 @click.pass_obj
-def drain(client: Client, name: str, now: bool, wait: bool) -> None:
+def drain(client: AgentConnection, name: str, now: bool, wait: bool) -> None:
     """Place nothing new on NODE, and move its services and the head away. Jobs run to their end."""
     client.post(route("nodes", name, "drain"), {"now": now})
     told = None
@@ -38,7 +38,7 @@ def drain(client: Client, name: str, now: bool, wait: bool) -> None:
 @node.command()
 @click.argument("name", metavar="NODE")
 @click.pass_obj
-def resume(client: Client, name: str) -> None:
+def resume(client: AgentConnection, name: str) -> None:
     """End NODE's draining."""
     client.post(route("nodes", name, "resume"))
     say(f"{name} takes work again.")
@@ -48,7 +48,7 @@ def resume(client: Client, name: str) -> None:
 @click.argument("name", metavar="NODE")
 @click.option("--force", is_flag=True, help="Even if it is up: nothing runs there any more.")
 @click.pass_obj
-def forget(client: Client, name: str, force: bool) -> None:
+def forget(client: AgentConnection, name: str, force: bool) -> None:
     """Give your word that NODE is off. Its tasks count as lost, and may start elsewhere."""
     client.post(route("nodes", name, "forget"), {"force": True} if force else None)
     say(f"{name} is forgotten.")
@@ -62,7 +62,7 @@ def head() -> None:
 @head.command()
 @click.argument("name", metavar="[NODE]", required=False)
 @click.pass_obj
-def move(client: Client, name: str | None) -> None:
+def move(client: AgentConnection, name: str | None) -> None:
     """Make NODE, or the best standby, the head. Head jobs are stopped in good order first."""
     answer = client.post(route("head", "move"), {"node": name})
     say(f"{answer['name']} is head (epoch {answer['epoch']}).")
@@ -71,7 +71,7 @@ def move(client: Client, name: str | None) -> None:
 @click.command()
 @click.argument("words", metavar="[USER] GPUS|none", nargs=-1, required=True)
 @click.pass_obj
-def cap(client: Client, words: tuple[str, ...]) -> None:
+def cap(client: AgentConnection, words: tuple[str, ...]) -> None:
     """Limit the GPUs that USER may hold at once. With no USER, set the limit for everyone else."""
     *user, limit = words
     if len(user) > 1:

@@ -18,7 +18,7 @@ _UNFINISHED = re.compile(r"\x1b(\[[0-9;:?]{0,64})?\Z")
 _NO_COLOUR = "\x1b[0m"
 
 
-class Harmless:
+class EscapeFilter:
     """Takes one log in pieces, which may end anywhere."""
 
     def __init__(self) -> None:

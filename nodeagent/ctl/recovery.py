@@ -11,7 +11,7 @@ from typing import IO
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, json_option, remark, say, show_json, span
 from nodeagent.errors import Refusal
 from nodeagent.files import replacing
@@ -25,7 +25,7 @@ _TITLE = b"nodeagent backup "
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
 @json_option
 @click.pass_obj
-def backup(client: Client, file: Path, as_json: bool) -> None:
+def backup(client: AgentConnection, file: Path, as_json: bool) -> None:
     """Save the cluster's hosts and jobs to FILE, or with - to standard output.
 
     It holds jobs' environments, so keep it secret.
@@ -74,7 +74,7 @@ def _may_replace(file: Path) -> bool:
 @click.option("--yes", is_flag=True, help="Do not ask. The missing hosts are off.")
 @json_option
 @click.pass_obj
-def recover(client: Client, file: str | None, yes: bool, as_json: bool) -> None:
+def recover(client: AgentConnection, file: str | None, yes: bool, as_json: bool) -> None:
     """Rebuild a cluster whose quorum is gone for good. It first says what may be lost."""
     source = None if file is None else _open_backup(file)
 

@@ -8,14 +8,14 @@ and then that much JSON.
 import json
 from typing import IO
 
-from nodeagent.ctl.client import AgentGone, Client
+from nodeagent.client.connection import AgentConnection, AgentGone
 from nodeagent.ctl.screen import Json
 from nodeagent.errors import Refusal
 
 GREETING = b"nodeagent-relay-1\n"
 
 
-def relay(client: Client, requests: IO[bytes], answers: IO[bytes]) -> None:
+def relay(client: AgentConnection, requests: IO[bytes], answers: IO[bytes]) -> None:
     answers.write(b"\n" + GREETING)
     answers.flush()
     while line := requests.readline():

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.download import download, task_folder
 from nodeagent.ctl.job_names import pick_id
 from nodeagent.ctl.screen import Json, json_option, remark, say, show_json, span
@@ -20,7 +20,7 @@ from nodeagent.wording import count, listed
 @click.argument("job", required=False)
 @json_option
 @click.pass_obj
-def results(client: Client, job: str | None, as_json: bool) -> None:
+def results(client: AgentConnection, job: str | None, as_json: bool) -> None:
     """List your jobs' results on every host. An admin sees everyone's."""
     answer = client.get(route("results") if job is None else route("jobs", job.strip(), "results"))
 
@@ -55,7 +55,7 @@ def results(client: Client, job: str | None, as_json: bool) -> None:
 )
 @click.pass_obj
 def cp(
-    client: Client,
+    client: AgentConnection,
     source: str,
     destination: str,
     task: int | None,
@@ -112,7 +112,7 @@ def cp(
 @click.command()
 @click.argument("named", metavar="JOB...", nargs=-1, required=True)
 @click.pass_obj
-def rm(client: Client, named: tuple[str, ...]) -> None:
+def rm(client: AgentConnection, named: tuple[str, ...]) -> None:
     """Delete finished jobs' results and logs, on every host. Their records stay."""
     failed = False
     for text in named:

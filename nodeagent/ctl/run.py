@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nodeagent.ctl.client import Client
+from nodeagent.client.connection import AgentConnection
 from nodeagent.ctl.follow import attend
 from nodeagent.ctl.screen import json_option, remark
 from nodeagent.ctl.submit import submit
@@ -19,7 +19,7 @@ from nodeagent.errors import Refusal
 from nodeagent.wording import listed
 
 if TYPE_CHECKING:
-    from nodeagent.exec.orders import Launch
+    from nodeagent.model.launch import Launch
 
 _REPEATABLE = ("env", "env_file", "hosts", "label", "volume", "device", "publish", "ulimit")
 _SHORT = {"env": "-e", "volume": "-v", "publish": "-p", "workdir": "-w"}
@@ -89,7 +89,7 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("command", nargs=-1, metavar="-- COMMAND...")
 @click.pass_obj
 def run(
-    client: Client,
+    client: AgentConnection,
     /,
     detach: bool,
     no_inherit: bool,

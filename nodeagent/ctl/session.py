@@ -13,14 +13,14 @@ import aiohttp
 import yarl
 
 from nodeagent import clock, frames
-from nodeagent.api.address import short_path
+from nodeagent.client.connection import route
 from nodeagent.ctl import terminal
-from nodeagent.ctl.client import route
 from nodeagent.ctl.screen import plain
 from nodeagent.errors import Refusal
-from nodeagent.exec.exchange import RESUME_WITHIN_SECONDS, BadFrame, Exchange
 from nodeagent.exec.racing import first_of, for_ever
+from nodeagent.exec.session_channel import RESUME_WITHIN_SECONDS, BadFrame, SessionChannel
 from nodeagent.exec.threads import Threads
+from nodeagent.socket_path import short_path
 
 SILENT_AFTER = 5
 _RETRY_EVERY = 0.2
@@ -41,7 +41,7 @@ class _Session:
     def __init__(self, socket_path: str, with_input: bool, with_terminal: bool, raw: bool) -> None:
         self._socket_path = socket_path
         self._with_input, self._with_terminal, self._raw = with_input, with_terminal, raw
-        self._exchange = Exchange()
+        self._exchange = SessionChannel()
         # Threads, since these may be files, which the event loop cannot watch. Output that nobody
         # reads, as in a pager, must not keep the session from being resumed.
         self._reading, self._writing = Threads("input", 1), Threads("output", 1)

@@ -7,10 +7,10 @@ from collections import Counter
 
 import click
 
-from nodeagent.ctl.client import Client, route
-from nodeagent.ctl.pools import pool_line
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, json_option, paragraph, remark, show_json, with_age
 from nodeagent.ctl.table import table
+from nodeagent.pools.cli import pool_line
 from nodeagent.wording import count
 
 WATCH_EVERY = 1.0
@@ -33,7 +33,9 @@ _UNWELL = ("suspect", "failed")
 @click.option("--gpus", is_flag=True, help=f"List every GPU, even beyond {GPUS_SHOWN_UNASKED}.")
 @json_option
 @click.pass_obj
-def status(client: Client, watch: bool, all_nodes: bool, gpus: bool, as_json: bool) -> None:
+def status(
+    client: AgentConnection, watch: bool, all_nodes: bool, gpus: bool, as_json: bool
+) -> None:
     """Show the head, quorum, nodes, GPUs, jobs, and whatever is wrong."""
     answer = client.get(route("status"))
     if not watch:

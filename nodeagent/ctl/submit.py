@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import IO
 
-from nodeagent.ctl.client import AgentGone, Client, route
+from nodeagent.client.connection import AgentConnection, AgentGone, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.wording import count
@@ -12,7 +12,9 @@ from nodeagent.wording import count
 _DOUBT = "The job may still have been taken; see `nodeagentctl jobs`."
 
 
-def submit(client: Client, target: str, document: dict[str, object], upload: Path | None) -> Json:
+def submit(
+    client: AgentConnection, target: str, document: dict[str, object], upload: Path | None
+) -> Json:
     if upload is not None:
         document = document | {"upload": _upload(client, upload)}
     key = os.urandom(16).hex()
@@ -41,7 +43,7 @@ def submit(client: Client, target: str, document: dict[str, object], upload: Pat
     return job
 
 
-def _upload(client: Client, folder: Path) -> str:
+def _upload(client: AgentConnection, folder: Path) -> str:
     import tempfile
 
     from nodeagent.jobfile.archive import pack
@@ -54,7 +56,7 @@ def _upload(client: Client, folder: Path) -> str:
         return send_upload(client, file, packed.size)
 
 
-def send_upload(client: Client, archive: IO[bytes], size: int) -> str:
+def send_upload(client: AgentConnection, archive: IO[bytes], size: int) -> str:
     """Gives its digest."""
     archive.seek(0)
     answer = client.call("POST", route("uploads"), archive, {"Content-Length": str(size)})

@@ -16,7 +16,7 @@ from nodeagent.daemon import backups
 from nodeagent.daemon.backups import Backup
 from nodeagent.errors import Refusal
 from nodeagent.history.records import ROWS, Rows
-from nodeagent.history.store import Store
+from nodeagent.history.store import HistoryStore
 
 TITLE = b"nodeagent backup 2\n"
 _LENGTH_BYTES = 4
@@ -65,7 +65,7 @@ def restore_history(file: IO[bytes], path: Path) -> None:
         return
     frames = _frames(file)
     next(frames)
-    with contextlib.closing(Store(path)) as store:
+    with contextlib.closing(HistoryStore(path)) as store:
         for frame in frames:
             try:
                 store.merge(ROWS.decode(frame).rows)

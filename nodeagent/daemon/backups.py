@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from nodeagent.cluster.recovery import Copy
+from nodeagent.cluster.recovery import LedgerCopy
 from nodeagent.codec import Codec, Malformed
 from nodeagent.errors import Refusal
 from nodeagent.levels import LEVEL
@@ -21,13 +21,13 @@ class Backup:
     cluster_id: str
     made_at: float
     level: int
-    copy: Copy
+    copy: LedgerCopy
 
 
 _BACKUP: Codec[Backup] = Codec(Backup, large=True)
 
 
-def pack(cluster_id: str, copy: Copy, at: float) -> bytes:
+def pack(cluster_id: str, copy: LedgerCopy, at: float) -> bytes:
     body = _BACKUP.encode(Backup(cluster_id, at, copy.image.state.level, copy))
     return b"nodeagent backup %d\n%b%b" % (FORMAT, hashlib.sha256(body).digest(), body)
 

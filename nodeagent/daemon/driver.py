@@ -11,19 +11,19 @@ import structlog
 
 from nodeagent import clock
 from nodeagent.background import Background
-from nodeagent.cluster.messages import LETTER, Answer, Letter, Wish
+from nodeagent.cluster.messages import ENVELOPE, Answer, Envelope, Wish
 from nodeagent.cluster.node import Compaction, Node, Restoration, Step
-from nodeagent.daemon.bell import Bell
 from nodeagent.daemon.fence import Fence
+from nodeagent.daemon.notifier import Notifier
 from nodeagent.errors import Reason
-from nodeagent.exec.desk import Action
+from nodeagent.exec.reconciler import Action
 from nodeagent.ledger.messages import InstallSnapshot, SnapshotPiece
 from nodeagent.ledger.records import Snapshot, Stored, Write
 from nodeagent.ledger.store import Store
+from nodeagent.model.jobs import Job
 from nodeagent.net.address import Address
 from nodeagent.net.transport import Transport
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.jobs import Job
+from nodeagent.state.commands import Erase
 
 RETRY_WRITE_AFTER = 1.0
 RETRY_SNAPSHOT_AFTER = 10.0
@@ -45,8 +45,8 @@ class Driver:
     ) -> None:
         """`keep` saves a ledger that a recovery does away with. It may block."""
         self.node = node
-        self.news, self.jobs_changed = Bell(), Bell()
-        """`news` rings when the leader, or what it says of the cluster and of us, has changed."""
+        self.changed, self.jobs_changed = Notifier(), Notifier()
+        """`changed` fires when the leader, or what it says of the cluster or of us, changes."""
         self.on_step: Callable[[list[Job | Erase]], None] = lambda for_history: None
         self.before_snapshot: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         """Returns once all that `on_step` was given is on disk."""
@@ -91,12 +91,12 @@ class Driver:
         """For a leader's chores, which need wake no other host."""
         await asyncio.sleep(seconds)
         while self.node.leader is None:
-            await self.news.wait()
+            await self.changed.wait()
 
-    async def ask(self, wish: Wish) -> Answer:
+    async def ask(self, command: Wish) -> Answer:
         request = secrets.token_hex(8)
         self._asking[request] = self._loop.create_future()
-        self.node.requests.add(request, wish, clock.now())
+        self.node.requests.add(request, command, clock.now())
         self.poke()
         try:
             return await self._asking[request]
@@ -122,7 +122,7 @@ class Driver:
         self._disk.shutdown(wait=False)
 
     def _message(self, sender: str, payload: bytes) -> None:
-        self.node.receive(sender, LETTER.decode(payload), clock.now())
+        self.node.receive(sender, ENVELOPE.decode(payload), clock.now())
         self.poke()
 
     def _link_closed(self, node: str) -> None:
@@ -167,26 +167,26 @@ class Driver:
         if step.restoration is not None:
             self._background.spawn(self._restore(step.restoration))
         if step.changed_jobs:
-            self.jobs_changed.ring()
+            self.jobs_changed.notify()
         if (heard := self._summary()) != self._heard:
             self._heard = heard
-            self.news.ring()
+            self.changed.notify()
 
     def _summary(self) -> object:
         beat = self.node.follower.beat
         if beat is None:
             return None
-        bulletin = beat.bulletin
-        told = (bulletin.voters, bulletin.lease, bulletin.hosts_version, bulletin.recovering)
+        summary = beat.summary
+        told = (summary.voters, summary.lease, summary.hosts_version, summary.recovering)
         return (self.leader, told, beat.admitted, beat.refusal, beat.draining, self.node.may_stop)
 
-    def _send(self, messages: list[tuple[str, Letter]]) -> None:
+    def _send(self, messages: list[tuple[str, Envelope]]) -> None:
         bundles: dict[str, list[bytes]] = {}
-        for to, letter in messages:
-            if isinstance(letter.message, InstallSnapshot | SnapshotPiece):
-                self._transport.send(to, self._address_of(to), LETTER.encode(letter), bulk=True)
+        for to, envelope in messages:
+            if isinstance(envelope.message, InstallSnapshot | SnapshotPiece):
+                self._transport.send(to, self._address_of(to), ENVELOPE.encode(envelope), bulk=True)
             else:
-                bundles.setdefault(to, []).append(LETTER.encode(letter))
+                bundles.setdefault(to, []).append(ENVELOPE.encode(envelope))
         for to, payloads in bundles.items():
             self._transport.send(to, self._address_of(to), *payloads)
 

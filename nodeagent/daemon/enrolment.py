@@ -13,10 +13,9 @@ import structlog
 
 from nodeagent import clock
 from nodeagent.background import Background
-from nodeagent.cluster.replica import RECORD, Found, Record
 from nodeagent.daemon import machine
-from nodeagent.daemon.directory import Directory
 from nodeagent.daemon.folder import FORMAT, Identity, StateFolder
+from nodeagent.daemon.overview_cache import OverviewCache
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.worker import Worker
 from nodeagent.election.lease import Mode
@@ -32,6 +31,7 @@ from nodeagent.net.streams import LinkError
 from nodeagent.net.token import JoinToken
 from nodeagent.net.transport import Port, Transport
 from nodeagent.settings import Settings
+from nodeagent.state.replica import RECORD, Found, Record
 from nodeagent.textfile import BadText, read_text
 
 ADMISSION_WITHIN = 15.0
@@ -82,7 +82,7 @@ class Enrolment:
         except Refusal as refusal:
             if refusal.code != "damaged_ledger":
                 raise
-            voters = set(Directory(self._folder.overview).overview.voters)
+            voters = set(OverviewCache(self._folder.overview).overview.voters)
             # Of two hosts only one votes, and the other has no copy.
             if not peers or (len(peers) == 1 and voters == {identity.node_id}):
                 raise Refusal(
@@ -117,7 +117,7 @@ class Enrolment:
             log.info("founded the cluster", cluster=name)
         await self._admission(seat)
         if self.settings.head_priority:
-            await seat.driver.news.until(
+            await seat.driver.changed.until(
                 lambda: seat.node.holder.acting(clock.now()) is not None, 5.0
             )
         return True
@@ -192,8 +192,8 @@ class Enrolment:
         async with self._turn:
             follower = seat.node.follower
             await seat.part(Mode.RESIGNED)
-            if not await seat.driver.news.until(
-                lambda: seat.id not in follower.bulletin.voters, LEAVE_WITHIN
+            if not await seat.driver.changed.until(
+                lambda: seat.id not in follower.summary.voters, LEAVE_WITHIN
             ):
                 raise Refusal(
                     "still_voting",
@@ -282,7 +282,7 @@ class Enrolment:
         address = self.settings.advertise or (route_source(bind, peers) if peers else None)
         if address is None and peers:
             # The network is not up yet, and the last address is a better guess than loopback.
-            known = Directory(self._folder.overview).overview.host(identity.node_id)
+            known = OverviewCache(self._folder.overview).overview.host(identity.node_id)
             address = Address(known.facts.ip, bind.port) if known else None
         address = address or (await asyncio.to_thread(own_addresses, bind, peers))[0]
         seat = Seat(
@@ -300,7 +300,7 @@ class Enrolment:
                 follower.beat.admitted or bool(follower.beat.refusal)
             )
 
-        if not await seat.driver.news.until(decided, ADMISSION_WITHIN, rings=True):
+        if not await seat.driver.changed.until(decided, ADMISSION_WITHIN, notified=True):
             raise Refusal(
                 "no_quorum",
                 f"{self.settings.name} has the cluster's key, but no leader has admitted it yet; "
@@ -329,6 +329,6 @@ async def _three_voters(seat: Seat) -> None:
     """One voter becomes three by way of two, and two bear no failure, not even a restart."""
     follower = seat.node.follower
     if len(seat.peers_up()) >= 2:
-        await seat.driver.news.until(
-            lambda: len(follower.bulletin.voters) >= 3, VOTERS_WITHIN, rings=True
+        await seat.driver.changed.until(
+            lambda: len(follower.summary.voters) >= 3, VOTERS_WITHIN, notified=True
         )

@@ -10,15 +10,15 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from nodeagent.cluster.lookup import Whereabouts
+from nodeagent.cluster.lookup import AttemptLocation
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.last_lines import find_last_lines
-from nodeagent.daemon.queries import ATTEMPT, GetAttempt, Reader
+from nodeagent.daemon.queries import ATTEMPT, GetAttempt, LedgerReader
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
 from nodeagent.exec.executor import Executor
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport, Ending, Phase
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.net.streams import LinkError
 
 RETRY_AFTER = (0.02, 1.0)
@@ -56,7 +56,7 @@ LOG = Service("log", ReadLog, Chunk)
 
 
 class Logs:
-    def __init__(self, executor: Executor, calls: Calls, reader: Reader) -> None:
+    def __init__(self, executor: Executor, calls: Calls, reader: LedgerReader) -> None:
         self._executor, self._calls, self._reader = executor, calls, reader
         calls.serve(LOG, self._read_own)
 
@@ -84,7 +84,7 @@ class Logs:
             yield Chunk(end, b"")
 
     async def read(
-        self, query: GetAttempt, place: Whereabouts, wanted: ReadLog, lines: int | None = None
+        self, query: GetAttempt, place: AttemptLocation, wanted: ReadLog, lines: int | None = None
     ) -> AsyncGenerator[Item, None]:
         """Yields the log of the attempt at `place`, or with `lines` only so many of its last."""
         pause, remarked, follow = RETRY_AFTER[0], False, wanted.follow
@@ -120,7 +120,9 @@ class Logs:
             with contextlib.suppress(LinkError):
                 place = await self._locate_again(query, place)
 
-    async def _read_host(self, place: Whereabouts, wanted: ReadLog) -> AsyncGenerator[Item, None]:
+    async def _read_host(
+        self, place: AttemptLocation, wanted: ReadLog
+    ) -> AsyncGenerator[Item, None]:
         """The host is not asked for what the ledger has."""
         report = place.report
         if report.phase is Phase.ENDED:
@@ -134,7 +136,7 @@ class Logs:
                 yield chunk
 
     async def _read_copy(
-        self, query: GetAttempt, place: Whereabouts, why: str, wanted: ReadLog
+        self, query: GetAttempt, place: AttemptLocation, why: str, wanted: ReadLog
     ) -> AsyncGenerator[Item, None]:
         """From the history, a piece at a time, since many may be reading."""
         whole, offset = place.report, _start_of(wanted, place.report)
@@ -151,7 +153,7 @@ class Logs:
                 return
             offset = piece.log_size
 
-    async def _locate_again(self, query: GetAttempt, known: Whereabouts) -> Whereabouts:
+    async def _locate_again(self, query: GetAttempt, known: AttemptLocation) -> AttemptLocation:
         try:
             return (await self._reader.read(ATTEMPT, query))[0]
         except Refusal as refusal:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from nodeagent import clock
-from nodeagent.cluster.chronicle import Event
-from nodeagent.cluster.lookup import Whereabouts
+from nodeagent.cluster.lookup import AttemptLocation
 from nodeagent.cluster.overview import Overview
 from nodeagent.codec import Codec
 from nodeagent.daemon.calls import Calls, Reply, Service
 from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Owner
+from nodeagent.model.launch import Owner
 from nodeagent.net.streams import LinkError
-from nodeagent.schedule.commands import Submit
-from nodeagent.schedule.views import JobView
+from nodeagent.state.commands import Submit
+from nodeagent.state.events import Event
+from nodeagent.state.views import JobView
 
 # Long enough for an election, which a reader should see as a pause.
 WAIT_FOR_LEADER = 2.0
@@ -37,7 +37,7 @@ class GetOverview(LedgerQuery):
 
 
 @dataclass(frozen=True, slots=True)
-class Bookmark:
+class PageCursor:
     submitted_at: float
     job: str
     ended_since: float
@@ -52,7 +52,7 @@ class ListJobs(LedgerQuery):
     """At most this many unfinished jobs: those on hosts, and then the oldest."""
     in_parts: bool = False
     """The answer may stop early, with a page that says where to go on."""
-    resume: Bookmark | None = None
+    resume: PageCursor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class Events:
 @dataclass(frozen=True, slots=True)
 class Page:
     jobs: tuple[JobView, ...]
-    resume: Bookmark | None = None
+    resume: PageCursor | None = None
 
 
 Query = TypeVar("Query", bound=LedgerQuery)
@@ -106,7 +106,7 @@ OVERVIEW = Service("overview", GetOverview, Overview)
 JOBS = Service("jobs", ListJobs, Page)
 JOB = Service("job", GetJob, JobView)
 REPEAT = Service("repeat", FindRepeat, JobView)
-ATTEMPT = Service("attempt", GetAttempt, Whereabouts)
+ATTEMPT = Service("attempt", GetAttempt, AttemptLocation)
 EVENTS = Service("events", ListEvents, Events)
 _VIEW: Codec[JobView] = Codec(JobView)
 
@@ -115,7 +115,7 @@ def revision(view: JobView) -> str:
     return f"{zlib.crc32(_VIEW.encode(view)):08x}"
 
 
-class Reader:
+class LedgerReader:
     def __init__(self, driver: Driver, calls: Calls, voters: Callable[[], set[str]]) -> None:
         self._driver, self._calls, self._voters = driver, calls, voters
         self._started_at = clock.now()
@@ -132,7 +132,7 @@ class Reader:
             if clock.now() >= give_up_at:
                 return None
             if driver.leader == leader:
-                await driver.news.wait(0.1)
+                await driver.changed.wait(0.1)
 
     async def _while_leading(
         self, leader: str, service: Service[Query, Reply], query: Query
@@ -141,7 +141,7 @@ class Reader:
 
         async def deposed() -> None:
             while self._driver.leader == leader:
-                await self._driver.news.wait(0.25)
+                await self._driver.changed.wait(0.25)
 
         asking = asyncio.ensure_future(self._calls.gather(leader, service, query))
         watching = asyncio.ensure_future(deposed())
@@ -179,10 +179,10 @@ class Reader:
         self, service: Service[Query, Reply], query: Query, refusal: Refusal
     ) -> list[Reply] | None:
         """For a leader that is still copying its own, cannot read it, or is too old to have one."""
-        bulletin = self._driver.node.follower.bulletin
-        missed = refusal.code == "no_such_job" and not bulletin.whole_history
+        summary = self._driver.node.follower.summary
+        missed = refusal.code == "no_such_job" and not summary.whole_history
         if isinstance(query, GetJob | GetAttempt) and (missed or refusal.code == "disk_fault"):
-            for node in sorted(set(bulletin.voters) - {self._driver.leader}):
+            for node in sorted(set(summary.voters) - {self._driver.leader}):
                 with contextlib.suppress(Refusal, TimeoutError):
                     async with asyncio.timeout(WAIT_FOR_VOTERS):
                         return await self._calls.gather(node, service, replace(query, stale=True))

@@ -8,8 +8,8 @@ import structlog
 
 from nodeagent import clock
 from nodeagent.cluster.reachability import PROBE_EVERY, Suspect
-from nodeagent.daemon.directory import Directory
 from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.overview_cache import OverviewCache
 from nodeagent.exec.folder import name_of
 from nodeagent.exec.keeper.peers import write_peers
 from nodeagent.exec.keeper.permit import write_confirmation
@@ -67,7 +67,9 @@ class Prober:
 class Permits:
     """Passes the leader's confirmations, and the cluster's addresses, on to the keepers."""
 
-    def __init__(self, state_dir: Path, boot_id: str, driver: Driver, directory: Directory) -> None:
+    def __init__(
+        self, state_dir: Path, boot_id: str, driver: Driver, directory: OverviewCache
+    ) -> None:
         self._state_dir, self._boot_id, self._directory = state_dir, boot_id, directory
         self._follower = driver.node.follower
         self._wanted = asyncio.Event()
@@ -75,7 +77,7 @@ class Permits:
         self._peers_as_of: object = None
 
     def stepped(self) -> None:
-        if self._follower.desk.attempts and self._follower.confirmed_at != self._confirmed_at:
+        if self._follower.reconciler.attempts and self._follower.confirmed_at != self._confirmed_at:
             self._wanted.set()
 
     async def run(self) -> None:

@@ -9,18 +9,24 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from nodeagent.cluster.recovery import Copy, next_generation, rebuild
+from nodeagent.cluster.recovery import LedgerCopy, next_generation, rebuild
 from nodeagent.daemon import backups
 from nodeagent.daemon.backups import Backup
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.queries import OVERVIEW, GetOverview
+from nodeagent.daemon.recovery_service import (
+    BACKUP,
+    LEDGER_INFO,
+    GetBackup,
+    GetLedgerInfo,
+    LedgerInfo,
+)
 from nodeagent.daemon.seat import Seat
-from nodeagent.daemon.witness import BACKUP, TESTIMONY, GetBackup, GetTestimony, Testimony
 from nodeagent.errors import Refusal
 from nodeagent.ledger.records import Stored
-from nodeagent.schedule.hosts import Facts
-from nodeagent.schedule.jobs import Stage
-from nodeagent.schedule.state import ClusterState
+from nodeagent.model.hosts import Facts
+from nodeagent.model.jobs import Stage
+from nodeagent.state.cluster_state import ClusterState
 from nodeagent.wording import listed
 
 LEAD_WITHIN = 15.0
@@ -30,12 +36,12 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    copy: Copy
+class RecoveryPlan:
+    copy: LedgerCopy
     holder: str | None
     """The host whose copy it is, unless it is a backup's."""
     as_of: float
-    survivors: tuple[Testimony, ...]
+    survivors: tuple[LedgerInfo, ...]
     hosts: tuple[Facts, ...]
     """All that the copy or a survivor knows of."""
     missing: dict[str, int]
@@ -53,7 +59,7 @@ class Plan:
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> Plan:
+async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> RecoveryPlan:
     if enrolment.seat is None and backup is not None:
         warning = (
             f"{enrolment.settings.name} is in no cluster, so the recovered one gets a new key, "
@@ -100,13 +106,13 @@ async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> Plan:
 
 
 def _plan(
-    copy: Copy,
+    copy: LedgerCopy,
     holder: str | None,
     as_of: float,
-    survivors: tuple[Testimony, ...],
+    survivors: tuple[LedgerInfo, ...],
     later_hosts: Iterable[Facts],
     own_name: str,
-) -> Plan:
+) -> RecoveryPlan:
     state = ClusterState(copy.image.state)
     hosts = (*(each.facts for each in survivors), *later_hosts)
     present = {own_name, *(each.facts.name for each in survivors)}
@@ -115,7 +121,7 @@ def _plan(
     jobs = state.unfinished.values()
     running = sum(any(task.stage is Stage.PLACED for task in job.tasks) for job in jobs)
     heard = [each.heard_index for each in survivors if each.generation == copy.generation]
-    return Plan(
+    return RecoveryPlan(
         copy=copy,
         holder=holder,
         as_of=as_of,
@@ -129,7 +135,7 @@ def _plan(
     )
 
 
-async def _survivors(seat: Seat) -> tuple[Testimony, ...]:
+async def _survivors(seat: Seat) -> tuple[LedgerInfo, ...]:
     if await seat.reader.from_leader(OVERVIEW, GetOverview(with_work=False)):
         raise Refusal(
             "has_quorum",
@@ -138,7 +144,7 @@ async def _survivors(seat: Seat) -> tuple[Testimony, ...]:
         )
     nodes = {seat.id, *seat.gossip.membership.members, *seat.node.replica.state.hosts}
     nodes |= {view.host.id for view in seat.directory.overview.hosts}
-    answers, failures = await seat.calls.ask_each(nodes, TESTIMONY, GetTestimony())
+    answers, failures = await seat.calls.ask_each(nodes, LEDGER_INFO, GetLedgerInfo())
     if others := [node for node, failure in failures.items() if failure.code == "wrong_key"]:
         raise Refusal(
             "wrong_key",
@@ -148,7 +154,7 @@ async def _survivors(seat: Seat) -> tuple[Testimony, ...]:
     return tuple(answers.values())
 
 
-def _require_lost_quorum(survivors: tuple[Testimony, ...], best: Testimony) -> None:
+def _require_lost_quorum(survivors: tuple[LedgerInfo, ...], best: LedgerInfo) -> None:
     led = sorted(each.facts.name for each in survivors if each.has_leader)
     voting = [each for each in survivors if each.facts.id in best.voters]
     if led or len(voting) > len(best.voters) // 2:
@@ -160,7 +166,7 @@ def _require_lost_quorum(survivors: tuple[Testimony, ...], best: Testimony) -> N
         )
 
 
-async def recover(enrolment: Enrolment, plan: Plan, backup: Backup | None) -> None:
+async def recover(enrolment: Enrolment, plan: RecoveryPlan, backup: Backup | None) -> None:
     survivors, at = plan.survivors, time.time()
     known = max([plan.copy.generation, *(each.generation for each in survivors)])
     generation = next_generation(known, at, random.SystemRandom())
@@ -188,7 +194,7 @@ async def recover(enrolment: Enrolment, plan: Plan, backup: Backup | None) -> No
             raise Refusal("has_quorum", "A leader has just turned up, so nothing was changed.")
         seat.driver.begin_generation(stored)
     log.warning("recovering the cluster", source=plan.holder or "a backup")
-    news, node = seat.driver.news, seat.node
+    news, node = seat.driver.changed, seat.node
     if (
         not await news.until(lambda: node.leader is not None, LEAD_WITHIN)
         and not seat.driver.leader

@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from nodeagent.daemon.calls import Calls, Question, Service
-from nodeagent.daemon.queries import JOB, OVERVIEW, GetJob, GetOverview, Reader
+from nodeagent.daemon.queries import JOB, OVERVIEW, GetJob, GetOverview, LedgerReader
 from nodeagent.daemon.worker import Worker
 from nodeagent.errors import Refusal
-from nodeagent.exec.handover import Found, Peer, find_here
+from nodeagent.exec.handover import FoundFolder, HandoverPeer, find_here
 from nodeagent.exec.index import WorkFolder
-from nodeagent.exec.orders import AttemptKey, Owner
-from nodeagent.exec.reports import Written
 from nodeagent.exec.transfer import Batch
+from nodeagent.model.hosts import Host
+from nodeagent.model.launch import AttemptKey, Owner
+from nodeagent.model.reports import Written
 from nodeagent.net.streams import LinkError
-from nodeagent.schedule.apply import require_owner
-from nodeagent.schedule.hosts import Host
-from nodeagent.schedule.views import JobView
+from nodeagent.state.apply import require_owner
+from nodeagent.state.views import JobView
 
 T = TypeVar("T")
 
@@ -88,14 +88,14 @@ class Handed:
 LIST = Service("results.list", ListFolders, FolderPage)
 READ = Service("results.read", ReadFolder, Batch)
 REMOVE = Service("results.remove", Access, Removed)
-FIND = Service("results.find", AttemptKey, Found)
+FIND = Service("results.find", AttemptKey, FoundFolder)
 FETCH = Service("results.fetch", Handed, Batch)
 RELEASE = Service("results.release", Handed, Removed)
 
 
 @dataclass(frozen=True, slots=True)
 class Located:
-    peer: Peer
+    peer: HandoverPeer
     folder: FolderView
 
 
@@ -111,7 +111,7 @@ class Results:
     """This node's side, as the one that asks."""
 
     def __init__(
-        self, worker: Worker, calls: Calls, reader: Reader, hosts: Callable[[], list[Host]]
+        self, worker: Worker, calls: Calls, reader: LedgerReader, hosts: Callable[[], list[Host]]
     ) -> None:
         self._calls, self._reader, self._hosts = calls, reader, hosts
         _OwnResults(worker, calls)
@@ -140,15 +140,15 @@ class Results:
 
     async def remove(
         self, access: Access, job: JobView | None
-    ) -> tuple[list[tuple[Peer, Removed]], Misses]:
+    ) -> tuple[list[tuple[HandoverPeer, Removed]], Misses]:
         return await self._ask_all(REMOVE, access, job, None)
 
     # For a retry on this host
 
-    def peers(self) -> list[Peer]:
-        return [Peer(host.id, host.name, host.silent) for host in self._hosts()]
+    def peers(self) -> list[HandoverPeer]:
+        return [HandoverPeer(host.id, host.name, host.silent) for host in self._hosts()]
 
-    async def find(self, node: str, key: AttemptKey) -> Found:
+    async def find(self, node: str, key: AttemptKey) -> FoundFolder:
         (found,) = await self._calls.gather(node, FIND, key)
         return found
 
@@ -158,13 +158,15 @@ class Results:
     async def release(self, node: str, folder: WorkFolder) -> None:
         await self._calls.gather(node, RELEASE, Handed(folder.name, folder.key))
 
-    async def _every_host(self) -> list[Peer]:
+    async def _every_host(self) -> list[HandoverPeer]:
         """From the leader if there is one, since this node's list may lack a host that is new."""
         for overview in (
             await self._reader.from_leader(OVERVIEW, GetOverview(with_work=False)) or ()
         ):
             hosts = (view.host for view in overview.hosts)
-            return [Peer(host.id, host.name, host.silent) for host in hosts if not host.left]
+            return [
+                HandoverPeer(host.id, host.name, host.silent) for host in hosts if not host.left
+            ]
         return self.peers()
 
     async def _ask_all(
@@ -173,11 +175,11 @@ class Results:
         question: Question,
         job: JobView | None,
         within: float | None,
-    ) -> tuple[list[tuple[Peer, T]], Misses]:
-        replies: list[tuple[Peer, T]] = []
+    ) -> tuple[list[tuple[HandoverPeer, T]], Misses]:
+        replies: list[tuple[HandoverPeer, T]] = []
         misses = Misses()
 
-        async def ask(peer: Peer) -> None:
+        async def ask(peer: HandoverPeer) -> None:
             try:
                 async with contextlib.aclosing(
                     self._calls.call(peer.node, service, question)
@@ -204,7 +206,7 @@ def _order(place: Located) -> tuple[str, int, int]:
     return key.job, key.rank, key.number
 
 
-def _possible_hosts(peers: list[Peer], job: JobView | None) -> Iterable[Peer]:
+def _possible_hosts(peers: list[HandoverPeer], job: JobView | None) -> Iterable[HandoverPeer]:
     """All of them, unless the record names the host of every attempt."""
     if job is None or any(task.attempt > bool(task.node) for task in job.tasks) or job.service:
         return peers
@@ -277,7 +279,7 @@ class _OwnResults:
         if folders or logs:
             yield Removed(len(folders), sum((it.written or Written()).size for it in folders), logs)
 
-    async def _find(self, key: AttemptKey) -> AsyncGenerator[Found, None]:
+    async def _find(self, key: AttemptKey) -> AsyncGenerator[FoundFolder, None]:
         yield await find_here(self._work, key)
 
     async def _fetch(self, handed: Handed) -> AsyncGenerator[Batch, None]:

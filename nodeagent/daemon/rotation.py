@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 from nodeagent import clock
 from nodeagent.cluster.overview import Overview
-from nodeagent.cluster.replica import Rotated
-from nodeagent.daemon.keyholder import KEY, ChangeKey, KeyStep
+from nodeagent.daemon.key_store import KEY, ChangeKey, KeyStep
 from nodeagent.daemon.queries import OVERVIEW, GetOverview
 from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.status import why_no_quorum
 from nodeagent.errors import Refusal
 from nodeagent.net.streams import LinkError
+from nodeagent.state.replica import Rotated
 
 # Long enough for the leader to miss a host that has only just gone.
 STEP_WITHIN = 10.0

@@ -9,46 +9,46 @@ import structlog
 from nodeagent import __version__, clock
 from nodeagent.background import Background
 from nodeagent.cluster.messages import Condition
-from nodeagent.cluster.node import Node, Surroundings
+from nodeagent.cluster.node import Node, NodeEnvironment
 from nodeagent.daemon import machine
-from nodeagent.daemon.answers import Answers
 from nodeagent.daemon.calls import Calls
-from nodeagent.daemon.directory import Directory
-from nodeagent.daemon.doctor.examiner import Examiner
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.folder import Identity, StateFolder
 from nodeagent.daemon.history.copying import Copier
 from nodeagent.daemon.history.local import History
 from nodeagent.daemon.history.log_copies import LogCopier
-from nodeagent.daemon.keyholder import Keyholder
+from nodeagent.daemon.key_store import KeyStore
 from nodeagent.daemon.logs import Logs
-from nodeagent.daemon.pools import Steward
-from nodeagent.daemon.queries import Reader
-from nodeagent.daemon.ray.host import RayHost
-from nodeagent.daemon.ray.leading import Leading
-from nodeagent.daemon.ray.scaling import Scaling
+from nodeagent.daemon.overview_cache import OverviewCache
+from nodeagent.daemon.queries import LedgerReader
+from nodeagent.daemon.query_service import QueryService
 from nodeagent.daemon.reachability import Permits, Prober
+from nodeagent.daemon.recovery_service import RecoveryService
 from nodeagent.daemon.results import Results
 from nodeagent.daemon.sessions import Sessions
 from nodeagent.daemon.superseded import keep_after_recovery
 from nodeagent.daemon.uploads import Uploads
-from nodeagent.daemon.witness import Witness
 from nodeagent.daemon.worker import Worker
+from nodeagent.doctor.service import DoctorService
 from nodeagent.election.lease import Mode
 from nodeagent.exec.distributed import port_is_free
-from nodeagent.exec.reports import AttemptReport
 from nodeagent.gossip.driver import Gossip
 from nodeagent.gossip.members import Member, MemberState
 from nodeagent.history.store import path_in
 from nodeagent.ledger.records import Stored
 from nodeagent.ledger.store import Store
 from nodeagent.levels import LEVEL
+from nodeagent.model.hosts import Facts, Host
+from nodeagent.model.jobs import Job
+from nodeagent.model.reports import AttemptReport
 from nodeagent.net.address import Address, route_source
 from nodeagent.net.transport import Port, Transport
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.hosts import Facts, Host
-from nodeagent.schedule.jobs import Job
+from nodeagent.pools.autoscaler import Autoscaler
+from nodeagent.ray.host import RayHost
+from nodeagent.ray.leading import Leading
+from nodeagent.ray.scaling import Scaling
 from nodeagent.settings import Settings
+from nodeagent.state.commands import Erase
 
 DESCRIBE_EVERY = 1.0
 CHECK_ADDRESS_EVERY = 5.0
@@ -75,17 +75,17 @@ class Seat:
         self.cluster_id, self._fingerprint = identity.cluster_id, identity.fingerprint
         self.id, self._worker, self._port = identity.node_id, worker, port
         self._background = background = background.child()
-        self.directory = Directory(folder.overview)
+        self.directory = OverviewCache(folder.overview)
         self.leaderless_since: float | None = time.time()
         self.transport = Transport(port, identity.cluster_id, self.id, identity.keys, background)
         me = Member(self.id, settings.name, address)
         self.gossip = Gossip(self.transport, me, folder.peers, background, self._member_changed)
         store, stored = ledger
-        surroundings = Surroundings(random.Random(), time.time, port_is_free)
+        environment = NodeEnvironment(random.Random(), time.time, port_is_free)
         if (lease := worker.executor.lease) is None:
             # A deadline that could not be read cannot be shortened, so it is ended.
             worker.fence.set(0, 0.0)
-        self.node = Node(self._facts(), stored, worker.desk, lease, surroundings, clock.now())
+        self.node = Node(self._facts(), stored, worker.reconciler, lease, environment, clock.now())
         self.driver = Driver(
             self.node,
             store,
@@ -104,17 +104,17 @@ class Seat:
         self.history = History(path_in(folder.path, self.cluster_id), settings.name)
         self._copier = Copier(self.history, self.node, calls, self.history_peers, self._describe)
         self.driver.before_snapshot = self.history.flush
-        Answers(self.driver, self.history, calls)
-        self.reader = Reader(self.driver, calls, self._likely_voters)
-        self.keys = Keyholder(settings.name, folder, identity, self.transport, calls)
-        self._witness = Witness(identity.cluster_id, folder.path, self.driver, calls)
+        QueryService(self.driver, self.history, calls)
+        self.reader = LedgerReader(self.driver, calls, self._likely_voters)
+        self.keys = KeyStore(settings.name, folder, identity, self.transport, calls)
+        self._witness = RecoveryService(identity.cluster_id, folder.path, self.driver, calls)
         self.logs = Logs(worker.executor, calls, self.reader)
         self.results = Results(worker, calls, self.reader, self.hosts)
         self.sessions = Sessions(worker.executor, self.transport, calls, background)
         self.uploads = Uploads(folder.uploads, self.id, calls, self.peers_up)
-        Examiner(settings, worker.executor, self.transport, calls)
+        DoctorService(settings, worker.executor, self.transport, calls)
         self._ray_leading = Leading(self.driver, calls)
-        self._steward = Steward(self.driver, Scaling(self.driver, calls), background)
+        self._autoscaler = Autoscaler(self.driver, Scaling(self.driver, calls), background)
         self._ray = RayHost(
             settings, self.driver, calls, self.reader, self.directory, self.address_of
         )
@@ -140,7 +140,7 @@ class Seat:
         spawn(self._ray.attend(self._describe))
         spawn(self._ray.keep_tidy())
         spawn(self._ray_leading.keep_head_fit())
-        spawn(self._steward.attend())
+        spawn(self._autoscaler.attend())
         if self.settings.advertise is None and self._port.address.is_wildcard:
             spawn(self._follow_route())
 
@@ -152,7 +152,7 @@ class Seat:
         while not self.node.may_stop and clock.now() < give_up_at:
             if clock.now() - self.node.follower.heard_at > PART_WITHIN:
                 return
-            await self.driver.news.wait(0.05)
+            await self.driver.changed.wait(0.05)
 
     async def close(self) -> None:
         self._worker.detach()
@@ -187,7 +187,7 @@ class Seat:
 
     @property
     def voters(self) -> tuple[str, ...]:
-        return self.node.follower.bulletin.voters or self.directory.overview.voters
+        return self.node.follower.summary.voters or self.directory.overview.voters
 
     def hosts(self) -> list[Host]:
         """All of the cluster's, also those that are off, as last heard from the leader."""
@@ -281,10 +281,10 @@ class Seat:
                 leader = self.gossip.membership.leader = self.driver.leader
                 self.leaderless_since = None if leader else time.time()
                 log.info("new leader" if leader else "no leader", leader=self.name_of(leader))
-            if beat and (lease := beat.bulletin.lease) and (lease.node, lease.epoch) != head:
+            if beat and (lease := beat.summary.lease) and (lease.node, lease.epoch) != head:
                 head = (lease.node, lease.epoch)
                 event = "new head" if lease.node else "no head"
                 log.info(event, head=self.name_of(lease.node), epoch=lease.epoch)
             if beat and beat.refusal != refusal and (refusal := beat.refusal):
                 log.warning("not admitted", reason=refusal.message)
-            await self.driver.news.wait()
+            await self.driver.changed.wait()

@@ -19,10 +19,10 @@ from nodeagent.daemon.calls import Calls, kept_alive, receive_promptly
 from nodeagent.errors import Refusal
 from nodeagent.exec.executor import Executor
 from nodeagent.exec.holder.link import NotHeld
-from nodeagent.exec.holder.wire import Link, Request
-from nodeagent.exec.orders import AttemptKey
+from nodeagent.exec.holder.wire import HolderLink, SessionRequest
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.session import Session, feed, output_frames
+from nodeagent.model.launch import AttemptKey
 from nodeagent.net.streams import LinkError, Stream
 from nodeagent.net.transport import Transport
 
@@ -104,7 +104,7 @@ class Sessions:
 
     async def _hold(self, stream: Stream, opening: Opening, user: str) -> None:
         attempt, secret = self._executor.running(opening.key), secrets.token_hex(16)
-        request = Request(
+        request = SessionRequest(
             list(opening.command), opening.stdin, opening.rows, opening.columns, opening.env
         )
         with kept_alive(stream, frames.STARTING, self._background):
@@ -147,7 +147,7 @@ async def _pass_input(stream: Stream, session: Session) -> None:
         await feed(session, frame)
 
 
-async def _relay(stream: Stream, link: Link) -> None:
+async def _relay(stream: Stream, link: HolderLink) -> None:
     """A stream that has ended may still hold a hang-up, which must reach the holder."""
 
     async def inwards() -> None:

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from nodeagent.capacity.views import PoolView
 from nodeagent.cluster.assessment import Assessment, assess, cannot_commit, missing_quorum
 from nodeagent.cluster.overview import HostView, Overview, Problem
 from nodeagent.daemon.queries import OVERVIEW, GetOverview
-from nodeagent.daemon.ray.leading import RAY, GetRay
 from nodeagent.daemon.seat import Seat
 from nodeagent.exec.keeper.permit import is_enough
 from nodeagent.gossip.members import MemberState
-from nodeagent.raycluster.problems import notes_of, problems_of
-from nodeagent.raycluster.report import Report
-from nodeagent.schedule.hosts import Facts, Host
+from nodeagent.model.hosts import Facts, Host
+from nodeagent.pools.views import PoolView
+from nodeagent.ray.leading import RAY, GetRay
+from nodeagent.ray.problems import notes_of, problems_of
+from nodeagent.ray.report import RayReport
 from nodeagent.wording import listed
 
 
@@ -21,7 +21,7 @@ class Status:
     overview: Overview
     states: dict[str, MemberState]
     assessment: Assessment
-    ray: Report | None = None
+    ray: RayReport | None = None
     work_known: bool = True
     """False if the overview is this node's own memory, which has hosts but no jobs."""
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import IO
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import MAX_UPLOAD_BYTES
 from nodeagent.exec.space import Space
 from nodeagent.exec.threads import Threads
 from nodeagent.files import sync_folder
+from nodeagent.model.launch import MAX_UPLOAD_BYTES
 from nodeagent.sizes import rounded
 
 MAX_STORED_BYTES = 20 * 2**30
@@ -30,7 +30,7 @@ _THREADS = Threads("uploads", 4)
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class UploadCopy:
     size: int
     used_at: float
 
@@ -61,7 +61,7 @@ class UploadFolder:
             raise Refusal("no_upload", "That is not the digest of an upload.")
         return self._path / digest
 
-    async def copies(self) -> dict[str, Copy]:
+    async def copies(self) -> dict[str, UploadCopy]:
         """Drafts too, under their own names."""
         with self._refusing("list the uploads"):
             return await _THREADS(self._list)
@@ -116,7 +116,7 @@ class UploadFolder:
             raise Refusal("too_busy", "Too many uploads are being sent at once; try again.")
 
     def _require_room(
-        self, draft: _Draft, sender: Sender, copies: Mapping[str, Copy], room: int
+        self, draft: _Draft, sender: Sender, copies: Mapping[str, UploadCopy], room: int
     ) -> None:
         sizes = {name: copy.size for name, copy in copies.items() if not is_draft(name)}
         own = sum(size for name, size in sizes.items() if name in sender.digests)
@@ -142,12 +142,12 @@ class UploadFolder:
 
     # These block.
 
-    def _list(self) -> dict[str, Copy]:
+    def _list(self) -> dict[str, UploadCopy]:
         found = {}
         for path in self._path.iterdir() if self._path.exists() else ():
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
-                found[path.name] = Copy(status.st_size, status.st_mtime)
+                found[path.name] = UploadCopy(status.st_size, status.st_mtime)
         return found
 
     def _begin(self) -> tuple[IO[bytes], int]:

@@ -19,7 +19,7 @@ import structlog
 
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.driver import Driver
-from nodeagent.daemon.queries import OVERVIEW, GetOverview, LedgerQuery, Reader
+from nodeagent.daemon.queries import OVERVIEW, GetOverview, LedgerQuery, LedgerReader
 from nodeagent.daemon.upload_folder import Sender, UploadFolder, is_draft
 from nodeagent.errors import Refusal
 from nodeagent.wording import listed
@@ -46,7 +46,7 @@ class Wanted:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class UploadChunk:
     data: bytes
 
 
@@ -60,8 +60,8 @@ class Needed:
     digests: tuple[str, ...]
 
 
-READ = Service("upload.read", Wanted, Piece)
-KEEP = Service("upload.keep", Wanted, Piece)
+READ = Service("upload.read", Wanted, UploadChunk)
+KEEP = Service("upload.keep", Wanted, UploadChunk)
 NEEDED = Service("upload.needed", WhichNeeded, Needed)
 
 
@@ -83,7 +83,7 @@ class Uploads:
         """Of the uploads that were sent to this host, or for a new job."""
         self._owners: dict[str, str] = {}
         """Of the uploads of unfinished jobs, if this node holds the ledger."""
-        self._reader: Reader | None = None
+        self._reader: LedgerReader | None = None
         calls.serve(READ, self._read)
         calls.serve(KEEP, self._keep)
 
@@ -140,7 +140,7 @@ class Uploads:
             code = "queue_full" if refusals and refusals[0].code == "queue_full" else "no_quorum"
             raise Refusal(code, f"Too few voters took the upload, so no job was made. {cause}")
 
-    async def look_after(self, driver: Driver, reader: Reader) -> None:
+    async def look_after(self, driver: Driver, reader: LedgerReader) -> None:
         async def answer(query: WhichNeeded) -> AsyncGenerator[Needed, None]:
             if driver.node.leader is None:
                 raise Refusal("not_leader", "That node no longer leads.")
@@ -155,11 +155,11 @@ class Uploads:
             except Refusal as refusal:
                 log.warning("cannot look after uploads", error=refusal.message)
 
-    async def _review(self, driver: Driver, reader: Reader) -> None:
+    async def _review(self, driver: Driver, reader: LedgerReader) -> None:
         node, copies, now = driver.node, await self._folder.copies(), time.time()
-        bulletin = node.follower.bulletin
+        summary = node.follower.summary
         holder = node.id in node.raft.log.roster.members
-        current = holder and node.replica.applied >= bulletin.index - _MOST_ENTRIES_BEHIND
+        current = holder and node.replica.applied >= summary.index - _MOST_ENTRIES_BEHIND
         self._owners = _owners_of_needed(driver) if current else {}
         for digest in self._owners.keys() - copies.keys():
             with contextlib.suppress(Refusal):
@@ -175,7 +175,7 @@ class Uploads:
 
         unused = copies.keys() - self._owners.keys()
         idle = tuple(name for name in unused if now - copies[name].used_at > kept_for(name))
-        if not idle or driver.leader is None or bulletin.recovering:
+        if not idle or driver.leader is None or summary.recovering:
             return
         # A node's own ledger may be one that it has stopped receiving, so the leader is asked.
         for answer in await reader.from_leader(NEEDED, WhichNeeded(idle)) or ():
@@ -240,18 +240,18 @@ class Uploads:
             f"No host of the cluster has the upload {digest[:12]} any more; submit the job again.",
         )
 
-    async def _read(self, wanted: Wanted) -> AsyncGenerator[Piece, None]:
+    async def _read(self, wanted: Wanted) -> AsyncGenerator[UploadChunk, None]:
         async with contextlib.aclosing(self._folder.read(wanted.digest)) as chunks:
             async for data in chunks:
-                yield Piece(data)
+                yield UploadChunk(data)
 
-    async def _keep(self, wanted: Wanted) -> AsyncGenerator[Piece, None]:
+    async def _keep(self, wanted: Wanted) -> AsyncGenerator[UploadChunk, None]:
         await self._obtain(wanted.digest, wanted.source, self._share_of(wanted.sender))
         self._senders.setdefault(wanted.digest, wanted.sender)
-        yield Piece(b"")
+        yield UploadChunk(b"")
 
 
-async def _next_piece(pieces: AsyncIterator[Piece]) -> Piece | None:
+async def _next_piece(pieces: AsyncIterator[UploadChunk]) -> UploadChunk | None:
     try:
         async with asyncio.timeout(STALLED_AFTER):
             return await anext(pieces, None)

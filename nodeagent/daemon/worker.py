@@ -9,16 +9,16 @@ import structlog
 from nodeagent.background import Background
 from nodeagent.daemon import machine
 from nodeagent.daemon.fence import Fence
-from nodeagent.daemon.ray.host import runnable
 from nodeagent.errors import Refusal
-from nodeagent.exec.desk import Action, Desk, Settle, Start, Stop
 from nodeagent.exec.distributed import default_variables
 from nodeagent.exec.executor import Executor
 from nodeagent.exec.host import HostSettings
-from nodeagent.exec.orders import Assignment, Stamp
-from nodeagent.exec.reports import AttemptReport, Phase
+from nodeagent.exec.reconciler import Action, Reconciler, Settle, Start, StopTask
 from nodeagent.exec.scripts import with_shells
-from nodeagent.raycluster.orders import orders_of
+from nodeagent.model.launch import Assignment, Stamp
+from nodeagent.model.reports import AttemptReport, Phase
+from nodeagent.ray.host import runnable
+from nodeagent.ray.orders import orders_of
 from nodeagent.settings import Settings
 
 log = structlog.get_logger()
@@ -44,29 +44,31 @@ class Worker:
             lambda digest: self.fetch_upload(digest),
         )
         self.fence = Fence(settings, self.executor, background)
-        self.desk = Desk(Stamp(), ())
+        self.reconciler = Reconciler(Stamp(), ())
         self.detach()
 
     def detach(self) -> None:
-        self.on_report: Callable[[AttemptReport], None] = lambda report: self.desk.observe(report)
+        self.on_report: Callable[[AttemptReport], None] = lambda report: self.reconciler.observe(
+            report
+        )
         self.on_change: Callable[[], None] = lambda: None
         self.fetch_upload: Callable[[str], Awaitable[Path]] = _no_cluster
         self.executor.peers = None
 
     async def recover(self) -> None:
-        self.desk = Desk(*await self.executor.recover())
+        self.reconciler = Reconciler(*await self.executor.recover())
 
     async def start_afresh(self) -> None:
         """For a new node id, whose orders may come from a ledger with lower stamps."""
         await self.executor.forget_stamp()
-        self.desk.stamp = Stamp()
+        self.reconciler.stamp = Stamp()
 
     def act(self, action: Action, own_ip: str) -> None:
         match action:
             case Start(assignment=assignment):
                 log.info("starting", attempt=str(assignment.key), owner=assignment.owner.name)
                 self.executor.start(self._completed(assignment, own_ip))
-            case Stop(key=key):
+            case StopTask(key=key):
                 log.info("stopping", attempt=str(key))
                 self.executor.stop(key)
             case Settle():

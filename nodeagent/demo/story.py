@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, say
 from nodeagent.ctl.table import table
-from nodeagent.demo.stage import Stage, until
+from nodeagent.demo.cluster import DemoCluster, until
 from nodeagent.errors import Refusal
 
 HEAD, STANDBY, WITNESS = "node-1", "node-2", "node-5"
@@ -23,7 +23,7 @@ COUNT = 'n=0; while :; do n=$((n + 1)); echo "$$ $n"; sleep 0.2; done'
 def tell(keep: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    stage = Stage(HEAD_PRIORITIES)
+    stage = DemoCluster(HEAD_PRIORITIES)
     try:
         _play(stage)
         if keep:
@@ -40,7 +40,7 @@ def _scene(text: str) -> None:
     say(text, bold=True)
 
 
-def _play(stage: Stage) -> None:
+def _play(stage: DemoCluster) -> None:
     witness = stage.client(WITNESS)
     say(f"Starting five agents on loopback. {HEAD} and {STANDBY} may be head.", bold=True)
     _form_cluster(stage)
@@ -81,7 +81,7 @@ def _play(stage: Stage) -> None:
     table(("NODE", "PID BEFORE", "PID NOW", "COUNTED FROM"), rows)
 
 
-def _form_cluster(stage: Stage) -> None:
+def _form_cluster(stage: DemoCluster) -> None:
     for name in HEAD_PRIORITIES:
         stage.start(name)
     for name in HEAD_PRIORITIES:
@@ -91,7 +91,7 @@ def _form_cluster(stage: Stage) -> None:
         stage.client(name).post(route("join"), {"token": token})
 
 
-def _show_cluster(client: Client) -> Json:
+def _show_cluster(client: AgentConnection) -> Json:
     def settled() -> Json:
         status = client.get(route("status"))
         voters = {node["name"] for node in status["nodes"] if node["voter"]}
@@ -110,7 +110,7 @@ def _show_cluster(client: Client) -> Json:
     return status
 
 
-def _count_beyond(client: Client, job: str, count: int) -> tuple[int, int]:
+def _count_beyond(client: AgentConnection, job: str, count: int) -> tuple[int, int]:
     """The pid and the count that the job last wrote."""
 
     def read() -> tuple[int, int] | None:
@@ -121,17 +121,17 @@ def _count_beyond(client: Client, job: str, count: int) -> tuple[int, int]:
     return until(read, f"job {job} to count")
 
 
-def _if_succeeded(client: Client, job: str) -> Json:
+def _if_succeeded(client: AgentConnection, job: str) -> Json:
     found = client.get(route("jobs", job))
     return found if found["state"] == "succeeded" else None
 
 
-def _head_after(client: Client, epoch: int) -> Json:
+def _head_after(client: AgentConnection, epoch: int) -> Json:
     head = client.get(route("status"))["head"]
     return head if head and head["epoch"] > epoch else None
 
 
-def _linger(stage: Stage) -> None:
+def _linger(stage: DemoCluster) -> None:
     _scene("The cluster stays up until Ctrl-C. In another terminal, try:")
     say(f"  export PATH={shlex.quote(str(Path(sys.argv[0]).absolute().parent))}{os.pathsep}$PATH")
     say(f"  export NODEAGENT_SOCKET={shlex.quote(stage.client(WITNESS).path)}")

@@ -20,7 +20,7 @@ def usable(seconds: float) -> float:
     return seconds * (1 - CLOCK_DRIFT) - FENCING_MARGIN
 
 
-class Holder:
+class LeaseHolder:
     def __init__(self, me: str, rng: random.Random, inherited: tuple[int, float] | None) -> None:
         """`inherited` is the epoch and deadline that this host's previous agent left in force."""
         self._me, self._rng = me, rng

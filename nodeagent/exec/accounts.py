@@ -15,7 +15,7 @@ from typing import Any
 from nodeagent import clock
 from nodeagent.errors import Refusal
 from nodeagent.exec.lookups import MOST_OUTPUT_BYTES, run_child
-from nodeagent.exec.orders import Owner
+from nodeagent.model.launch import Owner
 
 ETC = Path("/etc")
 OUTAGE_SECONDS = 120.0

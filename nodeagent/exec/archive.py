@@ -16,7 +16,7 @@ import structlog
 from nodeagent.exec.folder import key_of
 from nodeagent.exec.index import Archived
 from nodeagent.exec.keeper import logfile
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
 from nodeagent.exec.tree import remove_tree
 from nodeagent.files import sync_folder
@@ -32,7 +32,7 @@ log = structlog.get_logger()
 
 
 class Archive:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: AttemptStore) -> None:
         self._store = store
         self._thread = Threads("exec-archive", 1)
         """One, so that archiving and removing never overlap."""

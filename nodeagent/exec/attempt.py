@@ -21,18 +21,18 @@ from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import endings, health
-from nodeagent.exec.endings import Outcome
+from nodeagent.exec.context import ExecContext
+from nodeagent.exec.endings import Termination
 from nodeagent.exec.folder import StopOrder, name_of, shorten
-from nodeagent.exec.handover import Handover, Peers
+from nodeagent.exec.handover import Handover, HandoverPeers
 from nodeagent.exec.keeper.lease import KILL_AHEAD_SECONDS
-from nodeagent.exec.orders import AttemptKey
 from nodeagent.exec.racing import first_of
-from nodeagent.exec.reports import AttemptReport, Ending, Phase, Written
 from nodeagent.exec.session import Session
-from nodeagent.exec.site import Site
 from nodeagent.exec.store import Unsettled
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.work import WorkFolders
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, Ending, Phase, Written
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ log = structlog.get_logger()
 class CalledOff(Exception):
     """The attempt ends before it has started."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: Termination) -> None:
         self.outcome = outcome
 
 
@@ -57,14 +57,14 @@ def lost_record(key: AttemptKey, host: str) -> AttemptReport:
     return AttemptReport(key, Phase.ENDED, (), reason, ending=Ending.LOST)
 
 
-class Attempt(abc.ABC):
+class LocalAttempt(abc.ABC):
     _work: WorkFolders
-    _peers: Callable[[], Peers | None]
+    _peers: Callable[[], HandoverPeers | None]
 
     def __init__(
         self,
         stored: Unsettled,
-        site: Site,
+        site: ExecContext,
         background: Background,
         on_report: Callable[[AttemptReport], None],
     ) -> None:
@@ -99,7 +99,7 @@ class Attempt(abc.ABC):
             self.known.set()
 
     @abc.abstractmethod
-    async def carry_out(self) -> Outcome:
+    async def carry_out(self) -> Termination:
         """Starts the task unless it has been started, and returns when all of it is gone."""
 
     @abc.abstractmethod
@@ -130,7 +130,7 @@ class Attempt(abc.ABC):
         return self.record.boot_id != self.site.host.boot_id
 
     async def run(
-        self, work: WorkFolders, peers: Callable[[], Peers | None], *, recorded: bool
+        self, work: WorkFolders, peers: Callable[[], HandoverPeers | None], *, recorded: bool
     ) -> None:
         self._work, self._peers = work, peers
         if not recorded and (result := await self._record()):
@@ -194,7 +194,7 @@ class Attempt(abc.ABC):
             if not self.stopping.is_set():
                 await first_of(self.stopping.wait(), step())
         except Refusal as refusal:
-            raise CalledOff(Outcome(Ending.NOT_STARTED, refusal.reason)) from refusal
+            raise CalledOff(Termination(Ending.NOT_STARTED, refusal.reason)) from refusal
         finally:
             work.close()
         if self.stopping.is_set():
@@ -400,7 +400,7 @@ class Attempt(abc.ABC):
             log.warning("readiness_not_recorded", attempt=self.name, error=str(error))
         self._publish(replace(self.report, ready=True, reason=None))
 
-    def _result(self, outcome: Outcome) -> AttemptReport:
+    def _result(self, outcome: Termination) -> AttemptReport:
         never_ran = outcome.ending is Ending.NOT_STARTED
         return replace(
             self.report,

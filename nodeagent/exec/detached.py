@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from nodeagent.exec import systemd
-from nodeagent.exec.orders import Launch
-from nodeagent.exec.site import Site
+from nodeagent.exec.context import ExecContext
+from nodeagent.model.launch import Launch
 
 
 def bare_python(script: Path) -> list[str]:
@@ -19,7 +19,7 @@ def bare_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
 
 
-async def start_detached(site: Site, unit: str, launch: Launch, command: list[str]) -> None:
+async def start_detached(site: ExecContext, unit: str, launch: Launch, command: list[str]) -> None:
     """As a unit, or else with `--fork`, for which it leaves the agent once it is ready.
 
     Raises Refusal or OSError.

@@ -8,7 +8,7 @@ import random
 import socket
 from collections.abc import Collection, Mapping
 
-from nodeagent.exec.orders import Assignment
+from nodeagent.model.launch import Assignment
 from nodeagent.net.address import interface_of
 
 OWN_PORTS = range(30_000, 32_768)

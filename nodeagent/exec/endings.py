@@ -5,47 +5,47 @@ from dataclasses import dataclass
 from nodeagent.errors import Reason
 from nodeagent.exec.folder import StopOrder
 from nodeagent.exec.keeper import records
-from nodeagent.exec.orders import Launch
-from nodeagent.exec.reports import Ending
+from nodeagent.model.launch import Launch
+from nodeagent.model.reports import Ending
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Termination:
     ending: Ending
     reason: Reason | None = None
     exit_code: int | None = None
     ended_at: float | None = None
 
 
-def lost(code: str, message: str) -> Outcome:
-    return Outcome(Ending.LOST, Reason(code, message))
+def lost(code: str, message: str) -> Termination:
+    return Termination(Ending.LOST, Reason(code, message))
 
 
-def rebooted(host: str) -> Outcome:
+def rebooted(host: str) -> Termination:
     return lost("host_rebooted", f"{host} restarted before the task had ended.")
 
 
-def shut_down(host: str) -> Outcome:
+def shut_down(host: str) -> Termination:
     return lost("host_shutdown", f"The task was stopped because {host} was shutting down.")
 
 
-def lease_ended(host: str) -> Outcome:
+def lease_ended(host: str) -> Termination:
     return lost("lease_ended", f"The task ended with the lease that made {host} the head.")
 
 
-def keeper_killed(host: str) -> Outcome:
+def keeper_killed(host: str) -> Termination:
     return lost("keeper_killed", f"The process that kept the task on {host} was killed.")
 
 
-def never_started(host: str) -> Outcome:
+def never_started(host: str) -> Termination:
     reason = Reason("stopped", f"The task was stopped before it started on {host}.")
-    return Outcome(Ending.NOT_STARTED, reason)
+    return Termination(Ending.NOT_STARTED, reason)
 
 
-def stopped(order: StopOrder | None, code: int | None, host: str) -> Outcome:
+def stopped(order: StopOrder | None, code: int | None, host: str) -> Termination:
     if order and order.broken_rule:
-        return Outcome(Ending.KILLED, order.broken_rule, code)
-    return Outcome(Ending.EXITED, Reason("stopped", f"The task was stopped on {host}."), code)
+        return Termination(Ending.KILLED, order.broken_rule, code)
+    return Termination(Ending.EXITED, Reason("stopped", f"The task was stopped on {host}."), code)
 
 
 def timed_out(launch: Launch, host: str) -> Reason:
@@ -54,7 +54,7 @@ def timed_out(launch: Launch, host: str) -> Reason:
     )
 
 
-def out_of_memory(launch: Launch, code: int | None, host: str) -> Outcome:
+def out_of_memory(launch: Launch, code: int | None, host: str) -> Termination:
     if launch.memory:
         message = (
             f"The task on {host} went over its {launch.memory / 1024**2:.0f} MiB of memory and was "
@@ -62,20 +62,22 @@ def out_of_memory(launch: Launch, code: int | None, host: str) -> Outcome:
         )
     else:
         message = f"{host} ran out of memory, and the kernel killed the task."
-    return Outcome(Ending.EXITED, Reason("out_of_memory", message), code)
+    return Termination(Ending.EXITED, Reason("out_of_memory", message), code)
 
 
-def cannot_run(program: str, detail: str, code: int, place: str) -> Outcome:
+def cannot_run(program: str, detail: str, code: int, place: str) -> Termination:
     if code == 126:
         reason = Reason("not_executable", f"The command {program} cannot run {place}: {detail}.")
     elif "interpreter" in detail:
         reason = Reason("command_not_found", f"The command {program} cannot run {place}: {detail}.")
     else:
         reason = Reason("command_not_found", f"The command {program} was not found {place}.")
-    return Outcome(Ending.NOT_STARTED, reason, code)
+    return Termination(Ending.NOT_STARTED, reason, code)
 
 
-def of_keeper(status: records.Status, launch: Launch, stop: StopOrder | None, host: str) -> Outcome:
+def of_keeper(
+    status: records.KeeperStatus, launch: Launch, stop: StopOrder | None, host: str
+) -> Termination:
     """The end of a process, as its keeper recorded it."""
     code = status.exit_code
     match status.cause:
@@ -84,7 +86,7 @@ def of_keeper(status: records.Status, launch: Launch, stop: StopOrder | None, ho
         case records.SHUTDOWN:
             return shut_down(host)
         case records.TIMEOUT:
-            return Outcome(Ending.KILLED, timed_out(launch, host), code)
+            return Termination(Ending.KILLED, timed_out(launch, host), code)
         case records.STOPPED if status.started_at is not None:
             return stopped(stop, code, host)
         case records.STOPPED:
@@ -94,10 +96,10 @@ def of_keeper(status: records.Status, launch: Launch, stop: StopOrder | None, ho
             return cannot_run(program, status.detail, code or 127, f"on {host}")
         case records.NO_WORKDIR:
             message = f"The task cannot enter its working folder on {host}: {status.detail}."
-            return Outcome(Ending.NOT_STARTED, Reason("no_workdir", message))
+            return Termination(Ending.NOT_STARTED, Reason("no_workdir", message))
         case records.NO_START | records.WITHDRAWN:
             message = f"The task could not start on {host}: {status.detail or 'it was withdrawn'}."
-            return Outcome(Ending.NOT_STARTED, Reason("start_failed", message))
+            return Termination(Ending.NOT_STARTED, Reason("start_failed", message))
     if status.out_of_memory and code:
         return out_of_memory(launch, code, host)
-    return Outcome(Ending.EXITED, None, code)
+    return Termination(Ending.EXITED, None, code)

@@ -19,27 +19,27 @@ from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.archive import Archive
-from nodeagent.exec.attempt import RETRY_SECONDS, Attempt, lost_record
+from nodeagent.exec.attempt import RETRY_SECONDS, LocalAttempt, lost_record
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.images import Images
 from nodeagent.exec.docker.survey import list_own_containers
 from nodeagent.exec.docker.written import remove_unless_written
-from nodeagent.exec.folder import Record, StopOrder, bare_assignment, name_of
+from nodeagent.exec.folder import AttemptRecord, StopOrder, bare_assignment, name_of
 from nodeagent.exec.gpus import GpuWatch
-from nodeagent.exec.handover import Peers
+from nodeagent.exec.handover import HandoverPeers
 from nodeagent.exec.holder.link import Holders
 from nodeagent.exec.host import HostSettings, count_cpus, memory_bytes
 from nodeagent.exec.keeper import logfile
 from nodeagent.exec.keeper.lease import read_lease, write_lease
 from nodeagent.exec.keeper_link import restore_keepers
 from nodeagent.exec.kinds import attempt_for
-from nodeagent.exec.orders import Assignment, AttemptKey, Stamp
-from nodeagent.exec.reports import AttemptReport, GpuUse, Phase, Resources
 from nodeagent.exec.session import Session
-from nodeagent.exec.site import Site
-from nodeagent.exec.store import Store, Unsettled
+from nodeagent.exec.store import AttemptStore, Unsettled
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.work import WorkFolders
+from nodeagent.model.launch import Assignment, AttemptKey, Stamp
+from nodeagent.model.reports import AttemptReport, GpuUse, Phase, Resources
 
 RECOVERY_SECONDS = 2.0
 """How long `recover` waits for the engine to say how the containers stand."""
@@ -65,19 +65,19 @@ class Executor:
         self._background = background.child()
         self._on_report = on_report
         self._on_resources = on_resources
-        self._store = Store(host.state_dir)
+        self._store = AttemptStore(host.state_dir)
         self._gpus = GpuWatch(self._background, self._resources_changed)
         self._engine = Engine(host, self._survey, self._resources_changed)
         self.archive = Archive(self._store)
         self.work = WorkFolders(host, self._store, self._unended)
         self._images = Images(self._engine, host, self._starting_images, self.work.space.claimed)
-        self._site = Site(host, self._store, self._gpus, self._images, fetch_upload)
+        self._site = ExecContext(host, self._store, self._gpus, self._images, fetch_upload)
         self.holders = Holders(self._site)
-        self.peers: Peers | None = None
+        self.peers: HandoverPeers | None = None
         """The hosts from which a retry can fetch its folder."""
         self._damaged: set[str] = set()
         """Attempts that were started, and whose records cannot be read."""
-        self._attempts: dict[AttemptKey, Attempt] = {}
+        self._attempts: dict[AttemptKey, LocalAttempt] = {}
         self._early_stops: set[AttemptKey] = set()
         self._settling = asyncio.Lock()
         self._stamp = Stamp()
@@ -142,7 +142,7 @@ class Executor:
         if key not in self._attempts and not self._repeat_if_damaged(key, stop=False):
             stop = StopOrder(clock.now()) if key in self._early_stops else None
             self._admit(
-                Unsettled(Record(assignment, self._site.host.boot_id), stop), recorded=False
+                Unsettled(AttemptRecord(assignment, self._site.host.boot_id), stop), recorded=False
             )
 
     def stop(self, key: AttemptKey) -> None:
@@ -151,7 +151,7 @@ class Executor:
         elif self._repeat_if_damaged(key, stop=True):
             return
         elif self.surveyed:
-            record = Record(bare_assignment(key), self._site.host.boot_id)
+            record = AttemptRecord(bare_assignment(key), self._site.host.boot_id)
             self._admit(Unsettled(record, StopOrder(clock.now())), recorded=False)
         else:
             # It may be running in an engine that has not answered yet.
@@ -234,7 +234,7 @@ class Executor:
             raise Refusal("no_command", "Name a command to run beside the task.")
         return await self.running(key).open_exec(command, terminal, stdin, env)
 
-    def running(self, key: AttemptKey) -> Attempt:
+    def running(self, key: AttemptKey) -> LocalAttempt:
         attempt, host = self._attempts.get(key), self._site.host.name
         if attempt is None or attempt.report.phase is not Phase.RUNNING:
             raise Refusal("not_running", f"Attempt {key} is not running on {host}.")
@@ -368,7 +368,7 @@ class Executor:
                 attempt is None
                 and not (await site.disk(site.store.settled_result, name_of(key)))[0]
             ):
-                record = Record(assignment, site.host.boot_id, found=True)
+                record = AttemptRecord(assignment, site.host.boot_id, found=True)
                 stop = StopOrder(clock.now()) if key in self._early_stops else None
                 await site.disk.finish(folder.create, record, stop)
                 if key not in self._attempts:

@@ -13,8 +13,8 @@ from pathlib import Path
 from nodeagent.errors import Refusal
 from nodeagent.exec import tree
 from nodeagent.exec.manifest import Manifest
-from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, Entry, Piece
-from nodeagent.exec.tree import Node, shown
+from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, Entry, TreeRecord
+from nodeagent.exec.tree import TreeEntry, shown
 
 CONTAINER_PATH = b"/workspace"
 _MAX_LINKS = 40
@@ -30,7 +30,7 @@ class Export:
 
     def batches(self, path: bytes, without: Manifest | None) -> Generator[Batch, None, None]:
         """All that is at `path`, less the untouched files of the manifest `without`."""
-        pieces: list[Piece] = []
+        pieces: list[TreeRecord] = []
         size = 0
         with contextlib.ExitStack() as held:
             top = held.enter_context(tree.opened(self._work))
@@ -47,7 +47,7 @@ class Export:
                 raise FileNotFoundError
         yield Batch(tuple(pieces))
 
-    def _find(self, top: Node, path: bytes, held: contextlib.ExitStack) -> Node:
+    def _find(self, top: TreeEntry, path: bytes, held: contextlib.ExitStack) -> TreeEntry:
         """Links are followed while they stay inside the folder."""
         asked = shown((path,))
         outside = Refusal("bad_path", f"{asked} leads outside the task's working folder.")
@@ -108,7 +108,7 @@ class Export:
             raise Refusal("bad_path", f"{shown((path,))} is not a path that can be copied.")
         return names
 
-    def _obstacle(self, node: Node) -> str | None:
+    def _obstacle(self, node: TreeEntry) -> str | None:
         if node.status is None:
             return "something is mounted there"
         if node.kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
@@ -119,7 +119,7 @@ class Export:
             return "the job's owner may not read it"
         return None
 
-    def _may_read(self, node: Node, status: os.stat_result) -> bool:
+    def _may_read(self, node: TreeEntry, status: os.stat_result) -> bool:
         if os.geteuid():
             return os.access(node.alias, os.R_OK | (os.X_OK if node.is_folder else 0))
         if self._user is None or status.st_uid == self._user[0]:
@@ -131,7 +131,9 @@ class Export:
         wanted &= 0o777 if node.is_folder else 0o444
         return status.st_mode & wanted == wanted
 
-    def _pieces(self, node: Node, depth: int, without: Manifest | None) -> Iterator[Piece]:
+    def _pieces(
+        self, node: TreeEntry, depth: int, without: Manifest | None
+    ) -> Iterator[TreeRecord]:
         if cause := self._obstacle(node):
             # A socket or a pipe has no content, and a mount's content is not the task's.
             missing = node.kind in (stat.S_IFREG, stat.S_IFDIR)
@@ -159,7 +161,7 @@ class Export:
             yield from _content(node, status)
 
 
-def _content(node: Node, before: os.stat_result) -> Iterator[Piece]:
+def _content(node: TreeEntry, before: os.stat_result) -> Iterator[TreeRecord]:
     left = before.st_size
     with open(node.alias, "rb", buffering=0) as file:
         while left and (data := file.read(min(left, BATCH_BYTES))):

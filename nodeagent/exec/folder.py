@@ -14,9 +14,9 @@ from nodeagent.errors import Reason
 from nodeagent.exec import log_times
 from nodeagent.exec.keeper import logfile, records, timefile
 from nodeagent.exec.manifest import Manifest
-from nodeagent.exec.orders import Assignment, AttemptKey, Launch, Owner
-from nodeagent.exec.reports import TAIL_BYTES, AttemptReport
 from nodeagent.files import sync_folder, write_durably
+from nodeagent.model.launch import Assignment, AttemptKey, Launch, Owner
+from nodeagent.model.reports import TAIL_BYTES, AttemptReport
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _REASON_BYTES = 1500
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class AttemptRecord:
     assignment: Assignment
     boot_id: str
     """An attempt starts only in the boot in which it was accepted."""
@@ -41,7 +41,7 @@ class StopOrder:
     """Set when the attempt is stopped for its own fault."""
 
 
-_RECORD = Codec[Record](Record)
+_RECORD = Codec[AttemptRecord](AttemptRecord)
 _STOP = Codec[StopOrder](StopOrder)
 _RESULT = Codec[AttemptReport](AttemptReport)
 _MANIFEST = Codec[Manifest](Manifest)
@@ -96,7 +96,10 @@ class AttemptFolder:
     """The task's own folder, if it needs one. Unlike `path`, its user can reach it."""
 
     def create(
-        self, record: Record, stop: StopOrder | None = None, decided: "threading.Lock | None" = None
+        self,
+        record: AttemptRecord,
+        stop: StopOrder | None = None,
+        decided: "threading.Lock | None" = None,
     ) -> None:
         """Whoever else takes `decided` first knows that the record will never be written."""
         self.path.mkdir(mode=0o700, exist_ok=True)
@@ -108,7 +111,7 @@ class AttemptFolder:
             write_durably(self.path / "assignment", _RECORD.encode(record))
             sync_folder(self.path.parent)
 
-    def read_record(self) -> Record | None:
+    def read_record(self) -> AttemptRecord | None:
         return self.read("assignment", _RECORD)
 
     def write_stop(self, order: StopOrder) -> None:
@@ -130,9 +133,9 @@ class AttemptFolder:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
-    def read_status(self) -> records.Status | None:
+    def read_status(self) -> records.KeeperStatus | None:
         """None if no keeper has claimed the attempt."""
-        status = records.Status()
+        status = records.KeeperStatus()
         try:
             data = records.read_slot(str(self.path / "status"))
         except records.Damaged:
@@ -142,7 +145,7 @@ class AttemptFolder:
         status.load(data)
         return status
 
-    def claim(self, status: records.Status) -> bool:
+    def claim(self, status: records.KeeperStatus) -> bool:
         """Takes the place of a keeper, unless one came first."""
         path = str(self.path / "status")
         return records.write_slot(path, status.encode(), sync=True, if_blank=True)

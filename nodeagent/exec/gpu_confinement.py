@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from nodeagent.errors import Refusal
 from nodeagent.exec.gpus import GpuWatch
 from nodeagent.exec.keeper import records
-from nodeagent.exec.orders import Assignment
+from nodeagent.model.launch import Assignment
 
 _GPU_MAJOR, _LAST_GPU_MINOR = 195, 247
 """Fixed in NVIDIA's driver. The minors above are its control nodes'."""
 
 
-def plan_confinement(plan: records.Plan, assignment: Assignment, gpus: GpuWatch) -> None:
+def plan_confinement(plan: records.KeeperPlan, assignment: Assignment, gpus: GpuWatch) -> None:
     if assignment.serves_host:
         return
     own, minors = set(), set()

@@ -12,15 +12,15 @@ from pathlib import Path
 
 from nodeagent.errors import Refusal
 from nodeagent.exec import nvidia_smi
-from nodeagent.exec.nvidia_smi import Card, Listing
+from nodeagent.exec.nvidia_smi import Card, MigListing
 
 _MIG_MINORS = "proc/driver/nvidia-caps/mig-minors"
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class GpuProbeResult:
     cards: tuple[Card, ...] = ()
-    listing: Listing = field(default_factory=dict)
+    listing: MigListing = field(default_factory=dict)
     unreachable: frozenset[str] = frozenset()
     """Bus ids."""
     capabilities: dict[str, str] = field(default_factory=dict)
@@ -28,14 +28,14 @@ class Survey:
 
 
 class Probe:
-    """`result` gets a Survey, None without nvidia-smi, or a Refusal that says why neither.
+    """`result` gets a GpuProbeResult, None without nvidia-smi, or a Refusal that says why neither.
 
     It is set only once nvidia-smi has really ended. One that is stuck in the driver outlives
     SIGKILL, so the thread is a daemon: an executor's thread would keep the agent from exiting.
     """
 
     def __init__(self, root: Path) -> None:
-        self.result: Future[Survey | None] = Future()
+        self.result: Future[GpuProbeResult | None] = Future()
         self.result.set_running_or_notify_cancel()
         self._root = root
         self._abandoned = False
@@ -54,7 +54,7 @@ class Probe:
         except Exception as error:  # noqa: BLE001 - raised again in whoever awaits the result
             self.result.set_exception(error)
 
-    def _survey(self) -> Survey:
+    def _survey(self) -> GpuProbeResult:
         status, text = self._run("-q", "-x")
         if nvidia_smi.says_driver_mismatch(text):
             raise Refusal(
@@ -66,7 +66,7 @@ class Probe:
         unreachable = nvidia_smi.unreachable_bus_ids(text)
         has_mig = any(card.mig_enabled for card in cards.values())
         if status == 0 and cards and len(cards) == text.count("<gpu ") and not has_mig:
-            return Survey(tuple(cards.values()), unreachable=frozenset(unreachable))
+            return GpuProbeResult(tuple(cards.values()), unreachable=frozenset(unreachable))
 
         # One lost GPU can fail the whole query, while the others still answer when asked by name.
         _, listed = self._run("-L")
@@ -81,7 +81,9 @@ class Probe:
                 "gpu_probe_failed",
                 f"nvidia-smi described no GPU (exit status {status}); it said: {said}",
             )
-        return Survey(tuple(cards.values()), listing, frozenset(unreachable), self._capabilities())
+        return GpuProbeResult(
+            tuple(cards.values()), listing, frozenset(unreachable), self._capabilities()
+        )
 
     def _run(self, *arguments: str) -> tuple[int, str]:
         try:

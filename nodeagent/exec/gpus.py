@@ -14,9 +14,9 @@ from pathlib import Path
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import nvidia_smi, pci
-from nodeagent.exec.gpu_probe import Probe, Survey
+from nodeagent.exec.gpu_probe import GpuProbeResult, Probe
 from nodeagent.exec.nvidia_smi import Card
-from nodeagent.exec.reports import Gpu, GpuUse
+from nodeagent.model.reports import Gpu, GpuUse
 
 PROBE_INTERVAL_S = 10.0
 PROBE_TIMEOUT_S = 60.0
@@ -112,7 +112,7 @@ class GpuWatch:
             await asyncio.sleep(min(PROBE_GAP_S, self._interval_s))
             await _wait_at_most(self._wanted, self._interval_s - PROBE_GAP_S)
 
-    async def _probe(self) -> Survey | None:
+    async def _probe(self) -> GpuProbeResult | None:
         probe = Probe(self._root)
         result = asyncio.wrap_future(probe.result)
         try:
@@ -134,10 +134,10 @@ class GpuWatch:
             result.cancel()
             probe.abandon()
 
-    def _accept(self, survey: Survey | None) -> None:
+    def _accept(self, survey: GpuProbeResult | None) -> None:
         if survey is None and self._devices:
             raise Refusal("gpu_probe_failed", "nvidia-smi is no longer on the agent's PATH")
-        self._devices = _merge(self._devices.values(), survey or Survey())
+        self._devices = _merge(self._devices.values(), survey or GpuProbeResult())
         self._publish(None)
 
     def _publish(self, fault: Reason | None) -> None:
@@ -149,7 +149,7 @@ class GpuWatch:
             self._on_change()
 
 
-def _merge(known: Iterable[_Device], survey: Survey) -> dict[str, _Device]:
+def _merge(known: Iterable[_Device], survey: GpuProbeResult) -> dict[str, _Device]:
     cards = sorted(survey.cards, key=lambda card: card.bus_id)
     # Missing from the listing is not the same as having no instances.
     unlisted = {
@@ -194,7 +194,7 @@ def _whole(card: Card, index: int | None) -> _Device:
     )
 
 
-def _instances(card: Card, survey: Survey) -> Iterator[_Device]:
+def _instances(card: Card, survey: GpuProbeResult) -> Iterator[_Device]:
     listed = survey.listing[card.uuid]
     if not listed:
         fault = Reason(

@@ -15,9 +15,9 @@ from typing import Protocol
 from nodeagent import clock
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.index import WorkFolder
-from nodeagent.exec.orders import Assignment, AttemptKey, EarlierAttempt
 from nodeagent.exec.transfer import Batch
 from nodeagent.exec.work import WorkFolders
+from nodeagent.model.launch import Assignment, AttemptKey, EarlierAttempt
 from nodeagent.sizes import rounded
 
 JOB_PATIENCE_SECONDS = 15.0
@@ -30,14 +30,14 @@ _PASSING_FAULTS = ("link_lost", "unreachable", "file_changed")
 
 
 @dataclass(frozen=True, slots=True)
-class Peer:
+class HandoverPeer:
     node: str
     host: str
     silent: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class FoundFolder:
     folder: WorkFolder | None = None
     in_use: bool = False
 
@@ -56,23 +56,23 @@ class Source:
     node: str | None = None
 
 
-class Peers(Protocol):
+class HandoverPeers(Protocol):
     """The other hosts. Each call may raise Refusal."""
 
-    def peers(self) -> list[Peer]: ...
+    def peers(self) -> list[HandoverPeer]: ...
 
-    async def find(self, node: str, key: AttemptKey) -> Found: ...
+    async def find(self, node: str, key: AttemptKey) -> FoundFolder: ...
 
     def fetch(self, node: str, folder: WorkFolder) -> AsyncGenerator[Batch, None]: ...
 
     async def release(self, node: str, folder: WorkFolder) -> None: ...
 
 
-async def find_here(folders: WorkFolders, key: AttemptKey) -> Found:
+async def find_here(folders: WorkFolders, key: AttemptKey) -> FoundFolder:
     folder = await folders.latest(key)
     in_use = folder is not None and folders.in_use(folder, besides=key)
     # A container with no upload has no folder until it has ended.
-    return Found(folder, in_use or folders.runs_attempt_before(key))
+    return FoundFolder(folder, in_use or folders.runs_attempt_before(key))
 
 
 class Handover:
@@ -82,7 +82,7 @@ class Handover:
         user: tuple[int, int],
         host: str,
         folders: WorkFolders,
-        peers: Callable[[], Peers | None],
+        peers: Callable[[], HandoverPeers | None],
         waiting: Callable[[Reason], None],
     ) -> None:
         self._assignment, self._key, self._user, self._host = assignment, assignment.key, user, host
@@ -159,7 +159,7 @@ class Handover:
                     f"attempt {earlier.number}'s container, {earlier.container} on {earlier.host}."
                 )
 
-    async def _search(self) -> tuple[WorkFolder | None, tuple[Peer, WorkFolder] | None]:
+    async def _search(self) -> tuple[WorkFolder | None, tuple[HandoverPeer, WorkFolder] | None]:
         """The latest folder here, and a later one elsewhere."""
         here = await self._ask(None, self._key.number - 1)
         latest, elsewhere, asked = here.key.number if here else 0, None, {self._host}
@@ -179,13 +179,13 @@ class Handover:
                     latest, elsewhere = folder.key.number, (peer, folder)
         return here, elsewhere
 
-    def _peer(self, earlier: EarlierAttempt) -> Peer:
+    def _peer(self, earlier: EarlierAttempt) -> HandoverPeer:
         """A host that was wiped has a new node id, and may still have its folders."""
         known = peers.peers() if (peers := self._peers()) else []
         same = (it for it in known if it.node == earlier.node or it.host == earlier.host)
-        return next(same, Peer(earlier.node, earlier.host, silent=bool(known)))
+        return next(same, HandoverPeer(earlier.node, earlier.host, silent=bool(known)))
 
-    async def _ask(self, peer: Peer | None, number: int) -> WorkFolder | None:
+    async def _ask(self, peer: HandoverPeer | None, number: int) -> WorkFolder | None:
         """Waits for a host to answer, and for an attempt that it is stopping to end."""
         host, began = peer.host if peer else self._host, clock.now()
         patience = SERVICE_PATIENCE_SECONDS if peer and peer.silent else self._patience
@@ -205,7 +205,7 @@ class Handover:
             self._waiting(Reason("awaiting_results", message))
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _find(self, peer: Peer | None, patience: float) -> Found | None:
+    async def _find(self, peer: HandoverPeer | None, patience: float) -> FoundFolder | None:
         if peer is None:
             return await find_here(self._folders, self._key)
         with contextlib.suppress(Refusal, TimeoutError):
@@ -214,11 +214,11 @@ class Handover:
                     return await peers.find(peer.node, self._key)
         return None
 
-    async def _glance(self, peer: Peer) -> WorkFolder | None:
+    async def _glance(self, peer: HandoverPeer) -> WorkFolder | None:
         found = await self._find(peer, SERVICE_PATIENCE_SECONDS)
         return found.idle if found else None
 
-    async def _move(self, peer: Peer, folder: WorkFolder) -> WorkFolder:
+    async def _move(self, peer: HandoverPeer, folder: WorkFolder) -> WorkFolder:
         if (peers := self._peers()) is None:
             raise Refusal("unreachable", f"{self._host} is in no cluster")
         files, what = folder.written.files if folder.written else 0, "The task's folder"

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from nodeagent import clock
 from nodeagent.errors import Reason, Refusal
-from nodeagent.exec.orders import HealthCheck, Launch
 from nodeagent.exec.session import Session
+from nodeagent.model.launch import HealthCheck, Launch
 
 READY_AFTER_SECONDS = 5.0
 """For a service with no check."""

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodeagent.exec.orders import Mount
+from nodeagent.model.launch import Mount
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from typing import Any
 import structlog
 
 from nodeagent.codec import Codec
-from nodeagent.exec.orders import AttemptKey, Owner
-from nodeagent.exec.reports import AttemptReport, Written
+from nodeagent.model.launch import AttemptKey, Owner
+from nodeagent.model.reports import AttemptReport, Written
 
 _BUSY_SECONDS = 60.0
 _SCHEMA = """

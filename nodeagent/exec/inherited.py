@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nodeagent.errors import Refusal
 from nodeagent.exec.accounts import Account, read_file, rights_of
 from nodeagent.exec.lookups import run_child
-from nodeagent.exec.orders import NamedPath
+from nodeagent.model.launch import NamedPath
 
 
 class _Status(NamedTuple):

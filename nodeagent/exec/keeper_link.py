@@ -13,14 +13,14 @@ from nodeagent import clock
 from nodeagent.errors import Refusal
 from nodeagent.exec import folder as folders
 from nodeagent.exec import systemd
-from nodeagent.exec.attempt import Attempt
+from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.detached import bare_environment, bare_python
-from nodeagent.exec.folder import Record, bare_assignment, name_of
+from nodeagent.exec.folder import AttemptRecord, bare_assignment, name_of
 from nodeagent.exec.keeper import processes, records
-from nodeagent.exec.orders import AttemptKey
 from nodeagent.exec.pausing import plan_pausing
 from nodeagent.exec.racing import first_of, for_ever, readable
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
+from nodeagent.model.launch import AttemptKey
 
 _SCRIPT = Path(records.__file__).resolve().with_name("__main__.py")
 _CLAIM_SECONDS = 60.0
@@ -28,22 +28,22 @@ _RESTORE_SECONDS = 2.0
 
 
 class KeeperLink:
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: LocalAttempt) -> None:
         self._attempt = attempt
         self._folder = attempt.folder
         self._site = attempt.site
         self.seen_alive = False
 
-    async def status(self) -> records.Status | None:
+    async def status(self) -> records.KeeperStatus | None:
         return await self._site.disk(self._folder.read_status)
 
     async def withdraw(self, detail: str = "") -> bool:
         """Makes sure that no keeper ever starts the attempt. False if one already has."""
-        status = records.Status()
+        status = records.KeeperStatus()
         status.cause, status.detail, status.ended_at = records.WITHDRAWN, detail, time.time()
         return await self._site.disk(self._folder.claim, status)
 
-    async def start(self, plan: records.Plan) -> None:
+    async def start(self, plan: records.KeeperPlan) -> None:
         """Returns once the attempt is claimed or withdrawn."""
         attempt, site = self._attempt, self._site
         plan.timeout, plan.stop_grace = attempt.launch.timeout, attempt.launch.stop_grace
@@ -62,9 +62,9 @@ class KeeperLink:
         if failure:
             await self.withdraw(failure[-500:])
 
-    async def follow(self) -> records.Status:
+    async def follow(self) -> records.KeeperStatus:
         """Returns the keeper's last status when it has gone. Only for a claimed attempt."""
-        status = await self.status() or records.Status()
+        status = await self.status() or records.KeeperStatus()
         pidfd = None if self._attempt.rebooted else processes.open_pidfd(status.pid, status.ticks)
         if pidfd is not None:
             try:
@@ -76,7 +76,7 @@ class KeeperLink:
                 os.close(pidfd)
         return await self.status() or status
 
-    async def _watch(self, pidfd: int, status: records.Status) -> None:
+    async def _watch(self, pidfd: int, status: records.KeeperStatus) -> None:
         if status.started_at is None and status.ended_at is None:
             async with self._bell() as bell:
                 while (status := await self.status() or status).started_at is None:
@@ -95,7 +95,7 @@ class KeeperLink:
         processes.signal_pidfd(pidfd, signal.SIGUSR1)
         await for_ever()
 
-    def _prepare(self, plan: records.Plan) -> None:
+    def _prepare(self, plan: records.KeeperPlan) -> None:
         records.replace_file(str(self._folder.path / "plan"), plan.encode())
 
     @contextlib.asynccontextmanager
@@ -162,7 +162,7 @@ async def _rung(bell: int) -> None:
         os.read(bell, 4096)
 
 
-def restore_keepers(store: Store, boot_id: str, recorded: set[str]) -> list[str]:
+def restore_keepers(store: AttemptStore, boot_id: str, recorded: set[str]) -> list[str]:
     """Gives live keepers whose records are gone their folders back. Blocks; returns their names."""
     found = {
         name_of(record.assignment.key): (record, keeper)
@@ -171,7 +171,7 @@ def restore_keepers(store: Store, boot_id: str, recorded: set[str]) -> list[str]
     }
     for name, (record, keeper) in found.items():
         # All that is known of a keeper that is frozen. One that is awake writes the rest.
-        folder, status = store.folder(name), records.Status()
+        folder, status = store.folder(name), records.KeeperStatus()
         folder.create(record)
         status.pid, status.ticks, status.started_at = keeper.pid, keeper.ticks, time.time()
         folder.claim(status)
@@ -183,7 +183,9 @@ def restore_keepers(store: Store, boot_id: str, recorded: set[str]) -> list[str]
     return list(found)
 
 
-def _find_keepers(store: Store, boot_id: str) -> Iterator[tuple[Record, processes.Process]]:
+def _find_keepers(
+    store: AttemptStore, boot_id: str
+) -> Iterator[tuple[AttemptRecord, processes.Process]]:
     for process in processes.living():
         # A keeper leads its session, which tells it from a child that has yet to exec.
         if process.session != process.pid:
@@ -198,10 +200,10 @@ def _find_keepers(store: Store, boot_id: str) -> Iterator[tuple[Record, processe
         key = AttemptKey(job, int(rank), int(number))
         if path == str(store.folder(name_of(key)).path) and _shares_folder(process.pid, store):
             assignment = bare_assignment(key, tuple(filter(None, gpus.split(","))))
-            yield Record(assignment, boot_id, found=True), process
+            yield AttemptRecord(assignment, boot_id, found=True), process
 
 
-def _shares_folder(pid: int, store: Store) -> bool:
+def _shares_folder(pid: int, store: AttemptStore) -> bool:
     """An agent in a container on this machine may have a different folder at the same path."""
     try:
         return store.attempts.samefile(f"/proc/{pid}/root{store.attempts}")

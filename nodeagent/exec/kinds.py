@@ -3,24 +3,24 @@
 from collections.abc import Callable
 
 from nodeagent.background import Background
-from nodeagent.exec.attempt import Attempt
+from nodeagent.exec.attempt import LocalAttempt
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker.container import ContainerAttempt
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.guarded_container import GuardedContainerAttempt
 from nodeagent.exec.docker.head_container import HeadContainerAttempt
 from nodeagent.exec.process import ProcessAttempt
-from nodeagent.exec.reports import AttemptReport
-from nodeagent.exec.site import Site
 from nodeagent.exec.store import Unsettled
+from nodeagent.model.reports import AttemptReport
 
 
 def attempt_for(
     stored: Unsettled,
-    site: Site,
+    site: ExecContext,
     background: Background,
     on_report: Callable[[AttemptReport], None],
     engine: Engine,
-) -> Attempt:
+) -> LocalAttempt:
     assignment = stored.record.assignment
     if assignment.launch.image is None:
         return ProcessAttempt(stored, site, background, on_report)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from nodeagent.codec import Codec
 from nodeagent.exec.keeper.timefile import Span, between
-from nodeagent.exec.reports import TAIL_SPANS, AttemptReport
+from nodeagent.model.reports import TAIL_SPANS, AttemptReport
 
 T = TypeVar("T")
 

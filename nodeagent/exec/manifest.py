@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodeagent.exec import tree
-from nodeagent.exec.tree import Node
+from nodeagent.exec.tree import TreeEntry
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Manifest:
     note: str = ""
     """Why the folder lacks what an earlier attempt wrote."""
 
-    def is_untouched(self, node: Node, unchanged_since_ns: int | None = None) -> bool:
+    def is_untouched(self, node: TreeEntry, unchanged_since_ns: int | None = None) -> bool:
         """With `unchanged_since_ns`, a file that nobody has changed since then counts too.
 
         That is for after a power cut, which can empty files that were never synced.
@@ -57,21 +57,21 @@ class Manifest:
         return status.st_size == original.size and content_of(node) == original.content
 
 
-def content_of(node: Node) -> bytes:
+def content_of(node: TreeEntry) -> bytes:
     if node.kind == stat.S_IFREG:
         with open(node.alias, "rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
     return node.link_target() if node.kind == stat.S_IFLNK else b""
 
 
-def original_of(node: Node, status: os.stat_result) -> Original:
+def original_of(node: TreeEntry, status: os.stat_result) -> Original:
     return Original(status.st_mode, status.st_size, status.st_mtime_ns, content_of(node))
 
 
 def originals_in(draft: Path) -> dict[bytes, Original]:
     originals = {}
 
-    def add(folder: Node) -> None:
+    def add(folder: TreeEntry) -> None:
         for node in folder.children():
             if status := node.status:
                 originals[b"/".join(node.path)] = original_of(node, status)
@@ -87,7 +87,7 @@ def prune(work: Path, manifest: Manifest, unchanged_since_ns: int | None) -> dic
     """Removes what is untouched. Returns the upload's content of each file that is not."""
     changed = dict(manifest.changed)
 
-    def visit(folder: Node) -> None:
+    def visit(folder: TreeEntry) -> None:
         for node in folder.children():
             path = b"/".join(node.path)
             if (original := manifest.originals.get(path)) is None:
@@ -118,13 +118,13 @@ def restore(
     """
     placed, changed = dict(manifest.originals), {}
 
-    def leave_out(node: Node) -> None:
+    def leave_out(node: TreeEntry) -> None:
         path = b"/".join(node.path)
         changed[path] = placed.pop(path).content
         for child in node.children() if node.is_folder else ():
             leave_out(child)
 
-    def merge(source: Node, target: Node) -> None:
+    def merge(source: TreeEntry, target: TreeEntry) -> None:
         for new in source.children():
             path = b"/".join(new.path)
             with contextlib.suppress(FileNotFoundError), target.child(new.name) as old:
@@ -146,7 +146,7 @@ def restore(
     return Manifest(manifest.folder, placed, changed, note=manifest.note)
 
 
-def _set_aside(node: Node) -> None:
+def _set_aside(node: TreeEntry) -> None:
     taken = set(os.listdir(b"/proc/self/fd/%d" % node.parent))
     names = (b"%s.~%d~" % (node.name[:240], number) for number in itertools.count(1))
     name = next(name for name in names if name not in taken)

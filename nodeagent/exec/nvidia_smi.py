@@ -54,7 +54,7 @@ class ListedInstance:
     profile: str
 
 
-Listing = dict[str, tuple[ListedInstance, ...]]
+MigListing = dict[str, tuple[ListedInstance, ...]]
 """Each physical GPU's UUID, with its MIG instances."""
 
 
@@ -71,8 +71,8 @@ def parse_query(text: str) -> list[Card]:
     return cards
 
 
-def parse_listing(text: str) -> Listing:
-    listing: Listing = {}
+def parse_listing(text: str) -> MigListing:
+    listing: MigListing = {}
     parent = None
     for line in text.splitlines():
         if gpu := _LISTED_GPU.match(line):

@@ -5,7 +5,7 @@ from pathlib import Path
 from nodeagent.exec.folder import name_of
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.keeper import records
-from nodeagent.exec.orders import Assignment
+from nodeagent.model.launch import Assignment
 
 
 def permit_path(state_dir: Path) -> str:
@@ -16,7 +16,7 @@ def peers_path(state_dir: Path) -> str:
     return str(state_dir / "exec/peers")
 
 
-def plan_pausing(plan: records.Plan, assignment: Assignment, host: HostSettings) -> None:
+def plan_pausing(plan: records.KeeperPlan, assignment: Assignment, host: HostSettings) -> None:
     if (rule := assignment.pause) is None:
         return
     plan.pause_after, plan.attempt, plan.boot_id = rule.after, name_of(assignment.key), host.boot_id

@@ -11,18 +11,18 @@ from typing import TypeVar, TypeVarTuple
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import endings, systemd
 from nodeagent.exec.accounts import Account, is_folder, process_account, read_file
-from nodeagent.exec.attempt import Attempt, CalledOff
+from nodeagent.exec.attempt import CalledOff, LocalAttempt
 from nodeagent.exec.distributed import set_in_nccl_conf
-from nodeagent.exec.endings import Outcome
+from nodeagent.exec.endings import Termination
 from nodeagent.exec.gpu_confinement import plan_confinement
 from nodeagent.exec.inherited import require_named, require_programs, working_folder
 from nodeagent.exec.keeper import logfile, processes, records
 from nodeagent.exec.keeper_link import KeeperLink
 from nodeagent.exec.lookups import OVERDUE_SECONDS, Hung
-from nodeagent.exec.orders import Inherited
 from nodeagent.exec.process_session import connect_to_keeper, open_process_session
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session
+from nodeagent.model.launch import Inherited
 
 _MARK = "NODEAGENT_KEEPER"
 """A variable by which a task's processes are known when their keeper has been killed."""
@@ -40,8 +40,8 @@ def _soft_limits(inherited: Inherited) -> tuple[tuple[int, int], ...]:
     return tuple((getattr(resource, f"RLIMIT_{name.upper()}"), it) for name, it in limits.items())
 
 
-class ProcessAttempt(Attempt):
-    async def carry_out(self) -> Outcome:
+class ProcessAttempt(LocalAttempt):
+    async def carry_out(self) -> Termination:
         keeper = KeeperLink(self)
         if await keeper.status() is None:
             if self.rebooted:
@@ -83,7 +83,7 @@ class ProcessAttempt(Attempt):
     def _mark(self) -> str:
         return f"{self.site.host.identity}-{self.name}"
 
-    async def _plan(self) -> records.Plan:
+    async def _plan(self) -> records.KeeperPlan:
         launch, site = self.launch, self.site
         if not launch.command:
             raise Refusal(
@@ -107,7 +107,7 @@ class ProcessAttempt(Attempt):
             env["NODEAGENT_GPU_DEVICES"] = ",".join(await self.ask_gpus(site.gpus.device_nodes))
         env[_MARK] = self._mark
 
-        plan = records.Plan()
+        plan = records.KeeperPlan()
         plan.arguments = tuple(map(os.fsencode, launch.command))
         plan.env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in env.items())
         plan.workdir = os.fsencode(workdir)
@@ -168,7 +168,7 @@ class ProcessAttempt(Attempt):
         await for_ever()
 
     async def _what_hangs(self) -> Reason | None:
-        plan, lookups = records.Plan(), self.site.lookups
+        plan, lookups = records.KeeperPlan(), self.site.lookups
         try:
             plan.load(await self.site.disk((self.folder.path / "plan").read_bytes))
             owner, user = self.assignment.owner, self.launch.user
@@ -192,7 +192,7 @@ class ProcessAttempt(Attempt):
             limits[which] = (limit.soft, limit.hard, False)
         return tuple((which, *limit) for which, limit in limits.items())
 
-    async def _end_leftovers(self, status: records.Status, just_died: bool) -> None:
+    async def _end_leftovers(self, status: records.KeeperStatus, just_died: bool) -> None:
         known = {(status.task_pid, status.task_ticks)}
         delay = 0.02
         while await self.site.leftovers(self._kill_leftovers, status, just_died, known):
@@ -201,7 +201,7 @@ class ProcessAttempt(Attempt):
             delay = min(2 * delay, 1.0)
 
     def _kill_leftovers(
-        self, status: records.Status, just_died: bool, known: set[tuple[int, int]]
+        self, status: records.KeeperStatus, just_died: bool, known: set[tuple[int, int]]
     ) -> bool:
         mark = f"{_MARK}={self._mark}".encode()
         everyone = [process for process in processes.living() if process.ticks >= status.ticks]

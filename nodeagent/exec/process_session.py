@@ -52,7 +52,7 @@ def open_process_session(
     env: dict[str, str],
     host: str,
 ) -> "ProcessSession":
-    request = records.Command()
+    request = records.Program()
     request.arguments = tuple(map(os.fsencode, command))
     request.env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in env.items())
     request.terminal = terminal is not None

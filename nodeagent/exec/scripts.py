@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nodeagent.exec.orders import Launch
+from nodeagent.model.launch import Launch
 
 _BASH_OR_ELSE_SH = ("/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" "$@"', "sh")
 """People write what they type, which is bash. Only the host or the image knows if it has one."""

@@ -17,9 +17,9 @@ from nodeagent import clock
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.keeper import records
 from nodeagent.exec.racing import first_of
-from nodeagent.exec.reports import TOO_LITTLE_DISK
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
+from nodeagent.model.reports import TOO_LITTLE_DISK
 from nodeagent.sizes import rounded
 
 STALLED_SECONDS = 15.0
@@ -84,7 +84,7 @@ class _Claim:
 
 
 class DiskWatch:
-    def __init__(self, host: str, store: Store, blame: Callable[[], Awaitable[str]]) -> None:
+    def __init__(self, host: str, store: AttemptStore, blame: Callable[[], Awaitable[str]]) -> None:
         """`blame` gives a sentence on what fills the disk."""
         self._host, self._store, self._blame = host, store, blame
         self._threads = Threads("exec-space", 2)

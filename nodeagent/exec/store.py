@@ -11,12 +11,12 @@ import structlog
 from nodeagent.codec import Codec, Malformed
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
-from nodeagent.exec.folder import AttemptFolder, Record, StopOrder, read_tail
+from nodeagent.exec.folder import AttemptFolder, AttemptRecord, StopOrder, read_tail
 from nodeagent.exec.index import Archived, Index
 from nodeagent.exec.keeper import records, timefile
-from nodeagent.exec.orders import Stamp
-from nodeagent.exec.reports import TAIL_BYTES, AttemptReport
 from nodeagent.files import sync_folder, write_durably
+from nodeagent.model.launch import Stamp
+from nodeagent.model.reports import TAIL_BYTES, AttemptReport
 
 FORMAT = 2
 RECENT_RESULTS = 10_000
@@ -27,13 +27,13 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class Unsettled:
-    record: Record
+    record: AttemptRecord
     stop: StopOrder | None = None
     result: AttemptReport | None = None
     ready: bool = False
 
 
-class Store:
+class AttemptStore:
     def __init__(self, state_dir: Path) -> None:
         self.root = state_dir / "exec"
         self.attempts = self.root / "attempts"

@@ -10,7 +10,7 @@ import os
 
 from nodeagent.errors import Refusal
 from nodeagent.exec import systemd_bus
-from nodeagent.exec.orders import Launch
+from nodeagent.model.launch import Launch
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 JOB_UNITS = "nodeagent-job-*.service"

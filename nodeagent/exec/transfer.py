@@ -39,12 +39,12 @@ class Caveat:
     """Content was left out."""
 
 
-Piece = Entry | Data | Caveat
+TreeRecord = Entry | Data | Caveat
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TreeRecord, ...]
 
 
 class TreeWriter:

@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class TreeEntry:
     """An open entry of a tree. It is valid until the walk moves on."""
 
     parent: int
@@ -54,10 +54,10 @@ class Node:
         """A path that leads to this very file or folder, whatever has become of its name."""
         return f"/proc/self/fd/{self.descriptor}"
 
-    def child(self, name: bytes) -> contextlib.AbstractContextManager["Node"]:
+    def child(self, name: bytes) -> contextlib.AbstractContextManager["TreeEntry"]:
         return _open(self.descriptor, self.mount, name, (*self.path, name))
 
-    def children(self) -> Iterator["Node"]:
+    def children(self) -> Iterator["TreeEntry"]:
         for name in sorted(os.listdir(os.fsencode(self.alias))):
             with contextlib.ExitStack() as held:
                 try:
@@ -76,14 +76,14 @@ class Node:
 
 
 @dataclass(slots=True)
-class Usage:
+class DiskUsage:
     files: int = 0
     size: int = 0
     on_disk: int = 0
 
 
 @contextlib.contextmanager
-def opened(top: Path) -> Iterator[Node]:
+def opened(top: Path) -> Iterator[TreeEntry]:
     """What leads to `top` is trusted, and `top` itself is not."""
     parent = os.open(top.parent, os.O_PATH | os.O_DIRECTORY)
     try:
@@ -93,11 +93,11 @@ def opened(top: Path) -> Iterator[Node]:
         os.close(parent)
 
 
-def measure(top: Path) -> Usage:
+def measure(top: Path) -> DiskUsage:
     """Leaves out what cannot be read."""
-    usage = Usage()
+    usage = DiskUsage()
 
-    def add(node: Node) -> None:
+    def add(node: TreeEntry) -> None:
         if node.status is None:
             return
         usage.on_disk += node.status.st_blocks * 512
@@ -131,7 +131,7 @@ def remove_tree(top: Path) -> str | None:
     return causes[0] if causes else None
 
 
-def _remove(node: Node, top: Node, causes: list[str]) -> bool:
+def _remove(node: TreeEntry, top: TreeEntry, causes: list[str]) -> bool:
     """True if folders that lay too deep were moved up to `top`, for another pass."""
     moved = False
     try:
@@ -161,11 +161,11 @@ def shown(path: tuple[bytes, ...]) -> str:
 
 
 @contextlib.contextmanager
-def _open(parent: int, mount: int, name: bytes, path: tuple[bytes, ...]) -> Iterator[Node]:
+def _open(parent: int, mount: int, name: bytes, path: tuple[bytes, ...]) -> Iterator[TreeEntry]:
     descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
     try:
         status = os.fstat(descriptor) if _mount_id(descriptor) == mount else None
-        yield Node(parent, name, descriptor, mount, status, path)
+        yield TreeEntry(parent, name, descriptor, mount, status, path)
     finally:
         os.close(descriptor)
 

@@ -30,13 +30,13 @@ from nodeagent.exec.folder import key_of, name_of, outside_folder
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.index import WorkFolder
 from nodeagent.exec.manifest import Manifest, originals_in, prune, restore
-from nodeagent.exec.orders import Assignment, AttemptKey, Owner
-from nodeagent.exec.reports import Written
 from nodeagent.exec.space import DiskWatch
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
 from nodeagent.exec.transfer import Batch, TreeWriter
 from nodeagent.files import sync_folder
+from nodeagent.model.launch import Assignment, AttemptKey, Owner
+from nodeagent.model.reports import Written
 from nodeagent.sizes import rounded
 from nodeagent.wording import listed
 
@@ -54,7 +54,10 @@ log = structlog.get_logger()
 
 class WorkFolders:
     def __init__(
-        self, host: HostSettings, store: Store, running: Callable[[], Iterable[AttemptKey] | None]
+        self,
+        host: HostSettings,
+        store: AttemptStore,
+        running: Callable[[], Iterable[AttemptKey] | None],
     ) -> None:
         """`running` gives the attempts that have not ended, or None while that is not known."""
         self._host, self._store, self._index, self._running = host, store, store.index, running

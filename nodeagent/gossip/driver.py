@@ -17,11 +17,11 @@ from nodeagent.codec import Malformed
 from nodeagent.errors import Refusal
 from nodeagent.gossip.members import Member
 from nodeagent.gossip.membership import Membership
-from nodeagent.gossip.messages import MESSAGES, Changed, Effect, Exchange, Message, is_answer
-from nodeagent.gossip.peers import FORMAT_VERSION, Peers, load_peers, save_peers
+from nodeagent.gossip.messages import MESSAGES, Changed, Effect, Exchange, GossipMessage, is_answer
+from nodeagent.gossip.peers import FORMAT_VERSION, SavedPeers, load_peers, save_peers
 from nodeagent.net.address import Address
-from nodeagent.net.complaints import Complaints
 from nodeagent.net.streams import LinkError, Stream
+from nodeagent.net.throttled_log import ThrottledLog
 from nodeagent.net.transport import Transport
 
 SERVICE = "gossip"
@@ -44,14 +44,14 @@ class Gossip:
         background: Background,
         on_change: Callable[[Member], None],
     ) -> None:
-        self._saved = Peers(FORMAT_VERSION)
+        self._saved = SavedPeers(FORMAT_VERSION)
         self.membership = Membership(me, (), random.Random(), clock.now(), ())
         """`start` replaces it with one that knows the saved peers."""
         self._transport = transport
         self._peers_file = peers_file
         self._background = background.child()
         self._on_change = on_change
-        self._complaints = Complaints()
+        self._complaints = ThrottledLog()
         self._calls: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -116,7 +116,7 @@ class Gossip:
         if was_running:
             await self._save()
 
-    def _perform(self, effects: list[Effect], answers: list[Message] | None = None) -> None:
+    def _perform(self, effects: list[Effect], answers: list[GossipMessage] | None = None) -> None:
         for effect in effects:
             if isinstance(effect, Changed):
                 self._unsaved.set()
@@ -153,9 +153,9 @@ class Gossip:
     def _datagram(self, payload: bytes, source: Address) -> None:
         self._receive(MESSAGES.decode(payload))
 
-    def _receive(self, message: Message) -> list[Message]:
+    def _receive(self, message: GossipMessage) -> list[GossipMessage]:
         """Returns the reliable answers, which belong on the stream that the message came by."""
-        answers: list[Message] = []
+        answers: list[GossipMessage] = []
         if self._running:
             self._perform(self.membership.receive(message, clock.now()), answers)
         return answers
@@ -167,7 +167,9 @@ class Gossip:
                     for answer in self._receive(MESSAGES.decode(frame)):
                         await stream.send(MESSAGES.encode(answer))
 
-    async def _ask(self, address: Address, message: Message, seconds: float) -> Message | None:
+    async def _ask(
+        self, address: Address, message: GossipMessage, seconds: float
+    ) -> GossipMessage | None:
         async with (
             asyncio.timeout(seconds),
             await self._transport.open_stream(address, SERVICE, hello_seconds=seconds) as stream,
@@ -176,7 +178,7 @@ class Gossip:
             frame = await stream.receive()
         return None if frame is None else MESSAGES.decode(frame)
 
-    async def _call(self, address: Address, message: Message) -> None:
+    async def _call(self, address: Address, message: GossipMessage) -> None:
         try:
             answer = await self._ask(address, message, CALL_SECONDS)
         except (LinkError, TimeoutError):
@@ -231,7 +233,7 @@ class Gossip:
             for node_id, member in sorted(self.membership.members.items())
             if node_id != self.membership.me.id
         )
-        peers = Peers(FORMAT_VERSION, members, self.membership.forgotten)
+        peers = SavedPeers(FORMAT_VERSION, members, self.membership.forgotten)
         if peers == self._saved:
             return
         self._writing = asyncio.get_running_loop().run_in_executor(

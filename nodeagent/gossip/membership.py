@@ -10,13 +10,14 @@ import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from nodeagent.gossip.member_list import MemberList
 from nodeagent.gossip.members import Member, MemberState
 from nodeagent.gossip.messages import (
     Ack,
     Changed,
     Effect,
     Exchange,
-    Message,
+    GossipMessage,
     Nack,
     News,
     Ping,
@@ -25,10 +26,9 @@ from nodeagent.gossip.messages import (
     Send,
     tag,
 )
-from nodeagent.gossip.outbox import Outbox
+from nodeagent.gossip.outbox import GossipOutbox
 from nodeagent.gossip.probes import Probes
 from nodeagent.gossip.repair import Repair
-from nodeagent.gossip.roster import Roster
 from nodeagent.gossip.suspicion import CONFIRMATIONS
 from nodeagent.net.address import Address
 
@@ -50,8 +50,8 @@ class Membership:
     ) -> None:
         self._rng = rng
         self._effects: list[Effect] = []
-        self._roster = Roster(me, forgotten, self._effects, now)
-        self._outbox = Outbox(self._roster, self._effects, rng)
+        self._roster = MemberList(me, forgotten, self._effects, now)
+        self._outbox = GossipOutbox(self._roster, self._effects, rng)
         self._probes = Probes(self._roster, self._outbox, rng, now)
         self._repair = Repair(self._roster, self._outbox, rng, now)
         self._next_gossip_at = self._awake_at = now
@@ -117,7 +117,7 @@ class Membership:
                 self._outbox.spread(target)
         return self._drain()
 
-    def receive(self, message: Message, now: float) -> list[Effect]:
+    def receive(self, message: GossipMessage, now: float) -> list[Effect]:
         if self._has_left:
             return []
         self._wake(now)

@@ -70,14 +70,14 @@ class Exchange:
     is_answer: bool = False
 
 
-Message = Ping | Ack | PingRequest | Nack | Rumours | Exchange
-MESSAGES: Codec[Message] = Codec(Message)
+GossipMessage = Ping | Ack | PingRequest | Nack | Rumours | Exchange
+MESSAGES: Codec[GossipMessage] = Codec(GossipMessage)
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
     address: Address
-    message: Message
+    message: GossipMessage
     reliable: bool = False
 
 
@@ -93,5 +93,5 @@ def tag(node_id: str) -> int:
     return zlib.crc32(node_id.encode())
 
 
-def is_answer(message: Message) -> bool:
+def is_answer(message: GossipMessage) -> bool:
     return isinstance(message, Ack) or (isinstance(message, Exchange) and message.is_answer)

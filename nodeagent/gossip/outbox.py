@@ -4,20 +4,20 @@ import random
 from dataclasses import replace
 from typing import TypeVar
 
+from nodeagent.gossip.member_list import MemberList
 from nodeagent.gossip.members import Member, MemberState
 from nodeagent.gossip.messages import (
     MESSAGES,
     Ack,
     Effect,
     Exchange,
-    Message,
+    GossipMessage,
     News,
     Ping,
     Rumours,
     Send,
     tag,
 )
-from nodeagent.gossip.roster import Roster
 from nodeagent.net.address import Address
 from nodeagent.net.datagrams import MAX_PAYLOAD
 
@@ -27,8 +27,8 @@ _NEWS_FIELD_BYTES = 8
 Carrier = TypeVar("Carrier", Ping, Ack, Rumours)
 
 
-class Outbox:
-    def __init__(self, roster: Roster, effects: list[Effect], rng: random.Random) -> None:
+class GossipOutbox:
+    def __init__(self, roster: MemberList, effects: list[Effect], rng: random.Random) -> None:
         self._roster = roster
         self._effects = effects
         # Random, so that a late answer to an earlier run is not taken for one to this run.
@@ -38,7 +38,7 @@ class Outbox:
         self._sequence = (self._sequence + 1) % 2**32
         return self._sequence
 
-    def send(self, address: Address, message: Message, reliable: bool = False) -> None:
+    def send(self, address: Address, message: GossipMessage, reliable: bool = False) -> None:
         self._effects.append(Send(address, message, reliable))
 
     def ping(self, target: Member, reliable: bool = False, introduce: bool = True) -> int:

@@ -15,16 +15,16 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class Peers:
+class SavedPeers:
     version: int
     members: tuple[Member, ...] = ()
     forgotten: tuple[str, ...] = ()
 
 
-_PEERS: Codec[Peers] = Codec(Peers)
+_PEERS: Codec[SavedPeers] = Codec(SavedPeers)
 
 
-def load_peers(path: Path) -> Peers:
+def load_peers(path: Path) -> SavedPeers:
     """A file that cannot be used counts as empty, since the peers call this node in any case."""
     try:
         peers = _PEERS.decode(path.read_bytes())
@@ -32,13 +32,13 @@ def load_peers(path: Path) -> Peers:
             return peers
         problem = f"its format is {peers.version}, and this release reads {FORMAT_VERSION}"
     except FileNotFoundError:
-        return Peers(FORMAT_VERSION)
+        return SavedPeers(FORMAT_VERSION)
     except (OSError, Malformed) as error:
         problem = str(error)
     log.warning("ignoring the peers file", path=str(path), cause=problem)
-    return Peers(FORMAT_VERSION)
+    return SavedPeers(FORMAT_VERSION)
 
 
-def save_peers(path: Path, peers: Peers) -> None:
+def save_peers(path: Path, peers: SavedPeers) -> None:
     """Blocks, and raises OSError."""
     write_durably(path, _PEERS.encode(peers))

@@ -14,10 +14,10 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+from nodeagent.gossip.member_list import MemberList
 from nodeagent.gossip.members import Member, MemberState
 from nodeagent.gossip.messages import Ack, Nack, News, PingRequest
-from nodeagent.gossip.outbox import Outbox
-from nodeagent.gossip.roster import Roster
+from nodeagent.gossip.outbox import GossipOutbox
 from nodeagent.gossip.suspicion import PROBE_SECONDS
 from nodeagent.net.address import Address
 
@@ -51,7 +51,9 @@ class _Relayed:
 
 
 class Probes:
-    def __init__(self, roster: Roster, outbox: Outbox, rng: random.Random, now: float) -> None:
+    def __init__(
+        self, roster: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
+    ) -> None:
         self.strain = 0
         self.period_ends_at = now
         self._roster = roster

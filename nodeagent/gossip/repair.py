@@ -8,9 +8,9 @@
 
 import random
 
+from nodeagent.gossip.member_list import MemberList
 from nodeagent.gossip.members import Member, MemberState
-from nodeagent.gossip.outbox import Outbox
-from nodeagent.gossip.roster import Roster
+from nodeagent.gossip.outbox import GossipOutbox
 
 DISAGREEMENT_SECONDS = 1.0
 FIRST_EXCHANGES = 2
@@ -27,7 +27,9 @@ def exchange_seconds(cluster_size: int) -> float:
 
 
 class Repair:
-    def __init__(self, roster: Roster, outbox: Outbox, rng: random.Random, now: float) -> None:
+    def __init__(
+        self, roster: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
+    ) -> None:
         self._roster = roster
         self._outbox = outbox
         self._rng = rng

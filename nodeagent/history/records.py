@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from nodeagent.codec import Codec, Malformed
 from nodeagent.exec.log_times import is_whole
-from nodeagent.schedule.jobs import Job
-from nodeagent.schedule.views import final_state
+from nodeagent.model.jobs import Job
+from nodeagent.state.views import final_state
 
 _JOB: Codec[Job] = Codec(Job)
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class HistoryRow:
     """What is searched and counted stands beside the record, so that copying decodes nothing."""
 
     id: str
@@ -29,7 +29,7 @@ class Row:
     record: bytes
 
     @classmethod
-    def of(cls, job: Job, with_logs: bool = False) -> "Row":
+    def of(cls, job: Job, with_logs: bool = False) -> "HistoryRow":
         reports = [attempt.report for task in job.tasks for attempt in task.attempts]
         return cls(
             id=job.id,
@@ -54,7 +54,7 @@ def job_in(record: bytes) -> Job:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    rows: tuple[Row, ...] = ()
+    rows: tuple[HistoryRow, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Version:
 
 
 @dataclass(frozen=True, slots=True)
-class Cursor:
+class HistoryCursor:
     """A place in one store's order of writes."""
 
     store: str = ""

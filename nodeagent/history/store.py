@@ -14,10 +14,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from nodeagent.errors import newer_format
-from nodeagent.history.records import Cursor, Row, Rows, Version, job_in
-from nodeagent.schedule import lifecycle
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.jobs import Job
+from nodeagent.history.records import HistoryCursor, HistoryRow, Rows, Version, job_in
+from nodeagent.model.jobs import Job
+from nodeagent.state import lifecycle
+from nodeagent.state.commands import Erase
 
 FORMAT = 1
 KEPT_SECONDS = 90 * 24 * 3600
@@ -26,7 +26,7 @@ MAX_BYTES = 32 * 2**30
 PAGE_ROWS = 500
 PAGE_BYTES = 2**20
 _BUSY_SECONDS = 60.0
-_NAMES = [each.name for each in fields(Row)]
+_NAMES = [each.name for each in fields(HistoryRow)]
 _COLUMNS, _values = ", ".join(_NAMES), attrgetter(*_NAMES)
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -73,7 +73,7 @@ def set_aside(path: Path) -> None:
             os.replace(f"{path}{suffix}", f"{path}.damaged{suffix}")
 
 
-class Store:
+class HistoryStore:
     def __init__(self, path: Path) -> None:
         """Creates the file if need be."""
         path.parent.mkdir(0o700, exist_ok=True)
@@ -101,16 +101,16 @@ class Store:
         with self._database:
             for change in changes:
                 if isinstance(change, Job):
-                    self._put(Row.of(change))
+                    self._put(HistoryRow.of(change))
                 elif (job := self.get(change.job)) and change.by.may_touch(job.owner.name):
-                    self._put(Row.of(lifecycle.erase(job)))
+                    self._put(HistoryRow.of(lifecycle.erase(job)))
 
-    def merge(self, rows: Iterable[Row]) -> None:
+    def merge(self, rows: Iterable[HistoryRow]) -> None:
         with self._database:
             for row in rows:
                 self._put(row)
 
-    def _put(self, row: Row) -> None:
+    def _put(self, row: HistoryRow) -> None:
         if self.lacks(Version(row.id, row.version, row.ended_at)):
             self._query("DELETE FROM jobs WHERE id = ?", (row.id,))
             marks = ", ".join("?" * len(_NAMES))
@@ -179,12 +179,12 @@ class Store:
 
     # Copying from one store to another.
 
-    def versions(self, after: Cursor) -> tuple[Cursor, tuple[Version, ...]]:
+    def versions(self, after: HistoryCursor) -> tuple[HistoryCursor, tuple[Version, ...]]:
         """The next of those that were written since. A cursor of another store is the start."""
         start = after.position if after.store == self.id else 0
         listing = "SELECT position, id, version, ended_at FROM jobs WHERE position > ?"
         rows = self._query(f"{listing} ORDER BY position LIMIT ?", (start, PAGE_ROWS)).fetchall()
-        cursor = Cursor(self.id, rows[-1][0] if rows else start)
+        cursor = HistoryCursor(self.id, rows[-1][0] if rows else start)
         return cursor, tuple(Version(*row[1:]) for row in rows)
 
     def lacks(self, theirs: Version) -> bool:
@@ -195,21 +195,21 @@ class Store:
 
     def rows(self, ids: list[str]) -> Rows:
         """Takes as many from the end of `ids` as make a page."""
-        rows: list[Row] = []
+        rows: list[HistoryRow] = []
         size = 0
         while ids and size < PAGE_BYTES:
             for *plain, lacks_logs, record in self._query(
                 f"SELECT {_COLUMNS} FROM jobs WHERE id = ?", (ids.pop(),)
             ):
-                rows.append(Row(*plain, lacks_logs=bool(lacks_logs), record=record))  # type: ignore[misc]
+                rows.append(HistoryRow(*plain, lacks_logs=bool(lacks_logs), record=record))  # type: ignore[misc]
                 size += len(record)
         return Rows(tuple(rows))
 
-    def cursor_of(self, node: str) -> Cursor:
+    def cursor_of(self, node: str) -> HistoryCursor:
         row = self._query("SELECT store, position FROM cursors WHERE node = ?", (node,)).fetchone()
-        return Cursor(*row or ())
+        return HistoryCursor(*row or ())
 
-    def set_cursor(self, node: str, cursor: Cursor) -> None:
+    def set_cursor(self, node: str, cursor: HistoryCursor) -> None:
         with self._database:
             values = (node, cursor.store, cursor.position)
             self._query("INSERT OR REPLACE INTO cursors VALUES (?, ?, ?)", values)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import MAX_UPLOAD_BYTES
 from nodeagent.jobfile.links import link_target
-from nodeagent.jobfile.selection import Found, Selection
+from nodeagent.jobfile.selection import FoundFile, Selection
+from nodeagent.model.launch import MAX_UPLOAD_BYTES
 from nodeagent.wording import count, listed
 
 MAX_UPLOAD_ENTRIES = 100_000
@@ -41,7 +41,7 @@ class Packed:
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class ArchiveMember:
     header: tarfile.TarInfo
     path: Path
 
@@ -87,7 +87,7 @@ def pack(folder: Path, into: BinaryIO) -> Packed:
     return replace(write(members, into, str(folder), _ADVICE), warnings=tuple(warnings))
 
 
-def _select(root: Path) -> tuple[list[Member], list[str]]:
+def _select(root: Path) -> tuple[list[ArchiveMember], list[str]]:
     """Python environments come along only where they cannot take the upload over a limit."""
     selection, members = Selection(root, with_environments=False), []
     for each in _members(root, selection.walk()):
@@ -111,11 +111,11 @@ def _select(root: Path) -> tuple[list[Member], list[str]]:
     return members, [*selection.warnings, warning]
 
 
-def _members(root: Path, found: Iterable[Found]) -> Iterator[Member]:
+def _members(root: Path, found: Iterable[FoundFile]) -> Iterator[ArchiveMember]:
     return filter(None, (member(str(path.relative_to(root)), path, it) for path, it in found))
 
 
-def _if_small(members: Iterable[Member]) -> list[Member] | None:
+def _if_small(members: Iterable[ArchiveMember]) -> list[ArchiveMember] | None:
     taken, size = [], 0
     for each in members:
         taken.append(each)
@@ -125,14 +125,14 @@ def _if_small(members: Iterable[Member]) -> list[Member] | None:
     return taken
 
 
-def _link_to_original(script: Member) -> None:
+def _link_to_original(script: ArchiveMember) -> None:
     """`activate` holds its venv's full path. Where that is missing, a copy of the script would
     succeed and leave another Python on PATH, while a link fails."""
     script.header.type, script.header.size = tarfile.SYMTYPE, 0
     script.header.linkname = str(script.path)
 
 
-def write(members: list[Member], into: BinaryIO, what: str, advice: str) -> Packed:
+def write(members: list[ArchiveMember], into: BinaryIO, what: str, advice: str) -> Packed:
     """`what` and `advice` are for the Refusal that it may raise."""
     ordered = sorted(members, key=lambda each: os.fsencode(each.header.name).split(b"/"))
     meter = _Meter(into)
@@ -158,7 +158,7 @@ def _unreadable(error: OSError, what: str) -> Refusal:
     return Refusal("upload_unreadable", f"cannot pack {cause}")
 
 
-def _write(members: list[Member], meter: _Meter) -> None:
+def _write(members: list[ArchiveMember], meter: _Meter) -> None:
     with (
         gzip.GzipFile("", "wb", 6, meter, mtime=0) as zipped,
         tarfile.TarFile(None, "w", zipped, tarfile.GNU_FORMAT) as archive,
@@ -171,7 +171,7 @@ def _write(members: list[Member], meter: _Meter) -> None:
                 archive.addfile(each.header)
 
 
-def member(name: str, path: Path, status: os.stat_result) -> Member | None:
+def member(name: str, path: Path, status: os.stat_result) -> ArchiveMember | None:
     """None for a socket, a pipe or a device."""
     header = tarfile.TarInfo(name)
     header.mtime = _MTIME
@@ -186,4 +186,4 @@ def member(name: str, path: Path, status: os.stat_result) -> Member | None:
         header.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
     else:
         return None
-    return Member(header, path)
+    return ArchiveMember(header, path)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from nodeagent.schedule.spec import Placement
+from nodeagent.model.spec import Placement
 from nodeagent.wording import count
 
 _CONTAINER_ONLY = (

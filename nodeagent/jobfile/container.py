@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from nodeagent import values
-from nodeagent.exec.orders import Device, Mount, PublishedPort, Ulimit
 from nodeagent.jobfile.pairs import BadEntries
+from nodeagent.model.launch import Device, Mount, PublishedPort, Ulimit
 from nodeagent.textfile import nearest, shown
 from nodeagent.values import BadValue
 

@@ -2,8 +2,8 @@
 
 import shlex
 
-from nodeagent.exec.orders import HealthCheck, Launch, Mount, PublishedPort
-from nodeagent.schedule.spec import JobSpec, Placement
+from nodeagent.model.launch import HealthCheck, Launch, Mount, PublishedPort
+from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.values import format_duration, format_size
 from nodeagent.wording import count
 

@@ -22,7 +22,7 @@ class GitFailed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class GitListing:
     """Names are relative to the folder. A tracked one need not be on disk."""
 
     tracked: frozenset[str]
@@ -57,14 +57,14 @@ class Git:
         answer, _ = self._ask("check-ignore", "-z", "--no-index", "--stdin", stdin=asked)
         return {name.removeprefix("./") for name in answer}
 
-    def _list(self) -> Listing:
+    def _list(self) -> GitListing:
         staged, _ = self._ask("ls-files", "-z", "--stage")
         others, warnings = self._ask("ls-files", "-z", "--others", "--exclude-standard")
         lines = {line.partition("\t")[2]: line for line in staged}
         submodules = (name for name, line in lines.items() if line.startswith(_SUBMODULE_MODE))
         nested = (name.removesuffix("/") for name in others if name.endswith("/"))
         repositories = frozenset((*submodules, *nested))
-        return Listing(frozenset(lines), frozenset(others), repositories, warnings)
+        return GitListing(frozenset(lines), frozenset(others), repositories, warnings)
 
     def _ask(self, *words: str, stdin: str = "") -> tuple[list[str], tuple[str, ...]]:
         if not self._without_settings:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
 from nodeagent import values
-from nodeagent.exec.orders import Inherited, NamedPath
 from nodeagent.jobfile import pairs
+from nodeagent.model.launch import Inherited, NamedPath
 from nodeagent.values import BadValue
 
 KEY = "inherited"

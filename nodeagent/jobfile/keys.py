@@ -11,18 +11,18 @@ from typing import Any
 
 from nodeagent import values
 from nodeagent.codec import Codec
-from nodeagent.exec.orders import HealthCheck, Launch, Pull
 from nodeagent.jobfile import container, inherit, pairs
 from nodeagent.jobfile.command import command, is_script
 from nodeagent.jobfile.conflicts import conflicts
 from nodeagent.jobfile.hosts import host_list
-from nodeagent.jobfile.problems import MAX_PROBLEMS, InvalidJob, Problem, problems_in
-from nodeagent.schedule.spec import MAX_TASKS, JobSpec, OnLost, Placement
+from nodeagent.jobfile.problems import MAX_PROBLEMS, InvalidJob, KeyProblem, problems_in
+from nodeagent.model.launch import HealthCheck, Launch, Pull
+from nodeagent.model.spec import MAX_TASKS, JobSpec, OnLost, Placement
 from nodeagent.textfile import nearest, shown, shown_key
 from nodeagent.values import BadValue
 
 __all__ = [
-    "ALIASES", "KEYS", "MAX_SPEC_BYTES", "InvalidJob", "Problem", "is_unset", "submitted_spec",
+    "ALIASES", "KEYS", "MAX_SPEC_BYTES", "InvalidJob", "KeyProblem", "is_unset", "submitted_spec",
     "to_spec",
 ]  # fmt: skip
 
@@ -178,18 +178,18 @@ def submitted_spec(body: Mapping[str, object]) -> JobSpec:
             raise BadValue("applies only to a process")
         launch = dataclasses.replace(spec.launch, inherited=inherit.read(body[inherit.KEY]))
     except BadValue as error:
-        raise InvalidJob([Problem(inherit.KEY, error.message)]) from None
+        raise InvalidJob([KeyProblem(inherit.KEY, error.message)]) from None
     return _within_limit(dataclasses.replace(spec, launch=launch))
 
 
 def to_spec(document: Mapping[str, object]) -> JobSpec:
     """Raises InvalidJob, with every problem that the document has."""
     if not isinstance(document, Mapping):
-        raise InvalidJob([Problem("", 'a job is a map of keys, such as {"command": ["true"]}')])
+        raise InvalidJob([KeyProblem("", 'a job is a map of keys, such as {"command": ["true"]}')])
     job: dict[str, Any] = {}
     typed_as: dict[str, str] = {}
     unreadable: set[str] = set()
-    problems: list[Problem] = []
+    problems: list[KeyProblem] = []
     for typed, value in document.items():
         key = ALIASES.get(typed, typed)
         if len(problems) >= MAX_PROBLEMS:
@@ -201,7 +201,7 @@ def to_spec(document: Mapping[str, object]) -> JobSpec:
         elif is_unset(value):
             continue
         elif typed_as.setdefault(key, typed) != typed:
-            problems.append(Problem(typed, f"is another name for {typed_as[key]}; use only one"))
+            problems.append(KeyProblem(typed, f"is another name for {typed_as[key]}; use only one"))
         else:
             try:
                 job[key] = KEYS[key](value)
@@ -210,7 +210,7 @@ def to_spec(document: Mapping[str, object]) -> JobSpec:
                 problems += problems_in(typed, error)
     problems += _settle_kind(job, unreadable)
     problems += [
-        Problem(typed_as.get(key, key), cause)
+        KeyProblem(typed_as.get(key, key), cause)
         for key, cause in conflicts(job, unreadable)
         if key not in unreadable
     ]
@@ -227,19 +227,19 @@ def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, list | tuple | dict) and not value)
 
 
-def _unknown(typed: str, meant: str | None) -> Problem:
+def _unknown(typed: str, meant: str | None) -> KeyProblem:
     key = typed if re.fullmatch(r"[\w.-]{1,60}", typed) else shown_key(typed)
     if re.fullmatch("[A-Z][A-Z0-9_]*", typed) and typed.lower() not in KEYS:
-        return Problem(key, "unknown key; if it is a variable, indent it under env")
+        return KeyProblem(key, "unknown key; if it is a variable, indent it under env")
     meant = meant or nearest(typed, KEYS)
-    return Problem(key, f"unknown key; the nearest valid one is {meant}")
+    return KeyProblem(key, f"unknown key; the nearest valid one is {meant}")
 
 
-def _settle_kind(job: dict[str, Any], unreadable: set[str]) -> list[Problem]:
+def _settle_kind(job: dict[str, Any], unreadable: set[str]) -> list[KeyProblem]:
     if "kind" in unreadable:
         unreadable.add("service")
     if job.pop("kind", None) == "service" and not job.setdefault("service", True):
-        return [Problem("service", "is false, but kind is service")]
+        return [KeyProblem("service", "is false, but kind is service")]
     return []
 
 
@@ -271,5 +271,5 @@ def _within_limit(spec: JobSpec) -> JobSpec:
         advice = "put large data in an upload or a volume"
         if spec.launch.inherited:
             advice += ", or leave your shell's variables out with --no-inherit"
-        raise InvalidJob([Problem("", f"{excess} KiB; {advice}")])
+        raise InvalidJob([KeyProblem("", f"{excess} KiB; {advice}")])
     return spec

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nodeagent.jobfile.directives import unmet_directives
-from nodeagent.jobfile.problems import Problem
+from nodeagent.jobfile.problems import KeyProblem
 from nodeagent.jobfile.shell import possible_paths
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.model.spec import JobSpec
 
 _INTERPRETER = re.compile(r"(ba|da|z|k)?sh|i?python[\d.]*|Rscript|julia|perl")
 _NO_PROGRAM = {"-", "-s", "-u", "-e", "-x", "-i", "-l"}
@@ -21,7 +21,7 @@ _SCRIPT_BYTES = 64 * 1024
 
 def pitfalls(
     document: Mapping[str, object], spec: JobSpec, folder: Path | None, as_flags: bool
-) -> Iterator[Problem]:
+) -> Iterator[KeyProblem]:
     """`folder` has the files that the task will find in its own, if that is known."""
     command, line = spec.launch.command, " ".join(spec.launch.command)
     if not command:
@@ -30,12 +30,12 @@ def pitfalls(
     is_whole = not spec.launch.image  # Else the words may be an entry point's arguments.
     if is_whole and _INTERPRETER.fullmatch(program) and set(command[1:]) <= _NO_PROGRAM:
         cause = f"{program} would read its program from standard input, and a job has none"
-        yield Problem("command", f"{cause}; name a file, or use -c")
+        yield KeyProblem("command", f"{cause}; name a file, or use -c")
     if is_whole and (assigned := re.match(r"([A-Za-z_]\w*)=", command[0])):
-        yield Problem("command", f"starts with a variable; set {assigned[1]} with --env")
+        yield KeyProblem("command", f"starts with a variable; set {assigned[1]} with --env")
     alone = not re.search(r"--(num[-_]machines|config[-_]file)\b", line)
     if (spec.nodes or 1) > 1 and re.search(r"\baccelerate[ -]launch\b", line) and alone:
-        yield Problem(
+        yield KeyProblem(
             "command",
             "accelerate launch would train on each host alone; start the same script with "
             "torchrun, or give it --num_machines or --config_file",
@@ -44,10 +44,10 @@ def pitfalls(
         r"\btorchrun\b.* --(standalone|nnodes[ =]1)(\s|$)", line
     ):
         cause = "torchrun would train on each host alone"
-        yield Problem("command", f"{cause}; leave out --standalone and --nnodes")
+        yield KeyProblem("command", f"{cause}; leave out --standalone and --nnodes")
     for name, script in _scripts(spec, folder):
         if unmet := unmet_directives(script, document, spec.launch.env, as_flags):
-            yield Problem("command", f"{name} {unmet}")
+            yield KeyProblem("command", f"{name} {unmet}")
 
 
 def lacks_gpus(document: Mapping[str, object], spec: JobSpec, environ: Mapping[str, str]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nodeagent.exec.docker.sources import exposes_docker
-from nodeagent.schedule.spec import JobSpec, Placement
+from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.values import format_duration
 
 HEAD_STOP_GRACE = 20.0

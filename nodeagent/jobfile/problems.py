@@ -13,7 +13,7 @@ MAX_PROBLEMS = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class KeyProblem:
     key: str
     """As it was typed. Empty when the job as a whole is at fault."""
     message: str
@@ -25,20 +25,20 @@ class Problem:
 
 
 class InvalidJob(Refusal):
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, problems: Iterable[KeyProblem]) -> None:
         self.problems = list(problems)[:MAX_PROBLEMS]
         super().__init__("invalid_job", "\n".join(map(str, self.problems)))
 
 
-def problems_in(key: str, error: BadValue) -> list[Problem]:
+def problems_in(key: str, error: BadValue) -> list[KeyProblem]:
     faults = error.faults if isinstance(error, BadEntries) else [error]
-    return [Problem(key, fault.message, fault.entry) for fault in faults]
+    return [KeyProblem(key, fault.message, fault.entry) for fault in faults]
 
 
-def located(problems: Iterable[Problem], parsed: Document, path: Path) -> list[str]:
+def located(problems: Iterable[KeyProblem], parsed: Document, path: Path) -> list[str]:
     """Each with its file and line, in the file's order."""
 
-    def line(problem: Problem) -> int:
+    def line(problem: KeyProblem) -> int:
         entry = () if problem.entry is None else (problem.entry,)
         return parsed.line(problem.key, *entry)
 

@@ -13,8 +13,8 @@ from nodeagent.jobfile.cautions import cautions
 from nodeagent.jobfile.envfile import read_env_file
 from nodeagent.jobfile.keys import ALIASES, KEYS, MAX_NAME_LENGTH, is_unset, to_spec
 from nodeagent.jobfile.pitfalls import pitfalls
-from nodeagent.jobfile.problems import InvalidJob, Problem, located, problems_in
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.jobfile.problems import InvalidJob, KeyProblem, located, problems_in
+from nodeagent.model.spec import JobSpec
 from nodeagent.textfile import InvalidFile
 from nodeagent.values import BadValue
 
@@ -96,13 +96,13 @@ def local_folder(spec: JobSpec, upload: Path | None) -> Path | None:
 
 def _resolve(
     document: Mapping[str, object], base: Path, environ: Mapping[str, str]
-) -> tuple[dict[str, object], Path | None, list[Problem]]:
+) -> tuple[dict[str, object], Path | None, list[KeyProblem]]:
     paths = _Paths(base, environ)
     resolved: dict[str, object] = {}
     from_files: dict[str, str] = {}
     own: dict[str, str] = {}
     upload = None
-    problems: list[Problem] = []
+    problems: list[KeyProblem] = []
     for key, value in document.items():
         try:
             if is_unset(value):
@@ -159,13 +159,13 @@ class _Paths:
         return f"{self.absolute(source)}:{rest}"
 
 
-def _read_env_files(value: object, paths: _Paths, into: dict[str, str]) -> Iterator[Problem]:
+def _read_env_files(value: object, paths: _Paths, into: dict[str, str]) -> Iterator[KeyProblem]:
     if len(_listed(value)) > MAX_ENV_FILES:
         raise BadValue(f"names more than {MAX_ENV_FILES} files")
     for index, entry in enumerate(_listed(value)):
         try:
             into |= read_env_file(paths.absolute(entry), paths.environ)
         except BadValue as error:
-            yield Problem("env_file", error.message, index)
+            yield KeyProblem("env_file", error.message, index)
         except InvalidFile as error:
-            yield from (Problem("env_file", cause, index) for cause in error.errors)
+            yield from (KeyProblem("env_file", cause, index) for cause in error.errors)

@@ -14,7 +14,7 @@ from nodeagent.errors import Refusal
 from nodeagent.jobfile.git import Git, GitFailed
 from nodeagent.jobfile.ignore import ANY_NAME, IgnoreRules
 
-Found = tuple[Path, os.stat_result]
+FoundFile = tuple[Path, os.stat_result]
 
 
 class Selection:
@@ -25,7 +25,7 @@ class Selection:
         """The venvs and conda environments in which the walk has met untracked files."""
         self.warnings: list[str] = []
 
-    def walk(self) -> Iterator[Found]:
+    def walk(self) -> Iterator[FoundFile]:
         """Raises OSError and Refusal."""
         top = next(filter(_has_repository, (self._root, *self._root.parents)), None)
         try:
@@ -37,7 +37,7 @@ class Selection:
             cause = f"git cannot say what is ignored in {self._root} ({failure})"
             raise Refusal("upload_unreadable", cause) from None
 
-    def _in_repository(self, folder: Path, top: Path) -> Iterator[Found]:
+    def _in_repository(self, folder: Path, top: Path) -> Iterator[FoundFile]:
         """A repository that ignores all of a folder, as one of dotfiles does, has no say in it."""
         try:
             git = Git(folder, top)
@@ -52,7 +52,7 @@ class Selection:
             return self._by_ignore_files(folder, IgnoreRules())
         return self._by_git(git)
 
-    def _by_git(self, git: Git) -> Iterator[Found]:
+    def _by_git(self, git: Git) -> Iterator[FoundFile]:
         """A level at a time, so that one call to git decides on all its folders with no files."""
         listing = git.listing
         self.warnings += (f"git says of {git.folder}: {line}" for line in listing.warnings)
@@ -86,7 +86,7 @@ class Selection:
                 else:
                     yield from self._by_ignore_files(path, IgnoreRules())
 
-    def _by_ignore_files(self, start: Path, inherited: IgnoreRules) -> Iterator[Found]:
+    def _by_ignore_files(self, start: Path, inherited: IgnoreRules) -> Iterator[FoundFile]:
         pending = [(start, inherited)]
         while pending:
             folder, inherited = pending.pop()
@@ -139,7 +139,7 @@ def _is_lost_on_git(file: Path) -> bool:
     return b"\0" in start or (b"\r" in start and b"\n" not in start)
 
 
-def _entries(folder: Path) -> Iterator[Found]:
+def _entries(folder: Path) -> Iterator[FoundFile]:
     return ((path, path.lstat()) for path in folder.iterdir() if path.name != ".git")
 
 

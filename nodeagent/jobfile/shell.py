@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from nodeagent.exec.orders import DIGESTED_BYTES, Inherited, Launch, NamedPath
 from nodeagent.jobfile import pairs
 from nodeagent.jobfile.inherit import MOST_PATHS, SOFT_LIMITS
+from nodeagent.model.launch import DIGESTED_BYTES, Inherited, Launch, NamedPath
 from nodeagent.values import BadValue
 
 _OF_THE_LOGIN = """

@@ -102,5 +102,5 @@ class TimeoutNow:
 
 
 FromLeader = Append | InstallSnapshot | SnapshotPiece | Heartbeat | TimeoutNow
-ToLeader = Appended | Mismatch | PieceTaken | HeartbeatReply
-RaftMessage = RequestVote | Vote | FromLeader | ToLeader
+RaftReply = Appended | Mismatch | PieceTaken | HeartbeatReply
+RaftMessage = RequestVote | Vote | FromLeader | RaftReply

@@ -26,10 +26,10 @@ from nodeagent.ledger.messages import (
     Mismatch,
     PieceTaken,
     RaftMessage,
+    RaftReply,
     RequestVote,
     SnapshotPiece,
     TimeoutNow,
-    ToLeader,
     Vote,
 )
 from nodeagent.ledger.outbox import Outbox
@@ -136,7 +136,7 @@ class Raft:
         elif message.term < self.term:
             if isinstance(message, FromLeader):
                 self.outbox.send(sender, self._reply(0, now))
-        elif isinstance(message, ToLeader):
+        elif isinstance(message, RaftReply):
             if self.replication is not None:
                 self.replication.receive(sender, message, now)
         else:

@@ -20,8 +20,8 @@ from nodeagent.ledger.messages import (
     InstallSnapshot,
     Mismatch,
     PieceTaken,
+    RaftReply,
     SnapshotPiece,
-    ToLeader,
 )
 from nodeagent.ledger.transfer import Sending
 
@@ -39,7 +39,7 @@ FORGET_TRANSFER_AFTER = 20.0
 
 
 @dataclass(slots=True)
-class Progress:
+class FollowerProgress:
     next: int
     heard_at: float
     advanced_at: float
@@ -64,19 +64,19 @@ class Replication:
     def __init__(self, me: str, term: int, log: Log, now: float) -> None:
         self._me, self._term, self._log = me, term, log
         self.round = 0
-        self.followers: dict[str, Progress] = {}
+        self.followers: dict[str, FollowerProgress] = {}
         self.follow_roster(now)
 
     def follow_roster(self, now: float) -> None:
         # A removed voter never receives its own removal. With it, its log would be too good for
         # it to vote for anyone, while it could no longer stand itself.
         self.followers = {
-            node: self.followers.get(node) or Progress(self._log.last_index + 1, now, now)
+            node: self.followers.get(node) or FollowerProgress(self._log.last_index + 1, now, now)
             for node in self._log.roster.members
             if node != self._me
         }
 
-    def receive(self, sender: str, message: ToLeader, now: float) -> None:
+    def receive(self, sender: str, message: RaftReply, now: float) -> None:
         progress = self.followers.get(sender)
         if progress is None:
             return
@@ -122,7 +122,7 @@ class Replication:
                 yield node, Append(self._term, previous, previous_term, tuple(entries), log.commit)
 
     def _snapshot_for(
-        self, progress: Progress, now: float
+        self, progress: FollowerProgress, now: float
     ) -> Iterator[InstallSnapshot | SnapshotPiece]:
         snapshot, sending = self._log.snapshot, progress.sending
         if progress.reply is None or now - progress.heard_at > FORGET_TRANSFER_AFTER:
@@ -189,5 +189,5 @@ class Replication:
         roster = self._log.roster
         return roster.agreed(lambda n: self._of(n).heard_at if n != self._me else math.inf)
 
-    def _of(self, node: str) -> Progress:
+    def _of(self, node: str) -> FollowerProgress:
         return self.followers[node]

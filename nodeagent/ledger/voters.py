@@ -14,7 +14,7 @@ from nodeagent.ledger.records import Roster
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class VoterStatus:
     """What the leader knows of a node that belongs to the cluster."""
 
     present: bool
@@ -31,7 +31,7 @@ def voter_count(nodes: int) -> int:
     return 1 if nodes < 3 else 3 if nodes < 7 else 5
 
 
-def choose_voters(roster: Roster, nodes: Mapping[str, Standing], leader: str) -> list[str]:
+def choose_voters(roster: Roster, nodes: Mapping[str, VoterStatus], leader: str) -> list[str]:
     """The voters that the cluster should end up with, best first."""
     living = sum(not standing.dead for standing in nodes.values())
     sitting = sum(node in nodes for node in roster.voters)
@@ -53,7 +53,7 @@ def choose_voters(roster: Roster, nodes: Mapping[str, Standing], leader: str) ->
 
 
 def next_roster(
-    roster: Roster, nodes: Mapping[str, Standing], leader: str, leaving: Set[str] = frozenset()
+    roster: Roster, nodes: Mapping[str, VoterStatus], leader: str, leaving: Set[str] = frozenset()
 ) -> Roster | None:
     """`leaving` holds voters that no longer belong to the cluster, but still answer."""
     wanted = choose_voters(roster, nodes, leader)

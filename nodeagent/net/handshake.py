@@ -26,11 +26,11 @@ from nodeagent.background import Background
 from nodeagent.codec import Codec, Malformed
 from nodeagent.net.address import Address
 from nodeagent.net.certificates import make_contexts
-from nodeagent.net.complaints import Complaints
 from nodeagent.net.connection import MAX_FRAME, READ_BYTES, Connection
 from nodeagent.net.keys import KeyRing
 from nodeagent.net.port import Port, source_address
 from nodeagent.net.streams import LinkError, describe
+from nodeagent.net.throttled_log import ThrottledLog
 from nodeagent.net.turns import Turns
 
 WIRE_VERSION = 1
@@ -95,7 +95,7 @@ class Handshakes:
         self._caller_turns = Turns(HANDSHAKE_STEPS_PER_PASS)
         self._dial_turns = {lane: Turns(HANDSHAKE_STEPS_PER_PASS) for lane in Lane}
         self._stream_turns = Turns(STREAM_STEPS_PER_PASS)
-        self._complaints = Complaints()
+        self._complaints = ThrottledLog()
         self._listening = self._closed = False
         self.wrong_key_at = -math.inf
         self.use_keys(keys)

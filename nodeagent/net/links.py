@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.net.address import Address
-from nodeagent.net.complaints import Complaints
 from nodeagent.net.connection import MAX_FRAME, Connection
 from nodeagent.net.handshake import Handshakes, Hello, Lane
 from nodeagent.net.streams import LinkError
+from nodeagent.net.throttled_log import ThrottledLog
 
 CONNECT_SECONDS = 1.0
 HELLO_SECONDS = 1.5
@@ -64,7 +64,7 @@ class Links:
         self._on_message = on_message
         self._on_closed = on_closed
         self._routes: dict[tuple[str, Lane], _Route] = {}
-        self._complaints = Complaints()
+        self._complaints = ThrottledLog()
 
     def send(
         self, node_id: str, address: Address | None, payloads: Sequence[bytes], lane: Lane

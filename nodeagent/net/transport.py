@@ -8,7 +8,6 @@ from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.codec import Malformed
 from nodeagent.net.address import Address
-from nodeagent.net.complaints import Complaints
 from nodeagent.net.connection import Connection
 from nodeagent.net.datagrams import MAX_DATAGRAM, Sealer
 from nodeagent.net.echo import MARK, Echoes
@@ -17,6 +16,7 @@ from nodeagent.net.keys import KeyRing
 from nodeagent.net.links import Links
 from nodeagent.net.port import Port, source_address
 from nodeagent.net.streams import LinkError, Stream, describe
+from nodeagent.net.throttled_log import ThrottledLog
 
 __all__ = ["Port", "Transport"]
 
@@ -28,7 +28,7 @@ WRONG_KEY_SECONDS = 15.0
 _DATAGRAMS_PER_TURN = 64
 
 P = ParamSpec("P")
-Handler = Callable[[Stream], Awaitable[None]]
+StreamHandler = Callable[[Stream], Awaitable[None]]
 
 
 class Transport:
@@ -45,8 +45,8 @@ class Transport:
         self.on_link_closed: Callable[[str], None] = lambda node_id: None
         self.echoes = Echoes(self.send_datagram)
         self._background = background.child()
-        self._services: dict[str, Handler] = {}
-        self._complaints = Complaints()
+        self._services: dict[str, StreamHandler] = {}
+        self._complaints = ThrottledLog()
         self._sealer = Sealer(cluster_id, keys)
         self._handshakes = Handshakes(
             port,
@@ -118,7 +118,7 @@ class Transport:
         else:
             self._links.send(node_id, address, payloads, Lane.BULK if bulk else Lane.CONTROL)
 
-    def serve(self, service: str, handler: Handler) -> None:
+    def serve(self, service: str, handler: StreamHandler) -> None:
         """The stream is closed when the handler returns, and aborted if it raises."""
         self._services[service] = handler
 

@@ -1,1 +1,1 @@
-"""What should run where: job specs, cluster state, placement and reasons."""
+"""What should run where, in which order, and why a task waits."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from nodeagent.schedule.fit import Need, Room, obstacle
+from nodeagent.state.fit import Need, Room, obstacle
 
 Rank = tuple[object, ...]
 """It ends with the host's name, so that no choice depends on the order in which hosts come."""

@@ -7,10 +7,10 @@ from itertools import compress, count
 from operator import is_not
 from typing import NamedTuple
 
-from nodeagent.schedule.fit import Need
-from nodeagent.schedule.jobs import Job, Stage, Task
-from nodeagent.schedule.lifecycle import back_off
-from nodeagent.schedule.services import is_being_updated
+from nodeagent.model.jobs import Job, Stage, Task
+from nodeagent.state.fit import Need
+from nodeagent.state.lifecycle import back_off
+from nodeagent.state.services import is_being_updated
 
 MAX_ADMITTED_AT_ONCE = 1000
 FIRST_OF_ALL = 2**31

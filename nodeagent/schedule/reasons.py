@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from nodeagent.errors import Reason
+from nodeagent.model.jobs import Job, Task
 from nodeagent.schedule import placement
-from nodeagent.schedule.fit import Need, Obstacle, Room, lasting_obstacle
-from nodeagent.schedule.jobs import Job, Task
-from nodeagent.schedule.lifecycle import how_it_ended, succeeded
 from nodeagent.schedule.queue import Line, Ticket
 from nodeagent.schedule.scheduler import Scheduler
+from nodeagent.state.fit import Need, Obstacle, Room, lasting_obstacle
+from nodeagent.state.lifecycle import how_it_ended, succeeded
 from nodeagent.wording import count, listed
 
 NAMED_HOSTS = 2
@@ -154,15 +154,15 @@ class Explainer:
         return Reason("no_room", f"{describe(need)}: {_tally(need, verdicts, reserved_for)}")
 
     def _capped(self, line: Line) -> Reason:
-        owner, wish = line.owner, describe(line.need)
+        owner, command = line.owner, describe(line.need)
         cap = self._scheduler.state.gpu_cap(owner) or 0
         if line.need.total_gpus > cap:
             why = f"it can never run while {owner} may hold at most {count(cap, 'GPU')}"
-            return Reason("larger_than_gpu_cap", f"{wish}: {why}")
+            return Reason("larger_than_gpu_cap", f"{command}: {why}")
         held = self._scheduler.rooms.gpus_held_by(owner)
         why = f"{owner} holds {count(held, 'GPU')} and may hold at most {cap}"
         first = self._scheduler.cap_kept_for(line)
         if first and held + line.need.total_gpus <= cap:
             ticket = self._scheduler.queue.first(first)
             why += f", of which {first.need.total_gpus} are kept for job {ticket and ticket.job}"
-        return Reason("gpu_cap", f"{wish}: {why}")
+        return Reason("gpu_cap", f"{command}: {why}")

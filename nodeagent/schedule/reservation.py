@@ -15,11 +15,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from nodeagent.schedule import placement
-from nodeagent.schedule.fit import Room, obstacle
+from nodeagent.schedule.fit_cache import Budget, FitCache
 from nodeagent.schedule.queue import Line, Queue, Ticket
 from nodeagent.schedule.rooms import Rooms
-from nodeagent.schedule.state import ClusterState
-from nodeagent.schedule.survey import Budget, Survey
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.fit import Room, obstacle
 
 MAX_REMEMBERED_NEEDS = 256
 
@@ -43,8 +43,8 @@ class Reserver:
     def __init__(self, state: ClusterState, rooms: Rooms, queue: Queue, budget: Budget) -> None:
         self._state, self._rooms, self._queue, self._budget = state, rooms, queue, budget
         self.current: Reservation | None = None
-        self.free = Survey(budget)
-        self._spare, self._eventual = Survey(budget), Survey(budget)
+        self.free = FitCache(budget)
+        self._spare, self._eventual = FitCache(budget), FitCache(budget)
         # Lines that no amount of waiting would help, and the versions of `_eventual` last used.
         self._hopeless: set[Line] = set()
         self._hopeless_at = self._reserved_at = 0

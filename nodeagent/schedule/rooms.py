@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.schedule.commands import Seat
-from nodeagent.schedule.fit import Presence, Room
-from nodeagent.schedule.spec import JobSpec
-from nodeagent.schedule.state import ClusterState
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.spec import JobSpec
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.commands import Allocation
+from nodeagent.state.fit import Presence, Room
 
 
 class Rooms:
@@ -16,7 +16,9 @@ class Rooms:
         self._presence: dict[str, Presence] = {}
         self._cached: dict[str, Room] = {}
         self._copies: dict[str, Counter[str]] = {}
-        self._offered: defaultdict[str, dict[AttemptKey, tuple[JobSpec, Seat]]] = defaultdict(dict)
+        self._offered: defaultdict[str, dict[AttemptKey, tuple[JobSpec, Allocation]]] = defaultdict(
+            dict
+        )
         self._gpus_offered: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Room]:
@@ -54,12 +56,12 @@ class Rooms:
         self._presence[node] = presence
         self.forget(node)
 
-    def hold(self, owner: str, spec: JobSpec, seat: Seat) -> None:
+    def hold(self, owner: str, spec: JobSpec, seat: Allocation) -> None:
         self._offered[seat.node][seat.key] = (spec, seat)
         self._gpus_offered[owner] += len(seat.gpus)
         self.forget(seat.node)
 
-    def release(self, owner: str, seat: Seat) -> None:
+    def release(self, owner: str, seat: Allocation) -> None:
         del self._offered[seat.node][seat.key]
         self._gpus_offered[owner] -= len(seat.gpus)
         self.forget(seat.node)

@@ -14,17 +14,17 @@ import math
 import random
 from collections import OrderedDict
 
-from nodeagent.exec.orders import AttemptKey
+from nodeagent.model.jobs import Job, Rendezvous
+from nodeagent.model.launch import AttemptKey
 from nodeagent.schedule import placement
-from nodeagent.schedule.agenda import Agenda
-from nodeagent.schedule.commands import Place, Seat
-from nodeagent.schedule.fit import Obstacle, Presence, Room, obstacle
-from nodeagent.schedule.jobs import Job, Rendezvous
+from nodeagent.schedule.fair_order import FairOrder
+from nodeagent.schedule.fit_cache import Budget
 from nodeagent.schedule.queue import Line, Queue, Ticket
 from nodeagent.schedule.reservation import Reservation, Reserver
 from nodeagent.schedule.rooms import Rooms
-from nodeagent.schedule.state import ClusterState
-from nodeagent.schedule.survey import Budget
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.commands import Allocation, Place
+from nodeagent.state.fit import Obstacle, Presence, Room, obstacle
 
 MAX_LOOKS_IN_A_PASS = 2000
 MAX_TASKS_READ_AT_ONCE = 500
@@ -45,7 +45,7 @@ class Scheduler:
         self._changed_nodes = set(state.hosts)
         # Lines that only a cap or the reservation keeps out. Those can give way with no host freed.
         self._held_back: set[Line] = set()
-        self._agenda = Agenda(self.queue, self.rooms)
+        self._fair_order = FairOrder(self.queue, self.rooms)
         self._read(now)
 
     @property
@@ -105,16 +105,16 @@ class Scheduler:
             self._changed_nodes.clear()
             queue.reordered = True
         if queue.reordered:
-            self._agenda.clear()
-            self._agenda.add(queue.awake)
+            self._fair_order.clear()
+            self._fair_order.add(queue.awake)
         while self._budget.left > 0 and self._may_offer_more(len(offers)):
             if queue.reordered and not self._review():
                 break
-            if (line := self._agenda.pop()) is None:
+            if (line := self._fair_order.pop()) is None:
                 break
             if offer := self._offer(line):
                 offers.append(offer)
-                self._agenda.add([line] if line in queue.awake else [])
+                self._fair_order.add([line] if line in queue.awake else [])
             else:
                 queue.awake.remove(line)
         return offers
@@ -127,7 +127,7 @@ class Scheduler:
             return False
         woken = [line for line in self._held_back - self.queue.awake if self.queue.first(line)]
         self.queue.awake.update(woken)
-        self._agenda.add(woken)
+        self._fair_order.add(woken)
         self._held_back.clear()
         self.queue.reordered = False
         return True
@@ -179,7 +179,7 @@ class Scheduler:
         seats = []
         for rank, room in enumerate(rooms, first_rank):
             key = AttemptKey(job.id, rank, job.tasks[rank].next_number)
-            seats.append(Seat(key, room.host.id, placement.pick_gpus(need, room)))
+            seats.append(Allocation(key, room.host.id, placement.pick_gpus(need, room)))
             self.rooms.hold(line.owner, job.spec_of(version), seats[-1])
         epoch = rooms[0].presence.head_epoch if need.head else None
         rendezvous = self._rendezvous(rooms[0]) if job.spec.gang else None

@@ -9,7 +9,7 @@ import threading
 
 import aiohttp
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.exec.keeper import processes
 from tests.agents.terminal import in_terminal
 from tests.waiting import wait_for
@@ -55,7 +55,7 @@ def read_exactly(pipe, size):
     return bytes(data)
 
 
-def come_through_restarts(desk, worker, job, folder):
+def come_through_restarts(reconciler, worker, job, folder):
     """The task's agent is killed, the user's is stopped, and then both, the other way round.
 
     The commands see `folder` at the same path.
@@ -65,10 +65,10 @@ def come_through_restarts(desk, worker, job, folder):
     pause = f"echo up; until [ -e {folder}/go ]; do sleep .1; done"
     late = f"{pause}; echo out; echo err >&2; touch {folder}/gone; exit 9"
     with (
-        in_terminal(desk, "exec", "-it", job, "--", "sh") as (terminal, shell),
-        piped(desk, "-i", job, "cat", stdin=subprocess.PIPE) as echoing,
-        piped(desk, job, "cat", folder / "big") as copying,
-        piped(desk, job, "--", "sh", "-c", late) as ending,
+        in_terminal(reconciler, "exec", "-it", job, "--", "sh") as (terminal, shell),
+        piped(reconciler, "-i", job, "cat", stdin=subprocess.PIPE) as echoing,
+        piped(reconciler, job, "cat", folder / "big") as copying,
+        piped(reconciler, job, "--", "sh", "-c", late) as ending,
     ):
 
         def feed():
@@ -82,7 +82,7 @@ def come_through_restarts(desk, worker, job, folder):
         terminal.expect("42")
         assert ending.stdout.readline() == b"up\n"
         echoed, copied = b"", b""
-        breaks = ([worker.kill], [desk.stop], [worker.stop, desk.kill])
+        breaks = ([worker.kill], [reconciler.stop], [worker.stop, reconciler.kill])
         for number, steps in enumerate(breaks, 1):
             # Both have more on its way than any buffer holds.
             echoed += read_exactly(echoing.stdout, 2 * MIB)
@@ -111,11 +111,11 @@ def come_through_restarts(desk, worker, job, folder):
     wait_for(lambda: not holders(worker), "the holders to end")
 
 
-def hang_up_on_a_terminal(desk, job, folder):
+def hang_up_on_a_terminal(reconciler, job, folder):
     """A client that is told to end gives its command SIGHUP, as closing a window would."""
     script = f"trap 'touch {folder}/saved; exit' HUP; echo $TERM; while :; do sleep .05; done"
     words = ("exec", "-it", job, "--", "sh", "-c", script)
-    with in_terminal(desk, *words, env={"TERM": "xterm-kitty"}) as (terminal, user):
+    with in_terminal(reconciler, *words, env={"TERM": "xterm-kitty"}) as (terminal, user):
         # Any line would not do: the client prints one of its own when a host is slow.
         terminal.expect("xterm")
         terminal.expect("\n")
@@ -125,17 +125,17 @@ def hang_up_on_a_terminal(desk, job, folder):
     return terminal.screen.decode().strip()
 
 
-def stop_under_open_sessions(desk, **keys):
+def stop_under_open_sessions(reconciler, **keys):
     """Gives the sessions' exit codes. None of their commands would end at SIGTERM."""
-    job, _ = desk.start_sleeper(stop_grace="1h", **keys)
+    job, _ = reconciler.start_sleeper(stop_grace="1h", **keys)
     deaf = "trap '' TERM HUP; echo up; sleep 600"
     with (
-        in_terminal(desk, "exec", "-it", job, "sh") as (terminal, shell),
-        piped(desk, job, "sh", "-c", deaf) as other,
+        in_terminal(reconciler, "exec", "-it", job, "sh") as (terminal, shell),
+        piped(reconciler, job, "sh", "-c", deaf) as other,
     ):
         terminal.type("echo $((6 * 7))\r")
         terminal.expect("42")
         assert other.stdout.readline() == b"up\n"
-        desk.client.post(route("jobs", job, "cancel"))
-        desk.await_state(job, "cancelled")
+        reconciler.client.post(route("jobs", job, "cancel"))
+        reconciler.await_state(job, "cancelled")
         return shell.wait(60), other.wait(60)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import Cluster
 
 

@@ -7,7 +7,7 @@ import shlex
 import signal
 from pathlib import Path
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import lines_of
 from tests.waiting import wait_for
 

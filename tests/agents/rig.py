@@ -12,20 +12,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nodeagent.api.address import short_path
-from nodeagent.ctl.client import Client, route
-from nodeagent.demo.stage import end_jobs_under
+from nodeagent.client.connection import AgentConnection, route
+from nodeagent.demo.cluster import end_jobs_under
 from nodeagent.errors import Refusal
 from nodeagent.ledger.store import Store
 from nodeagent.net.address import Address
 from nodeagent.net.port import Port
+from nodeagent.socket_path import short_path
 from tests.agents.forked import ForkedAgent
 from tests.standins import install_nvidia_smi
 from tests.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 AGENT = (sys.executable, "-m", "nodeagent")
-CTL = (sys.executable, "-m", "nodeagent.ctl")
+CTL = (sys.executable, "-m", "nodeagent.nodeagentctl")
 FINAL = ("succeeded", "failed", "cancelled")
 _PORT_BLOCK = 1000
 _PORT_TURNS = itertools.count(os.getpid())
@@ -77,7 +77,7 @@ class Agent:
         self.state = folder / "state"
         self.socket = str(self.state / "agent.sock")
         self.log = folder / "agent.log"
-        self.client = Client(self.socket)
+        self.client = AgentConnection(self.socket)
         self.program, self.forked, self.process = AGENT, False, None
         folder.mkdir(exist_ok=True)
         self.nvidia_smi = host.nvidia_smi if host else None

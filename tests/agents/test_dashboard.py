@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.chores import formed
 from tests.agents.rig import assert_refused
 from tests.waiting import wait_for

@@ -5,10 +5,10 @@ import itertools
 import json
 import sys
 
-from nodeagent.ctl.client import route
-from nodeagent.daemon.doctor import paths
-from nodeagent.daemon.doctor.examiner import WALL_CLOCK
-from nodeagent.daemon.doctor.records import ECHO
+from nodeagent.client.connection import route
+from nodeagent.doctor import paths
+from nodeagent.doctor.records import ECHO
+from nodeagent.doctor.service import WALL_CLOCK
 from tests.net.hosts import with_hosts
 from tests.waiting import wait_for
 
@@ -34,22 +34,23 @@ main()
 """
 # An agent that is too busy for the first echo that each peer asks of it, and for its first checkup.
 BUSY_AGENT = """
-from nodeagent.daemon.doctor import examiner, host
+from nodeagent.doctor import host
+from nodeagent.doctor import service
 from nodeagent.errors import Refusal
 seen = set()
-async def echo(stream, real=examiner._echo):
+async def echo(stream, real=service._echo):
     if stream.peer in seen:
         await real(stream)
     seen.add(stream.peer)
 async def examine_host(*arguments, real=host.examine_host):
     host.examine_host = real
     raise Refusal("too_busy", "Not now.")
-examiner._echo, host.examine_host = echo, examine_host
+service._echo, host.examine_host = echo, examine_host
 from nodeagent.main import main
 main()
 """
 AGENT_OF_A_LOW_LIMIT = """
-from nodeagent.daemon.doctor import survey
+from nodeagent.doctor import survey
 survey.ALL_PATHS_UP_TO = 6
 from nodeagent.main import main
 main()

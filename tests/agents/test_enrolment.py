@@ -5,7 +5,7 @@ import socket
 import subprocess
 from dataclasses import replace
 
-from nodeagent.daemon.directory import Directory
+from nodeagent.daemon.overview_cache import OverviewCache
 from nodeagent.net.keys import KeyRing
 from nodeagent.net.token import JoinToken
 from tests.agents.rig import AGENT, assert_refused, environment, is_running
@@ -159,7 +159,7 @@ def test_a_cluster_founded_anew_adopts_what_still_runs(cluster):
 def test_the_only_voter_of_two_hosts_keeps_its_damaged_ledger(cluster):
     voter, _ = cluster.form(2)
     saved = voter.state / "overview"
-    wait_for(lambda: Directory(saved).overview.voters, "the voters to be saved")
+    wait_for(lambda: OverviewCache(saved).overview.voters, "the voters to be saved")
     voter.stop()
     (voter.state / "ledger.db").write_bytes(damage := b"damage" * 1000)
     assert_refused(start_in_vain(voter), "recover --from")

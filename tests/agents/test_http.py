@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nodeagent.api.address import short_path
+from nodeagent.socket_path import short_path
 from tests.agents.rig import lines_of
 
 

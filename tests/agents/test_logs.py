@@ -8,8 +8,8 @@ from datetime import datetime
 import pytest
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.reports import TAIL_BYTES, TAIL_SPANS
-from nodeagent.history.store import Store
+from nodeagent.history.store import HistoryStore
+from nodeagent.model.reports import TAIL_BYTES, TAIL_SPANS
 from tests.waiting import wait_for
 
 WIDTH, LINES = 1000, 70_000
@@ -111,7 +111,9 @@ def test_a_reader_is_told_when_the_ledgers_lines_are_all_that_can_be_had(cluster
     )
     for job in (long, short, slow):
         agent.await_state(job, "succeeded")
-    history = Store(wait_for(lambda: next(agent.state.glob("history/*.db"), None), "a history"))
+    history = HistoryStore(
+        wait_for(lambda: next(agent.state.glob("history/*.db"), None), "a history")
+    )
     wait_for(lambda: history.counts().get("succeeded") == 3, "the jobs' records")
     whole = "".join(f"{number}\n" for number in range(1, 400_001))
     assert agent.output(long) == whole

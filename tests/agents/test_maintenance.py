@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.chores import cancel, formed
 from tests.agents.rig import assert_refused, is_running
 from tests.waiting import wait_for

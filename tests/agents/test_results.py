@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import assert_refused
 from tests.exec.rig import files_in
 from tests.jobfile.test_archive import fill

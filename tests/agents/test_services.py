@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.chores import cancel
 from tests.agents.rig import assert_refused, free_port, is_running, lines_of
 from tests.waiting import wait_for

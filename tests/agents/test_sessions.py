@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from nodeagent import frames
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents import broken_sessions
 from tests.agents.broken_sessions import SLEEP, frame_of, holders, piped, websocket
 from tests.agents.rig import Cluster, is_running

@@ -11,7 +11,7 @@ import venv
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
 from tests.agents.rig import assert_refused
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import pty
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 
 NAME = "$(touch ran) `touch ran`; '\"%s%n {0} [bold] ../é"
 COMMANDS = "\x1b]0;title\x07\x1b[6n"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import CTL, ROOT
 from tests.browser.chromium import Chromium
 from tests.ctl.large import large_status

@@ -11,7 +11,7 @@ from nodeagent.election.lease import Mode
 from nodeagent.errors import Reason
 from nodeagent.ledger import log, replication
 from nodeagent.ledger.messages import Append, SnapshotPiece
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.model.spec import JobSpec
 from tests.sim import progress
 from tests.sim.test_stories import FOR_EVER, HEAD_SERVICE, head_of, settled, start
 
@@ -41,8 +41,8 @@ def slow_down(hosts, seconds):
 
 def withhold(host, kinds):
     deliver = host.deliver
-    host.deliver = lambda receiver, sender, letter: (
-        isinstance(letter.message, kinds) or deliver(receiver, sender, letter)
+    host.deliver = lambda receiver, sender, envelope: (
+        isinstance(envelope.message, kinds) or deliver(receiver, sender, envelope)
     )
 
 

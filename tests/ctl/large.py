@@ -8,9 +8,9 @@ from nodeagent.cluster.overview import HostView, Overview
 from nodeagent.daemon.status import Status
 from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import Gpu, GpuUse, Resources
 from nodeagent.gossip.members import MemberState
-from nodeagent.schedule.hosts import Facts, Host
+from nodeagent.model.hosts import Facts, Host
+from nodeagent.model.reports import Gpu, GpuUse, Resources
 
 
 def large_status(hosts=100, failed=(41, 77), draining=(58,), faulty=(90,)):

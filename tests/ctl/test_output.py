@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodeagent.ctl.output import Harmless
+from nodeagent.ctl.output import EscapeFilter
 
 PIECES = [b"\x1b", b"[", b"]", b"?", b"31", b";", b"m", b"n", b"A", b"\x07", b"\xc2", b"\x9b", b"x"]
 
 
 def shown(*pieces):
-    harmless = Harmless()
+    harmless = EscapeFilter()
     return (b"".join(map(harmless.feed, pieces)) + harmless.finish()).decode()
 
 

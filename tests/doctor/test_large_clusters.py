@@ -2,9 +2,9 @@
 
 import pytest
 
-from nodeagent.daemon.doctor.network_checks import Trip, check_network
-from nodeagent.daemon.doctor.records import PeerPath
-from nodeagent.daemon.doctor.survey import choose_paths
+from nodeagent.doctor.network_checks import Trip, check_network
+from nodeagent.doctor.records import PeerPath
+from nodeagent.doctor.survey import choose_paths
 from nodeagent.net.address import Address
 
 PEERS = {f"n{number}": Address("127.0.0.1", 7000 + number) for number in range(100)}

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from nodeagent.daemon.doctor.records import Checkup, PeerPath
-from nodeagent.daemon.doctor.survey import survey
+from nodeagent.doctor.records import Checkup, PeerPath
+from nodeagent.doctor.survey import survey
 from nodeagent.errors import Refusal
 
 REFUSES, FAILS, PASSES = "refuses", "fails", "passes"

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from nodeagent.election.grantor import Candidate, Grantor
-from nodeagent.election.holder import CLOCK_DRIFT, FENCING_MARGIN, Holder, usable
+from nodeagent.election.holder import CLOCK_DRIFT, FENCING_MARGIN, LeaseHolder, usable
 from nodeagent.election.lease import (
     EXTENSION,
     Grant,
@@ -62,7 +62,7 @@ def leader():
 
 @pytest.fixture
 def head(leader):
-    holder = Holder("a", random.Random(1), None)
+    holder = LeaseHolder("a", random.Random(1), None)
     leader.serve(holder, 100)
     assert holder.acting(100) == 4
     return holder
@@ -152,7 +152,7 @@ def test_the_best_candidate_is_named(better, worse):
 
 
 def test_a_grant_confers_nothing_until_it_is_renewed(leader):
-    holder = Holder("a", random.Random(1), None)
+    holder = LeaseHolder("a", random.Random(1), None)
     holder.observe(leader.lease, 100)
     assert (holder.named, holder.acting(100)) == (True, None)
 
@@ -184,7 +184,7 @@ def test_a_restarted_agent_cuts_the_extension_before_it_asks_to_end_it(head, lea
     leader.serve(head, 101)
     assert head.deadline == 101 + usable(3 + EXTENSION)
 
-    restarted = Holder("a", random.Random(2), (head.epoch, head.deadline))
+    restarted = LeaseHolder("a", random.Random(2), (head.epoch, head.deadline))
     assert restarted.acting(110) == 4
     restarted.observe(leader.lease, 110)
     assert restarted.deadline == 110 + usable(3.0)
@@ -203,7 +203,7 @@ def test_a_resigning_head_stops_first_and_says_so_later(head, leader):
 
 
 def test_a_new_head_is_waited_for_while_its_tenure_is_slow_to_commit(leader):
-    holder = Holder("a", random.Random(1), None)
+    holder = LeaseHolder("a", random.Random(1), None)
     holder.observe(leader.lease, 100)
     for now in range(100, 120):
         leader.grantor.renew("a", holder.advance(now), now)

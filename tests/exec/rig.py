@@ -21,10 +21,10 @@ from nodeagent.errors import Refusal
 from nodeagent.exec.executor import Executor
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.orders import Assignment, AttemptKey, Launch, Owner, Stamp
-from nodeagent.exec.reports import Phase
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.tree import remove_tree
+from nodeagent.model.launch import Assignment, AttemptKey, Launch, Owner, Stamp
+from nodeagent.model.reports import Phase
 from tests.waiting import wait_for
 
 HOST = "gpu-07"
@@ -58,7 +58,7 @@ def files_in(folder):
 
 
 def folder_of(rig, key):
-    return Store(rig.state_dir).folder(str(key))
+    return AttemptStore(rig.state_dir).folder(str(key))
 
 
 def is_alive(pid):

@@ -8,10 +8,10 @@ import pytest
 
 from nodeagent.errors import Refusal
 from nodeagent.exec import archive
-from nodeagent.exec.folder import Record
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport, Ending, Phase, Written
-from nodeagent.exec.store import Store
+from nodeagent.exec.folder import AttemptRecord
+from nodeagent.exec.store import AttemptStore
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, Ending, Phase, Written
 from tests.exec.rig import ME, files_in, folder_of, job
 from tests.waiting import wait_for
 
@@ -23,7 +23,7 @@ def settled_in_format_1(rig, name, output, age=0):
     """The files that the last release kept of a settled attempt."""
     key = AttemptKey(name, 0, 1)
     folder = folder_of(rig, key)
-    folder.create(Record(replace(job("true"), key=key), "one"))
+    folder.create(AttemptRecord(replace(job("true"), key=key), "one"))
     (folder.path / "log.0").write_bytes(output)
     folder.write_result(AttemptReport(key, Phase.ENDED, ending=Ending.EXITED, exit_code=0))
     (folder.path / "assignment").rename(folder.path / "settled")
@@ -63,7 +63,7 @@ def test_a_large_log_is_kept_whole_and_its_result_is_given_again(rig):
     rig.restart()
     assert rig.log(report.key) == LARGE
     assert rig.wait(rig.executor.log_size(report.key)) == len(LARGE)
-    assert Store(rig.state_dir).recent_results() == [report]
+    assert AttemptStore(rig.state_dir).recent_results() == [report]
     assert rig.run(assignment) == report
 
 
@@ -94,7 +94,7 @@ def test_a_log_goes_after_90_days(rig):
     expired = settled_in_format_1(rig, "expired", LARGE, age=91 * DAY)
     rig.open()
     await_archiving(rig)
-    wait_for(lambda: not Store(rig.state_dir).index.attempt(str(expired)), "the expiry")
+    wait_for(lambda: not AttemptStore(rig.state_dir).index.attempt(str(expired)), "the expiry")
     assert os.listdir(rig.state_dir / "exec/logs") == [str(kept)] and rig.log(kept) == LARGE
     with pytest.raises(Refusal, match="no log"):
         rig.log(expired)

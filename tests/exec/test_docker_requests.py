@@ -12,8 +12,8 @@ from nodeagent.exec.accounts import Account
 from nodeagent.exec.docker.credentials import registry_auth
 from nodeagent.exec.docker.engine import choose_api
 from nodeagent.exec.docker.references import split_reference
-from nodeagent.exec.orders import Launch
-from nodeagent.exec.reports import Ending, Phase
+from nodeagent.model.launch import Launch
+from nodeagent.model.reports import Ending, Phase
 from tests.exec.rig import ME, job
 
 SELF = Account(ME.name, ME.uid, ME.gid)

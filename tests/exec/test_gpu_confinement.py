@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from nodeagent.daemon.ray.host import runnable
 from nodeagent.exec.gpu_confinement import plan_confinement
-from nodeagent.exec.keeper.records import Plan
-from nodeagent.raycluster.orders import COMMAND, VARIABLE, Cluster, Orders, Part
+from nodeagent.exec.keeper.records import KeeperPlan
+from nodeagent.ray.host import runnable
+from nodeagent.ray.orders import COMMAND, VARIABLE, Part, PartConfig, RayCluster
 from nodeagent.settings import Settings
 from tests.exec.rig import ME, job
 from tests.exec.test_gpus import probed, smi  # noqa: F401
@@ -14,7 +14,7 @@ ALL_GPUS = ((195, 0, 247),)
 
 
 def denied(assignment, root):
-    plan_confinement(plan := Plan(), assignment, probed(root=root))
+    plan_confinement(plan := KeeperPlan(), assignment, probed(root=root))
     return plan.denied_devices
 
 
@@ -25,7 +25,7 @@ def test_a_task_whose_gpu_has_no_known_node_is_denied_nothing(smi, tmp_path):  #
 
 def test_only_rays_own_services_keep_the_whole_host(smi, tmp_path):  # noqa: F811
     def part(part, admin):
-        env = {VARIABLE: Orders(part, Cluster("lab", "one", "", "")).packed()}
+        env = {VARIABLE: PartConfig(part, RayCluster("lab", "one", "", "")).packed()}
         assignment = job((*COMMAND, part), owner=replace(ME, admin=admin), env=env)
         return runnable(assignment, Settings("a", tmp_path, tmp_path / "socket"))
 

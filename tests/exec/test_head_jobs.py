@@ -6,7 +6,7 @@ import pytest
 
 from nodeagent.exec import attempt
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.reports import Ending, Phase
+from nodeagent.model.reports import Ending, Phase
 from tests.exec.rig import is_alive, job
 from tests.waiting import wait_for
 

@@ -7,12 +7,12 @@ import random
 import pytest
 
 from nodeagent import frames
-from nodeagent.exec import exchange
-from nodeagent.exec.exchange import BadFrame, Exchange
+from nodeagent.exec import session_channel
 from nodeagent.exec.holder import link as holder_link
 from nodeagent.exec.holder.link import NotHeld
-from nodeagent.exec.holder.wire import Request
+from nodeagent.exec.holder.wire import SessionRequest
 from nodeagent.exec.racing import first_of
+from nodeagent.exec.session_channel import BadFrame, SessionChannel
 from tests.exec.rig import is_alive, job
 from tests.waiting import wait_for
 
@@ -25,7 +25,7 @@ def hold(rig):
     links = []
 
     async def start(script, user, secret, **more):
-        request = Request(["sh", "-c", script], **more)
+        request = SessionRequest(["sh", "-c", script], **more)
         link = await rig.executor.holders.start(rig.executor.running(key), request, user, secret)
         links.append(link)
         await link.send(frames.ACK + b"0")
@@ -76,7 +76,7 @@ def test_one_user_cannot_use_up_the_holders(hold, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_frames_arrive_once_and_in_order_whatever_a_break_loses(seed, monkeypatch):
-    monkeypatch.setattr(exchange, "WINDOW_BYTES", 1000)
+    monkeypatch.setattr(session_channel, "WINDOW_BYTES", 1000)
     chance = random.Random(seed)
     sent = [frames.STDIN + chance.randbytes(chance.randrange(200)) for _ in range(300)]
 
@@ -112,7 +112,7 @@ def test_frames_arrive_once_and_in_order_whatever_a_break_loses(seed, monkeypatc
         await putting
 
     async def run():
-        ends = Exchange(), Exchange()
+        ends = SessionChannel(), SessionChannel()
         async with asyncio.timeout(60):
             await first_of(connect(*ends), asyncio.gather(*map(talk, ends)))
 
@@ -122,4 +122,4 @@ def test_frames_arrive_once_and_in_order_whatever_a_break_loses(seed, monkeypatc
 @pytest.mark.parametrize("frame", [b"A1", b"N1", b"A", b"N-1", b"A" + b"9" * 5000], ids=len)
 def test_a_count_that_cannot_be_true_is_refused(frame):
     with pytest.raises(BadFrame):
-        Exchange().receive(frame)
+        SessionChannel().receive(frame)

@@ -8,12 +8,12 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from nodeagent.api.callers import Callers, Peer
+from nodeagent.api.callers import Callers, SocketPeer
 from nodeagent.exec import accounts, distributed
-from nodeagent.exec.orders import Inherited, Launch, Owner, Ulimit
-from nodeagent.exec.reports import Ending
 from nodeagent.jobfile import inherit, shell
-from nodeagent.schedule.spec import at_level_1
+from nodeagent.model.launch import Inherited, Launch, Owner, Ulimit
+from nodeagent.model.reports import Ending
+from nodeagent.model.spec import at_level_1
 from tests.exec.rig import HOST, job
 from tests.exec.test_processes import as_root
 from tests.waiting import wait_for
@@ -183,7 +183,7 @@ def test_it_never_runs_under_a_bare_uid_there(rig, directory, monkeypatch):
     report = rig.run(job("id", owner=Owner("ann", 54321, 54321)))
     assert (report.ending, report.reason.code) == (Ending.NOT_STARTED, "unknown_user")
     callers = Callers()
-    assert "try again" in rig.wait(callers.identify(Peer(54321, 54321))).message
+    assert "try again" in rig.wait(callers.identify(SocketPeer(54321, 54321))).message
     callers.close()
 
 

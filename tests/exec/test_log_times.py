@@ -11,7 +11,7 @@ from nodeagent.api.timestamps import Stamper, rfc3339
 from nodeagent.daemon.last_lines import find_last_lines
 from nodeagent.exec import log_times
 from nodeagent.exec.keeper import timefile
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
 from tests.exec.rig import job
 
 MS = 10**6
@@ -74,9 +74,9 @@ def test_times_stay_with_a_settled_log_and_go_with_it(rig, size):
     assert all(began < moment < time.time_ns() for *_, moment in log_times.unpack(before))
     rig.settle(report.key)
     assert times() == before
-    assert Store(rig.state_dir).settled_result(str(report.key)) == (True, report)
+    assert AttemptStore(rig.state_dir).settled_result(str(report.key)) == (True, report)
     rig.wait(rig.executor.archive.remove_logs(report.key.job))
-    assert times() == Store(rig.state_dir).index.attempt(str(report.key)).result.times == b""
+    assert times() == AttemptStore(rig.state_dir).index.attempt(str(report.key)).result.times == b""
 
 
 def last_lines(log, lines, floor=0):

@@ -9,11 +9,11 @@ import pytest
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
 from nodeagent.exec import folder
-from nodeagent.exec.docker.replay import Cursor, Mark, Replay
+from nodeagent.exec.docker.replay import Mark, Replay, ReplayCursor
 from nodeagent.exec.docker.unfinished import Digest, Unfinished
 from nodeagent.exec.keeper import logfile, timefile
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import TAIL_BYTES
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import TAIL_BYTES
 from tests.exec.rig import folder_of, job
 
 
@@ -127,7 +127,7 @@ def test_a_cursor_with_no_anchor_resumes_by_its_timestamps(tmp_path):
         1: Mark(b"2030-01-01T00:00:17.000000000Z", 2, True),
         2: Mark(b"2030-01-01T00:00:16.000000000Z", 1, False),
     }
-    (tmp_path / "cursor").write_bytes(Codec(Cursor).encode(Cursor(len(copied), marks)))
+    (tmp_path / "cursor").write_bytes(Codec(ReplayCursor).encode(ReplayCursor(len(copied), marks)))
     assert not replayed(tmp_path, FRAMES[6:]).caught_up
     assert replayed(tmp_path, FRAMES[:4]).caught_up
     assert replayed(tmp_path, FRAMES).caught_up

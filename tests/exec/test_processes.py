@@ -12,8 +12,8 @@ import pytest
 
 from nodeagent.exec.gpus import GpuWatch
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.orders import AttemptKey, Owner, Ulimit
-from nodeagent.exec.reports import Ending, Phase
+from nodeagent.model.launch import AttemptKey, Owner, Ulimit
+from nodeagent.model.reports import Ending, Phase
 from tests.exec.rig import HOST, ME, is_alive, job
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

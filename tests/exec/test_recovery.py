@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.folder import Record, StopOrder
+from nodeagent.exec.folder import AttemptRecord, StopOrder
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.orders import Stamp
-from nodeagent.exec.reports import Ending, Phase
+from nodeagent.model.launch import Stamp
+from nodeagent.model.reports import Ending, Phase
 from tests.exec.rig import Rig, folder_of, is_alive, job
 from tests.waiting import wait_for
 
@@ -69,8 +69,8 @@ def test_a_stop_that_was_only_recorded_is_carried_out(rig):
 def test_a_recorded_attempt_starts_after_recovery_but_not_after_a_reboot(rig):
     same_boot, earlier_boot = job("echo ran"), job("echo ran")
     rig.close()
-    folder_of(rig, same_boot.key).create(Record(same_boot, "one"))
-    folder_of(rig, earlier_boot.key).create(Record(earlier_boot, "zero"))
+    folder_of(rig, same_boot.key).create(AttemptRecord(same_boot, "one"))
+    folder_of(rig, earlier_boot.key).create(AttemptRecord(earlier_boot, "zero"))
     rig.open()
     assert rig.ended(same_boot.key).tail == b"ran\n"
     report = rig.ended(earlier_boot.key)

@@ -9,8 +9,8 @@ import pytest
 
 from nodeagent.errors import Refusal
 from nodeagent.exec import health
-from nodeagent.exec.orders import HealthCheck
-from nodeagent.exec.reports import Ending
+from nodeagent.model.launch import HealthCheck
+from nodeagent.model.reports import Ending
 from tests.exec.rig import is_alive, job
 from tests.waiting import wait_for
 

@@ -4,7 +4,7 @@ import pytest
 
 from nodeagent.errors import Refusal
 from nodeagent.exec import systemd, systemd_bus
-from nodeagent.exec.orders import Launch
+from nodeagent.model.launch import Launch
 
 
 def test_a_start_that_systemd_never_answers_fails_with_the_cause(tmp_path, monkeypatch):

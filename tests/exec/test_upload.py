@@ -9,8 +9,8 @@ import pytest
 
 from nodeagent.errors import Refusal
 from nodeagent.exec import upload
-from nodeagent.exec.orders import Owner
-from nodeagent.exec.reports import Ending
+from nodeagent.model.launch import Owner
+from nodeagent.model.reports import Ending
 from tests.exec.rig import ME, job, tar_gz
 
 

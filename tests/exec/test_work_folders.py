@@ -9,9 +9,9 @@ import pytest
 
 from nodeagent.exec import handover
 from nodeagent.exec.manifest import Manifest
-from nodeagent.exec.orders import EarlierAttempt
-from nodeagent.exec.reports import Ending, Written
-from nodeagent.exec.store import Store
+from nodeagent.exec.store import AttemptStore
+from nodeagent.model.launch import EarlierAttempt
+from nodeagent.model.reports import Ending, Written
 from tests.exec.rig import files_in, folder_of, job, retry_of
 from tests.waiting import wait_for
 
@@ -161,7 +161,7 @@ def test_an_agent_that_died_while_restoring_the_upload_finishes_the_job(rig):
     rig.waiting(rig.start(second), "upload_unavailable")
     rig.close()
     folder_of(rig, second.key).write_manifest(Manifest(str(first.key)))
-    (draft := Store(rig.state_dir).new_draft()).mkdir()
+    (draft := AttemptStore(rig.state_dir).new_draft()).mkdir()
     rig.uploads["late"] = rig.uploads[first.launch.upload]
     rig.open()
     assert rig.ended(second.key).tail == b"5codeutil"
@@ -175,7 +175,7 @@ def test_only_an_admins_retention_deletes_results_and_never_a_running_tasks(rig,
     recent = rig.run(job("touch model.pt", upload=upload)).key
     running = rig.start(job("touch model.pt; echo up; sleep 600", upload=upload))
     rig.said(running)
-    index = Store(rig.state_dir).index
+    index = AttemptStore(rig.state_dir).index
     index.put_folders([replace(index.folder(str(ended)), ended_at=0.0)])
     rig.restart(results_retention=retention)
     if retention:

@@ -25,15 +25,11 @@ from unittest import mock
 import msgpack
 
 from nodeagent import frames, textfile, values
-from nodeagent.capacity.commands import SetPool
 from nodeagent.cluster import messages as cluster_messages
 from nodeagent.cluster.recovery import copy_of
 from nodeagent.codec import Codec, Malformed
 from nodeagent.ctl import log_copy
-from nodeagent.ctl.board import Board
-from nodeagent.ctl.ssh.config import Destination, destination_of
-from nodeagent.ctl.ssh.known_hosts import KnownHosts
-from nodeagent.ctl.ssh.questions import Questions
+from nodeagent.ctl.progress import ProgressDisplay
 from nodeagent.daemon import backup_file, backups
 from nodeagent.document.from_json import parse_json
 from nodeagent.document.from_toml import parse_toml
@@ -41,27 +37,31 @@ from nodeagent.document.reader import parse_document, read_document
 from nodeagent.errors import Refusal
 from nodeagent.exec import nvidia_smi, upload
 from nodeagent.exec.tree import remove_tree
-from nodeagent.history.records import Row, Rows
-from nodeagent.jobfile import pool
+from nodeagent.history.records import HistoryRow, Rows
 from nodeagent.jobfile.describe import describe, public_keys
 from nodeagent.jobfile.envfile import read_env_file
 from nodeagent.jobfile.ignore import IgnoreRules
 from nodeagent.jobfile.keys import to_spec
 from nodeagent.jobfile.reader import job_file_from
 from nodeagent.ledger.records import Stored
+from nodeagent.model.spec import JobSpec
 from nodeagent.net.address import Address
 from nodeagent.net.connection import Connection
 from nodeagent.net.handshake import HELLO, Hello, Lane
 from nodeagent.net.token import JoinToken, _to_letters
-from nodeagent.raycluster.file import describe as ray_describe
-from nodeagent.raycluster.file import shell
-from nodeagent.raycluster.file.kind import is_cluster_text
-from nodeagent.raycluster.file.reader import parse_cluster_file
-from nodeagent.raycluster.file.rsync import Filter
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.pools import file
+from nodeagent.pools.commands import SetPool
+from nodeagent.ray.file import describe as ray_describe
+from nodeagent.ray.file import shell
+from nodeagent.ray.file.kind import is_cluster_text
+from nodeagent.ray.file.reader import parse_cluster_file
+from nodeagent.ray.file.rsync import Filter
+from nodeagent.ray.launcher.config import Destination, destination_of
+from nodeagent.ray.launcher.known_hosts import KnownHosts
+from nodeagent.ray.launcher.questions import Questions
 from nodeagent.settings import load_settings
-from tests.jobfile.test_pool import POOL
-from tests.raycluster.file.files import SAMPLE, THREE_HOSTS
+from tests.pools.test_file import POOL
+from tests.ray.file.files import SAMPLE, THREE_HOSTS
 from tests.standins import StandInProcess, listing_text, query_text, stand_in_gpus
 
 REFUSALS = (Refusal, textfile.BadText, values.BadValue, Malformed)
@@ -327,14 +327,14 @@ def job_file(data, folder):
 
 @parser(POOL)
 def pool_file(data, folder):
-    path = saved(data, folder / "pool.yaml")
-    if pool.is_pool(document := read_document(path)):
-        spec = pool.pool_file_from(document, path).spec
+    path = saved(data, folder / "file.yaml")
+    if file.is_pool(document := read_document(path)):
+        spec = file.pool_file_from(document, path).spec
         assert spec.least <= spec.most <= len(spec.hosts)
         assert (
             cluster_messages.WISH.decode(cluster_messages.WISH.encode(SetPool(spec))).spec == spec
         )
-        assert pool.describe(spec) and json.dumps(pool.public_keys(spec))
+        assert file.describe(spec) and json.dumps(file.public_keys(spec))
 
 
 @parser('# a\nexport A=b # c\nD=\'e\nf\'\nG="h\\n\\""\nSET\n')
@@ -418,7 +418,7 @@ def backup(data, folder):
 def _backup_with_history():
     async def whole():
         async def history():
-            yield Rows((Row("j", "ann", None, "failed", 1.0, 2.0, 1, 4, False, b"record"),))
+            yield Rows((HistoryRow("j", "ann", None, "failed", 1.0, 2.0, 1, 4, False, b"record"),))
 
         ledger = [backups.pack("cluster", copy_of(Stored()), 1.0)]
         return b"".join([part async for part in backup_file.write(ledger, history())])
@@ -486,7 +486,7 @@ GPU1 = Destination(
 def known_hosts(data, folder):
     """No line, however damaged, hides a good one."""
     file = saved(data + f"\n[gpu1]:23 {HOST_KEY}\n".encode(), folder / "known_hosts")
-    hosts = KnownHosts(False, Questions(board := Board()), board)
+    hosts = KnownHosts(False, Questions(board := ProgressDisplay()), board)
     known = hosts.about(replace(GPU1, known_hosts=(file,)))
     assert known.keys and known.algorithms()
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import AttemptKey, Launch, Owner
-from nodeagent.exec.reports import AttemptReport, Ending, Phase
 from nodeagent.history import store as stores
-from nodeagent.history.records import Cursor, Row
-from nodeagent.history.store import Store
-from nodeagent.schedule import lifecycle
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.jobs import Attempt, Job, Stage, Task
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.history.records import HistoryCursor, HistoryRow
+from nodeagent.history.store import HistoryStore
+from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.launch import AttemptKey, Launch, Owner
+from nodeagent.model.reports import AttemptReport, Ending, Phase
+from nodeagent.model.spec import JobSpec
+from nodeagent.state import lifecycle
+from nodeagent.state.commands import Erase
 
 ANN, BOB = Owner("ann", 1000, 1000), Owner("bob", 1001, 1001)
 DAY = 24 * 3600
@@ -33,7 +33,7 @@ def finished(job_id, owner=ANN, ended_at=1.0, tasks=1, name=None):
 
 @pytest.fixture
 def store(tmp_path):
-    store = Store(tmp_path / "history" / "cluster.db")
+    store = HistoryStore(tmp_path / "history" / "cluster.db")
     yield store
     store.close()
 
@@ -66,16 +66,23 @@ def test_beyond_the_bound_the_owner_with_most_loses_their_oldest(store, monkeypa
 def test_rows_give_the_same_job_in_any_order(tmp_path):
     job = finished("j")
     echo = replace(job, adopted=True, ended_at=9.0)
-    rows = [Row.of(job), Row.of(job, with_logs=True), Row.of(lifecycle.erase(job)), Row.of(echo)]
+    rows = [
+        HistoryRow.of(job),
+        HistoryRow.of(job, with_logs=True),
+        HistoryRow.of(lifecycle.erase(job)),
+        HistoryRow.of(echo),
+    ]
     for number, order in enumerate(itertools.permutations(rows)):
-        store = Store(tmp_path / f"{number}.db")
+        store = HistoryStore(tmp_path / f"{number}.db")
         store.merge(order)
         assert (store.get("j"), store.counts()) == (lifecycle.erase(job), {"succeeded": 1})
         store.close()
 
 
 def test_a_second_end_takes_the_place_of_the_first(store):
-    store.merge([Row.of(finished("j"), with_logs=True), Row.of(finished("j", ended_at=5.0))])
+    store.merge(
+        [HistoryRow.of(finished("j"), with_logs=True), HistoryRow.of(finished("j", ended_at=5.0))]
+    )
     assert store.get("j").ended_at == 5.0
 
 
@@ -94,7 +101,7 @@ def test_a_name_finds_only_the_callers_newest_job(store):
 
 def test_a_cursor_lists_what_changed_since_and_another_stores_lists_all(store):
     store.apply([finished("a"), finished("b")])
-    cursor, _ = store.versions(Cursor())
+    cursor, _ = store.versions(HistoryCursor())
     store.apply([Erase("a", ANN), finished("b")])
     assert [each.id for each in store.versions(cursor)[1]] == ["a"]
     assert len(store.versions(replace(cursor, store="wiped"))[1]) == 2
@@ -105,4 +112,4 @@ def test_a_newer_format_is_refused(tmp_path):
         database.execute("PRAGMA user_version = 99")
     database.close()
     with pytest.raises(Refusal, match="format 99"):
-        Store(tmp_path / "later.db")
+        HistoryStore(tmp_path / "later.db")

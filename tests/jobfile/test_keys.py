@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from nodeagent.codec import Codec
-from nodeagent.exec.orders import Device, HealthCheck, Launch, Mount, PublishedPort, Pull, Ulimit
 from nodeagent.jobfile.describe import describe, public_keys
 from nodeagent.jobfile.keys import KEYS, InvalidJob, to_spec
 from nodeagent.jobfile.privilege import admin_only
-from nodeagent.schedule.spec import JobSpec, OnLost
+from nodeagent.model.launch import Device, HealthCheck, Launch, Mount, PublishedPort, Pull, Ulimit
+from nodeagent.model.spec import JobSpec, OnLost
 
 SECRET = "hunter2"
 SERVICE = {

@@ -1,13 +1,13 @@
 import pytest
 
 from nodeagent.ledger.records import Roster
-from nodeagent.ledger.voters import Standing, choose_voters, next_roster
+from nodeagent.ledger.voters import VoterStatus, choose_voters, next_roster
 
-WELL = Standing(present=True, caught_up=True, preference=(0,))
-AWAY = Standing(present=False, preference=(0,))
-DEAD = Standing(present=False, dead=True, preference=(0,))
-BEHIND = Standing(present=True, preference=(0,))
-PREFERRED = Standing(present=True, caught_up=True, preference=(1,))
+WELL = VoterStatus(present=True, caught_up=True, preference=(0,))
+AWAY = VoterStatus(present=False, preference=(0,))
+DEAD = VoterStatus(present=False, dead=True, preference=(0,))
+BEHIND = VoterStatus(present=True, preference=(0,))
+PREFERRED = VoterStatus(present=True, caught_up=True, preference=(1,))
 
 
 def changes(voters, nodes, **standings):
@@ -69,7 +69,7 @@ def test_a_preferred_node_takes_a_seat_but_an_equal_one_does_not():
 
 def test_no_change_leaves_the_voters_without_a_majority_that_answers():
     assert changes("abcd", "abcd", c=AWAY, b=DEAD, d=PREFERRED) == ["acd"]
-    assert changes("abcd", "abcd", c=AWAY, d=Standing(False, preference=(1,))) == []
+    assert changes("abcd", "abcd", c=AWAY, d=VoterStatus(False, preference=(1,))) == []
 
 
 def test_a_leader_that_is_not_wanted_never_removes_itself():

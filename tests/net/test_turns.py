@@ -7,7 +7,7 @@ from collections import Counter
 
 from nodeagent.daemon import calls
 from nodeagent.daemon.logs import LOG, Chunk, ReadLog
-from nodeagent.exec.orders import AttemptKey
+from nodeagent.model.launch import AttemptKey
 from nodeagent.net import handshake
 from nodeagent.net.turns import Turns
 from tests.net.hosts import with_hosts

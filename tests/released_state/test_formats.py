@@ -10,7 +10,7 @@ import pytest
 
 from nodeagent.daemon.backup_file import read_ledger, restore_history
 from nodeagent.daemon.folder import FORMAT
-from nodeagent.history.store import Store
+from nodeagent.history.store import HistoryStore
 from tests.agents.rig import assert_refused, environment
 from tests.released_state.__main__ import SETTINGS
 
@@ -32,7 +32,7 @@ def test_a_released_state_folder_and_backup_open(cluster, number):
     with (agent.folder / "backup").open("rb") as file:
         backup = read_ledger(file)
         restore_history(file, agent.folder / "restored/history.db")
-    with contextlib.closing(Store(agent.folder / "restored/history.db")) as history:
+    with contextlib.closing(HistoryStore(agent.folder / "restored/history.db")) as history:
         jobs = [*backup.copy.image.state.jobs, *history.page((0.0, ""), 0.0, 10_000)]
     assert {job.spec.name for job in jobs} - {None} == before.keys()
 

@@ -4,17 +4,17 @@ import itertools
 import random
 from dataclasses import fields, replace
 
-from nodeagent.exec.orders import Launch, Owner
-from nodeagent.exec.reports import Ending, Gpu, Phase, Resources
-from nodeagent.schedule import commands
-from nodeagent.schedule.apply import apply
-from nodeagent.schedule.fit import Presence
-from nodeagent.schedule.hosts import Facts
+from nodeagent.model.hosts import Facts
+from nodeagent.model.launch import Launch, Owner
+from nodeagent.model.reports import Ending, Gpu, Phase, Resources
+from nodeagent.model.spec import JobSpec
 from nodeagent.schedule.reasons import Explainer
 from nodeagent.schedule.scheduler import Scheduler
-from nodeagent.schedule.spec import JobSpec
-from nodeagent.schedule.state import ClusterState
-from nodeagent.schedule.views import Viewer
+from nodeagent.state import commands
+from nodeagent.state.apply import apply
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.fit import Presence
+from nodeagent.state.views import Viewer
 
 GIB = 2**30
 H100 = "NVIDIA H100 80GB HBM3"

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import Ending, Gpu
-from nodeagent.schedule.commands import SetGpuCap
-from nodeagent.schedule.spec import Placement
+from nodeagent.model.reports import Ending, Gpu
+from nodeagent.model.spec import Placement
+from nodeagent.state.commands import SetGpuCap
 from tests.schedule.harness import Cluster, cards
 
 ALL = {"placement": Placement.EVERY_NODE, "all_gpus": True}

@@ -1,10 +1,10 @@
 import pytest
 
+from nodeagent.cluster.assignments import assignment
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import Stamp
-from nodeagent.schedule.assignments import assignment
-from nodeagent.schedule.commands import Drain, Forget, GiveUp
-from nodeagent.schedule.spec import OnLost
+from nodeagent.model.launch import Stamp
+from nodeagent.model.spec import OnLost
+from nodeagent.state.commands import Drain, Forget, GiveUp
 from tests.schedule.harness import Cluster
 
 

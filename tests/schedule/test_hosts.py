@@ -1,12 +1,12 @@
 """Hosts that are drained, lost, forgotten or wiped, and what the ledger keeps."""
 
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport, Ending, Phase
-from nodeagent.schedule.commands import Drain, Forget, GiveUp, Leave, Observe, Resume, SetGpuCap
-from nodeagent.schedule.lifecycle import KEPT_ATTEMPTS, MAX_LOSSES
-from nodeagent.schedule.spec import OnLost, Placement
-from nodeagent.schedule.state import ClusterState
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, Ending, Phase
+from nodeagent.model.spec import OnLost, Placement
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.commands import Drain, Forget, GiveUp, Leave, Observe, Resume, SetGpuCap
+from nodeagent.state.lifecycle import KEPT_ATTEMPTS, MAX_LOSSES
 from tests.schedule.harness import Cluster
 
 LOST = Reason("host_lost", "gpu-01 was silent for 120 s")
@@ -122,7 +122,7 @@ def test_an_attempt_that_the_ledger_lacks_is_adopted_and_holds_its_gpus():
 
 
 def test_history_drops_the_jobs_that_ended_first_and_never_an_unfinished_one(monkeypatch):
-    monkeypatch.setattr("nodeagent.schedule.state.HISTORY_ATTEMPTS", 3)
+    monkeypatch.setattr("nodeagent.state.cluster_state.HISTORY_ATTEMPTS", 3)
     cluster = Cluster(1)
     jobs = [cluster.submit() for _ in range(6)]
     for job in reversed(jobs[1:]):
@@ -131,7 +131,7 @@ def test_history_drops_the_jobs_that_ended_first_and_never_an_unfinished_one(mon
 
 
 def test_history_is_bounded_in_bytes_too(monkeypatch):
-    monkeypatch.setattr("nodeagent.schedule.state.HISTORY_BYTES", 10_000)
+    monkeypatch.setattr("nodeagent.state.cluster_state.HISTORY_BYTES", 10_000)
     cluster = Cluster(1)
     jobs = [cluster.submit() for _ in range(4)]
     for job in jobs:
@@ -140,7 +140,7 @@ def test_history_is_bounded_in_bytes_too(monkeypatch):
 
 
 def test_a_restored_state_equals_the_original_and_goes_on_alike(monkeypatch):
-    monkeypatch.setattr("nodeagent.schedule.state.HISTORY_ATTEMPTS", 2)
+    monkeypatch.setattr("nodeagent.state.cluster_state.HISTORY_ATTEMPTS", 2)
     original, restored = Cluster(2), Cluster(2)
     original.do(SetGpuCap("bob", 4))
     first, second, third = (original.submit(gpus=4) for _ in range(3))

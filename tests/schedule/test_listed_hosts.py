@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from nodeagent.schedule.commands import Register
-from nodeagent.schedule.spec import Placement
+from nodeagent.model.spec import Placement
+from nodeagent.state.commands import Register
 from tests.schedule.harness import Cluster
 from tests.schedule.test_services import images, serve
 

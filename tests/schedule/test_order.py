@@ -1,6 +1,6 @@
 import pytest
 
-from nodeagent.schedule.commands import EVERY_OWNER, Drain, Forget, SetGpuCap
+from nodeagent.state.commands import EVERY_OWNER, Drain, Forget, SetGpuCap
 from tests.schedule.harness import GIB, Cluster
 
 

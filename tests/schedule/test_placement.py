@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from nodeagent.cluster.assignments import assignment
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import PublishedPort, Stamp
-from nodeagent.schedule.assignments import assignment
-from nodeagent.schedule.fit import MAX_TASKS_ON_A_HOST
+from nodeagent.model.launch import PublishedPort, Stamp
 from nodeagent.schedule.scheduler import MAX_OPEN_OFFERS
+from nodeagent.state.fit import MAX_TASKS_ON_A_HOST
 from tests.schedule.harness import GIB, Cluster, cards
 
 

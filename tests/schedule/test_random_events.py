@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import Phase
-from nodeagent.schedule import commands
-from nodeagent.schedule.fit import Need
-from nodeagent.schedule.jobs import Stage
-from nodeagent.schedule.lifecycle import back_off
+from nodeagent.model.jobs import Stage
+from nodeagent.model.reports import Phase
+from nodeagent.model.spec import OnLost, Placement
 from nodeagent.schedule.queue import Line, Ticket
-from nodeagent.schedule.spec import OnLost, Placement
-from nodeagent.schedule.state import ClusterState
+from nodeagent.state import commands
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.fit import Need
+from nodeagent.state.lifecycle import back_off
 from tests.schedule.harness import GIB, Cluster, cards
 
 OWNERS = ("alice", "bob", "carol")

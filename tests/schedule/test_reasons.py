@@ -1,9 +1,9 @@
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import HealthCheck
-from nodeagent.schedule.commands import Drain, SetGpuCap
-from nodeagent.schedule.spec import Placement
+from nodeagent.model.launch import HealthCheck
+from nodeagent.model.spec import Placement
+from nodeagent.state.commands import Drain, SetGpuCap
 from tests.schedule.harness import GIB, Cluster, cards
 
 

@@ -1,9 +1,9 @@
 """A recovered ledger, whose hosts have gone on to attempts that it lacks."""
 
-from nodeagent.exec.orders import AttemptKey
-from nodeagent.exec.reports import AttemptReport, Ending, Phase
-from nodeagent.schedule import commands
-from nodeagent.schedule.state import Recovery
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport, Ending, Phase
+from nodeagent.state import commands
+from nodeagent.state.cluster_state import Recovery
 from tests.schedule.harness import Cluster
 
 

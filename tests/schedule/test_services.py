@@ -1,9 +1,9 @@
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import Ending
-from nodeagent.schedule.commands import Drain, Forget, GiveUp, Resume
-from nodeagent.schedule.spec import Placement
+from nodeagent.model.reports import Ending
+from nodeagent.model.spec import Placement
+from nodeagent.state.commands import Drain, Forget, GiveUp, Resume
 from tests.schedule.harness import Cluster
 
 

@@ -1,9 +1,9 @@
 """Work that a host, or every host, turns out to be unable to run."""
 
 from nodeagent.errors import Reason
-from nodeagent.exec.reports import Ending, Gpu
-from nodeagent.schedule.fit import Need
-from nodeagent.schedule.spec import Placement
+from nodeagent.model.reports import Ending, Gpu
+from nodeagent.model.spec import Placement
+from nodeagent.state.fit import Need
 from tests.schedule.harness import Cluster
 
 NO_RUNTIME = Reason("no_nvidia_runtime", "Docker cannot give a container GPUs.")

@@ -1,10 +1,10 @@
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.exec.orders import HealthCheck
-from nodeagent.exec.reports import Ending
-from nodeagent.schedule.commands import Cancel
-from nodeagent.schedule.spec import OnLost, Placement
+from nodeagent.model.launch import HealthCheck
+from nodeagent.model.reports import Ending
+from nodeagent.model.spec import OnLost, Placement
+from nodeagent.state.commands import Cancel
 from tests.schedule.harness import Cluster, user
 
 

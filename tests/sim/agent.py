@@ -4,11 +4,11 @@ import math
 import random
 from dataclasses import replace
 
-from nodeagent.cluster.messages import LETTER
-from nodeagent.cluster.node import Node, Surroundings
+from nodeagent.cluster.messages import ENVELOPE
+from nodeagent.cluster.node import Node, NodeEnvironment
 from nodeagent.cluster.reachability import PROBE_EVERY
 from nodeagent.cluster.recovery import lacks_result
-from nodeagent.exec.desk import Desk
+from nodeagent.exec.reconciler import Reconciler
 from nodeagent.gossip.members import Member
 from nodeagent.gossip.membership import Changed, Membership
 from nodeagent.gossip.messages import MESSAGES, Exchange
@@ -59,9 +59,9 @@ class Agent:
         self.node = Node(
             host.facts(),
             host.disk.load(),
-            Desk(*host.executor.recover()),
+            Reconciler(*host.executor.recover()),
             host.executor.lease_file,
-            Surroundings(own_rng, host.clock.wall, lambda port: own_rng.random() < 0.9),
+            NodeEnvironment(own_rng, host.clock.wall, lambda port: own_rng.random() < 0.9),
             now,
         )
         me = Member(self.id, host.name, host.address)
@@ -143,15 +143,15 @@ class Agent:
     def observe(self, report):
         self.node.follower.observe(report)
 
-    def request(self, request_id, wish):
-        self.node.requests.add(request_id, wish, self._clock.now())
+    def request(self, request_id, command):
+        self.node.requests.add(request_id, command, self._clock.now())
 
-    def receive(self, sender, letter):
-        message = letter.message
+    def receive(self, sender, envelope):
+        message = envelope.message
         if self._timeline.trace and not isinstance(message, Heartbeat | HeartbeatReply):
             self._timeline.note(self.id, "<-", sender, repr(message)[:600])
         self._world.silences.delivered(self, sender, message)
-        self.node.receive(sender, letter, self._clock.now())
+        self.node.receive(sender, envelope, self._clock.now())
 
     def link_closed(self, peer):
         self.node.link_closed(peer, self._clock.now())
@@ -186,8 +186,8 @@ class Agent:
         host.executor.permit_file = (node.follower.confirmed_at, node.follower.doubtful)
         if not self._probing:
             self._probe()
-        for receiver, letter in step.messages:
-            self._send(receiver, letter)
+        for receiver, envelope in step.messages:
+            self._send(receiver, envelope)
         for action in step.actions:
             self._timeline.note(self.id, "does", action)
             host.executor.act(action)
@@ -198,7 +198,7 @@ class Agent:
             self.later(delay, self.post, node.compacted, step.compaction.encode())
         if step.restoration is not None:
             self.later(self._rng.random(), self.post, node.restored, step.restoration.decode())
-        if node.follower.bulletin.recovering and not (node.follower.recalled or self._recalling):
+        if node.follower.summary.recovering and not (node.follower.recalled or self._recalling):
             self._recalling = True
             self.later(self._rng.random(), self.post, self._recall)
         self._step_alarm.set(self._clock.when(node.next_deadline(self._clock.now())))
@@ -214,12 +214,12 @@ class Agent:
     def _recall(self):
         history, follower = self._world.history, self.node.follower
         self._recalling = False
-        if follower.bulletin.recovering:
+        if follower.summary.recovering:
             results = self.host.executor.settled.values()
             follower.recall(r for r in results if lacks_result(history.replica.state, r.key))
 
-    def _send(self, receiver, letter):
-        world, message = self._world, letter.message
+    def _send(self, receiver, envelope):
+        world, message = self._world, envelope.message
         if type(message) is Vote and message.granted and not message.pre:
             world.history.vote_sent(self, receiver, message)
             world.faults.notice("voted", self.host)
@@ -227,11 +227,11 @@ class Agent:
             world.faults.notice("acknowledged", self.host)
         check_size(message)
         if self._encoded:
-            letter, original = LETTER.decode(LETTER.encode(letter)), letter
-            if letter != original:
-                raise Violation("codec", f"{original} arrived as {letter}")
+            envelope, original = ENVELOPE.decode(ENVELOPE.encode(envelope)), envelope
+            if envelope != original:
+                raise Violation("codec", f"{original} arrived as {envelope}")
         other = world.host_of[receiver]
-        world.network.carry(self.host, other, other.deliver, receiver, self.id, letter)
+        world.network.carry(self.host, other, other.deliver, receiver, self.id, envelope)
 
     # Gossip.
 

@@ -8,16 +8,16 @@ from unittest import mock
 from nodeagent.cluster import requests
 from nodeagent.cluster.losses import Losses
 from nodeagent.cluster.reachability import Evidence
-from nodeagent.cluster.replica import Replica
 from nodeagent.election.grantor import Grantor
-from nodeagent.exec.desk import Desk
 from nodeagent.exec.keeper.permit import Permit
+from nodeagent.exec.reconciler import Reconciler
 from nodeagent.ledger.messages import Appended, Vote
 from nodeagent.ledger.outbox import Outbox
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.replication import Replication
-from nodeagent.schedule import apply, lifecycle
-from nodeagent.schedule.fit import Room
+from nodeagent.state import apply, lifecycle
+from nodeagent.state.fit import Room
+from nodeagent.state.replica import Replica
 from tests.sim.scenario import Scenario
 from tests.sim.world import simulate
 
@@ -114,7 +114,7 @@ BROKEN_RULES = {
         shows_in=_deposes,
     ),
     "stale-orders-obeyed": _rule(
-        "promise 3", (Desk, "_is_stale", lambda *_: False), shows_in=_doubles
+        "promise 3", (Reconciler, "_is_stale", lambda *_: False), shows_in=_doubles
     ),
     "duplicates-applied": _rule(
         "applied once", (Replica, "__init__", _forgetful_replica), shows_in=_doubles

@@ -11,9 +11,9 @@ import math
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Reason
-from nodeagent.exec.desk import Settle, Start
-from nodeagent.exec.orders import Assignment, Launch, Stamp
-from nodeagent.exec.reports import AttemptReport, Ending, Phase
+from nodeagent.exec.reconciler import Settle, Start
+from nodeagent.model.launch import Assignment, Launch, Stamp
+from nodeagent.model.reports import AttemptReport, Ending, Phase
 from tests.sim.pauser import LOOK_EVERY, Pauser
 
 KEEPER_LOOKS_EVERY = 0.05

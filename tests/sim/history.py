@@ -7,9 +7,9 @@
 
 import zlib
 
-from nodeagent.cluster.replica import Replica
 from nodeagent.ledger.raft import Role
 from nodeagent.ledger.records import Ballot, Stored
+from nodeagent.state.replica import Replica
 from tests.sim.timeline import Violation
 
 # Comparing whole states is slow, and a difference does not go away.

@@ -2,10 +2,10 @@
 
 import math
 
-from nodeagent.exec.reports import Gpu, Resources
 from nodeagent.levels import LEVEL
+from nodeagent.model.hosts import Facts
+from nodeagent.model.reports import Gpu, Resources
 from nodeagent.net.address import Address
-from nodeagent.schedule.hosts import Facts
 from tests.sim.agent import Agent
 from tests.sim.disk import Disk
 from tests.sim.executor import Executor

@@ -7,9 +7,9 @@
 4. Hosts have let go of every record, and all replicas are the same.
 """
 
-from nodeagent.schedule.commands import Forget, Leave, Resume, SetGpuCap
-from nodeagent.schedule.jobs import Stage
-from nodeagent.schedule.spec import JobSpec, Placement
+from nodeagent.model.jobs import Stage
+from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.state.commands import Forget, Leave, Resume, SetGpuCap
 from tests.sim.executor import program
 from tests.sim.timeline import Violation
 
@@ -53,7 +53,7 @@ def unsettled(world):
         return f"the leaders are {leaders}"
     if world.users.waiting:
         return "a request has no answer"
-    return _hosts_amiss(world, hosts) or _offices_amiss(world, hosts, leaders[0])
+    return _hosts_amiss(world, hosts) or _roles_amiss(world, hosts, leaders[0])
 
 
 def _hosts_amiss(world, hosts):
@@ -102,7 +102,7 @@ def _see_out(world, host, member):
         host.retired = True
 
 
-def _offices_amiss(world, hosts, leader):
+def _roles_amiss(world, hosts, leader):
     heads = [host for host in hosts if host.executor.head_epoch is not None]
     lease, roster = world.history.replica.lease, world.history.roster
     if [head.disk.node for head in heads] != [lease.node] or lease.move or lease.extended:
@@ -157,7 +157,11 @@ def _leftovers(world):
     state = world.history.replica.state
     for host in living(world):
         node = host.agent.node
-        if keys := [*host.executor.records, *node.follower.desk.attempts, *state.live_on(node.id)]:
+        if keys := [
+            *host.executor.records,
+            *node.follower.reconciler.attempts,
+            *state.live_on(node.id),
+        ]:
             return f"{host} still has {keys[0]}"
         in_roster = node.id in world.history.roster.members
         if in_roster and node.replica.applied != world.history.replica.applied:

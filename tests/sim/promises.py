@@ -5,7 +5,7 @@ Each check runs at the only kind of event that could break it, so all hold at ev
 
 from collections import defaultdict
 
-from nodeagent.schedule.spec import OnLost, Placement
+from nodeagent.model.spec import OnLost, Placement
 from tests.sim.timeline import Violation
 
 

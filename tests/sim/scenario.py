@@ -15,7 +15,7 @@ _SMALL_BOUNDS = {
     "nodeagent.cluster.node.MAX_APPLIED_IN_A_STEP": (2,),
     "nodeagent.cluster.follower.MAX_ENDINGS_IN_A_REPORT": (1,),
     "nodeagent.cluster.dispatch.MAX_STARTS_IN_ORDERS": (1,),
-    "nodeagent.cluster.offices.REPLACE_VOTER_AFTER": (3.0, 6.0),
+    "nodeagent.cluster.roles.REPLACE_VOTER_AFTER": (3.0, 6.0),
     "nodeagent.ledger.log.TRAILING_ENTRIES": (0, 4),
     "nodeagent.ledger.replication.MAX_BATCH_ENTRIES": (1, 3),
     "nodeagent.cluster.node.MAX_BYTES_DECODED_IN_A_STEP": (2000,),

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nodeagent.schedule import quotas
-from nodeagent.schedule.commands import Submit
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.model.spec import JobSpec
+from nodeagent.state import quotas
+from nodeagent.state.commands import Submit
 from tests.sim.test_stories import FOR_EVER, settled
 from tests.sim.users import OWNERS, ROOT, Submission
 

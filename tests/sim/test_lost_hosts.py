@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodeagent.schedule.spec import JobSpec
+from nodeagent.model.spec import JobSpec
 from tests.sim import progress
 from tests.sim.executor import program
 from tests.sim.network import both_ways

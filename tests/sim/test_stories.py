@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from nodeagent.cluster.messages import Letter, Pulse
+from nodeagent.cluster.messages import Envelope, Pulse
 from nodeagent.election.lease import EXTENSION
 from nodeagent.ledger.messages import HeartbeatReply
 from nodeagent.ledger.records import Roster
-from nodeagent.schedule.commands import Forget
-from nodeagent.schedule.spec import JobSpec, OnLost, Placement
+from nodeagent.model.spec import JobSpec, OnLost, Placement
+from nodeagent.state.commands import Forget
 from tests.sim import progress
 from tests.sim.executor import program
 from tests.sim.scenario import Scenario
@@ -94,13 +94,13 @@ def test_the_head_moves_to_its_heir_with_its_jobs():
         (lambda world, head: world.users.move_head(world.hosts[2]), "was asked to hand over"),
     ],
 )
-def test_the_chronicle_says_why_the_head_changed(deed, why):
+def test_the_event_log_says_why_the_head_changed(deed, why):
     world = settled(2, 1, 1)
-    head, chronicle = head_of(world), world.history.replica.chronicle
-    before = chronicle.last_id
+    head, event_log = head_of(world), world.history.replica.event_log
+    before = event_log.last_id
     deed(world, head)
     progress.wait(world, lambda: head_of(world) in (head, None) and "no successor")
-    (event,) = (event for event in chronicle.after(before) if event.code == "new_head")
+    (event,) = (event for event in event_log.after(before) if event.code == "new_head")
     assert event.message.startswith(f"{head_of(world)} is head (epoch 2): {head} {why}")
 
 
@@ -127,7 +127,7 @@ def test_a_late_word_from_a_wiped_host_does_not_take_its_name_back():
     process = start(world, JobSpec(FOR_EVER, node=host.name), through=leader, within=10)
     world.faults.isolate(host, 4)
     world.timeline.run(3.5)
-    leader.deliver(leader.disk.node, old, Letter(Pulse(leader.agent.node.raft.term)))
+    leader.deliver(leader.disk.node, old, Envelope(Pulse(leader.agent.node.raft.term)))
     world.timeline.run(5)
     assert process.running
 
@@ -140,7 +140,7 @@ def test_reports_that_come_out_of_order_still_show_that_a_host_lives():
     process = start(world, JobSpec(FOR_EVER, **IMPATIENT, node=host.name))
     world.faults.freeze(host, 6)
     for second in range(6):
-        world.timeline.after(second, leader.deliver, leader.disk.node, node, Letter(overtaken))
+        world.timeline.after(second, leader.deliver, leader.disk.node, node, Envelope(overtaken))
     world.timeline.run(10)
     assert process.running
 
@@ -185,7 +185,7 @@ def test_a_late_word_from_a_forgotten_voter_does_not_cost_a_living_one_its_vote(
     hosts = world.history.replica.state.hosts
     progress.wait(world, lambda: not hosts[node].silent and "it is not yet missed")
     world.users.ask(Forget(node), leader)
-    leader.deliver(leader.disk.node, node, Letter(HeartbeatReply(raft.term, 1)))
+    leader.deliver(leader.disk.node, node, Envelope(HeartbeatReply(raft.term, 1)))
     # As after a partition: the ledger's messages flow again, but no report has come yet.
     leader.agent.node.leader.term.void_contact(living.disk.node, leader.clock.now())
     world.timeline.run(5)

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, replace
 
 from nodeagent.election.lease import Move
-from nodeagent.exec.orders import Owner
-from nodeagent.schedule.commands import Cancel, Drain, Resume, SetGpuCap, Submit
-from nodeagent.schedule.spec import JobSpec, OnLost, Placement
-from nodeagent.schedule.views import State
+from nodeagent.model.launch import Owner
+from nodeagent.model.spec import JobSpec, OnLost, Placement
+from nodeagent.state.commands import Cancel, Drain, Resume, SetGpuCap, Submit
+from nodeagent.state.views import State
 from tests.sim.executor import program
 from tests.sim.silences import SHORTEST_PATIENCE
 from tests.sim.timeline import Violation
@@ -57,13 +57,13 @@ class Users:
 
     # Requests.
 
-    def ask(self, wish, through=None, job=None):
+    def ask(self, command, through=None, job=None):
         agents = [host.agent for host in self._world.hosts if host.agent is not None]
         if agent := through.agent if through else agents and self._rng.choice(agents):
             request = f"r{next(self._ids)}"
-            self._timeline.note(agent.id, "is asked", request, wish)
+            self._timeline.note(agent.id, "is asked", request, command)
             self._waiting[request] = (agent, job)
-            agent.post(agent.request, request, wish)
+            agent.post(agent.request, request, command)
 
     @property
     def waiting(self):

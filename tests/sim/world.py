@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
-from nodeagent.cluster.replica import RECORD, Found, Record
 from nodeagent.ledger.records import founding
+from nodeagent.state.replica import RECORD, Found, Record
 from tests.sim import progress
 from tests.sim.disaster import Disaster
 from tests.sim.faults import Faults

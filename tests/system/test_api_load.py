@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from nodeagent.api import gate, server
-from nodeagent.api.address import short_path
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
+from nodeagent.socket_path import short_path
 from tests.agents.rig import lines_of
 from tests.agents.test_http import call
 from tests.waiting import wait_for

@@ -9,11 +9,11 @@ import pytest
 
 from nodeagent.exec import handover
 from nodeagent.exec.docker import results
-from nodeagent.exec.orders import Mount
-from nodeagent.exec.reports import Ending, Written
 from nodeagent.exec.transfer import Data, TreeWriter
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.work import WorkFolders
+from nodeagent.model.launch import Mount
+from nodeagent.model.reports import Ending, Written
 from tests.exec.rig import retry_of
 from tests.system import test_containers
 from tests.system.test_container_rights import import_image, link_to, open_folder, results_of

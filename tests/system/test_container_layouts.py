@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from nodeagent.exec.docker import image_files, layer
-from nodeagent.exec.orders import Mount, Owner
+from nodeagent.model.launch import Mount, Owner
 from tests.exec.rig import ME, retry_of
 from tests.system import test_container_rights, test_containers
 from tests.system.test_container_rights import (

@@ -12,7 +12,7 @@ import pytest
 from nodeagent.exec.distributed import default_variables
 from nodeagent.exec.docker import hostname, limits, request
 from nodeagent.exec.host import memory_bytes
-from nodeagent.exec.orders import Owner, Ulimit
+from nodeagent.model.launch import Owner, Ulimit
 from tests.system import test_containers
 from tests.system.test_container_layouts import said
 from tests.system.test_container_rights import import_image

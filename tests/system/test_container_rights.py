@@ -12,8 +12,8 @@ import pytest
 
 from nodeagent.exec.accounts import Account
 from nodeagent.exec.docker import container as container_module
-from nodeagent.exec.orders import HealthCheck, Mount, Owner, PublishedPort, Pull
-from nodeagent.exec.reports import Ending
+from nodeagent.model.launch import HealthCheck, Mount, Owner, PublishedPort, Pull
+from nodeagent.model.reports import Ending
 from tests.exec.registry import LOGIN, Registry
 from tests.exec.rig import HOST, ME, files_in, retry_of
 from tests.system import test_containers

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from nodeagent import frames
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents import broken_sessions
 from tests.agents.broken_sessions import MIB, SLEEP, frame_of, piped, websocket
 from tests.agents.rig import Cluster
@@ -29,11 +29,11 @@ def pair(tmp_path_factory, folder):
     """A host to type on, and one with Docker."""
     require("ip", "nft", "nsenter", "dockerd", "containerd", "busybox")
     with Network() as network:
-        desk, worker = network.add_hosts(2)
+        reconciler, worker = network.add_hosts(2)
         start_engines([worker])
         cluster = Cluster(tmp_path_factory.mktemp("pair"))
         try:
-            cluster.add(host=desk)
+            cluster.add(host=reconciler)
             cluster.add(host=worker, volumes=[f"{folder}:{folder}"])
             yield cluster.form()
         finally:

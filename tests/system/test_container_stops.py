@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.reports import Ending
+from nodeagent.model.reports import Ending
 from tests.exec.stops import WRAPPERS, words_after_a_stop
 from tests.system import test_containers
 from tests.system.test_container_rights import import_image

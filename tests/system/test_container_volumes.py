@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.exec.orders import Mount
+from nodeagent.model.launch import Mount
 from tests.system import test_container_rights, test_containers
 from tests.system.test_container_layouts import ADMIN, file, owners, said
 from tests.system.test_container_rights import (

@@ -14,8 +14,8 @@ import pytest
 
 from nodeagent.exec.docker import engine as engine_module
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.orders import Device, HealthCheck, Mount, Owner, PublishedPort, Pull, Ulimit
-from nodeagent.exec.reports import Ending, Phase
+from nodeagent.model.launch import Device, HealthCheck, Mount, Owner, PublishedPort, Pull, Ulimit
+from nodeagent.model.reports import Ending, Phase
 from tests.exec.registry import LOGIN, Registry
 from tests.exec.rig import HOST, Rig, folder_of, is_alive, job, tar_gz
 from tests.system.conftest import require

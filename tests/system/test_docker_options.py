@@ -19,7 +19,7 @@ def pair(tmp_path_factory):
     """A host with Docker and default mounts and variables, and one without Docker to type on."""
     require("ip", "nft", "nsenter", "dockerd", "containerd", "busybox")
     with Network() as network:
-        worker, desk = network.add_host(gpus=2), network.add_host()
+        worker, reconciler = network.add_host(gpus=2), network.add_host()
         start_engines([worker])
         worker.environment["DOCKER_CONFIG"] = str(worker.folder)
         for name in ("data", "scratch"):
@@ -29,7 +29,7 @@ def pair(tmp_path_factory):
         cluster = Cluster(tmp_path_factory.mktemp("pair"))
         try:
             cluster.add(host=worker, volumes=volumes, env={"SITE": "lab", "LEVEL": "host"})
-            yield cluster.form(hosts=[desk])
+            yield cluster.form(hosts=[reconciler])
         finally:
             cluster.close()
 
@@ -93,38 +93,41 @@ def test_an_upload_is_the_working_folder(pair, tmp_path):
 
 
 def test_exec_enters_the_container_and_cancel_lets_it_save_its_work(pair):
-    desk = pair[1]
+    reconciler = pair[1]
     script = "trap 'sleep .5; echo saved; exit' TERM; echo inside > /tmp/mark; echo up; "
     job = run(pair, script + "sleep 600 & wait", "-d", "-e", "WORD=its", "--stop-grace", "1m")
-    desk.await_state(job, "running")
-    wait_for(lambda: desk.output(job), "its first line")
+    reconciler.await_state(job, "running")
+    wait_for(lambda: reconciler.output(job), "its first line")
 
     script = "cat - /tmp/mark; echo $WORD >&2; exit 4"
-    result = desk.try_ctl("exec", "-i", job, "--", "sh", "-c", script, input="piped\n")
+    result = reconciler.try_ctl("exec", "-i", job, "--", "sh", "-c", script, input="piped\n")
     assert (result.returncode, result.stdout, result.stderr) == (4, "piped\ninside\n", "its\n")
     size = {"LINES": "31", "COLUMNS": "97"}
-    assert desk.ctl("exec", "-t", job, "--", "sh", "-c", "sleep .5; stty size", env=size) == "31 97"
-    missing = desk.try_ctl("exec", job, "--", "no-such-program")
+    assert (
+        reconciler.ctl("exec", "-t", job, "--", "sh", "-c", "sleep .5; stty size", env=size)
+        == "31 97"
+    )
+    missing = reconciler.try_ctl("exec", job, "--", "no-such-program")
     assert missing.returncode in (126, 127)
     assert "no-such-program" in missing.stdout + missing.stderr
 
-    desk.ctl("cancel", job)
-    assert desk.ctl("logs", "-f", job) == "up\nsaved"
-    assert desk.job(job)["state"] == "cancelled"
+    reconciler.ctl("cancel", job)
+    assert reconciler.ctl("logs", "-f", job) == "up\nsaved"
+    assert reconciler.job(job)["state"] == "cancelled"
     wait_for(lambda: not pair[0].host.engine.containers(stopped_too=True), "its removal")
 
 
 def test_a_private_image_is_pulled_with_progress(pair):
-    worker, desk = pair
+    worker, reconciler = pair
     with worker.host.call(Registry) as registry:
         words = ("run", "--image", f"{registry.address}/app")
-        denied = desk.try_ctl(*words)
+        denied = reconciler.try_ctl(*words)
         assert denied.returncode == 125
         assert "docker login" in denied.stderr
 
         config = {"auths": {registry.address: {"auth": LOGIN}}}
         (worker.host.folder / "config.json").write_text(json.dumps(config))
-        with desk.spawn_ctl(*words) as pulling:
+        with reconciler.spawn_ctl(*words) as pulling:
             assert any("of 1 layers done" in line for line in pulling.stderr)
             registry.fast.set()
             assert pulling.stdout.read() == "pulled\n"
@@ -132,21 +135,23 @@ def test_a_private_image_is_pulled_with_progress(pair):
 
 
 def test_an_engine_that_is_down_is_the_hosts_problem_and_fails_no_job(pair):
-    worker, desk = pair
+    worker, reconciler = pair
     worker.host.engine.stop()
     try:
         # Sent at once, so it may be placed before the agent has noticed.
-        early = desk.submit("echo ran", image=BUSYBOX)
-        problem = wait_for(lambda: desk.problems().get("docker_down"), "the problem", 60)
+        early = reconciler.submit("echo ran", image=BUSYBOX)
+        problem = wait_for(lambda: reconciler.problems().get("docker_down"), "the problem", 60)
         assert worker.name in problem
-        assert problem in desk.ctl("explain", worker.name)
-        late = desk.submit("echo ran", image=BUSYBOX)
+        assert problem in reconciler.ctl("explain", worker.name)
+        late = reconciler.submit("echo ran", image=BUSYBOX)
         for job in (early, late):
-            desk.await_job(job, lambda it: "Docker" in (it["reason"] or {}).get("message", ""))
-        assert desk.job(late)["reason"]["code"] == "no_room"
-        assert desk.ctl("run", "--node", worker.name, "--", "echo", "plain") == "plain"
+            reconciler.await_job(
+                job, lambda it: "Docker" in (it["reason"] or {}).get("message", "")
+            )
+        assert reconciler.job(late)["reason"]["code"] == "no_room"
+        assert reconciler.ctl("run", "--node", worker.name, "--", "echo", "plain") == "plain"
     finally:
         worker.host.engine.start()
     for job in (early, late):
-        assert desk.await_state(job, "succeeded")["tasks"][0]["attempt"] == 1
-    assert desk.problems() == {}
+        assert reconciler.await_state(job, "succeeded")["tasks"][0]["attempt"] == 1
+    assert reconciler.problems() == {}

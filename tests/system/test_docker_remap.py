@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from nodeagent.exec.orders import Mount
+from nodeagent.model.launch import Mount
 from tests.exec.rig import retry_of
 from tests.system import test_container_rights
 from tests.system.sick_mounts import mounted, private_mounts

@@ -2,7 +2,7 @@
 
 import json
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import lines_of
 from tests.waiting import wait_for
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.exec import lookups
 from nodeagent.exec.accounts import owner_account
 from nodeagent.exec.docker.credentials import registry_auth
-from nodeagent.exec.orders import Mount, Owner, Pull
-from nodeagent.exec.reports import Ending
+from nodeagent.model.launch import Mount, Owner, Pull
+from nodeagent.model.reports import Ending
 from tests.agents.chores import cancel
 from tests.exec.rig import Rig, job
 from tests.system.conftest import require

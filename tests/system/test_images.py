@@ -9,8 +9,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from nodeagent.exec.docker import image_removal, images
-from nodeagent.exec.orders import Owner, Pull
-from nodeagent.exec.reports import TOO_LITTLE_DISK
+from nodeagent.model.launch import Owner, Pull
+from nodeagent.model.reports import TOO_LITTLE_DISK
 from tests.exec.registry import Registry
 from tests.exec.rig import HOST, job
 from tests.system.conftest import require

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.ctl.client import Client, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ledger.store import Store
 from nodeagent.net.connection import MAX_FRAME
 from tests.waiting import wait_for
@@ -41,7 +41,7 @@ def test_a_wiped_voter_catches_up_and_the_head_is_then_lost_with_no_job(cluster,
     def submit(number):
         half = f"{number:08}" * (size // 16)
         job = {"command": ["true"], "gpus": 1, "env": {"A": half, "B": half}}
-        return Client(head.socket).post(route("jobs"), job)["id"]
+        return AgentConnection(head.socket).post(route("jobs"), job)["id"]
 
     with timed(f"{jobs} submissions"), ThreadPoolExecutor(8) as threads:
         accepted = set(threads.map(submit, range(jobs)))

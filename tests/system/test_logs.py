@@ -11,7 +11,7 @@ import pytest
 from nodeagent.exec import log_times
 from nodeagent.exec.docker import output
 from nodeagent.exec.keeper import logfile, processes
-from nodeagent.exec.orders import Mount
+from nodeagent.model.launch import Mount
 from tests.exec.rig import Rig, folder_of, job
 from tests.system.conftest import require
 from tests.system.sick_mounts import fill, private_mounts, small_disk

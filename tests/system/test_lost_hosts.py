@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import assert_refused, lines_of
 from tests.system.testbed import BUSYBOX
 from tests.waiting import wait_for

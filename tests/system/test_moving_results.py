@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import AGENT, assert_refused, environment
 from tests.agents.test_results import finished, upload_to
 from tests.exec.rig import files_in

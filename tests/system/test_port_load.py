@@ -6,7 +6,7 @@ import socket
 import ssl
 from pathlib import Path
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.net import handshake
 from nodeagent.net.address import Address
 from nodeagent.net.certificates import make_contexts

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.ctl.client import Client, route
-from nodeagent.exec.reports import Written
+from nodeagent.client.connection import AgentConnection, route
+from nodeagent.model.reports import Written
 from tests.agents.rig import AGENT, CTL, Cluster, assert_refused, environment
 from tests.agents.test_results import finished, upload_to
 from tests.exec.rig import files_in, retry_of
@@ -47,7 +47,7 @@ def add(cluster, disk=None):
     """`disk` is what to give `mount` for the state folder."""
     agent = cluster.add(group="nogroup")
     agent.socket = agent.settings["socket"] = str(agent.folder / "agent.sock")
-    agent.client = Client(agent.socket)
+    agent.client = AgentConnection(agent.socket)
     agent.state.mkdir(0o711)
     mount = f"mount {disk} {shlex.quote(str(agent.state))}" if disk else "true"
     agent.program = ("unshare", "--mount", "sh", "-ec", f'{mount}; exec "$@"', "sh", *AGENT)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
 from nodeagent.ledger.records import Ballot, Entry, Snapshot, Write
 from nodeagent.ledger.room import MIB

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
 from tests.exec.rig import tar_gz
 from tests.waiting import wait_for

@@ -16,8 +16,8 @@ from nodeagent.cluster.node import Node
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.history.local import History
 from nodeagent.errors import Refusal
-from nodeagent.history.records import Cursor, Rows, Version
-from nodeagent.history.store import Store
+from nodeagent.history.records import HistoryCursor, Rows, Version
+from nodeagent.history.store import HistoryStore
 
 RETRY_AFTER = 0.5
 FLUSH_WITHIN = 2.0
@@ -28,12 +28,12 @@ COPY_AFTER_A_WRITE = 5.0
 
 @dataclass(frozen=True, slots=True)
 class ListVersions:
-    after: Cursor
+    after: HistoryCursor
 
 
 @dataclass(frozen=True, slots=True)
 class Versions:
-    cursor: Cursor
+    cursor: HistoryCursor
     versions: tuple[Version, ...] = ()
     complete: bool = False
     """The sender lacks nothing, as far as it knows."""
@@ -48,7 +48,9 @@ VERSIONS = Service("history.versions", ListVersions, Versions)
 ROWS = Service("history.rows", GetRows, Rows)
 
 
-async def versions_of(calls: Calls, node: str, after: Cursor) -> AsyncGenerator[Versions, None]:
+async def versions_of(
+    calls: Calls, node: str, after: HistoryCursor
+) -> AsyncGenerator[Versions, None]:
     """Page after page. The last is empty."""
     while True:
         (page,) = await calls.gather(node, VERSIONS, ListVersions(after))
@@ -63,7 +65,7 @@ async def export(calls: Calls, holders: list[str]) -> AsyncGenerator[Rows, None]
     complete, incomplete, causes = list[str](), list[str](), list[str]()
     for node in holders:
         try:
-            (first,) = await calls.gather(node, VERSIONS, ListVersions(Cursor()))
+            (first,) = await calls.gather(node, VERSIONS, ListVersions(HistoryCursor()))
         except Refusal as refusal:
             causes.append(refusal.message)
             continue
@@ -71,7 +73,7 @@ async def export(calls: Calls, holders: list[str]) -> AsyncGenerator[Rows, None]
     if not (complete or incomplete):
         raise Refusal("unreachable", f"No voter gives its history of finished jobs. {causes[0]}")
     for node in complete[:1] or incomplete:
-        async for page in versions_of(calls, node, Cursor()):
+        async for page in versions_of(calls, node, HistoryCursor()):
             ids = tuple(each.id for each in page.versions)
             async with contextlib.aclosing(calls.call(node, ROWS, GetRows(ids))) as replies:
                 async for rows in replies:
@@ -105,7 +107,7 @@ class Copier:
     def stepped(self, wrote: bool) -> None:
         node = self._node
         # A removed voter's own log still calls it one.
-        holds = node.id in node.follower.bulletin.voters or node.id in node.raft.log.roster.learners
+        holds = node.id in node.follower.summary.voters or node.id in node.raft.log.roster.learners
         seen = (id(node.replica), node.generation, self._history.edition) if holds else None
         if seen != self._seen:
             self._seen, self._copied_for, self._due_at = seen, None, 0.0
@@ -156,9 +158,11 @@ class Copier:
                     self._calls.call(source, ROWS, GetRows(ids))
                 ) as call:
                     async for reply in call:
-                        await history.write(partial(Store.merge, rows=reply.rows))
+                        await history.write(partial(HistoryStore.merge, rows=reply.rows))
             if page.versions:
-                await history.write(partial(Store.set_cursor, node=source, cursor=page.cursor))
+                await history.write(
+                    partial(HistoryStore.set_cursor, node=source, cursor=page.cursor)
+                )
         return complete
 
     async def _versions(self, question: ListVersions) -> AsyncGenerator[Versions, None]:
@@ -173,5 +177,5 @@ class Copier:
             yield await self._history.read(lambda store: store.rows(ids))
 
 
-def _lacking(versions: tuple[Version, ...], store: Store) -> tuple[str, ...]:
+def _lacking(versions: tuple[Version, ...], store: HistoryStore) -> tuple[str, ...]:
     return tuple(each.id for each in versions if store.lacks(each))

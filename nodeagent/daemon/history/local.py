@@ -19,13 +19,13 @@ import structlog
 
 from nodeagent import clock
 from nodeagent.codec import Malformed
-from nodeagent.daemon.bell import Bell
+from nodeagent.daemon.notifier import Notifier
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.threads import Threads
 from nodeagent.history import store as stores
-from nodeagent.history.store import Store
-from nodeagent.schedule.commands import Erase
-from nodeagent.schedule.jobs import Job
+from nodeagent.history.store import HistoryStore
+from nodeagent.model.jobs import Job
+from nodeagent.state.commands import Erase
 
 T = TypeVar("T")
 
@@ -43,16 +43,16 @@ class _Connection:
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._thread = path, Threads(name, 1)
-        self._store: Store | None = None
+        self._store: HistoryStore | None = None
         self._edition = 0
 
-    async def call(self, work: Callable[[Store], T], edition: int) -> T:
+    async def call(self, work: Callable[[HistoryStore], T], edition: int) -> T:
         def run() -> T:
             if self._store is not None and self._edition != edition:
                 self._store.close()
                 self._store = None
             if self._store is None:
-                self._store, self._edition = Store(self._path), edition
+                self._store, self._edition = HistoryStore(self._path), edition
             return work(self._store)
 
         return await self._thread(run)
@@ -69,7 +69,7 @@ class History:
         self._queue: list[Job | Erase] = []
         self._taken = self._written = 0
         self._wanted = asyncio.Event()
-        self.written = Bell()
+        self.written = Notifier()
         self.edition = 0
         """Rises when a damaged file is set aside."""
         self.fault: Reason | None = None
@@ -101,14 +101,14 @@ class History:
         erasures = (change for change in self._queue if isinstance(change, Erase))
         return any(each.job == job.id and each.by.may_touch(job.owner.name) for each in erasures)
 
-    async def read(self, work: Callable[[Store], T]) -> T:
+    async def read(self, work: Callable[[HistoryStore], T]) -> T:
         try:
             async with asyncio.timeout(READ_WITHIN):
                 return await self._call(self._reader, work)
         except TimeoutError:
             raise self._refusal("its disk does not answer") from None
 
-    async def write(self, work: Callable[[Store], T]) -> T:
+    async def write(self, work: Callable[[HistoryStore], T]) -> T:
         result, self.counts = await self._call(
             self._writer, lambda store: (work(store), store.counts())
         )
@@ -141,13 +141,13 @@ class History:
         except Refusal as refusal:
             self.fault = refusal.reason
             self._wanted.set()
-            self.written.ring()
+            self.written.notify()
             return
         del self._queue[: len(batch)]
         self._written, self.fault = self._written + len(batch), None
-        self.written.ring()
+        self.written.notify()
 
-    async def _call(self, connection: _Connection, work: Callable[[Store], T]) -> T:
+    async def _call(self, connection: _Connection, work: Callable[[HistoryStore], T]) -> T:
         edition = self.edition
         try:
             return await connection.call(work, edition)
@@ -164,7 +164,7 @@ class History:
         return Refusal("disk_fault", message)
 
 
-def _prune_for_a_moment(store: Store) -> bool:
+def _prune_for_a_moment(store: HistoryStore) -> bool:
     until = clock.now() + WRITE_EVERY
     while (more := store.prune(time.time())) and clock.now() < until:
         pass

@@ -17,11 +17,11 @@ from nodeagent.daemon.logs import LOG, ReadLog
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
 from nodeagent.exec.keeper.timefile import Span
-from nodeagent.exec.reports import TAIL_BYTES
-from nodeagent.history.records import Row
-from nodeagent.history.store import Store
+from nodeagent.history.records import HistoryRow
+from nodeagent.history.store import HistoryStore
+from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.reports import TAIL_BYTES
 from nodeagent.net.streams import LinkError
-from nodeagent.schedule.jobs import Attempt, Job
 
 LOG_BYTES = 2**20
 JOB_BYTES = 8 * 2**20
@@ -50,8 +50,8 @@ class LogCopier:
     async def _copy_all(self) -> None:
         history, node, position = self._history, self._driver.node, 0
         while node.leader is not None and node.follower.condition.disk_fault is None:
-            found = await history.read(partial(Store.next_lacking_logs, after=position))
-            if found is None or await history.read(Store.size) > HISTORY_BYTES:
+            found = await history.read(partial(HistoryStore.next_lacking_logs, after=position))
+            if found is None or await history.read(HistoryStore.size) > HISTORY_BYTES:
                 return
             position, job = found
             with contextlib.suppress(LinkError):
@@ -95,5 +95,5 @@ class LogCopier:
         return replace(attempt, report=replace(report, tail=bytes(tail), times=times))
 
 
-def _store(job: Job, store: Store) -> None:
-    store.merge([Row.of(job, with_logs=True)])
+def _store(job: Job, store: HistoryStore) -> None:
+    store.merge([HistoryRow.of(job, with_logs=True)])

@@ -7,17 +7,17 @@ from functools import partial
 from nodeagent.cluster.lookup import find_job
 from nodeagent.daemon.history.local import History
 from nodeagent.errors import Refusal
-from nodeagent.exec.orders import Owner
-from nodeagent.history.store import Store
-from nodeagent.schedule import lifecycle
-from nodeagent.schedule.jobs import Job
-from nodeagent.schedule.state import ClusterState
+from nodeagent.history.store import HistoryStore
+from nodeagent.model.jobs import Job
+from nodeagent.model.launch import Owner
+from nodeagent.state import lifecycle
+from nodeagent.state.cluster_state import ClusterState
 
-Place = tuple[float, str]
+SortKey = tuple[float, str]
 """In the order of submission."""
 
 
-def place_of(job: Job) -> Place:
+def place_of(job: Job) -> SortKey:
     return (job.submitted_at, job.id)
 
 
@@ -35,7 +35,7 @@ async def find(
         return recent
     unwritten = history.unwritten
     try:
-        stored = await history.read(partial(Store.candidates, text=text, owner=caller.name))
+        stored = await history.read(partial(HistoryStore.candidates, text=text, owner=caller.name))
     except Refusal as fault:
         try:
             return find_job(ChainMap(state.jobs, unwritten), text, caller, newest)
@@ -65,4 +65,4 @@ async def finished_since(state: ClusterState, history: History, count: int | Non
     if ledger_has_last(state, history, count):
         ends = sorted(job.ended_at for job in state.jobs.values() if job.ended_at is not None)
         return ends[-count:][0]
-    return await history.read(partial(Store.end_of_newest, count=count))
+    return await history.read(partial(HistoryStore.end_of_newest, count=count))

@@ -13,7 +13,7 @@ from typing import Any
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.given import Given, given_to, stamp_of
 from nodeagent.exec.docker.image_files import ROOT
-from nodeagent.exec.docker.layout import Layout
+from nodeagent.exec.docker.layout import ContainerLayout
 from nodeagent.exec.docker.top_folder import upper_folder
 
 _ADDED, _DELETED = 1, 2
@@ -21,8 +21,8 @@ _ENVIRONMENT_MARKS = ("/pyvenv.cfg", "/conda-meta")
 
 
 @dataclass(frozen=True, slots=True)
-class Changes:
-    layout: Layout
+class LayerChanges:
+    layout: ContainerLayout
     paths: tuple[PurePosixPath, ...]
     """Each is copied whole. None lies within another."""
     started_at: int
@@ -32,12 +32,12 @@ class Changes:
         return mtime >= self.started_at or not any(map(path.is_relative_to, self.layout.volumes))
 
 
-async def find(engine: Engine, container: str) -> Changes | None:
+async def find(engine: Engine, container: str) -> LayerChanges | None:
     entry = await engine.call("GET", f"/containers/{container}/json")
     if entry["State"]["StartedAt"].startswith("0001-"):
         return None
     started_at = int(datetime.fromisoformat(entry["State"]["StartedAt"]).timestamp())
-    layout = Layout.of(entry)
+    layout = ContainerLayout.of(entry)
     if not layout.is_mounted(layout.top):
         layout = await _resolved(engine, container, layout, layout.top)
     layout, paths = await _in_own_layer(engine, entry, layout)
@@ -47,10 +47,12 @@ async def find(engine: Engine, container: str) -> Changes | None:
     outermost = await asyncio.to_thread(
         sorted, (it for it in paths if paths.isdisjoint(it.parents))
     )
-    return Changes(layout, tuple(outermost), started_at)
+    return LayerChanges(layout, tuple(outermost), started_at)
 
 
-async def _resolved(engine: Engine, container: str, layout: Layout, end: PurePosixPath) -> Layout:
+async def _resolved(
+    engine: Engine, container: str, layout: ContainerLayout, end: PurePosixPath
+) -> ContainerLayout:
     """Docker lists changes where they really are, and `end` may lie behind a link."""
     path = ROOT
     for part in end.parts[1:]:
@@ -61,8 +63,8 @@ async def _resolved(engine: Engine, container: str, layout: Layout, end: PurePos
 
 
 async def _in_own_layer(
-    engine: Engine, entry: Any, layout: Layout
-) -> tuple[Layout, set[PurePosixPath]]:
+    engine: Engine, entry: Any, layout: ContainerLayout
+) -> tuple[ContainerLayout, set[PurePosixPath]]:
     """Also gives the layout, with what was learnt of it."""
     container, given = entry["Id"], given_to(entry)
     touched = await asyncio.to_thread(_touched, entry, layout, given)
@@ -90,7 +92,7 @@ async def _in_own_layer(
     return layout, certain
 
 
-def _touched(entry: Any, layout: Layout, given: Given) -> set[PurePosixPath] | None:
+def _touched(entry: Any, layout: ContainerLayout, given: Given) -> set[PurePosixPath] | None:
     """The outermost paths in the container's own layer that are not as we left them.
 
     Outside the working folder, only files count. None if the layer cannot be seen. Docker walks
@@ -119,7 +121,7 @@ def _touched(entry: Any, layout: Layout, given: Given) -> set[PurePosixPath] | N
 
 
 def _listed(
-    kinds: dict[str, int], layout: Layout, given: Given
+    kinds: dict[str, int], layout: ContainerLayout, given: Given
 ) -> tuple[set[PurePosixPath], set[PurePosixPath]]:
     """Of Docker's changes, those that are the task's, and those that may be as we left them."""
     # Docker lists the folders above each change as changed, and makes those above each mount.
@@ -148,7 +150,7 @@ def _listed(
     return certain, doubtful
 
 
-def _in_volumes(entry: Any, layout: Layout, started_at: int) -> set[PurePosixPath]:
+def _in_volumes(entry: Any, layout: ContainerLayout, started_at: int) -> set[PurePosixPath]:
     """Docker would send a volume with all that the image put there, and all mounted within it."""
     paths = set(filter(layout.holds, layout.volumes))
     if not layout.is_mounted(layout.top) and any(map(layout.top.is_relative_to, layout.volumes)):
@@ -163,7 +165,7 @@ def _in_volumes(entry: Any, layout: Layout, started_at: int) -> set[PurePosixPat
 
 
 def _new_in(
-    folder: PurePosixPath, source: str, layout: Layout, since: int
+    folder: PurePosixPath, source: str, layout: ContainerLayout, since: int
 ) -> Iterator[PurePosixPath]:
     """The entries that are or hold a new file. `source` is where the host has the folder."""
     with os.scandir(source) as entries:

@@ -22,7 +22,8 @@ from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import endings
 from nodeagent.exec.accounts import Account, numeric_user, owner_account
-from nodeagent.exec.attempt import Attempt, CalledOff
+from nodeagent.exec.attempt import CalledOff, LocalAttempt
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker import limits, request, survey, written
 from nodeagent.exec.docker.creation import Creation
 from nodeagent.exec.docker.credentials import registry_auth
@@ -37,15 +38,14 @@ from nodeagent.exec.docker.survey import ContainerState
 from nodeagent.exec.docker.unfinished import start_tap
 from nodeagent.exec.docker.upload_links import past_upload_links
 from nodeagent.exec.docker.volumes import Volumes
-from nodeagent.exec.endings import Outcome
+from nodeagent.exec.endings import Termination
 from nodeagent.exec.keeper import records
 from nodeagent.exec.racing import first_of, for_ever
-from nodeagent.exec.reports import AttemptReport, Ending, Written
 from nodeagent.exec.session import Session
-from nodeagent.exec.site import Site
 from nodeagent.exec.store import Unsettled
 from nodeagent.exec.work import WorkFolders
 from nodeagent.files import write_durably
+from nodeagent.model.reports import AttemptReport, Ending, Written
 
 T = TypeVar("T")
 
@@ -61,11 +61,11 @@ def _since_boot(wall: float) -> float:
     return clock.now() - max(0.0, time.time() - wall)
 
 
-class ContainerAttempt(Attempt):
+class ContainerAttempt(LocalAttempt):
     def __init__(
         self,
         stored: Unsettled,
-        site: Site,
+        site: ExecContext,
         background: Background,
         on_report: Callable[[AttemptReport], None],
         engine: Engine,
@@ -80,7 +80,7 @@ class ContainerAttempt(Attempt):
         self._dies_with_engine: int | None = None
         """With live-restore off, `engine.restarts` when it was last seen running."""
 
-    async def carry_out(self) -> Outcome:
+    async def carry_out(self) -> Termination:
         last = await self.site.disk(self._read_start)
         await self._results.recall()
         if self.rebooted:
@@ -203,10 +203,10 @@ class ContainerAttempt(Attempt):
     def saw_running(self) -> None:
         self._dies_with_engine = None if self.engine.live_restore else self.engine.restarts
 
-    def vanished(self) -> Outcome:
+    def vanished(self) -> Termination:
         return endings.lost("container_removed", f"The container on {self.host} was removed.")
 
-    async def judge(self, state: ContainerState) -> Outcome:
+    async def judge(self, state: ContainerState) -> Termination:
         """How a container that has run came to end."""
         await self.store_output(state.id)
         self.ran(state.started_at or time.time())
@@ -224,10 +224,10 @@ class ContainerAttempt(Attempt):
             message = f"Docker on {self.host} restarted without live-restore, ending the task."
             outcome = endings.lost("docker_restarted", message)
         else:
-            outcome = Outcome(Ending.EXITED, None, code)
+            outcome = Termination(Ending.EXITED, None, code)
         return replace(outcome, ended_at=state.finished_at)
 
-    async def _advance(self) -> Outcome:
+    async def _advance(self) -> Termination:
         if self.record.found or await self.site.disk(self.folder.has, "container"):
             await self.await_engine()
             state = await self.inspect()

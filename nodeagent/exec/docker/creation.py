@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from nodeagent.exec.accounts import Account
-from nodeagent.exec.attempt import Attempt
+from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import fitting, given, hostname, limits, request
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.groups import GroupCheck
@@ -19,13 +19,13 @@ from nodeagent.exec.docker.proxies import proxy_environment
 from nodeagent.exec.docker.survey import ContainerState, container_name
 from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.lookups import Hung
-from nodeagent.exec.orders import Launch, Mount
+from nodeagent.model.launch import Launch, Mount
 
 
 class Creation:
     def __init__(
         self,
-        attempt: Attempt,
+        attempt: LocalAttempt,
         engine: Engine,
         account: Account,
         launch: Launch,
@@ -93,14 +93,14 @@ class Creation:
 
     async def _provisions(
         self, fit: fitting.Fitting, mounts: dict[Mount, Mount], ulimits: limits.Ulimits
-    ) -> request.Provisions:
+    ) -> request.HostPreparation:
         attempt, site, account = self._attempt, self._site, self._account
         defaults = request.default_environment(self._launch, account) | fit.env
         # A home that does not answer must not hold up a container that has no other use for it.
         with contextlib.suppress(Hung):
             defaults |= await site.lookups(proxy_environment, account, self._engine.socket)
         on_hosts_network = request.network_mode(self._launch) == "host"
-        return request.Provisions(
+        return request.HostPreparation(
             account=account,
             env=attempt.task_environment(defaults, self._image.variables),
             gpu_nodes=await attempt.ask_gpus(site.gpus.device_nodes),

@@ -10,7 +10,7 @@ from nodeagent.exec.docker.image_files import GROUP, PASSWD, ImageFiles, config_
 from nodeagent.exec.docker.images import Image
 from nodeagent.exec.docker.layer import Layer
 from nodeagent.exec.docker.mount_table import MountTable
-from nodeagent.exec.orders import Launch
+from nodeagent.model.launch import Launch
 
 _DOCKERS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

@@ -69,14 +69,14 @@ class GuardedContainerAttempt(ContainerAttempt):
                 log.warning("guard_not_started", attempt=self.name, error=str(error))
             await asyncio.sleep(_CHECK_GUARD_EVERY_SECONDS)
 
-    def _plan(self, container: str) -> records.Plan:
-        plan = records.Plan()
+    def _plan(self, container: str) -> records.KeeperPlan:
+        plan = records.KeeperPlan()
         plan_pausing(plan, self.assignment, self.site.host)
         plan.container, plan.own_cgroup = container, self.site.under_systemd
         plan.engine_socket, plan.engine_version = self.engine.socket, self.engine.version
         return plan
 
-    async def _ensure_guard(self, plan: records.Plan) -> bool:
+    async def _ensure_guard(self, plan: records.KeeperPlan) -> bool:
         """Whether one runs now. If not, one is on its way."""
         if await self.site.disk(self._is_guarded):
             return True

@@ -10,19 +10,19 @@ from nodeagent.exec.docker import request
 from nodeagent.exec.docker.container import ContainerAttempt
 from nodeagent.exec.docker.engine import EngineError, error_message
 from nodeagent.exec.docker.stop import stop_signal
-from nodeagent.exec.endings import Outcome
+from nodeagent.exec.endings import Termination
 from nodeagent.exec.keeper import processes, records
 from nodeagent.exec.keeper.container import members
 from nodeagent.exec.keeper_link import KeeperLink
 from nodeagent.exec.racing import first_of
-from nodeagent.exec.reports import Ending
+from nodeagent.model.reports import Ending
 
 _SETTLED_BY_KEEPER = (records.LEASE_ENDED, records.SHUTDOWN, records.WITHDRAWN)
 """Causes after which the engine has nothing to add."""
 
 
 class HeadContainerAttempt(ContainerAttempt):
-    async def carry_out(self) -> Outcome:
+    async def carry_out(self) -> Termination:
         keeper = KeeperLink(self)
         if await keeper.status() is None and not (self.record.found or self.rebooted):
             self.read_disk.set()
@@ -32,7 +32,7 @@ class HeadContainerAttempt(ContainerAttempt):
                 if await keeper.withdraw():
                     return called_off.outcome
         await first_of(keeper.follow(), self._copy_while_running())
-        status = await keeper.status() or records.Status()
+        status = await keeper.status() or records.KeeperStatus()
         if status.started_at is not None:
             self.ran(status.started_at)
         gone = status.ended_at is not None
@@ -51,14 +51,14 @@ class HeadContainerAttempt(ContainerAttempt):
         await self.salvage_output()
         return replace(outcome, ended_at=status.ended_at)
 
-    async def _plan(self) -> records.Plan:
+    async def _plan(self) -> records.KeeperPlan:
         state = await self.create()
         if state.started_at is not None:
             await self.act(state.id, "kill")
             await self.act(state.id, "wait")
             raise CalledOff(endings.keeper_killed(self.host))
         await self.await_lease()
-        plan = records.Plan()
+        plan = records.KeeperPlan()
         plan.container, plan.stop_signal = state.id, await stop_signal(self.engine, state.id)
         plan.engine_socket, plan.engine_version = self.engine.socket, self.engine.version
         return plan
@@ -73,7 +73,7 @@ class HeadContainerAttempt(ContainerAttempt):
         """Its keeper was killed. This does not wait for an engine that may be down."""
 
         def kill() -> None:
-            plan = records.Plan()
+            plan = records.KeeperPlan()
             with contextlib.suppress(FileNotFoundError):
                 plan.load((self.folder.path / "plan").read_bytes())
             if plan.container:
@@ -81,7 +81,7 @@ class HeadContainerAttempt(ContainerAttempt):
 
         await self.site.disk(kill)
 
-    async def _collect(self, status: records.Status) -> Outcome:
+    async def _collect(self, status: records.KeeperStatus) -> Termination:
         await self.await_engine()
         while (state := await self.inspect()) and state.running:
             with contextlib.suppress(EngineError):
@@ -100,7 +100,7 @@ class HeadContainerAttempt(ContainerAttempt):
         outcome = await self.judge(state)
         if status.cause == records.TIMEOUT:
             reason = endings.timed_out(self.launch, self.host)
-            return Outcome(Ending.KILLED, reason, state.exit_code, state.finished_at)
+            return Termination(Ending.KILLED, reason, state.exit_code, state.finished_at)
         if status.cause == records.UNGUARDED and state.exit_code == 128 + signal.SIGKILL:
             return endings.lost(
                 "unguarded",

@@ -54,7 +54,7 @@ class File:
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class ImageListing:
     """The folders and small files that lie nearest to a folder's top."""
 
     files: tuple[File, ...]
@@ -141,7 +141,7 @@ class ImageFiles:
         found = await self.status(await self.resolve(path))
         return await self._once(self._read, found) if found and found.is_small_file else None
 
-    async def listing(self, folder: PurePosixPath) -> Listing:
+    async def listing(self, folder: PurePosixPath) -> ImageListing:
         return await self._once(self._listing, folder)
 
     async def _once(self, ask: Callable[[Any], Awaitable[T]], subject: object) -> T:
@@ -165,7 +165,7 @@ class ImageFiles:
             found = await read_entry(self._engine, self._probe, str(file.path))
         return found and replace(file, mtime=int(found[0].mtime), content=found[1])
 
-    async def _listing(self, folder: PurePosixPath) -> Listing:
+    async def _listing(self, folder: PurePosixPath) -> ImageListing:
         with contextlib.closing(Threads("image-files", 1)) as thread:
             return await thread(_list, self._engine, self._probe, folder)
 
@@ -179,7 +179,7 @@ def _whole_answer() -> Iterator[None]:
         raise EngineDown("it cut a file of the image short") from error
 
 
-def _list(engine: Engine, probe: str, top: PurePosixPath) -> Listing:
+def _list(engine: Engine, probe: str, top: PurePosixPath) -> ImageListing:
     folders, files, whole = list[File](), list[File](), True
     with _whole_answer(), contextlib.closing(members(engine, probe, top)) as entries:
         for count, (path, member, tar) in enumerate(entries):
@@ -196,7 +196,7 @@ def _list(engine: Engine, probe: str, top: PurePosixPath) -> Listing:
                     files = _most_needed(files)
     folders.sort(key=lambda folder: len(folder.path.parts))
     nearest = (*folders[:_MOST_FOLDERS], *_most_needed(files))
-    return Listing(nearest, whole and len(folders) <= _MOST_FOLDERS)
+    return ImageListing(nearest, whole and len(folders) <= _MOST_FOLDERS)
 
 
 def _most_needed(files: list[File]) -> list[File]:

@@ -11,12 +11,12 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.docker.credentials import registry_of
 from nodeagent.exec.docker.engine import Engine, EngineError
 from nodeagent.exec.docker.image_removal import ImageRemoval
-from nodeagent.exec.docker.pull import Cause, Progress, cause_of, pull
+from nodeagent.exec.docker.pull import Cause, PullProgress, cause_of, pull
 from nodeagent.exec.docker.pulled_images import PulledImages
 from nodeagent.exec.docker.references import is_reference
 from nodeagent.exec.host import HostSettings
-from nodeagent.exec.orders import Pull
-from nodeagent.exec.reports import TOO_LITTLE_DISK
+from nodeagent.model.launch import Pull
+from nodeagent.model.reports import TOO_LITTLE_DISK
 
 PATIENCE_SECONDS = 600.0
 """How long a registry's passing fault is waited out, with the task's GPUs idle."""
@@ -115,7 +115,7 @@ class Images:
     ) -> None:
         failures: dict[Cause, list[float]] = {cause: [] for cause in Cause}
         while True:
-            progress, removed = Progress(), self._removal.removed
+            progress, removed = PullProgress(), self._removal.removed
             try:
                 return await self._pull(name, auth, progress, say)
             except EngineError as error:
@@ -138,7 +138,7 @@ class Images:
                 raise refusal
 
     async def _pull(
-        self, name: str, auth: str | None, progress: Progress, say: Callable[[Reason], None]
+        self, name: str, auth: str | None, progress: PullProgress, say: Callable[[Reason], None]
     ) -> None:
         def report() -> None:
             say(Reason("pulling", f"{self._host} is pulling {name}{progress}."))

@@ -36,7 +36,7 @@ _DOWNLOADS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ContainerLayout:
     top: PurePosixPath
     """The working folder."""
     mounts: frozenset[PurePosixPath]
@@ -48,7 +48,7 @@ class Layout:
     """Caches and installed packages."""
 
     @classmethod
-    def of(cls, entry: Any) -> "Layout":
+    def of(cls, entry: Any) -> "ContainerLayout":
         found = entry["Mounts"] or ()
         named = (bind.split(":")[1] for bind in entry["HostConfig"].get("Binds") or ())
         bound = (each["Destination"] for each in found if each["Type"] == "bind")
@@ -62,7 +62,7 @@ class Layout:
         prefixes = (str(folder.parent) for folder in programs if folder.name == "bin")
         return cls(top, mounts, volumes, home, downloads).with_packages_in(prefixes)
 
-    def with_packages_in(self, prefixes: Iterable[str]) -> "Layout":
+    def with_packages_in(self, prefixes: Iterable[str]) -> "ContainerLayout":
         found = _paths(prefixes) - {ROOT, self.home}
         installed = {prefix / name for prefix in found for name in _INSTALLED}
         return replace(self, downloads=self.downloads | installed)
@@ -91,7 +91,7 @@ class Layout:
     def is_mounted(self, path: PurePosixPath) -> bool:
         return any(map(path.is_relative_to, self.mounts))
 
-    def through(self, link: PurePosixPath, target: PurePosixPath) -> "Layout":
+    def through(self, link: PurePosixPath, target: PurePosixPath) -> "ContainerLayout":
         def moved(path: PurePosixPath) -> PurePosixPath:
             return target / path.relative_to(link) if path.is_relative_to(link) else path
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.host import count_cpus, memory_bytes
-from nodeagent.exec.orders import Assignment, Ulimit
+from nodeagent.model.launch import Assignment, Ulimit
 
 _LEAST_SHM = 2 << 30
 """Four workers of a DataLoader hold eight batches, and one of 256 images has 150 MB."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from nodeagent.exec.docker.image_files import GROUP, PASSWD, ROOT, ImageFiles, absolute
-from nodeagent.exec.orders import Mount
+from nodeagent.model.launch import Mount
 
 _Paths = frozenset[PurePosixPath]
 

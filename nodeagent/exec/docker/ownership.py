@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 from nodeagent.exec.manifest import Original, original_of
-from nodeagent.exec.tree import MAX_DEPTH, Node, opened
+from nodeagent.exec.tree import MAX_DEPTH, TreeEntry, opened
 
 
 def give_tree(top: Path, uid: int, gid: int) -> None:
     """Does nothing if the top is that user's, which it becomes last."""
 
-    def give(node: Node) -> None:
+    def give(node: TreeEntry) -> None:
         if node.is_folder and len(node.path) < MAX_DEPTH:
             for child in node.children():
                 give(child)

@@ -12,8 +12,8 @@ from pathlib import Path
 from nodeagent.exec.docker.image_files import absolute
 from nodeagent.exec.docker.mount_table import MountTable
 from nodeagent.exec.docker.request import DOCKERS_FILES
-from nodeagent.exec.orders import Mount
 from nodeagent.exec.tree import remove_tree
+from nodeagent.model.launch import Mount
 
 
 @dataclass(frozen=True, slots=True)

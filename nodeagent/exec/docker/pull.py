@@ -52,7 +52,7 @@ def cause_of(message: str, image: str) -> Cause:
     return next((cause for cause, signs in _SIGNS.items() if re.search(signs, words)), Cause.OTHER)
 
 
-class Progress:
+class PullProgress:
     def __init__(self) -> None:
         self._layers: dict[str, tuple[int, int]] = {}
         """Bytes fetched, and in all."""
@@ -83,7 +83,7 @@ class Progress:
 
 
 async def pull(
-    engine: Engine, name: str, auth: str | None, progress: Progress, report: Callable[[], None]
+    engine: Engine, name: str, auth: str | None, progress: PullProgress, report: Callable[[], None]
 ) -> None:
     """Cancelling this closes the connection, upon which the engine gives up the pull."""
     repository, tag = split_reference(name)

@@ -34,7 +34,7 @@ from nodeagent.frames import gap_line
 Frame = tuple[int, bytes]
 """A stream, and a timestamp, a space and the output."""
 
-Output = tuple[bytes, int]
+LogLine = tuple[bytes, int]
 """Bytes for the log, and when they were written, in nanoseconds since the epoch."""
 
 UNKNOWN = 2**62
@@ -61,7 +61,7 @@ class Anchor:
 
 
 @dataclass(frozen=True, slots=True)
-class Cursor:
+class ReplayCursor:
     offset: int = 0
     marks: dict[int, Mark] = field(default_factory=dict)
     anchor: Anchor | None = None
@@ -79,7 +79,7 @@ class Cursor:
     """Early output that belongs at `offset`, and its time."""
 
 
-_CURSOR = Codec[Cursor](Cursor)
+_CURSOR = Codec[ReplayCursor](ReplayCursor)
 
 
 def stored_size(frame: Frame) -> int:
@@ -106,7 +106,7 @@ def _nanoseconds(timestamp: bytes) -> int:
     return _whole_seconds(timestamp[:19] + timestamp[29:]) * 10**9 + int(timestamp[20:29])
 
 
-def _by_millisecond(stamped: list[tuple[bytes, bytes]]) -> Iterator[Output]:
+def _by_millisecond(stamped: list[tuple[bytes, bytes]]) -> Iterator[LogLine]:
     """A burst has millions of frames, and reading each one's timestamp would slow the copy."""
     for _, alike in itertools.groupby(stamped, lambda it: it[0][:23]):
         timestamps, parts = zip(*alike, strict=True)
@@ -125,7 +125,7 @@ class Replay:
         """Before Docker 23, the engine drops the newline from the last piece of a long line."""
         self._drops_newline = drops_newline
         self._path, self._patient = str(folder.path / "cursor"), patient
-        cursor = folder.read("cursor", _CURSOR) or Cursor()
+        cursor = folder.read("cursor", _CURSOR) or ReplayCursor()
         self.anchor, self.copied, self.stored = cursor.anchor, cursor.copied, cursor.stored
         self._offset = cursor.offset
         self._newest = max([cursor.newest, *(mark.timestamp for mark in cursor.marks.values())])
@@ -271,7 +271,7 @@ class Replay:
         self._streams[stream] = (size + len(data), zlib.crc32(data, running))
         return _without(self._early.pop(stream), data) if stream in self._early else data
 
-    def _write(self, outputs: list[Output]) -> None:
+    def _write(self, outputs: list[LogLine]) -> None:
         log, offset = self._log, self._offset
         write = log.append if self._patient else log.store
         try:
@@ -287,7 +287,9 @@ class Replay:
     def _save(self, due: bytes = b"", due_at: int = 0) -> None:
         marks = {stream: Mark(*mark) for stream, mark in self._marks.items()}
         streams = {stream: Digest(*digest) for stream, digest in self._streams.items()}
-        cursor = Cursor(self._offset, marks, self.anchor, self.copied, self._newest, self.stored)
+        cursor = ReplayCursor(
+            self._offset, marks, self.anchor, self.copied, self._newest, self.stored
+        )
         cursor = replace(cursor, streams=streams, early=self._early, due=due, due_at=due_at)
         try:
             records.replace_file(self._path, _CURSOR.encode(cursor))

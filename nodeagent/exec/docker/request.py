@@ -12,10 +12,10 @@ from nodeagent.exec.accounts import Account
 from nodeagent.exec.docker.given import GIVEN_LABEL
 from nodeagent.exec.docker.output import LOG_CONFIG
 from nodeagent.exec.docker.survey import labels
-from nodeagent.exec.endings import Outcome
+from nodeagent.exec.endings import Termination
 from nodeagent.exec.host import HostSettings, count_cpus
-from nodeagent.exec.orders import Assignment, Device, Launch, Mount, Ulimit
-from nodeagent.exec.reports import Ending
+from nodeagent.model.launch import Assignment, Device, Launch, Mount, Ulimit
+from nodeagent.model.reports import Ending
 
 WORKSPACE = "/workspace"
 NVIDIA_EXTRAS = (
@@ -30,7 +30,7 @@ _INIT_FAILURE = re.compile(rb"\[FATAL tini \(\d+\)\] exec (.*) failed: (.*)\n?")
 
 
 @dataclass(frozen=True, slots=True)
-class Provisions:
+class HostPreparation:
     """What the host has found out or prepared for one container."""
 
     account: Account
@@ -55,7 +55,7 @@ def default_environment(launch: Launch, account: Account) -> dict[str, str]:
 
 
 def create_request(
-    assignment: Assignment, host: HostSettings, provisions: Provisions
+    assignment: Assignment, host: HostSettings, provisions: HostPreparation
 ) -> dict[str, Any]:
     account, env = provisions.account, provisions.env
     launch = assignment.launch
@@ -181,7 +181,7 @@ def _devices(assignment: Assignment, gpu_nodes: list[str]) -> dict[str, Any]:
     }
 
 
-def _limits(launch: Launch, provisions: Provisions) -> dict[str, Any]:
+def _limits(launch: Launch, provisions: HostPreparation) -> dict[str, Any]:
     ulimits = (*provisions.ulimits, *launch.ulimits)
     return {
         "NanoCpus": round(min(max(launch.cpus, 0.01), count_cpus()) * 1e9) if launch.cpus else 0,
@@ -195,7 +195,7 @@ def _limits(launch: Launch, provisions: Provisions) -> dict[str, Any]:
     }
 
 
-def refused(message: str, launch: Launch, host: str) -> Outcome:
+def refused(message: str, launch: Launch, host: str) -> Termination:
     """Why the engine would not create or start the container."""
     lower = message.lower()
     if "could not select device driver" in lower or "failed to discover gpu vendor" in lower:
@@ -218,10 +218,10 @@ def refused(message: str, launch: Launch, host: str) -> Outcome:
         reason = Reason(
             "start_failed", f"Docker on {host} could not start the container: {detail}."
         )
-    return Outcome(Ending.NOT_STARTED, reason)
+    return Termination(Ending.NOT_STARTED, reason)
 
 
-def command_failure(code: int, output: bytes, launch: Launch, host: str) -> Outcome | None:
+def command_failure(code: int, output: bytes, launch: Launch, host: str) -> Termination | None:
     """Docker's init starts in any case, so only its words tell that the command did not."""
     found = _INIT_FAILURE.fullmatch(output)
     if not found or not code:

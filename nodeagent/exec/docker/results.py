@@ -10,17 +10,17 @@ from nodeagent import clock
 from nodeagent.codec import Codec
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.accounts import Account
-from nodeagent.exec.attempt import Attempt
+from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import resume, written
 from nodeagent.exec.docker.changes import find
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.survey import ContainerState
 from nodeagent.exec.handover import Source
 from nodeagent.exec.index import WorkFolder
-from nodeagent.exec.reports import SAVING_RESULTS, Written
 from nodeagent.exec.transfer import Batch
 from nodeagent.exec.work import WorkFolders
 from nodeagent.files import write_durably
+from nodeagent.model.reports import SAVING_RESULTS, Written
 
 ENGINE_PATIENCE_SECONDS = 60.0
 """How long a task's end waits for Docker. It covers a restart, and a boot."""
@@ -43,7 +43,7 @@ _RESUMED = Codec[Resumed](Resumed)
 class ContainerResults:
     def __init__(
         self,
-        attempt: Attempt,
+        attempt: LocalAttempt,
         engine: Engine,
         inspect: Callable[[], Awaitable[ContainerState | None]],
         account: Callable[[], Awaitable[Account]],

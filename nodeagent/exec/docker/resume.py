@@ -18,7 +18,7 @@ from nodeagent.exec.docker.container_files import read_entry
 from nodeagent.exec.docker.engine import Engine, EngineError
 from nodeagent.exec.docker.info import remapped_root
 from nodeagent.exec.docker.layer import for_all
-from nodeagent.exec.docker.layout import Layout
+from nodeagent.exec.docker.layout import ContainerLayout
 from nodeagent.exec.docker.survey import probe_container
 from nodeagent.exec.transfer import Batch, Caveat, Data, Entry
 
@@ -26,14 +26,14 @@ _KINDS = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
 
 
 async def works_outside_volumes(engine: Engine, container: str) -> bool:
-    layout = Layout.of(await engine.call("GET", f"/containers/{container}/json"))
+    layout = ContainerLayout.of(await engine.call("GET", f"/containers/{container}/json"))
     return not layout.is_mounted(layout.top)
 
 
 async def put_back(engine: Engine, container: str, batches: AsyncGenerator[Batch, None]) -> None:
     """Raises Refusal, after which the container may hold a part of the files."""
     entry = await engine.call("GET", f"/containers/{container}/json")
-    layout, failures = Layout.of(entry), list[Refusal]()
+    layout, failures = ContainerLayout.of(entry), list[Refusal]()
 
     async def body(user: tuple[int, int] | None) -> AsyncIterator[bytes]:
         # aiohttp runs this in a task of its own, which may outlive the request. So `batches` is
@@ -67,7 +67,9 @@ async def _ids_of(engine: Engine, container: str, user: str) -> tuple[int, int]:
     raise Refusal("unknown_user", f"the image's /etc/passwd does not list {user}")
 
 
-async def _require_plain_mounts(engine: Engine, layout: Layout, image: str, name: str) -> None:
+async def _require_plain_mounts(
+    engine: Engine, layout: ContainerLayout, image: str, name: str
+) -> None:
     if not layout.mounts:
         return
     paths = {path for end in (layout.top, *layout.mounts) for path in (end, *end.parents)}
@@ -83,7 +85,7 @@ async def _require_plain_mounts(engine: Engine, layout: Layout, image: str, name
 
 
 async def _tar(
-    batches: AsyncIterator[Batch], layout: Layout, user: tuple[int, int] | None
+    batches: AsyncIterator[Batch], layout: ContainerLayout, user: tuple[int, int] | None
 ) -> AsyncIterator[bytes]:
     padding = b""
     async for batch in batches:

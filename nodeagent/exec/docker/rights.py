@@ -10,13 +10,13 @@ from typing import TypeVar, TypeVarTuple
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.accounts import Account
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker import request
 from nodeagent.exec.docker.credentials import registry_auth
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.images import Image
 from nodeagent.exec.docker.private_images import PrivateImages
-from nodeagent.exec.orders import Launch, Pull
-from nodeagent.exec.site import Site
+from nodeagent.model.launch import Launch, Pull
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -26,7 +26,11 @@ _LOWEST_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
 
 class OwnersRights:
     def __init__(
-        self, site: Site, engine: Engine, account: Account, waiting: Callable[[Reason | None], None]
+        self,
+        site: ExecContext,
+        engine: Engine,
+        account: Account,
+        waiting: Callable[[Reason | None], None],
     ) -> None:
         self._site, self._engine, self._account = site, engine, account
         self._host, self._waiting = site.host.name, waiting

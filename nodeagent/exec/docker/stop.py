@@ -16,7 +16,7 @@ from nodeagent.exec.docker.engine import Engine, EngineError
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.keeper.container import first_process, hold_open
 from nodeagent.exec.keeper.processes import Process
-from nodeagent.exec.keeper.stop import Stop
+from nodeagent.exec.keeper.stop import GracefulStop
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.threads import Threads
 
@@ -39,13 +39,13 @@ async def stop_container(attempt: "ContainerAttempt", container: str) -> None:
     # Each agent that takes up the stop counts from the order, so restarts do not prolong it.
     left = max(0.0, attempt.stop_order.since_boot + attempt.launch.stop_grace - clock.now())
 
-    def begin() -> tuple[Process, Stop] | None:
+    def begin() -> tuple[Process, GracefulStop] | None:
         init = first_process(container)
         if init is None or not processes.may_signal(init):
             return None
         return init, hold_open(init, number, left, lambda: attempt.folder.has("paused"))
 
-    async def signal_programs(init: Process, stop: Stop) -> None:
+    async def signal_programs(init: Process, stop: GracefulStop) -> None:
         while await thread(stop.turn):
             pass
         processes.signal_each([init], signal.SIGCONT)

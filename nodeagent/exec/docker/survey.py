@@ -17,7 +17,7 @@ from nodeagent.codec import Codec
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.folder import name_of
 from nodeagent.exec.host import HostSettings
-from nodeagent.exec.orders import Assignment, AttemptKey
+from nodeagent.model.launch import Assignment, AttemptKey
 
 _AGENT = "nodeagent.agent"
 _ASSIGNMENT = "nodeagent.assignment"

@@ -16,13 +16,13 @@ from pathlib import Path
 import structlog
 
 from nodeagent.errors import Refusal
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.detached import bare_python, start_detached
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.keeper import tap
-from nodeagent.exec.orders import Launch
-from nodeagent.exec.site import Site
 from nodeagent.exec.threads import Threads
+from nodeagent.model.launch import Launch
 
 _READY_WITHIN_SECONDS = 5.0
 _LOOK_EVERY_SECONDS = 0.005
@@ -51,7 +51,12 @@ class Unfinished:
 
 
 async def start_tap(
-    site: Site, engine: Engine, folder: AttemptFolder, launch: Launch, container: str, signal: int
+    site: ExecContext,
+    engine: Engine,
+    folder: AttemptFolder,
+    launch: Launch,
+    container: str,
+    signal: int,
 ) -> None:
     """For a container that has not been started. Returns once the tap is attached.
 

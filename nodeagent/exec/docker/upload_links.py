@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from nodeagent.errors import Refusal
 from nodeagent.exec import tree
 from nodeagent.exec.docker.request import WORKSPACE, working_folder
-from nodeagent.exec.orders import Launch
+from nodeagent.model.launch import Launch
 from nodeagent.wording import listed
 
 _MAX_LINKS = 40

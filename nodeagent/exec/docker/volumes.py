@@ -19,6 +19,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.accounts import Account, is_folder
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker import as_user, named_volumes, request
 from nodeagent.exec.docker.as_user import FILE, FOLDER, NOTHING, SHARED_FOLDER
 from nodeagent.exec.docker.engine import Engine, EngineError
@@ -28,8 +29,7 @@ from nodeagent.exec.docker.ownership import give_tree, make_inside
 from nodeagent.exec.docker.sources import exposes_docker
 from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.lookups import run_child
-from nodeagent.exec.orders import Launch, Mount
-from nodeagent.exec.site import Site
+from nodeagent.model.launch import Launch, Mount
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -41,7 +41,7 @@ _NVIDIA_DEVICES = "/var/run/nvidia-container-devices"
 class Volumes:
     def __init__(
         self,
-        site: Site,
+        site: ExecContext,
         engine: Engine,
         account: Account,
         admin: bool,

@@ -13,15 +13,15 @@ from pathlib import PurePosixPath
 
 import structlog
 
-from nodeagent.exec.docker.changes import Changes, find
+from nodeagent.exec.docker.changes import LayerChanges, find
 from nodeagent.exec.docker.container_files import members
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, reaching_engine
 from nodeagent.exec.docker.info import remapped_root
 from nodeagent.exec.docker.survey import remove_container
 from nodeagent.exec.folder import name_of, outside_folder
-from nodeagent.exec.orders import Assignment, AttemptKey
 from nodeagent.exec.threads import Threads
-from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, Entry, Piece
+from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, Entry, TreeRecord
+from nodeagent.model.launch import Assignment, AttemptKey
 
 _FOLDER = stat.S_IFDIR | 0o700
 
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 
 async def batches(
-    engine: Engine, container: str, changes: Changes, key: AttemptKey, uid: int | None
+    engine: Engine, container: str, changes: LayerChanges, key: AttemptKey, uid: int | None
 ) -> AsyncGenerator[Batch, None]:
     """Raises EngineDown or EngineError unless it gives them all. `uid` is None for an admin's."""
     # Docker reads as root, with the volumes mounted wherever the container's links now lead.
@@ -41,7 +41,7 @@ async def batches(
             yield Batch((piece,))
 
 
-def _next_of(pieces: Iterator[Piece]) -> Piece | None:
+def _next_of(pieces: Iterator[TreeRecord]) -> TreeRecord | None:
     try:
         with reaching_engine():
             return next(pieces, None)
@@ -52,12 +52,12 @@ def _next_of(pieces: Iterator[Piece]) -> Piece | None:
 def _pieces(
     engine: Engine,
     container: str,
-    changes: Changes,
+    changes: LayerChanges,
     outside: bytes,
     only_uid: int | None,
     shifted_root: int | None,
-) -> Generator[Piece, None, None]:
-    def from_root(root: PurePosixPath) -> Iterator[Piece]:
+) -> Generator[TreeRecord, None, None]:
+    def from_root(root: PurePosixPath) -> Iterator[TreeRecord]:
         for path, member, tar in members(engine, container, root):
             if not (place := _place_of(path, member, changes, outside)):
                 continue
@@ -91,7 +91,7 @@ def _pieces(
 
 
 def _place_of(
-    path: PurePosixPath, member: tarfile.TarInfo, changes: Changes, outside: bytes
+    path: PurePosixPath, member: tarfile.TarInfo, changes: LayerChanges, outside: bytes
 ) -> tuple[bytes, ...] | None:
     """Its path among the results, if it is one."""
     layout = changes.layout
@@ -102,7 +102,7 @@ def _place_of(
     return None
 
 
-def _unless_only_folders(pieces: Iterator[Piece]) -> Iterator[Piece]:
+def _unless_only_folders(pieces: Iterator[TreeRecord]) -> Iterator[TreeRecord]:
     folders = []
     for piece in pieces:
         if isinstance(piece, Entry) and stat.S_ISDIR(piece.mode):
@@ -115,7 +115,7 @@ def _unless_only_folders(pieces: Iterator[Piece]) -> Iterator[Piece]:
 
 def _content(
     path: tuple[bytes, ...], member: tarfile.TarInfo, tar: tarfile.TarFile
-) -> Iterator[Piece]:
+) -> Iterator[TreeRecord]:
     mode, mtime_ns = member.mode & 0o777, int(member.mtime * 10**9)
     if member.isdir():
         yield Entry(path, stat.S_IFDIR | mode, mtime_ns)

@@ -19,11 +19,11 @@ from pathlib import Path
 from nodeagent import frames
 from nodeagent.errors import Refusal
 from nodeagent.exec.docker.exec_session import open_container_session
-from nodeagent.exec.exchange import MAX_FRAME_BYTES, BadFrame, Exchange
-from nodeagent.exec.holder.wire import RESUME, START, Link, Request
+from nodeagent.exec.holder.wire import RESUME, START, HolderLink, SessionRequest
 from nodeagent.exec.process_session import connect_to_keeper, open_process_session
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session, feed, output_frames, size_in
+from nodeagent.exec.session_channel import MAX_FRAME_BYTES, BadFrame, SessionChannel
 
 _LAST_WORD_SECONDS = 2.0
 
@@ -38,7 +38,7 @@ def hold(path: str, *, fork: bool) -> None:
     if fork and os.fork():
         return  # The agent waits for this process, and is not the holder's parent.
     try:
-        asyncio.run(Holder().run(listener))
+        asyncio.run(SessionHolder().run(listener))
     finally:
         Path(path).unlink(missing_ok=True)
 
@@ -49,12 +49,12 @@ class _Engine:
     version: str
 
 
-class Holder:
+class SessionHolder:
     def __init__(self) -> None:
-        self._exchange = Exchange()
-        self._request = Request()
+        self._exchange = SessionChannel()
+        self._request = SessionRequest()
         self._session: Session | None = None
-        self._link: Link | None = None
+        self._link: HolderLink | None = None
         self._expiry: asyncio.TimerHandle | None = None
         self._acknowledged, self._over = asyncio.Event(), asyncio.Event()
 
@@ -109,12 +109,12 @@ class Holder:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Cancelled when the holder ends, which Python 3.11's server would log as a failure.
         with (
-            contextlib.closing(Link(reader, writer)) as link,
+            contextlib.closing(HolderLink(reader, writer)) as link,
             contextlib.suppress(asyncio.CancelledError),
         ):
             first = await link.receive() or b""
             if first[:1] == START:
-                self._request = Request.decode(first[1:])
+                self._request = SessionRequest.decode(first[1:])
             elif first != RESUME:
                 return  # An agent has looked whether this holder is alive.
             self._attach(link)
@@ -126,7 +126,7 @@ class Holder:
                 if self._link is link:
                     self._attach(None)
 
-    def _attach(self, link: Link | None) -> None:
+    def _attach(self, link: HolderLink | None) -> None:
         if self._link is not None:
             self._link.close()
         if self._expiry is not None:
@@ -136,11 +136,11 @@ class Holder:
             seconds = self._request.resume_within
             self._expiry = asyncio.get_running_loop().call_later(seconds, self._over.set)
 
-    async def _speak(self, link: Link) -> None:
+    async def _speak(self, link: HolderLink) -> None:
         with contextlib.suppress(OSError):
             await self._exchange.send_for_ever(link.send)
 
-    async def _listen(self, link: Link) -> None:
+    async def _listen(self, link: HolderLink) -> None:
         # What is left in the buffer of a replaced connection would be counted as the new one's.
         while (frame := await link.receive()) is not None and self._link is link:
             kind = frame[:1]
@@ -162,7 +162,7 @@ class Holder:
         elif self._request.rows and (size := size_in(frame)) and size[0]:
             self._request = replace(self._request, rows=size[0], columns=size[1])
 
-    async def _end_for_fault(self, link: Link, fault: BadFrame) -> None:
+    async def _end_for_fault(self, link: HolderLink, fault: BadFrame) -> None:
         """Reads on, or the agent's next write would fail before it had read the sentence."""
         sentence = f"The session is ended, since its client broke the rules: {fault}."
         with contextlib.suppress(OSError):

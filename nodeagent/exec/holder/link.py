@@ -13,12 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.attempt import Attempt
+from nodeagent.exec.attempt import LocalAttempt
+from nodeagent.exec.context import ExecContext
 from nodeagent.exec.detached import bare_python, start_detached
 from nodeagent.exec.docker.container import ContainerAttempt
-from nodeagent.exec.holder.wire import RESUME, START, Link, Request
-from nodeagent.exec.orders import Launch
-from nodeagent.exec.site import Site
+from nodeagent.exec.holder.wire import RESUME, START, HolderLink, SessionRequest
+from nodeagent.model.launch import Launch
 
 MOST_FOR_A_USER = 32
 """A holder's memory counts against no job's limit."""
@@ -32,12 +32,14 @@ class NotHeld(Exception):
 
 
 class Holders:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ExecContext) -> None:
         self._site = site
         self._folder = site.store.root / "sessions"
         self._starting: set[str] = set()
 
-    async def start(self, attempt: Attempt, request: Request, user: str, secret: str) -> Link:
+    async def start(
+        self, attempt: LocalAttempt, request: SessionRequest, user: str, secret: str
+    ) -> HolderLink:
         request = replace(request, host=attempt.host, folder=str(attempt.folder.path))
         if isinstance(attempt, ContainerAttempt):
             engine = attempt.engine
@@ -66,20 +68,20 @@ class Holders:
         finally:
             self._starting.remove(name)
 
-    async def resume(self, user: str, secret: str) -> Link | None:
+    async def resume(self, user: str, secret: str) -> HolderLink | None:
         """None if there is no such session. Raises OSError if that cannot be told for now."""
         return await self._attach(_name(user, secret), RESUME)
 
-    async def _launch(self, attempt: Attempt, name: str) -> None:
+    async def _launch(self, attempt: LocalAttempt, name: str) -> None:
         command = [*bare_python(_SCRIPT), str(self._folder / name)]
         # Without the job's limits, which its command has already.
         await start_detached(self._site, f"{attempt.name}-exec-{name[-12:]}", Launch(), command)
 
-    async def _attach(self, name: str, first: bytes) -> Link | None:
+    async def _attach(self, name: str, first: bytes) -> HolderLink | None:
         if (connection := await self._site.disk(self._connect, name)) is None:
             return None
         with contextlib.ExitStack() as undo:
-            link = Link(*await asyncio.open_unix_connection(sock=connection))
+            link = HolderLink(*await asyncio.open_unix_connection(sock=connection))
             undo.callback(link.close)
             await link.send(first)
             undo.pop_all()

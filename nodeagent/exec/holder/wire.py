@@ -1,20 +1,21 @@
 """What an agent and a holder say on the holder's socket.
 
-Each frame follows its length, in four bytes. A connection's first frame is START with a Request,
-or RESUME. The rest are the client's and the holder's own, which the agent passes on unread.
+Each frame follows its length, in four bytes. A connection's first frame is START with a
+SessionRequest, or RESUME. The rest are the client's and the holder's own, which the agent passes on
+unread.
 """
 
 import asyncio
 import json
 from dataclasses import asdict, dataclass, field, fields
 
-from nodeagent.exec.exchange import RESUME_WITHIN_SECONDS
+from nodeagent.exec.session_channel import RESUME_WITHIN_SECONDS
 
 START, RESUME = b"(", b")"
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SessionRequest:
     """An upgrade replaces the holder's files before the agent restarts, so fields need defaults."""
 
     command: list[str] = field(default_factory=list)
@@ -35,12 +36,12 @@ class Request:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> "Request":
+    def decode(cls, data: bytes) -> "SessionRequest":
         given = json.loads(data)
         return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
 
 
-class Link:
+class HolderLink:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 

@@ -10,7 +10,7 @@ import os
 from nodeagent.exec.keeper import processes, records
 from nodeagent.exec.keeper.pause import continue_all, stop_all
 from nodeagent.exec.keeper.processes import Process, signal
-from nodeagent.exec.keeper.stop import Stop
+from nodeagent.exec.keeper.stop import GracefulStop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,12 +30,12 @@ def first_process(container: str) -> Process | None:
 
 def hold_open(
     init: Process, number: int, grace: float, is_paused: "Callable[[], bool]" = lambda: False
-) -> Stop:
+) -> GracefulStop:
     """Holds the init still, which would end the container with its command. SIGCONT lets it."""
     processes.signal_each([init], signal.SIGSTOP)
     children = [process for process in processes.living() if process.parent == init.pid]
     command = min(children, key=_age, default=None)
-    stop = Stop(init.pid, command.pid if command else None, number, grace, is_paused)
+    stop = GracefulStop(init.pid, command.pid if command else None, number, grace, is_paused)
     stop.resumed = init.stopped
     return stop
 
@@ -45,7 +45,7 @@ def _age(process: Process) -> tuple[int, int]:
 
 
 class Container:
-    def __init__(self, plan: records.Plan) -> None:
+    def __init__(self, plan: records.KeeperPlan) -> None:
         self._plan = plan
         self.init: int | None = None
         """A pidfd of its first process."""

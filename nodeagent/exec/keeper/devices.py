@@ -19,7 +19,7 @@ _LOAD_WORD, _AND, _MOVE, _EXIT = 0x61, 0x57, 0xB7, 0x95
 _SKIP_IF_EQUAL, _SKIP_IF_UNEQUAL, _SKIP_IF_LESS, _SKIP_IF_GREATER = 0x15, 0x55, 0xA5, 0x25
 
 
-def confine(plan: records.Plan) -> None:
+def confine(plan: records.KeeperPlan) -> None:
     """The plan's `confined_env` applies only if the kernel does deny the devices."""
     if plan.denied_devices:
         _attach(_program(plan.denied_devices))

@@ -14,7 +14,7 @@ def guard(folder: str, *fork: str) -> None:
     from nodeagent.exec.keeper.container import Container, members
     from nodeagent.exec.keeper.pause import Pauser
 
-    plan = records.Plan()
+    plan = records.KeeperPlan()
     with open(f"{folder}/guard-plan", "rb") as file:
         plan.load(file.read())
     lock = os.open(f"{folder}/guard", os.O_RDONLY)

@@ -18,12 +18,12 @@ import time
 from nodeagent import clock
 from nodeagent.exec.keeper import devices, processes, records, spawn
 from nodeagent.exec.keeper.container import Container
-from nodeagent.exec.keeper.guests import OUTLAST_SECONDS, Guests
 from nodeagent.exec.keeper.lease import Guard
 from nodeagent.exec.keeper.logfile import LogWriter
 from nodeagent.exec.keeper.pause import RESUME_WITHIN_SECONDS, Pauser, continue_all, stop_all
 from nodeagent.exec.keeper.processes import signal
-from nodeagent.exec.keeper.stop import Stop
+from nodeagent.exec.keeper.side_processes import OUTLAST_SECONDS, SideProcesses
+from nodeagent.exec.keeper.stop import GracefulStop
 
 _NEVER = float("inf")
 _KILL_EVERY_SECONDS = 0.1
@@ -40,7 +40,7 @@ def keep(folder: str) -> None:
         signal.signal(getattr(signal, name), lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    plan, status = records.Plan(), records.Status()
+    plan, status = records.KeeperPlan(), records.KeeperStatus()
     try:
         plan.load(_read(f"{folder}/plan"))
         record = _read(f"{folder}/assignment")
@@ -64,7 +64,12 @@ def _ticks(pid: int) -> int:
 
 class Keeper:
     def __init__(
-        self, folder: str, plan: records.Plan, record: bytes, status: records.Status, signals: int
+        self,
+        folder: str,
+        plan: records.KeeperPlan,
+        record: bytes,
+        status: records.KeeperStatus,
+        signals: int,
     ) -> None:
         self._folder = folder
         self._plan = plan
@@ -72,7 +77,7 @@ class Keeper:
         self._status = status
         self._signals = signals
         self._log = LogWriter(folder, plan.log_segment_bytes, plan.log_segments, 0)
-        self._guests = Guests(plan)
+        self._guests = SideProcesses(plan)
         self._guard = None if plan.epoch is None else Guard(plan)
         self._container = Container(plan) if plan.container else None
         self._pauser = None
@@ -276,7 +281,7 @@ class Keeper:
             self._container.stop(number, grace)
             return
         pauser, status = self._pauser, self._status
-        stop = Stop(
+        stop = GracefulStop(
             status.pid, status.task_pid, number, grace, lambda: bool(pauser and pauser.paused)
         )
         stop.command_is_program = self._plan.stop_gently

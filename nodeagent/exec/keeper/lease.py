@@ -5,7 +5,7 @@ import marshal
 import time
 
 from nodeagent import clock
-from nodeagent.exec.keeper.records import Damaged, Plan, read_slot, write_slot
+from nodeagent.exec.keeper.records import Damaged, KeeperPlan, read_slot, write_slot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def read_lease(path: str, boot_id: str) -> tuple[int, float] | None:
 class Guard:
     """Has a thread of its own, since the keeper's can block on the disk or on Docker."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: KeeperPlan) -> None:
         self._plan = plan
         self._deadline = 0.0
         self.expired = self._seconds_left() <= 0

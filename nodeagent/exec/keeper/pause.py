@@ -4,7 +4,7 @@ import time
 
 from nodeagent import clock
 from nodeagent.exec.keeper import processes, records
-from nodeagent.exec.keeper.peers import Peers
+from nodeagent.exec.keeper.peers import PeerProbe
 from nodeagent.exec.keeper.permit import Permit, read_confirmation
 from nodeagent.exec.keeper.processes import Process, signal
 
@@ -20,11 +20,11 @@ _LOOK_WHILE_PAUSED_SECONDS = 0.5
 
 class Pauser:
     def __init__(
-        self, plan: records.Plan, pause: "Callable[[], None]", resume: "Callable[[], None]"
+        self, plan: records.KeeperPlan, pause: "Callable[[], None]", resume: "Callable[[], None]"
     ) -> None:
         assert plan.pause_after is not None
         self._plan, self._pause, self._resume = plan, pause, resume
-        self._permit, self._peers = Permit(plan.pause_after), Peers(plan)
+        self._permit, self._peers = Permit(plan.pause_after), PeerProbe(plan)
         self.paused = False
 
     def is_permitted(self) -> bool:

@@ -19,19 +19,19 @@ _RECEIVE_ERRORS = {
     _socket.AF_INET6: (_socket.IPPROTO_IPV6, 25),  # IPV6_RECVERR
 }
 
-Member = tuple[int, str, int]
+PeerAddress = tuple[int, str, int]
 """Its `joined` number, address and port."""
 
 
-def write_peers(path: str, as_of: tuple[int, int], own_ip: str, peers: list[Member]) -> None:
+def write_peers(path: str, as_of: tuple[int, int], own_ip: str, peers: list[PeerAddress]) -> None:
     """`as_of` is the ledger's generation and index."""
     records.replace_file(path, marshal.dumps((as_of, own_ip, peers), 4))
 
 
-class Peers:
+class PeerProbe:
     """The hosts that were in the cluster when the attempt was placed, and still are."""
 
-    def __init__(self, plan: records.Plan) -> None:
+    def __init__(self, plan: records.KeeperPlan) -> None:
         self._plan, self._as_of = plan, plan.peers_as_of
         self._addresses = list(plan.peers)
         self._source = _if_local(plan.own_ip)

@@ -42,7 +42,7 @@ class _Fields:
         vars(self).update(marshal.loads(data))
 
 
-class Command(_Fields):
+class Program(_Fields):
     """A program to run. Beside a task it is all that is sent, and the rest is the task's."""
 
     arguments: tuple[bytes, ...] = ()
@@ -50,7 +50,7 @@ class Command(_Fields):
     terminal: bool = False
 
 
-class Plan(Command):
+class KeeperPlan(Program):
     """What a keeper is to run."""
 
     workdir: bytes = b"/"
@@ -90,7 +90,7 @@ class Plan(Command):
     own_ip: str = ""
 
 
-class Status(_Fields):
+class KeeperStatus(_Fields):
     """What a keeper has done. That the slot is not blank is the mark of a started attempt."""
 
     pid: int = 0

@@ -17,7 +17,7 @@ _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 
 
-class Failure(Exception):
+class SpawnError(Exception):
     """The command did not start. Its arguments are the cause, a detail and an exit code."""
 
 
@@ -55,8 +55,8 @@ def cgroup_ran_out_of_memory() -> bool:
     return False
 
 
-def spawn(plan: records.Plan, command: records.Command, stdio: list[int]) -> tuple[int, int]:
-    """Returns the pid, and a pipe that closes at exec or gives a Failure's arguments."""
+def spawn(plan: records.KeeperPlan, command: records.Program, stdio: list[int]) -> tuple[int, int]:
+    """Returns the pid, and a pipe that closes at exec or gives a SpawnError's arguments."""
     outcome, report = os.pipe()
     keeper = os.getpid()
     # The child must not hear a signal while it still has the keeper's handlers.
@@ -75,7 +75,7 @@ def spawn(plan: records.Plan, command: records.Command, stdio: list[int]) -> tup
     failure: tuple[str, str, int | None] = (records.NO_START, "an internal error", None)
     try:
         _become(plan, command, stdio, keeper)
-    except Failure as error:
+    except SpawnError as error:
         failure = error.args
     except OSError as error:
         failure = (records.NO_START, error.strerror or "", None)
@@ -91,7 +91,9 @@ def spawn(plan: records.Plan, command: records.Command, stdio: list[int]) -> tup
             os._exit(failure[2] or 126)
 
 
-def _become(plan: records.Plan, command: records.Command, stdio: list[int], keeper: int) -> None:
+def _become(
+    plan: records.KeeperPlan, command: records.Program, stdio: list[int], keeper: int
+) -> None:
     signal.set_wakeup_fd(-1)
     for number in range(1, 32):
         if number not in (signal.SIGKILL, signal.SIGSTOP):
@@ -135,7 +137,7 @@ def _become(plan: records.Plan, command: records.Command, stdio: list[int], keep
         os.chdir(plan.workdir)
     except OSError as error:
         folder = plan.workdir.decode(errors="replace")[:200]
-        raise Failure(records.NO_WORKDIR, f"{folder}: {error.strerror}", None) from None
+        raise SpawnError(records.NO_WORKDIR, f"{folder}: {error.strerror}", None) from None
     _execute(command.arguments, dict(plan.env + command.env))
 
 
@@ -144,7 +146,7 @@ def _set_limit(which: int, soft: int, hard: int, optional: bool) -> None:
         resource.setrlimit(which, (soft, hard))
     except (ValueError, OSError) as error:
         if not optional:
-            raise Failure(records.NO_START, f"a ulimit cannot be set: {error}", None) from None
+            raise SpawnError(records.NO_START, f"a ulimit cannot be set: {error}", None) from None
         most = resource.getrlimit(which)[1]
         resource.setrlimit(which, (most, most))
 
@@ -153,7 +155,7 @@ def _execute(arguments: tuple[bytes, ...], env: dict[bytes, bytes]) -> None:
     # os.execvpe imports a module, from a folder that the task's user may be unable to read.
     program = arguments[0]
     folders = [b""] if b"/" in program else env.get(b"PATH", b"").split(b":")
-    failure = Failure(records.NO_COMMAND, "command not found", 127)
+    failure = SpawnError(records.NO_COMMAND, "command not found", 127)
     for folder in folders:
         path = os.path.join(folder, program)
         try:
@@ -164,9 +166,9 @@ def _execute(arguments: tuple[bytes, ...], env: dict[bytes, bytes]) -> None:
                 shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
                 os.execve(shell, (shell, path, *arguments[1:]), env)
             if isinstance(error, FileNotFoundError) and os.path.exists(path):
-                failure = Failure(records.NO_COMMAND, "its interpreter was not found", 127)
+                failure = SpawnError(records.NO_COMMAND, "its interpreter was not found", 127)
             elif os.path.exists(path) or (b"/" in program and isinstance(error, PermissionError)):
-                failure = Failure(records.NO_COMMAND, error.strerror, 126)
+                failure = SpawnError(records.NO_COMMAND, error.strerror, 126)
     raise failure
 
 

@@ -33,7 +33,7 @@ _DRAIN_SECONDS = 1.0
 _LOOK_EVERY_SECONDS = 0.5
 
 
-class Stop:
+class GracefulStop:
     """It reads other processes' memory, which can hang, so it needs a thread of its own."""
 
     def __init__(

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
 from tests.agents.rig import Cluster
 from tests.system.chaos import checker

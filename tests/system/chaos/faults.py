@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import time
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.system.chaos.arena import PATIENCE
 from tests.system.chaos.checker import Lacks
 from tests.system.chaos.load import LOST_AFTER, uptime

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
 from tests.system.chaos.checker import GANG, GANG_SIZE, HEAD, RETRIED, SERVICE, STEADY
 

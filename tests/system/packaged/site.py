@@ -4,7 +4,7 @@ import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from nodeagent.ctl.client import SYSTEM_SOCKET, Client
+from nodeagent.client.connection import SYSTEM_SOCKET, AgentConnection
 from tests.system.testbed import Network
 from tests.system.testbed.booted import BootedHost
 from tests.system.testbed.guest import Guest, cached_image
@@ -60,7 +60,7 @@ class Machine(BootedHost):
 
     def get(self, route):
         """Asks the agent directly, since tests poll, and nodeagentctl takes 0.1 s to start."""
-        return Client(self.socket_path(SYSTEM_SOCKET)).get(route)
+        return AgentConnection(self.socket_path(SYSTEM_SOCKET)).get(route)
 
     def status(self):
         return self.get("/v1/status")

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 import pytest
 
-from nodeagent.ctl.main import cli as control
 from nodeagent.main import cli as daemon
+from nodeagent.nodeagentctl import cli as control
 from nodeagent.settings import SETTING_NAMES, load_settings
 from tests.system.testbed import kernel
 

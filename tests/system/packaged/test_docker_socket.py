@@ -17,8 +17,8 @@ SYSTEMCTL = '#!/bin/sh\necho "$*" >> /run/asked\nexec /usr/bin/systemctl "$@"\n'
 # Ray's containers are removed through Docker's own command.
 SWEEP = """
 from pathlib import Path
-from nodeagent.raycluster.folder import RayFolder
-from nodeagent.raycluster.sweep import USES_DOCKER, sweep
+from nodeagent.ray.folder import RayFolder
+from nodeagent.ray.sweep import USES_DOCKER, sweep
 folder = RayFolder(Path("/tmp/ray"))
 (folder.make("one") / USES_DOCKER).touch()
 sweep(folder, "one", Path("/var/run/docker.sock"))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
 from nodeagent.exec.keeper import processes
 from tests.system.testbed.interior import ROOT

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 from nodeagent.exec.keeper.processes import read_proc
-from nodeagent.raycluster.file import rayflags
+from nodeagent.ray.file import rayflags
 from tests.jobfile.test_archive import fill
 from tests.system.ray.rig import NO_DASHBOARD, PATIENCE, SMALL, VENV
 

@@ -1,15 +1,15 @@
 """Where a forwarder opens the dashboard, on a host with several networks."""
 
-from nodeagent.raycluster.orders import Cluster
-from nodeagent.raycluster.parts.listeners import listeners
-from nodeagent.raycluster.plan import Ports
+from nodeagent.ray.orders import RayCluster
+from nodeagent.ray.parts.listeners import listeners
+from nodeagent.ray.plan import Ports
 
 
 def test_a_dashboard_host_stands_for_the_hosts_address_on_that_subnet_and_no_other(host):
     host.run("ip", "address", "add", "192.0.2.7/24", "dev", host.interface)
 
     def opened(named):
-        cluster = Cluster("lab", "1", "", "", Ports(dashboard_host=named))
+        cluster = RayCluster("lab", "1", "", "", Ports(dashboard_host=named))
         found = host.call(listeners, cluster, host.address)
         return {each.host for each in found if each.port == 8265}
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.system.ray.rig import PATIENCE, docker_section, start_commands
 from tests.waiting import wait_for
 

@@ -9,14 +9,14 @@ import sys
 import pytest
 
 from nodeagent.exec.keeper import processes
-from nodeagent.raycluster import orders
-from nodeagent.raycluster.folder import Outlook, RayFolder
-from nodeagent.raycluster.orders import Cluster, Orders, Part
-from nodeagent.raycluster.parts.redis_link import Link, NoAnswer
+from nodeagent.ray import orders
+from nodeagent.ray.folder import Outlook, RayFolder
+from nodeagent.ray.orders import Part, PartConfig, RayCluster
+from nodeagent.ray.parts.redis_link import Link, NoAnswer
 from tests.system.conftest import require
 from tests.waiting import wait_for
 
-CLUSTER = Cluster("lab", "one", "token", "password")
+CLUSTER = RayCluster("lab", "one", "token", "password")
 
 
 class Copy:
@@ -26,12 +26,12 @@ class Copy:
 
     def start(self):
         env = {
-            orders.VARIABLE: Orders(Part.REDIS, CLUSTER).packed(),
+            orders.VARIABLE: PartConfig(Part.REDIS, CLUSTER).packed(),
             orders.FOLDER_VARIABLE: str(self.folder.path),
             orders.BOOT_VARIABLE: "boot",
             **{f"NODEAGENT_{name}": "0" for name in ("JOB_ID", "TASK", "ATTEMPT", "NODE")},
         }
-        self.keeper = self.host.spawn(sys.executable, "-m", "nodeagent.raycluster.parts", env=env)
+        self.keeper = self.host.spawn(sys.executable, "-m", "nodeagent.ray.parts", env=env)
 
     def tell(self, epoch, head, everyone):
         ips = tuple(copy.host.address for copy in everyone)
@@ -140,7 +140,7 @@ def test_the_state_outlives_a_power_cut_of_every_host_and_needs_the_password(cop
     assert copies[2].call("HGET", "early", "field") == b"value"
     assert os.stat(copies[2].data).st_uid != 0
     with pytest.raises(NoAnswer, match="password"):
-        copies[2].call("PING", cluster=Cluster("lab", "one", "token", "wrong"))
+        copies[2].call("PING", cluster=RayCluster("lab", "one", "token", "wrong"))
 
 
 def test_a_former_primary_that_missed_an_epoch_does_not_overwrite_what_came_after(copies):

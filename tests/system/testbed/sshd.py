@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import yaml
 
-from nodeagent.ctl.client import SYSTEM_SOCKET
+from nodeagent.client.connection import SYSTEM_SOCKET
 from tests.system.testbed.interior import ROOT
 from tests.waiting import wait_for
 
@@ -52,7 +52,7 @@ def make_key(host, path, *options):
 def _furnish(host, shared):
     host.seclude(shared)
     python = f"env PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)}"
-    script = f'#!/bin/sh\nexec {python} -P -m nodeagent.ctl "$@"\n'
+    script = f'#!/bin/sh\nexec {python} -P -m nodeagent.nodeagentctl "$@"\n'
     host.write("/usr/local/bin/nodeagentctl", script, 0o755)
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgpack
 
-from nodeagent.cluster.replica import IMAGE, RECORD, Replica
 from nodeagent.ledger.records import Entry, Snapshot
 from nodeagent.ledger.store import Store
+from nodeagent.state.replica import IMAGE, RECORD, Replica
 
 
 def load(path):

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from tests.agents.rig import AGENT, CTL, ROOT, Cluster, environment, is_running
 from tests.system.upgrade import replay
 from tests.waiting import wait_for

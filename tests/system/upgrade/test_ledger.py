@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nodeagent.client.connection import route
 from nodeagent.cluster.node import SNAPSHOT_AFTER_ENTRIES
-from nodeagent.ctl.client import route
 from nodeagent.levels import LEVEL
 from tests.system.upgrade.test_rolling import level_of
 from tests.waiting import wait_for

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.ctl.client import route
+from nodeagent.client.connection import route
 from nodeagent.levels import LEVEL
-from nodeagent.schedule.state import HISTORY_ATTEMPTS
+from nodeagent.state.cluster_state import HISTORY_ATTEMPTS
 from tests import release
 from tests.agents.rack import Rack
 from tests.agents.rig import is_running

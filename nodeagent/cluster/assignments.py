@@ -1,0 +1,44 @@
+"""Turning an attempt in the ledger into what its host needs to run it."""
+
+from nodeagent.exec.distributed import rendezvous_variables
+from nodeagent.model.jobs import NOWHERE, Attempt
+from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, Stamp
+from nodeagent.model.spec import at_level_1
+from nodeagent.state.cluster_state import ClusterState
+
+
+def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
+    job = state.jobs[attempt.key.job]
+    spec = job.spec_of(attempt.version)
+    env = {"NODEAGENT_TASKS": str(spec.array)} if spec.array > 1 else {}
+    if (spot := attempt.rendezvous) is not None:
+        nodes, rank = spec.task_count, attempt.key.rank
+        env["NODEAGENT_TASKS"] = str(nodes)
+        env |= rendezvous_variables(nodes, rank, spot.ip, spot.port, spec.gpus, spec.launch.env)
+    is_current = state.hosts[attempt.node].facts.level >= 2
+    return Assignment(
+        key=attempt.key,
+        owner=job.owner,
+        launch=spec.launch if is_current else at_level_1(spec.launch),
+        gpus=attempt.report.gpus,
+        env=env,
+        epoch=attempt.epoch,
+        gang=spec.gang,
+        service=spec.service,
+        earlier=tuple(
+            EarlierAttempt(each.key.number, each.node, each.host, each.report.kept_container)
+            for each in reversed(job.tasks[attempt.key.rank].attempts)
+            if each.key.number < attempt.key.number and each.node != NOWHERE
+        ),
+        pause=_pause_rule(state, attempt, spec.pause_after, stamp),
+    )
+
+
+def _pause_rule(
+    state: ClusterState, attempt: Attempt, after: float, stamp: Stamp
+) -> PauseRule | None:
+    if attempt.membership is None:
+        return None
+    others = (host for host in state.members_as_of(attempt.membership) if host.id != attempt.node)
+    peers = tuple(Peer(host.facts.ip, host.facts.port) for host in others)
+    return PauseRule(after, attempt.membership, state.hosts[attempt.node].facts.ip, peers, stamp)

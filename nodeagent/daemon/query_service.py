@@ -1,0 +1,213 @@
+"""Answering queries, from this node's copy of the ledger and its history."""
+
+import asyncio
+import contextlib
+import math
+from collections import Counter
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from functools import partial
+
+from nodeagent import clock
+from nodeagent.cluster.lookup import AttemptLocation, find_attempt
+from nodeagent.cluster.node import Node
+from nodeagent.cluster.overview import Overview, overview_of, viewer_of
+from nodeagent.daemon.calls import Calls
+from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.history.local import History
+from nodeagent.daemon.history.lookup import find, finished_since, ledger_has_last, place_of
+from nodeagent.daemon.queries import (
+    ATTEMPT,
+    EVENTS,
+    JOB,
+    JOBS,
+    OVERVIEW,
+    REPEAT,
+    Events,
+    FindRepeat,
+    GetAttempt,
+    GetJob,
+    GetOverview,
+    LedgerQuery,
+    ListEvents,
+    ListJobs,
+    Page,
+    PageCursor,
+    revision,
+)
+from nodeagent.errors import Refusal
+from nodeagent.exec import log_times
+from nodeagent.model.jobs import Job
+from nodeagent.model.reports import TAIL_BYTES, AttemptReport
+from nodeagent.net.turns import Turns
+from nodeagent.state.apply import require_owner, require_same
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.views import JobView
+
+MAX_WAIT_FOR_CHANGE = 20.0
+TASKS_IN_A_PAGE = 200
+STORED_TASKS_IN_A_PART = 5000
+LOG_PIECE_BYTES = 128 * 1024
+LOOK_FOR_EVENTS_EVERY = 0.2
+LOOKS_AT_JOBS_PER_PASS = 2
+
+
+class QueryService:
+    def __init__(self, driver: Driver, history: History, calls: Calls) -> None:
+        self._driver, self._history = driver, history
+        self._looks = Turns(LOOKS_AT_JOBS_PER_PASS)
+        calls.serve(OVERVIEW, self._overview)
+        calls.serve(JOBS, self._jobs)
+        calls.serve(JOB, self._job)
+        calls.serve(REPEAT, self._repeat)
+        calls.serve(ATTEMPT, self._attempt)
+        calls.serve(EVENTS, self._events)
+
+    def _node(self, query: LedgerQuery) -> Node:
+        if self._driver.node.leader is None and not query.stale:
+            raise Refusal("not_leader", "That node no longer leads.")
+        return self._driver.node
+
+    async def _overview(self, query: GetOverview) -> AsyncGenerator[Overview, None]:
+        overview = overview_of(self._node(query), query.with_work, clock.now())
+        if query.with_work and overview.index:
+            # The history has all that the ledger still counts, but for the last moment's.
+            counts = Counter(overview.jobs) | Counter(self._history.counts)
+            overview = replace(overview, jobs=dict(counts))
+        yield overview
+
+    async def _jobs(self, query: ListJobs) -> AsyncGenerator[Page, None]:
+        resume = query.resume
+        while True:
+            jobs, resume = await self._part(query, resume)
+            jobs.reverse()
+            while jobs:
+                # The loop runs between pages, so each is made from the state as it then is.
+                node, views, tasks = self._node(query), [], 0
+                viewer = viewer_of(node, clock.now())
+                while jobs and tasks < TASKS_IN_A_PAGE:
+                    if job := _as_it_is_now(jobs.pop(), node.replica.state):
+                        views.append(viewer.job(job))
+                        tasks += len(job.tasks) or 1
+                yield Page(tuple(views))
+                await asyncio.sleep(0)
+            if resume is None:
+                return
+            if query.in_parts:
+                yield Page((), resume)
+                return
+
+    async def _part(
+        self, query: ListJobs, resume: PageCursor | None
+    ) -> tuple[list[Job], PageCursor | None]:
+        state, history = self._node(query).replica.state, self._history
+        if query.node is not None:
+            here = {key.job: state.jobs[key.job] for key in state.live_on(query.node)}
+            return sorted(here.values(), key=place_of), None
+        start = (resume.submitted_at, resume.job) if resume else (-math.inf, "")
+        since, stored = resume.ended_since if resume else 0.0, list[Job]()
+        try:
+            if resume is None:
+                since = await finished_since(state, history, query.finished)
+            if not ledger_has_last(state, history, query.finished):
+                stored = await history.read(
+                    lambda it: it.page(start, since, STORED_TASKS_IN_A_PART)
+                )
+        except Refusal:
+            # With a disk in trouble, the everyday list makes do with what the ledger has.
+            if query.finished is None:
+                raise
+        known = history.unwritten | state.jobs
+        more = sum(len(job.tasks) or 1 for job in stored) >= STORED_TASKS_IN_A_PART
+        end = place_of(stored[-1]) if more else (math.inf, "")
+        known |= {job.id: job for job in stored if job.id not in known}
+        hidden = _beyond(state, query.unfinished)
+        jobs = [
+            job
+            for job in known.values()
+            if start < place_of(job) <= end
+            and (job.id not in hidden if job.ended_at is None else job.ended_at >= since)
+        ]
+        return sorted(jobs, key=place_of), PageCursor(*end, since) if more else None
+
+    async def _job(self, query: GetJob) -> AsyncGenerator[JobView, None]:
+        give_up_at, text = clock.now() + MAX_WAIT_FOR_CHANGE, query.job
+        while True:
+            # All who wait for a job wake together when it changes.
+            await self._looks.wait()
+            state = self._node(query).replica.state
+            job = await find(state, self._history, text, query.caller, newest=query.newest)
+            node = self._node(query)
+            if (current := _as_it_is_now(job, node.replica.state)) is None:
+                continue
+            job = current
+            view, text = viewer_of(node, clock.now()).job(job), job.id
+            if query.after is None or revision(view) != query.after or clock.now() > give_up_at:
+                yield view
+                return
+            # A reason can change while the job's record does not, so look again each second.
+            look_at, seen = clock.now() + 1, node.replica.state.jobs.get(text)
+            while node.replica.state.jobs.get(text) is seen and clock.now() < look_at:
+                await self._driver.jobs_changed.wait(look_at - clock.now())
+            if query.stale:
+                give_up_at = 0
+            await asyncio.sleep(0.0005 * (len(job.tasks) - 1))
+
+    async def _repeat(self, query: FindRepeat) -> AsyncGenerator[JobView, None]:
+        submit = query.submit
+        if submit.job in self._node(query).replica.state.jobs:
+            return
+        job = self._history.unwritten.get(submit.job)
+        # A history that cannot be read must not keep new jobs out.
+        with contextlib.suppress(Refusal):
+            job = job or await self._history.read(lambda store: store.get(submit.job))
+        if job is not None:
+            require_same(job, submit)
+            yield viewer_of(self._node(query), clock.now()).job(job)
+
+    async def _attempt(self, query: GetAttempt) -> AsyncGenerator[AttemptLocation, None]:
+        state = self._node(query).replica.state
+        job = await find(state, self._history, query.job, query.caller, query.log_from is not None)
+        require_owner(job.id, job.owner.name, query.caller, "look inside it")
+        place = find_attempt(job, query.rank, query.number)
+        # A host that was reset has a new id, and still has its logs.
+        if place.node not in state.hosts and (host := state.host_named(place.host)):
+            place = replace(place, node=host.id)
+        piece = partial(_with_piece_of_log, place.report, query.log_from)
+        yield replace(place, report=await log_times.working_on(place.report.times, piece))
+
+    async def _events(self, query: ListEvents) -> AsyncGenerator[Events, None]:
+        # Without a leader the wait is short, so that the caller soon looks for one again.
+        give_up_at = clock.now() + (1 if query.stale else MAX_WAIT_FOR_CHANGE) * query.wait
+        while (event_log := self._node(query).replica.event_log).last_id <= query.after:
+            if clock.now() >= give_up_at:
+                return
+            await asyncio.sleep(LOOK_FOR_EVENTS_EVERY)
+        events = event_log.after(query.after)
+        yield Events(tuple(events if query.last is None else events[::-1][: query.last][::-1]))
+
+
+def _as_it_is_now(job: Job, state: ClusterState) -> Job | None:
+    """None for one that has ended and left the ledger since it was looked up."""
+    return job if job.ended and not any(job.live_attempts()) else state.jobs.get(job.id)
+
+
+def _with_piece_of_log(report: AttemptReport, offset: int | None) -> AttemptReport:
+    if offset is None:
+        tail = report.tail[-TAIL_BYTES:]
+        times = log_times.for_tail(log_times.unpack(report.times), report.log_size, tail)
+        return replace(report, tail=tail, times=times)
+    first = report.log_size - len(report.tail)
+    start = min(max(offset, first), report.log_size)
+    piece = report.tail[start - first :][:LOG_PIECE_BYTES]
+    times = log_times.cut(report.times, start, start + len(piece))
+    return replace(report, tail=piece, log_size=start + len(piece), times=times)
+
+
+def _beyond(state: ClusterState, most: int | None) -> set[str]:
+    """The unfinished jobs that a list of at most so many leaves out."""
+    if most is None:
+        return set()
+    placed = {key.job for node in state.hosts for key in state.live_on(node)}
+    jobs = sorted(state.unfinished.values(), key=lambda job: (job.id not in placed, job.order))
+    return {job.id for job in jobs[most:]}

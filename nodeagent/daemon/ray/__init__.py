@@ -1,1 +1,0 @@
-"""The agent's share in a Ray cluster."""

@@ -1,0 +1,127 @@
+"""What each node gives to a backup or a recovery: its standing, its ledger and its old results."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent import clock
+from nodeagent.cluster.recovery import copy_of, lacks_result
+from nodeagent.daemon import backups
+from nodeagent.daemon.calls import Calls, Service
+from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.queries import LedgerQuery, LedgerReader
+from nodeagent.errors import Refusal
+from nodeagent.exec.store import AttemptStore
+from nodeagent.model.hosts import Facts
+from nodeagent.model.launch import AttemptKey
+from nodeagent.model.reports import AttemptReport
+
+PIECE_BYTES = 2**20
+LOOK_EVERY = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class GetLedgerInfo:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class LedgerInfo:
+    facts: Facts
+    generation: int
+    last_term: int
+    last_index: int
+    voters: tuple[str, ...]
+    heard_index: int
+    """How far the last leader said that the ledger had come."""
+    epoch: int
+    head_for: float
+    """For how many more seconds it may act as head."""
+    has_leader: bool
+
+    @property
+    def freshness(self) -> tuple[bool, int, int, int]:
+        return (self.last_index > 0, self.generation, self.last_term, self.last_index)
+
+
+@dataclass(frozen=True, slots=True)
+class GetBackup(LedgerQuery):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class BackupChunk:
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class FindLacking(LedgerQuery):
+    keys: tuple[AttemptKey, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Lacking:
+    keys: tuple[AttemptKey, ...]
+
+
+LEDGER_INFO = Service("testimony", GetLedgerInfo, LedgerInfo)
+BACKUP = Service("backup", GetBackup, BackupChunk)
+LACKING = Service("lacking", FindLacking, Lacking)
+
+
+class RecoveryService:
+    def __init__(self, cluster_id: str, state_dir: Path, driver: Driver, calls: Calls) -> None:
+        self._cluster_id, self._attempts, self._driver = cluster_id, AttemptStore(state_dir), driver
+        self._node = driver.node
+        calls.serve(LEDGER_INFO, self._testify)
+        calls.serve(BACKUP, self._back_up)
+        calls.serve(LACKING, self._lacking)
+
+    async def _testify(self, question: GetLedgerInfo) -> AsyncGenerator[LedgerInfo, None]:
+        node, log, summary = self._node, self._node.raft.log, self._node.follower.summary
+        yield LedgerInfo(
+            facts=node.follower.facts,
+            generation=node.generation,
+            last_term=log.last_term,
+            last_index=log.last_index,
+            voters=log.roster.voters,
+            heard_index=summary.index,
+            epoch=max(node.holder.epoch, summary.lease.epoch, node.replica.lease.epoch),
+            head_for=max(node.holder.deadline - clock.now(), 0.0),
+            has_leader=self._driver.leader is not None,
+        )
+
+    def _require_lead(self, query: LedgerQuery) -> None:
+        if self._node.leader is None and not query.stale:
+            raise Refusal("not_leader", "That node no longer leads.")
+
+    async def _back_up(self, query: GetBackup) -> AsyncGenerator[BackupChunk, None]:
+        self._require_lead(query)
+        stored = self._node.stored(committed_only=not query.stale)
+        data = await asyncio.to_thread(
+            lambda: backups.pack(self._cluster_id, copy_of(stored), time.time())
+        )
+        for start in range(0, len(data), PIECE_BYTES):
+            yield BackupChunk(data[start : start + PIECE_BYTES])
+
+    async def _lacking(self, query: FindLacking) -> AsyncGenerator[Lacking, None]:
+        self._require_lead(query)
+        state = self._node.replica.state
+        yield Lacking(tuple(key for key in query.keys if lacks_result(state, key)))
+
+    async def recall_results(self, reader: LedgerReader) -> None:
+        """After a recovery, so that a job that has ended since the copy does not run again."""
+        node = self._node
+        while True:
+            if node.follower.summary.recovering and not node.follower.recalled:
+                generation, results = node.generation, await asyncio.to_thread(self._results)
+                replies = await reader.from_leader(LACKING, FindLacking(tuple(results)))
+                if replies and generation == node.generation:
+                    node.follower.recall(results[key] for key in replies[0].keys)
+                    self._driver.poke()
+            await self._driver.changed.wait(LOOK_EVERY)
+
+    def _results(self) -> dict[AttemptKey, AttemptReport]:
+        return {result.key: result for result in self._attempts.recent_results()}

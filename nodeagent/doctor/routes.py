@@ -1,0 +1,38 @@
+"""The route of `doctor`."""
+
+import asyncio
+from dataclasses import asdict
+
+from aiohttp import web
+
+from nodeagent.api import requests
+from nodeagent.api.shapes import JsonObject
+from nodeagent.daemon.enrolment import Enrolment
+from nodeagent.exec.executor import Executor
+
+
+class DoctorRoutes:
+    def __init__(self, enrolment: Enrolment, executor: Executor) -> None:
+        self._enrolment, self._executor = enrolment, executor
+        self._running: dict[bool, asyncio.Task[JsonObject]] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/v1/doctor", self._doctor)]
+
+    async def _doctor(self, request: web.Request) -> web.Response:
+        """A run puts every host to work, so callers who overlap share one."""
+        all_paths = requests.switch(request.query, "all_paths")
+        run = self._running.get(all_paths)
+        if run is None or run.done():
+            run = self._running[all_paths] = asyncio.create_task(self._run(all_paths))
+        return web.json_response(await asyncio.shield(run))
+
+    async def _run(self, all_paths: bool) -> JsonObject:
+        from nodeagent.doctor.findings import Level
+        from nodeagent.doctor.rounds import diagnose
+
+        findings = await diagnose(self._enrolment, self._executor, all_paths)
+        return {
+            "ok": all(finding.level is not Level.PROBLEM for finding in findings),
+            "findings": [asdict(finding) for finding in findings],
+        }

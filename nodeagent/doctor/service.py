@@ -1,0 +1,51 @@
+"""This agent's part in another's `doctor`. What measures is loaded when it is first asked for."""
+
+import asyncio
+import importlib
+import struct
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+from nodeagent.daemon.calls import Calls, receive_promptly
+from nodeagent.doctor.records import ECHO, EXAMINE, Checkup, Examine
+from nodeagent.exec.executor import Executor
+from nodeagent.exec.threads import Threads
+from nodeagent.net.streams import Stream
+from nodeagent.net.transport import Transport
+from nodeagent.settings import Settings
+
+WALL_CLOCK = struct.Struct("!d")
+_LOADER = Threads("doctor-import", 1)
+
+
+class DoctorService:
+    def __init__(
+        self, settings: Settings, executor: Executor, transport: Transport, calls: Calls
+    ) -> None:
+        self._settings, self._executor, self._transport = settings, executor, transport
+        calls.serve(EXAMINE, self._examine)
+        transport.serve(ECHO, _echo)
+
+    async def _examine(self, question: Examine) -> AsyncGenerator[Checkup, None]:
+        await _LOADER(_load)
+        from nodeagent.doctor.host import examine_host
+        from nodeagent.doctor.paths import try_paths
+
+        checkup, paths = await asyncio.gather(
+            examine_host(self._settings, self._executor),
+            try_paths(self._transport, question.peers),
+        )
+        yield replace(checkup, paths=paths)
+
+
+def _load() -> None:
+    """An import reads the disk."""
+    for name in ("host", "paths"):
+        importlib.import_module(f"{__package__}.{name}")
+
+
+async def _echo(stream: Stream) -> None:
+    while True:  # Until the other side hangs up, which raises.
+        frame = await receive_promptly(stream)
+        await stream.send(WALL_CLOCK.pack(time.time()) + frame)

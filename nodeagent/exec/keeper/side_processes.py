@@ -1,0 +1,117 @@
+"""Commands that run beside a task: `exec` and health checks.
+
+The keeper starts them, so they share the task's user, cgroup and limits, and end with it. The agent
+connects to the `control` socket and sends a Command with three descriptors. The answer is one byte,
+the exit code. Hanging up kills the command.
+
+They are no reason for a task to last: when its command has ended they get a moment, not its grace.
+"""
+
+import _socket
+import os
+import sys
+
+from nodeagent.exec.keeper import processes, records
+from nodeagent.exec.keeper.processes import signal
+from nodeagent.exec.keeper.spawn import spawn
+
+_MOST_GUESTS = 64
+OUTLAST_SECONDS = 2.0
+
+
+class SideProcesses:
+    def __init__(self, plan: records.KeeperPlan) -> None:
+        self._plan = plan
+        self._door: _socket.socket | None = None
+        self._links: dict[int, _socket.socket] = {}
+        self._pids: dict[int, int] = {}
+        """By the descriptor of their link."""
+        self._on_terminals: set[int] = set()
+
+    def listen(self, folder: str) -> None:
+        self.shut()
+        door = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        try:
+            # The folder's own path may be too long for a socket's address.
+            os.chdir(folder)
+            door.bind("control")
+            door.listen(_MOST_GUESTS)
+            door.setblocking(False)
+            self._door = door
+        except OSError:
+            # The task can run without.
+            door.close()
+        os.chdir("/")
+
+    def shut(self) -> None:
+        if self._door is not None:
+            self._door.close()
+            self._door = None
+
+    def descriptors(self) -> list[int]:
+        if self._door is None or len(self._links) >= _MOST_GUESTS:
+            return list(self._links)
+        return [*self._links, self._door.fileno()]
+
+    def serve(self, descriptor: int) -> None:
+        try:
+            if descriptor in self._pids:
+                self._kill(self._pids[descriptor])
+                self._drop(descriptor)
+            elif descriptor in self._links:
+                self._start(descriptor)
+            elif self._door is not None and descriptor == self._door.fileno():
+                accepted = self._door._accept()[0]  # type: ignore[attr-defined]
+                self._links[accepted] = _socket.socket(fileno=accepted)
+        except (OSError, ValueError, EOFError):
+            self._drop(descriptor)
+
+    def hang_up(self) -> None:
+        """An interactive shell ignores SIGTERM."""
+        if self._on_terminals:
+            found = [each for each in processes.living() if each.session in self._on_terminals]
+            processes.signal_each(found, signal.SIGHUP)
+
+    def kill_all(self) -> None:
+        for pid in self._pids.values():
+            self._kill(pid)
+
+    def exited(self, pid: int, code: int) -> None:
+        for descriptor in [link for link, guest in self._pids.items() if guest == pid]:
+            try:
+                self._links[descriptor].send(bytes([code]))
+            except OSError:
+                continue
+            finally:
+                self._drop(descriptor)
+
+    def _start(self, descriptor: int) -> None:
+        data, extras, _, _ = self._links[descriptor].recvmsg(
+            records.COMMAND_BYTES,
+            _socket.CMSG_SPACE(12),
+            _socket.MSG_CMSG_CLOEXEC | _socket.MSG_DONTWAIT,
+        )
+        raw = b"".join(extra[2] for extra in extras)
+        stdio = [int.from_bytes(raw[at : at + 4], sys.byteorder) for at in range(0, len(raw), 4)]
+        try:
+            if len(stdio) != 3 or self._door is None:
+                raise EOFError
+            command = records.Program()
+            command.load(data)
+            self._pids[descriptor], outcome = spawn(self._plan, command, stdio)
+            os.close(outcome)
+            if command.terminal:
+                self._on_terminals.add(self._pids[descriptor])
+        finally:
+            for received in stdio:
+                os.close(received)
+
+    def _kill(self, pid: int) -> None:
+        everyone = processes.living()
+        session = [process for process in everyone if pid in (process.pid, process.session)]
+        processes.signal_each(session + processes.descendants({pid}, everyone), signal.SIGKILL)
+
+    def _drop(self, descriptor: int) -> None:
+        self._on_terminals.discard(self._pids.pop(descriptor, 0))
+        if link := self._links.pop(descriptor, None):
+            link.close()

@@ -1,0 +1,56 @@
+"""Hosts as the ledger records them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from nodeagent.levels import since
+from nodeagent.model.reports import Resources
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What a host says of itself."""
+
+    id: str
+    name: str
+    ip: str
+    port: int
+    fingerprint: str = ""
+    head_priority: int = 1
+    labels: dict[str, str] = field(default_factory=dict)
+    resources: Resources = field(default_factory=Resources)
+    version: str = ""
+    level: int = 1
+    """The highest feature level that its agent understands."""
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    facts: Facts
+    changed_at: float
+    """When `facts` last changed. This and the other times are on a leader's wall clock."""
+    silent_since: float | None = None
+    draining_since: float | None = None
+    left: bool = False
+    joined: int = field(default=0, metadata=since(2))
+    """The ledger's `hosts_version` when it came."""
+
+    @property
+    def id(self) -> str:
+        return self.facts.id
+
+    @property
+    def name(self) -> str:
+        return self.facts.name
+
+    @property
+    def silent(self) -> bool:
+        return self.silent_since is not None
+
+    @property
+    def draining(self) -> bool:
+        return self.draining_since is not None
+
+    def allowed_by(self, hosts: Collection[str]) -> bool:
+        """`hosts` is a job's list of names and addresses. An empty one allows every host."""
+        return not hosts or self.facts.name in hosts or self.facts.ip in hosts

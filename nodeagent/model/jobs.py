@@ -1,0 +1,150 @@
+"""Jobs, their tasks and each task's attempts, as the ledger records them."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from nodeagent.errors import Reason
+from nodeagent.levels import since
+from nodeagent.model.launch import AttemptKey, Owner
+from nodeagent.model.reports import AttemptReport, Phase
+from nodeagent.model.spec import JobSpec
+
+NOWHERE = ""
+"""The node of an attempt that a recovered ledger knows of only through the rest of its gang."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rendezvous:
+    """Where a gang's tasks find their rank 0."""
+
+    ip: str
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    node: str
+    host: str
+    """The node's name, which outlives its record."""
+    report: AttemptReport
+    """The host's last word. Until there is one, it has the key and the GPUs that were claimed."""
+    placed_at: float
+    version: int = 1
+    epoch: int | None = None
+    rendezvous: Rendezvous | None = None
+    stop: Reason | None = None
+    """The stop record. Nothing else stops an attempt, and it stays until the host confirms."""
+    abandoned: bool = False
+    """Its task has gone on without it. It keeps its GPUs until its host reports its end."""
+    membership: int | None = field(default=None, metadata=since(2))
+    """Set if it pauses when it is cut off from most of the hosts of this `hosts_version`."""
+
+    @property
+    def key(self) -> AttemptKey:
+        return self.report.key
+
+    @property
+    def live(self) -> bool:
+        return self.report.phase is not Phase.ENDED
+
+
+class Stage(enum.StrEnum):
+    WAITING = "waiting"
+    PLACED = "placed"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    rank: int
+    since: float
+    """When it entered its stage."""
+    stage: Stage = Stage.WAITING
+    attempts: tuple[Attempt, ...] = ()
+    version: int = 1
+    pinned: str | None = None
+    """For `every-node`, the name of its host."""
+    retired: bool = False
+    """Its service no longer wants it."""
+    shunned: tuple[str, ...] = ()
+    """Hosts that could not start it for a fault of their own."""
+    failures: int = 0
+    losses: int = 0
+    streak: int = 0
+    """Short-lived attempts in a row, which set the back-off."""
+    host_gpus: int = 0
+    """For `all_gpus`, how many healthy GPUs its host has now."""
+    passed_over: int = 0
+    """The highest number of an attempt that turned up unrecorded, and was not wanted."""
+
+    @property
+    def current(self) -> Attempt | None:
+        return self.attempts[-1] if self.stage is Stage.PLACED else None
+
+    @property
+    def next_number(self) -> int:
+        return max(self.attempts[-1].key.number if self.attempts else 0, self.passed_over) + 1
+
+    @property
+    def open(self) -> bool:
+        return self.stage in (Stage.WAITING, Stage.PLACED)
+
+    @property
+    def ready(self) -> bool:
+        attempt = self.current
+        return attempt is not None and attempt.report.ready and attempt.stop is None
+
+    def with_attempt(self, attempt: Attempt) -> "Task":
+        attempts = tuple(attempt if old.key == attempt.key else old for old in self.attempts)
+        return replace(self, attempts=attempts)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    owner: Owner
+    spec: JobSpec
+    order: int
+    """Its place among all submissions."""
+    submitted_at: float
+    tasks: tuple[Task, ...] = ()
+    version: int = 1
+    earlier: dict[int, JobSpec] = field(default_factory=dict)
+    """Other versions of a service that some task still runs."""
+    halted: Reason | None = None
+    """Why a rolling update goes no further."""
+    cancelled: Reason | None = None
+    culprit: int | None = None
+    """The rank whose end is bringing its gang down, or did."""
+    adopted: bool = False
+    """Its hosts ran it though the ledger had no record, so its spec is a blank."""
+    started_at: float | None = None
+    ended_at: float | None = None
+    erased: bool = field(default=False, metadata=since(2))
+    """Its results and logs were deleted, so its attempts have no tails."""
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
+    def spec_of(self, version: int) -> JobSpec:
+        return self.earlier.get(version, self.spec)
+
+    def attempt(self, key: AttemptKey) -> Attempt | None:
+        attempts = self.tasks[key.rank].attempts if 0 <= key.rank < len(self.tasks) else ()
+        for attempt in reversed(attempts):
+            if attempt.key == key:
+                return attempt
+        return None
+
+    def has_placed(self, key: AttemptKey) -> bool:
+        return 0 <= key.rank < len(self.tasks) and key.number < self.tasks[key.rank].next_number
+
+    def live_attempts(self) -> Iterator[Attempt]:
+        return (attempt for task in self.tasks for attempt in task.attempts if attempt.live)
+
+    def with_task(self, task: Task) -> "Job":
+        return replace(self, tasks=(*self.tasks[: task.rank], task, *self.tasks[task.rank + 1 :]))

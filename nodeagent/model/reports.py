@@ -1,0 +1,122 @@
+"""What a host says about its attempts and its resources."""
+
+import enum
+from dataclasses import dataclass, field
+
+from nodeagent.errors import Reason
+from nodeagent.levels import since
+from nodeagent.model.launch import AttemptKey
+
+TAIL_BYTES = 4096
+TAIL_SPANS = 128
+TOO_LITTLE_DISK = "too_little_disk"
+"""The reason of an attempt that is still starting, and had better go to another host."""
+SAVING_RESULTS = "saving_results"
+"""The reason of an attempt whose command is gone, and whose end waits for its files."""
+
+
+class Phase(enum.StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class Ending(enum.StrEnum):
+    EXITED = "exited"
+    """The command ran and has an exit code, also when it was stopped or killed."""
+    NOT_STARTED = "not_started"
+    """The command never ran: no such image or program, or it was stopped first."""
+    KILLED = "killed"
+    """Stopped for breaking its own rule (timeout, health check). A failure, whatever its code."""
+    LOST = "lost"
+    """Certainly gone, with no result: the host rebooted, or a head job's lease ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """How much a task has left in its working folder."""
+
+    files: int = 0
+    size: int = 0
+    container: str | None = None
+    """The stopped container on its host that holds whatever could not be copied out."""
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptReport:
+    key: AttemptKey
+    phase: Phase
+    gpus: tuple[str, ...] = ()
+    reason: Reason | None = None
+    """Why it is still starting (a pull's progress), or why it ended other than by itself."""
+    ready: bool = False
+    """A service has passed its health check or, having none, has stayed up for a while."""
+    started_at: float | None = None
+    ended_at: float | None = None
+    """Both on the host's wall clock, and for display only."""
+    ending: Ending | None = None
+    exit_code: int | None = None
+    """128 + N after signal N. 127 for a missing command and 126 for one that cannot run."""
+    tail: bytes = b""
+    """The last TAIL_BYTES of an ended attempt's log."""
+    log_size: int = 0
+    """All that an ended attempt wrote, which is the log offset at which `tail` ends."""
+    results: Written | None = field(default=None, metadata=since(2))
+    """Set if an ended attempt has left any."""
+    times: bytes = field(default=b"", metadata=since(2))
+    """When `tail` was written: its last TAIL_SPANS, as `log_times` packs them."""
+
+    @property
+    def kept_container(self) -> str | None:
+        return self.results.container if self.results else None
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What a running task says of itself."""
+
+    key: AttemptKey
+    reason: Reason
+    since: float
+    ready: bool = False
+    failed: bool = False
+    output: tuple[str, ...] = ()
+    """The last lines of the step that failed."""
+    remark: Reason | None = None
+    """Something that people should know, even though it is ready."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """A whole GPU, or a MIG instance."""
+
+    uuid: str
+    model: str
+    memory_mib: int | None = None
+    fault: Reason | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return self.fault is None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUse:
+    uuid: str
+    percent: int | None = None
+    memory_mib: int | None = None
+    computing: tuple[str, ...] = ()
+    """Compute processes on it, each as `name (pid N)`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What a host has. It changes seldom, and is kept in the ledger."""
+
+    cpus: float = 0.0
+    memory: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    gpu_fault: Reason | None = None
+    """Why no new GPU work can start here, such as `driver_mismatch`."""
+    docker_fault: Reason | None = None
+    """Why no container can start here: `no_docker` if there is no engine, else `docker_down`."""

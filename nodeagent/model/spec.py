@@ -1,0 +1,118 @@
+"""A job as its owner asked for it."""
+
+import enum
+import os
+from dataclasses import dataclass, field, replace
+
+from nodeagent.model.launch import Inherited, Launch
+
+MAX_TASKS = 1000
+SERVICE_LOST_AFTER = 10.0
+JOB_LOST_AFTER = 120.0
+SHORTEST_LOST_AFTER_WITH_A_PAUSE = 15.0
+
+
+class Placement(enum.StrEnum):
+    ANY = "any"
+    EVERY_NODE = "every-node"
+    HEAD = "head"
+
+
+class OnLost(enum.StrEnum):
+    WAIT = "wait"
+    REPLACE = "replace"
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec:
+    """Resources are for each task. At most one of `nodes`, `array` and `replicas` is above 1."""
+
+    launch: Launch
+    name: str | None = None
+    gpus: int = 0
+    gpu_model: str | None = None
+    """Matches any model whose name has these words, whatever their case."""
+    gpu_memory: int | None = None
+    """The least memory of each GPU, in bytes."""
+    node: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    """Labels that the host must have."""
+    nodes: int | None = None
+    """A gang: one task on each of this many hosts, which start together and fail together."""
+    same: str | None = None
+    """A label whose value all of a gang's hosts share."""
+    array: int = 1
+    """Independent tasks, told apart by NODEAGENT_TASK."""
+    replicas: int = 1
+    """Copies of a service."""
+    service: bool = False
+    placement: Placement = Placement.ANY
+    priority: int = 0
+    retries: int = 0
+    on_lost: OnLost | None = None
+    lost_after: float | None = None
+    hosts: tuple[str, ...] = ()
+    """If there are any, the only hosts that may run it, each by its name or its IP address."""
+    all_gpus: bool = False
+    """For an `every-node` service: each task holds every healthy GPU of its host, if it has any."""
+    update_at_once: bool = False
+    """An update replaces all tasks together, and no failure halts it."""
+
+    @property
+    def gang(self) -> bool:
+        return self.nodes is not None
+
+    @property
+    def task_count(self) -> int:
+        return max(self.nodes or 1, self.array, self.replicas)
+
+    @property
+    def replaces_lost(self) -> bool:
+        if self.on_lost is None:
+            return self.service or self.retries > 0
+        return self.on_lost is OnLost.REPLACE
+
+    @property
+    def may_overlap(self) -> bool:
+        """A task may start elsewhere while it still runs on a host that is out of touch."""
+        return self.replaces_lost and (self.service or self.on_lost is OnLost.REPLACE)
+
+    @property
+    def pauses(self) -> bool:
+        """A task is paused on a host that is cut off, and may then start elsewhere."""
+        movable = self.placement is Placement.ANY and self.node is None
+        return self.replaces_lost and movable and not self.may_overlap
+
+    @property
+    def pause_after(self) -> float:
+        """Early enough for the other hosts to be sure of it when `patience` is over."""
+        return 0.9 * max(self.patience, SHORTEST_LOST_AFTER_WITH_A_PAUSE) - 7
+
+    @property
+    def patience(self) -> float:
+        """How long a task's host may be silent before the task counts as lost."""
+        if self.lost_after is not None:
+            return self.lost_after
+        return SERVICE_LOST_AFTER if self.service else JOB_LOST_AFTER
+
+
+def level_of(spec: JobSpec, inheriting: bool = True) -> int:
+    """The feature level that an agent needs in order to honour all of `spec`.
+
+    A release that adds a field raises this for specs that set it, since an older agent would drop
+    the field unseen.
+    """
+    return 2 if spec.launch.stop_signal or (inheriting and spec.launch.inherited) else 1
+
+
+def at_level_1(launch: Launch) -> Launch:
+    """For a ledger or a host that knows no inheritance: the same program and folder, or none."""
+    inherited, command, env = launch.inherited or Inherited(), launch.command, launch.env
+    if inherited.programs:
+        kept = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
+        env = {name: inherited.env[name] for name in kept if name in inherited.env} | env
+        paths = {os.path.basename(path): path for path in inherited.programs}
+        command = (paths.get(command[0], command[0]), *command[1:])
+    needs_folder = any(not os.path.isabs(each.path) for each in inherited.named)
+    workdir = inherited.folder if needs_folder and inherited.folder else launch.workdir
+    return replace(launch, command=command, env=env, workdir=workdir, inherited=None)

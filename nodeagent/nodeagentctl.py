@@ -1,0 +1,107 @@
+"""The `nodeagentctl` command."""
+
+import gc
+import importlib
+import io
+import os
+import signal
+import sys
+
+import click
+
+from nodeagent import __version__
+from nodeagent.client.connection import AgentConnection, default_socket
+from nodeagent.ctl.follow import OWN_FAILURE
+from nodeagent.ctl.screen import remark
+from nodeagent.errors import Refusal
+
+# Each is imported only if those before it lack the command, so the commonest come first.
+_MODULES = (
+    "ctl.status", "ctl.jobs", "ctl.run", "ctl.execute", "ctl.files", "ctl.results",
+    "ctl.enrolment", "ctl.maintenance", "ctl.events", "pools.cli", "ray.cli.commands",
+    "ray.launcher.commands", "doctor.cli", "ctl.dashboard", "ctl.keys", "ctl.recovery",
+)  # fmt: skip
+_PASS_ON_EXIT_CODES = ("run", "wait", "exec")
+_WRONG_USAGE = ("invalid_job", "invalid_file", "bad_request")
+
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        self._load(until=cmd_name)
+        return self.commands.get(cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        self._load()
+        return sorted(self.commands)
+
+    def _load(self, until: str | None = None) -> None:
+        for module in _MODULES:
+            if until in self.commands:
+                return
+            for command in importlib.import_module(f"nodeagent.{module}").COMMANDS:
+                if command.name not in self.commands:
+                    self.add_command(_taking_socket(command))
+
+    def invoke(self, ctx: click.Context) -> object:
+        def own_failure() -> int:
+            return OWN_FAILURE if ctx.invoked_subcommand in _PASS_ON_EXIT_CODES else 1
+
+        try:
+            return super().invoke(ctx)
+        except Refusal as refusal:
+            remark(refusal.message)
+            if refusal.code in _WRONG_USAGE:
+                sys.exit(2)
+            sys.exit(own_failure())
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            os._exit(128 + signal.SIGPIPE)
+        except OSError as error:
+            deed = f"use {error.filename}" if error.filename else "write"
+            remark(f"Cannot {deed}: {error.strerror}.")
+            # Python's own way out would try to flush the same output again.
+            os._exit(own_failure())
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="nodeagentctl")
+@click.option(
+    "--socket",
+    envvar="NODEAGENT_SOCKET",
+    metavar="PATH",
+    help="The agent's socket. The default is NODEAGENT_SOCKET, or /run/nodeagent/agent.sock.",
+)
+@click.pass_context
+def cli(ctx: click.Context, socket: str | None) -> None:
+    """Run and watch work on a nodeagent cluster. Every command works from any node."""
+    ctx.obj = AgentConnection(socket or default_socket())
+
+
+def _use_socket(ctx: click.Context, _parameter: click.Parameter, path: str | None) -> None:
+    if path is not None:
+        ctx.obj = AgentConnection(path)
+
+
+def _taking_socket(command: click.Command) -> click.Command:
+    """`--socket` is as welcome after a command's name as before it."""
+    for leaf in command.commands.values() if isinstance(command, click.Group) else [command]:
+        click.option("--socket", hidden=True, expose_value=False, callback=_use_socket)(leaf)
+    return command
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        cli(prog_name="nodeagentctl")
+    finally:
+        gc.freeze()  # Spares the last collection, which takes a tenth of a short command's time.
+
+
+if __name__ == "__main__":
+    main()

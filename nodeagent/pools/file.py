@@ -1,0 +1,225 @@
+"""The keys of a pool file, which are also the body of POST /v1/pools."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nodeagent import values
+from nodeagent.document.tree import Document
+from nodeagent.errors import Refusal
+from nodeagent.jobfile import pairs
+from nodeagent.jobfile.command import command
+from nodeagent.jobfile.hosts import host_list
+from nodeagent.jobfile.keys import KEYS as JOB_KEYS
+from nodeagent.jobfile.keys import is_unset
+from nodeagent.jobfile.problems import MAX_PROBLEMS, KeyProblem, located, problems_in
+from nodeagent.pools.apply import MAX_HOSTS
+from nodeagent.pools.records import PoolSpec, Shape
+from nodeagent.textfile import InvalidFile, nearest, shown, shown_key
+from nodeagent.values import BadValue, format_duration, format_size
+from nodeagent.wording import count, listed
+
+MAX_COMMAND_BYTES = 32 * 1024
+_SHELLS = ("sh", "bash", "dash", "zsh")
+_Keys = Mapping[str, Callable[[object], object]]
+
+
+class InvalidPool(Refusal):
+    def __init__(self, problems: list[KeyProblem]) -> None:
+        self.problems = problems[:MAX_PROBLEMS]
+        super().__init__("invalid_file", "\n".join(map(str, self.problems)))
+
+
+def _kind(value: object) -> None:
+    if values.text(value).strip().lower() != "pool":
+        raise BadValue(f"must be pool, not {shown(values.text(value))}")
+
+
+def _name(value: object) -> str:
+    name = values.line(value)
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
+        raise BadValue(f"{shown(name)} is not a name: use up to 64 letters, digits and . _ -")
+    return name
+
+
+def _hosts(value: object) -> tuple[str, ...]:
+    if re.search(r"\[\d|\{\d|\*|\.\.", str(value).replace("['", "")):
+        raise BadValue("has a range or a pattern, which is not expanded; list each name")
+    entries = value if isinstance(value, list | tuple) else [value]
+    typed = Counter(word for each in entries for word in re.findall(r"[^\s,]+", values.text(each)))
+    if not typed:
+        raise BadValue(f"is empty; {_NEEDED['hosts']}")
+    names = host_list(value)
+    for name in names:
+        if name.startswith("-"):
+            raise BadValue(f"{shown(name)} is not a node's name")
+        if typed[name] > 1:
+            raise BadValue(f"has {name} twice")
+        if ":" in name or re.fullmatch(r"\d+(\.\d+){3}", name):
+            raise BadValue(f"{name} is an address; give each host's node name, as status shows it")
+    if len(names) > MAX_HOSTS:
+        raise BadValue(f"has more than {MAX_HOSTS} names")
+    return names
+
+
+def _command(value: object) -> tuple[str, ...]:
+    words = command(value)
+    if len("".join(words).encode()) > MAX_COMMAND_BYTES:
+        raise BadValue(f"is over {MAX_COMMAND_BYTES >> 10} KiB; put it in a script")
+    return words
+
+
+_SHAPE: _Keys = {key: JOB_KEYS[key] for key in ("cpus", "memory", "gpu_model", "gpu_memory")} | {
+    "gpus": partial(values.integer, least=0, most=1024),
+    "labels": pairs.labels,
+}
+_KEYS: _Keys = {
+    "kind": _kind,
+    "name": _name,
+    "hosts": _hosts,
+    "shape": lambda value: value,
+    **dict.fromkeys(("min", "max"), partial(values.integer, least=0, most=MAX_HOSTS)),
+    **dict.fromkeys(("start", "stop"), _command),
+    "idle_timeout": values.duration,
+    **dict.fromkeys(
+        ("start_timeout", "stop_timeout", "lost_after"), partial(values.duration, least=1.0)
+    ),
+}
+_NEEDED = {
+    "name": "it tells this pool from others",
+    "hosts": "list the node name of each host",
+    "start": "give the command that switches $NODEAGENT_HOST on",
+    "stop": "give the command that switches $NODEAGENT_HOST off",
+}
+_ELSEWHERE = {"min_workers": "min", "max_workers": "max", "nodes": "hosts"}
+
+
+def _read(
+    document: Mapping[str, object], keys: _Keys, problems: list[KeyProblem]
+) -> dict[str, Any]:
+    """A key whose value is bad is there, as None."""
+    found: dict[str, Any] = {}
+    for key, value in document.items():
+        if key not in keys:
+            meant = _ELSEWHERE.get(key) or nearest(key, keys) or ""
+            advice = f"the nearest valid one is {meant}"
+            if key in _SHAPE or key in _KEYS:
+                advice = "indent it under shape" if key in _SHAPE else "it belongs outside shape"
+            elif nearest(key, keys, 0.6):
+                found.setdefault(meant, None)
+            typed = key if re.fullmatch(r"[\w.-]{1,60}", key) else shown_key(key)
+            problems.append(KeyProblem(typed, f"unknown key; {advice}"))
+        elif not is_unset(value):
+            try:
+                found[key] = keys[key](value)
+            except BadValue as error:
+                found[key] = None
+                problems += problems_in(key, error)
+        if len(problems) > MAX_PROBLEMS:
+            break
+    return found
+
+
+def to_pool(document: Mapping[str, object]) -> PoolSpec:
+    """Raises InvalidPool, with every problem that the document has."""
+    problems: list[KeyProblem] = []
+    pool = _read(document, _KEYS, problems)
+    problems += [KeyProblem(k, f"is missing; {why}") for k, why in _NEEDED.items() if k not in pool]
+    shape, inner = pool.pop("shape", None) or {}, list[KeyProblem]()
+    if isinstance(shape, Mapping):
+        shape = _read(shape, _SHAPE, inner)
+        problems += [KeyProblem("shape", str(each), each.key) for each in inner]
+        if (shape.get("gpu_model") or shape.get("gpu_memory")) and shape.get("gpus", 0) == 0:
+            problems.append(KeyProblem("shape", "describes GPUs, so it needs their number in gpus"))
+    else:
+        problems.append(KeyProblem("shape", "must be a map, such as {cpus: 64, gpus: 8}"))
+    names, least, most = len(pool.get("hosts") or ()), pool.pop("min", 0), pool.pop("max", None)
+    for key, number in (("min", least), ("max", most)):
+        if names and (number or 0) > names:
+            problems.append(KeyProblem(key, f"is {number}, but hosts has {count(names, 'name')}"))
+    if most is not None and most < (least or 0) <= names:
+        problems.append(KeyProblem("min", f"is {least}, which is above max ({most})"))
+    if problems:
+        raise InvalidPool(problems)
+    pool.pop("kind", None)
+    return PoolSpec(**pool, least=least, most=names if most is None else most, shape=Shape(**shape))
+
+
+@dataclass(frozen=True, slots=True)
+class PoolFile:
+    document: dict[str, object] = field(repr=False)
+    spec: PoolSpec
+    warnings: list[str]
+
+
+def is_pool(parsed: Document) -> bool:
+    """Also where `kind` was forgotten, since as a job it would get a complaint for each key."""
+    keys = parsed.value if isinstance(parsed.value, dict) else {}
+    kind = str(keys.get("kind")).strip().lower()
+    return kind not in ("job", "service") and (
+        kind == "pool" or ({"start", "stop"} <= keys.keys() and "command" not in keys)
+    )
+
+
+def pool_file_from(parsed: Document, path: Path) -> PoolFile:
+    """Raises InvalidFile."""
+    assert isinstance(parsed.value, dict)
+    try:
+        spec = to_pool(parsed.value)
+    except InvalidPool as error:
+        raise InvalidFile(located(error.problems, parsed, path)) from None
+    return PoolFile(dict(parsed.value), spec, located(_cautions(parsed.value, spec), parsed, path))
+
+
+def _cautions(document: Mapping[str, object], spec: PoolSpec) -> Iterator[KeyProblem]:
+    if spec.shape == Shape():
+        yield KeyProblem("shape", "is missing, so no host is started for GPU work until it is seen")
+    if dotted := [name for name in spec.hosts if re.search(r"\.[A-Za-z]", name)]:
+        short = dotted[0].partition(".")[0]
+        yield KeyProblem("hosts", f"{dotted[0]} joins as {short}, unless its agent.toml sets name")
+    for key, words in (("start", spec.start), ("stop", spec.stop)):
+        text = " ".join(words)
+        used = set(re.findall(r"\$\{?(NODEAGENT_\w+)", text))
+        if "NODEAGENT_HOST" in used and not any(Path(word).name in _SHELLS for word in words):
+            yield KeyProblem(key, "does not expand $NODEAGENT_HOST in a list or in single quotes")
+        for name in sorted(used - {"NODEAGENT_HOST", "NODEAGENT_POOL"}):
+            if f"{name}=" not in text:
+                yield KeyProblem(key, f"has ${name}, which is not set; the host is $NODEAGENT_HOST")
+        if "/" in words[0] and not words[0].startswith("/"):
+            yield KeyProblem(key, "runs in / on the head, so give the program's full path")
+    for key in ("idle_timeout", "start_timeout", "stop_timeout"):
+        if re.fullmatch(r"[1-9][0-9]?", str(document.get(key))):
+            yield KeyProblem(key, "has no unit, so it is in seconds")
+
+
+def describe(spec: PoolSpec) -> list[str]:
+    """It leaves out the commands, which may hold a password."""
+    shape = spec.shape
+    gpus = count(shape.gpus, f"{shape.gpu_model} GPU" if shape.gpu_model else "GPU")
+    has = [
+        shape.cpus and count(shape.cpus, "CPU"),
+        shape.memory and f"{format_size(shape.memory)} of memory",
+        f"{gpus} of {format_size(shape.gpu_memory)}" if shape.gpu_memory else gpus,
+        *(f"{key}={value}" for key, value in shape.labels.items()),
+    ]
+    start, stop = format_duration(spec.start_timeout), format_duration(spec.stop_timeout)
+    return [
+        f"Pool: {spec.name}",
+        f"Hosts: {listed(spec.hosts, 20)}",
+        f"Each has: {listed((str(each) for each in has if each), 20)}",
+        f"On at once: {spec.least} to {spec.most}",
+        f"An idle host stops after: {format_duration(spec.idle_timeout)}",
+        f"A host has {start} to join, and {stop} to stop",
+        f"A silent host with no work is stopped after: {format_duration(spec.lost_after)}",
+    ]
+
+
+def public_keys(spec: PoolSpec) -> dict[str, object]:
+    shape = {key: getattr(spec.shape, key) for key in _SHAPE}
+    times = ("idle_timeout", "start_timeout", "stop_timeout", "lost_after")
+    keys = {"name": spec.name, "hosts": spec.hosts, "min": spec.least, "max": spec.most}
+    return keys | {"shape": shape} | {key: getattr(spec, key) for key in times}

@@ -1,0 +1,133 @@
+"""What a pool makes of a host: its work, its faults, and what it will have once it is on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nodeagent.errors import Reason
+from nodeagent.model.hosts import Facts, Host
+from nodeagent.model.jobs import Attempt, Stage, Task
+from nodeagent.model.reports import Gpu, Phase, Resources
+from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.pools.records import Fleet, Machine, Pool, Shape
+from nodeagent.schedule.placement import pick_gpus
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.fit import Need, Presence, Room, could_ever_run
+
+_ANY_MEMORY = 2**62
+_ANY_LEVEL = 2**31
+
+
+def is_fixture(spec: JobSpec) -> bool:
+    """It runs wherever a host is on, so it neither starts a host nor keeps one on."""
+    return spec.service and spec.placement is Placement.EVERY_NODE
+
+
+def fixtures_of(state: ClusterState) -> list[JobSpec]:
+    jobs = state.services.values()
+    return [job.spec for job in jobs if is_fixture(job.spec) and job.cancelled is None]
+
+
+def work_on(state: ClusterState, host: Host) -> int:
+    """The tasks that stopping it would harm."""
+    tasks = 0
+    for key, attempt in state.live_on(host.id).items():
+        spec = state.jobs[key.job].spec_of(attempt.version)
+        expendable = is_fixture(spec) and (spec.replaces_lost or not host.silent)
+        tasks += not (attempt.abandoned or expendable)
+    return tasks
+
+
+def awaited_folders(state: ClusterState) -> dict[str, str]:
+    """The hosts from which a waiting task will fetch its working folder, each with such a job."""
+    jobs: dict[str, str] = {}
+    for job in state.unfinished.values():
+        if job.started_at is None or is_fixture(job.spec):
+            continue
+        for task in job.tasks:
+            if task.attempts and task.open and (task.stage is Stage.WAITING or _is_starting(task)):
+                written = (each for each in reversed(task.attempts) if _left_a_folder(each))
+                if latest := next(written, None):
+                    jobs.setdefault(latest.host, job.id)
+    return jobs
+
+
+def _left_a_folder(attempt: Attempt) -> bool:
+    written = attempt.report.results
+    return written is not None and (written.files > 0 or written.container is None)
+
+
+def _is_starting(task: Task) -> bool:
+    return task.attempts[-1].report.phase is Phase.STARTING
+
+
+def host_fault(host: Host) -> Reason | None:
+    """What keeps a whole kind of work off it."""
+    resources = host.facts.resources
+    docker = resources.docker_fault
+    return resources.gpu_fault or (docker if docker and docker.code != "no_docker" else None)
+
+
+def fault_of(host: Host) -> Reason | None:
+    return host_fault(host) or next((g.fault for g in host.facts.resources.gpus if g.fault), None)
+
+
+def expected_hosts(fleet: Fleet, state: ClusterState) -> Iterator[Host]:
+    """Each host of each pool, as it will be when it has just been started."""
+    known = {host.name: host for host in state.members() if fault_of(host) is None}
+    for pool in fleet.pools.values():
+        seen = {
+            name: facts
+            for name, machine in pool.machines.items()
+            if (facts := known[name].facts if name in known else machine.facts)
+        }
+        sibling = max(seen.values(), key=lambda facts: len(facts.resources.gpus), default=None)
+        for name, machine in pool.machines.items():
+            yield Host(seen.get(name) or _unseen(pool, machine, sibling), machine.since)
+
+
+def _unseen(pool: Pool, machine: Machine, sibling: Facts | None) -> Facts:
+    """What the shape leaves out is taken from another of its hosts, or else thought enough."""
+    shape = pool.spec.shape
+    like = sibling.resources if sibling else Resources(math.inf, _ANY_MEMORY)
+    gpus = _gpus(shape, like.gpus[0] if like.gpus else Gpu("", "GPU"))
+    resources = Resources(shape.cpus or like.cpus, shape.memory or like.memory, gpus)
+    return Facts(
+        id="",
+        name=machine.name,
+        ip=machine.ip,
+        port=0,
+        head_priority=sibling.head_priority if sibling else 1,
+        labels=shape.labels,
+        resources=replace(resources, docker_fault=like.docker_fault),
+        level=_ANY_LEVEL,
+    )
+
+
+def _gpus(shape: Shape, like: Gpu) -> tuple[Gpu, ...]:
+    memory = shape.gpu_memory >> 20 if shape.gpu_memory else like.memory_mib
+    return tuple(Gpu(str(n), shape.gpu_model or like.model, memory) for n in range(shape.gpus))
+
+
+def first_room(host: Host, fixtures: list[JobSpec]) -> Room:
+    """What work can use of a host that has just been started."""
+    room, tenants = Room.of(host, Presence(True), ()), []
+    for spec in fixtures:
+        if could_ever_run(need := Need.of(spec), host):
+            every = tuple(gpu.uuid for gpu in room.gpus)
+            tenants.append((spec, every if spec.all_gpus else pick_gpus(need, room)))
+            room = Room.of(host, Presence(True), tenants)
+    return room
+
+
+def short_of_shape(host: Host, shape: Shape) -> list[str]:
+    """Memory gets some slack, since the kernel keeps part of it."""
+    has, lacks = host.facts.resources, []
+    if len(has.gpus) < shape.gpus and has.gpu_fault is None:
+        lacks.append(f"{len(has.gpus)} of {shape.gpus} GPUs")
+    if has.cpus < (shape.cpus or 0):
+        lacks.append(f"{has.cpus:g} of {shape.cpus:g} CPUs")
+    if shape.memory and has.memory < 0.9 * shape.memory:
+        lacks.append(f"{has.memory / 2**30:.0f} of {shape.memory / 2**30:.0f} GiB of memory")
+    labels = host.facts.labels
+    return lacks + [f"no label {k}={v}" for k, v in shape.labels.items() if labels.get(k) != v]

@@ -1,0 +1,123 @@
+"""The leader's picture of hosts and waiting work, from which the pools are planned.
+
+Its clocks start afresh with each leader, so a change of leader can only lengthen a wait.
+"""
+
+import heapq
+from collections.abc import Hashable
+from dataclasses import replace
+
+from nodeagent.cluster.term import Term
+from nodeagent.model.hosts import Host
+from nodeagent.pools.hosts import (
+    awaited_folders,
+    expected_hosts,
+    first_room,
+    fixtures_of,
+    is_fixture,
+    work_on,
+)
+from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, standing_of
+from nodeagent.schedule.queue import Line
+from nodeagent.schedule.scheduler import Scheduler
+from nodeagent.state.commands import Place
+from nodeagent.state.fit import Room
+from nodeagent.wording import count
+
+MAX_WANTS = 1000
+"""Kinds of waiting task. Those further back in the queue are planned for when their turn comes."""
+_ON = (HostPhase.READY, HostPhase.FAULTY, HostPhase.HELD)
+
+
+class Inventory:
+    def __init__(self, term: Term, scheduler: Scheduler) -> None:
+        self._term, self._state, self._scheduler = term, term.state, scheduler
+        self._clocks: dict[tuple[str, str], tuple[Hashable, float]] = {}
+        self._placed: set[str] = set()
+
+    def placed(self, place: Place) -> None:
+        """A short task may come and go between two looks."""
+        job = self._state.jobs.get(place.seats[0].key.job)
+        if job is not None and self._term.replica.fleet.pools and not is_fixture(job.spec):
+            self._placed.update(seat.node for seat in place.seats)
+
+    def inputs(self, now: float) -> PlanInput:
+        state, fleet, rooms = self._state, self._term.replica.fleet, self._scheduler.rooms
+        hosts, fixtures = {host.name: host for host in state.hosts.values()}, fixtures_of(state)
+        expected = {host.name: host for host in expected_hosts(fleet, state)}
+        self._clocks = {key: each for key, each in self._clocks.items() if key[0] in expected}
+        sites, folders = [], awaited_folders(state)
+        for pool, machine in fleet.machines():
+            name, host = machine.name, hosts.pop(machine.name, None)
+            if host is not None and not host.left and standing_of(machine, host) in _ON:
+                room = self._room(host)
+            else:
+                room = first_room(expected[name], fixtures)
+            site = self._site(name, host, room)
+            busy = now if site.work or (host and host.id in self._placed) else None
+            sites.append(
+                replace(
+                    site,
+                    pool=pool.spec,
+                    machine=machine,
+                    age=self._lasted(name, "turn", machine.turn, now),
+                    steady_for=self._lasted(name, "up", site.up, now),
+                    idle_for=self._lasted(name, "idle", (busy, site.up), now),
+                    idle_timeout=pool.spec.idle_timeout,
+                    has_folder_of=folders.get(name),
+                )
+            )
+        sites += [self._site(n, h, self._room(h)) for n, h in hosts.items() if not h.left]
+        self._placed.clear()
+        wants = self._wants()
+        caps = {want.owner: state.gpu_cap(want.owner) for want in wants}
+        left = {o: cap - rooms.gpus_held_by(o) for o, cap in caps.items() if cap is not None}
+        return PlanInput(tuple(sites), wants, gpu_allowance=left)
+
+    def _lasted(self, name: str, clock: str, value: Hashable, now: float) -> float:
+        """For how long this clock has been given this value."""
+        before, since = self._clocks.get((name, clock), (value, now))
+        self._clocks[name, clock] = (value, since := since if before == value else now)
+        return now - since
+
+    def _room(self, host: Host) -> Room:
+        """A host that misses a beat or turns down an offer must not cause a launch."""
+        room = self._scheduler.rooms.of(host.id)
+        return replace(room, presence=replace(room.presence, answers=not host.silent))
+
+    def _site(self, name: str, host: Host | None, room: Room) -> PlanHost:
+        if host is None:
+            return PlanHost(name, None, room)
+        term, tasks, office = self._term, work_on(self._state, host), None
+        if host.id == term.replica.lease.node:
+            office = "is the head"
+        elif self._state.recovery is not None:
+            office = "may have work that the recovery has yet to find"
+        return PlanHost(
+            name,
+            host,
+            room,
+            tasks=len(self._state.live_on(host.id)),
+            work=f"{'may still run' if host.silent else 'runs'} {count(tasks, 'task')}"
+            if tasks
+            else None,
+            office=office,
+            voter=host.id in term.raft.log.roster.voters,
+        )
+
+    def _wants(self) -> tuple[JobWant, ...]:
+        queue, held = self._scheduler.queue, self._scheduler.reservation
+
+        def is_demand(line: Line) -> bool:
+            ticket = queue.first(line)
+            job = self._state.jobs.get(ticket.job) if ticket else None
+            return job is not None and not (line.need.head or is_fixture(job.spec))
+
+        def want(line: Line) -> JobWant:
+            nodes = held.nodes & self._state.hosts.keys() if held and held.line == line else ()
+            reserved = frozenset(self._state.hosts[node].name for node in nodes)
+            return JobWant(line.need, queue.length(line), line.owner, line.priority, reserved)
+
+        lines = filter(is_demand, queue.lines())
+        first = heapq.nsmallest(MAX_WANTS, lines, key=lambda it: (-it.priority, queue.first(it)))
+        return tuple(map(want, first))

@@ -1,0 +1,268 @@
+"""Trying out all waiting work on the hosts, to learn which of them it needs.
+
+- Work goes to the first host that it fits, by the scheduler's own rules or, for Ray, by Ray's.
+- Hosts that are up come first, then those that are starting. Another is taken only for work that
+  none of those has room for, and only within its pool's maximum.
+- A gang or a placement group takes all the hosts that it needs, or none.
+- Larger work goes first, since smaller work can fill what it leaves.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from nodeagent.pools.plan_input import (
+    Bundle,
+    HostPhase,
+    JobWant,
+    PlanHost,
+    PlanInput,
+    Quota,
+    RayWant,
+)
+from nodeagent.pools.records import RayOffer
+from nodeagent.pools.turns import may_resume, rest_left
+from nodeagent.schedule import placement
+from nodeagent.state.fit import Need, Room, obstacle
+
+_COUNTED = (HostPhase.READY, HostPhase.FAULTY, HostPhase.STARTING)
+_ROUNDING = 1e-6
+_Fits = Callable[["Slot"], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    site: PlanHost
+    room: Room
+    ray_free: RayOffer | None
+    ray_total: RayOffer | None
+
+    def offer(self, want: RayWant) -> RayOffer | None:
+        return self.ray_total if want.of_total else self.ray_free
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedFit:
+    """What the plan has for one want."""
+
+    seats: tuple[tuple[str, ...], ...]
+    """The hosts of each task, gang or group that has found room."""
+    left: int
+    """Those that have not."""
+    full: tuple[str, ...] = ()
+    """The pools that have a host for the rest, but are at their maximum."""
+
+
+class Packing:
+    def __init__(self, inputs: PlanInput, without: Collection[str] = ()) -> None:
+        sites = sorted((site for site in inputs.sites if site.name not in without), key=_cost)
+        self._slots = {s.name: Slot(s, s.room, s.ray_free, s.ray_total) for s in sites}
+        self._unused = [site.name for site in sites if _is_usable(site)]
+        self._headroom = Counter({name: spec.most for name, spec in inputs.pools.items()})
+        self._headroom.subtract(s.pool.name for s in sites if s.pool and s.standing in _COUNTED)
+        self._allowance = dict(inputs.gpu_allowance)
+        self._full: set[str] = set()
+        self.used: dict[str, str] = {}
+        """The hosts that are needed, each with what for."""
+        self.unfilled = 0
+        self.jobs = [(want, self._place_jobs(want)) for want in sorted(inputs.jobs, key=_job_order)]
+        self.ray = [(want, self._place_ray(want)) for want in sorted(inputs.ray, key=_ray_order)]
+        minimums = [
+            Quota(frozenset(spec.hosts), spec.least, f"its minimum is {spec.least}")
+            for spec in inputs.pools.values()
+        ]
+        for quota in (*inputs.quotas, *minimums):
+            self._fill(quota)
+
+    @property
+    def shortfall(self) -> int:
+        return self.unfilled + sum(fate.left for _, fate in (*self.jobs, *self.ray))
+
+    def _find(self, fits: _Fits, cause: str) -> Slot | None:
+        for name in self.used:
+            if fits(self._slots[name]):
+                return self._slots[name]
+        for name in self._unused:
+            if name not in self.used and fits(slot := self._slots[name]):
+                pool = slot.site.pool
+                if pool is not None and slot.site.standing not in _COUNTED:
+                    if self._headroom[pool.name] <= 0:
+                        self._full.add(pool.name)
+                        continue
+                    self._headroom[pool.name] -= 1
+                self.used[name] = cause
+                return slot
+        return None
+
+    def _together(self, attempt: Callable[[], tuple[str, ...] | None]) -> tuple[str, ...] | None:
+        """Leaves no trace of an attempt that fails."""
+        before = dict(self._slots), dict(self.used), self._headroom.copy()
+        if (names := attempt()) is None:
+            self._slots, self.used, self._headroom = before
+        return names
+
+    def _repeat(self, count: int, seat: Callable[[], tuple[str, ...] | None]) -> PlannedFit:
+        self._full.clear()
+        seats: list[tuple[str, ...]] = []
+        while len(seats) < count and (names := seat()):
+            seats.append(names)
+        left = count - len(seats)
+        return PlannedFit(tuple(seats), left, tuple(sorted(self._full)) if left else ())
+
+    # Jobs.
+
+    def _place_jobs(self, want: JobWant) -> PlannedFit:
+        need, count = want.need, want.count
+        if need.gpus and want.owner in self._allowance:
+            count = min(count, max(self._allowance[want.owner], 0) // need.total_gpus)
+        barred: set[str] = set()
+        seat = self._seat_gang if need.nodes > 1 else self._seat_task
+        fate = self._repeat(count, lambda: seat(need, barred))
+        if want.owner in self._allowance:
+            self._allowance[want.owner] -= len(fate.seats) * need.total_gpus
+        for name in want.reserved & self._slots.keys() if not fate.seats else ():
+            self._take(self._slots[name], need)
+        return fate
+
+    def _seat_task(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
+        """Adds to `barred` the hosts that have no room, so that each is tried once."""
+
+        def fits(slot: Slot) -> bool:
+            if slot.site.name not in barred and obstacle(need, slot.room) is None:
+                return True
+            barred.add(slot.site.name)
+            return False
+
+        if (slot := self._find(fits, "jobs wait for it")) is None:
+            return None
+        self._take(slot, need)
+        return (slot.site.name,)
+
+    def _seat_gang(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
+        usable = (self._slots[name].room for name in self._unused)
+        fitting = [room for room in usable if obstacle(need, room) is None]
+        groups = [{room.host.name for room in rooms} for rooms in placement.by_label(need, fitting)]
+
+        def to_start(group: set[str]) -> tuple[int, int, int]:
+            sites = [self._slots[name].site for name in group]
+            sound = sum(not _failed_to_start(site) for site in sites)
+            on = sum(site.name in self.used or site.standing in _COUNTED for site in sites)
+            return (max(need.nodes - sound, 0), max(need.nodes - on, 0), len(group))
+
+        def within(group: set[str]) -> tuple[str, ...] | None:
+            outside, names = self._slots.keys() - group, list[str]()
+            while len(names) < need.nodes:
+                if (found := self._seat_task(need, outside)) is None:
+                    return None
+                names += found
+                outside.update(found)
+            return tuple(names)
+
+        for group in sorted((each for each in groups if len(each) >= need.nodes), key=to_start):
+            if names := self._together(partial(within, group)):
+                return names
+        return None
+
+    def _take(self, slot: Slot, need: Need) -> None:
+        room = replace(placement.less(slot.room, need), tasks=slot.room.tasks + 1)
+        self._slots[slot.site.name] = replace(slot, room=room)
+
+    # Ray.
+
+    def _place_ray(self, want: RayWant) -> PlannedFit:
+        def seat() -> tuple[str, ...] | None:
+            names: list[str] = []
+
+            def fits(bundle: Bundle, slot: Slot) -> bool:
+                shared = want.apart and slot.site.name in names
+                return not shared and _holds(slot.offer(want), bundle)
+
+            for bundle in sorted(want.bundles, key=lambda bundle: _ray_size([bundle])):
+                if (slot := self._find(partial(fits, bundle), "Ray waits for it")) is None:
+                    return None
+                offer = _less(slot.offer(want), bundle)
+                self._slots[slot.site.name] = (
+                    replace(slot, ray_total=offer)
+                    if want.of_total
+                    else replace(slot, ray_free=offer)
+                )
+                names.append(slot.site.name)
+            return tuple(names)
+
+        several = len(want.bundles) > 1
+        return self._repeat(want.count, partial(self._together, seat) if several else seat)
+
+    # Minimums.
+
+    def _fill(self, quota: Quota) -> None:
+        counted: set[str] = set()
+
+        def fits(slot: Slot) -> bool:
+            site = slot.site
+            fresh = site.name in quota.hosts and site.name not in counted
+            return fresh and site.standing is not HostPhase.FAULTY
+
+        # Hosts that stay on whatever happens count first, so that no other is kept for nothing.
+        for name in self._unused:
+            site = self._slots[name].site
+            staying = site.work or site.office or site.pool is None
+            if staying and site.standing is HostPhase.READY and fits(self._slots[name]):
+                counted.add(name)
+                if len(counted) <= quota.least:
+                    self.used.setdefault(name, quota.cause)
+        while len(counted) < quota.least and (slot := self._find(fits, quota.cause)):
+            counted.add(slot.site.name)
+        self.unfilled += max(quota.least - len(counted), 0)
+
+
+def _is_usable(site: PlanHost) -> bool:
+    return site.standing in _COUNTED or (site.pool is not None and site.standing != HostPhase.HELD)
+
+
+def _failed_to_start(site: PlanHost) -> bool:
+    return site.machine is not None and site.machine.failures > 0 and not site.up
+
+
+def _cost(site: PlanHost) -> tuple[object, ...]:
+    """Lower is taken sooner, and equals in the order of the pool's file."""
+    room, machine = site.room, site.machine
+    if site.standing in (HostPhase.READY, HostPhase.FAULTY) or machine is None:
+        idle = site.pool is not None and not (site.work or site.office)
+        return (0, idle, not site.voter, len(room.gpus), site.idle_for)
+    size = (len(room.host.facts.resources.gpus), room.host.facts.resources.cpus)
+    if site.standing is HostPhase.STARTING:
+        return (1, size)
+    if may_resume(site):
+        return (2, size)
+    delay = (rest_left(site) > 0, site.standing is not HostPhase.OFF, machine.failures)
+    # The one that has been off longest has certainly finished shutting down.
+    return (3, delay, size, machine.since)
+
+
+def _job_order(want: JobWant) -> tuple[object, ...]:
+    need = want.need
+    return (not want.reserved, -want.priority, need.node is None, [-n for n in need.size])
+
+
+def _ray_order(want: RayWant) -> tuple[object, ...]:
+    return (want.of_total, _ray_size(want.bundles))
+
+
+def _ray_size(bundles: Iterable[Bundle]) -> list[float]:
+    total = sum((Counter(bundle.resources) for bundle in bundles), Counter[str]())
+    return [-total[name] for name in ("GPU", "CPU", "memory")]
+
+
+def _holds(offer: RayOffer | None, bundle: Bundle) -> bool:
+    return (
+        offer is not None
+        and all(offer.resources.get(k, 0) + _ROUNDING >= n for k, n in bundle.resources.items())
+        and all((offer.labels.get(rule.key) in rule.values) == rule.wanted for rule in bundle.rules)
+    )
+
+
+def _less(offer: RayOffer | None, bundle: Bundle) -> RayOffer:
+    assert offer is not None
+    left = {name: n - bundle.resources.get(name, 0) for name, n in offer.resources.items()}
+    return RayOffer(left, offer.labels)

@@ -1,0 +1,131 @@
+"""All that a plan is made from: the hosts, and the work that waits for one."""
+
+import enum
+from dataclasses import dataclass, field
+
+from nodeagent.model.hosts import Host
+from nodeagent.pools.hosts import host_fault
+from nodeagent.pools.records import Machine, PoolSpec, Power, RayOffer
+from nodeagent.state.fit import Need, Room
+
+
+class HostPhase(enum.StrEnum):
+    READY = "ready"
+    STARTING = "starting"
+    STOPPING = "stopping"
+    OFF = "off"
+    LOST = "lost"
+    FAULTY = "faulty"
+    HELD = "held"
+    """An operator has drained it, or it has left. The pool keeps its hands off."""
+
+
+def standing_of(machine: Machine | None, host: Host | None) -> HostPhase:
+    power = machine.power if machine else Power.ON
+    if power in (Power.DRAINING, Power.STOPPING):
+        return HostPhase.STOPPING
+    if host is not None and (host.left or host.draining):
+        return HostPhase.HELD
+    if power is Power.STARTING:
+        return HostPhase.STARTING
+    if host is None or host.silent:
+        return HostPhase.OFF if power is Power.OFF else HostPhase.LOST
+    return HostPhase.FAULTY if host_fault(host) else HostPhase.READY
+
+
+@dataclass(frozen=True, slots=True)
+class PlanHost:
+    """A host, or a pool's name for one. Times are seconds as this leader has counted them."""
+
+    name: str
+    host: Host | None
+    room: Room
+    """What is free on it, or will be once it is up."""
+    pool: PoolSpec | None = None
+    machine: Machine | None = None
+    age: float = 0.0
+    """In this turn."""
+    steady_for: float = 0.0
+    """Since it came up, or fell silent."""
+    idle_for: float = 0.0
+    idle_timeout: float = 0.0
+    tasks: int = 0
+    work: str | None = None
+    """What it does that a stop would harm, such as "runs 2 tasks"."""
+    office: str | None = None
+    """Why it stays on even with no work, such as "is the head"."""
+    has_folder_of: str | None = None
+    """A job whose next attempt would have to start afresh if this host were off."""
+    voter: bool = False
+    ray_free: RayOffer | None = None
+    ray_total: RayOffer | None = None
+    """Both None where no Ray worker runs, or will."""
+    ray_seen: RayOffer | None = None
+    standing: HostPhase = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "standing", standing_of(self.machine, self.host))
+
+    @property
+    def up(self) -> bool:
+        return self.host is not None and not (self.host.silent or self.host.left)
+
+
+@dataclass(frozen=True, slots=True)
+class JobWant:
+    need: Need
+    count: int
+    owner: str = ""
+    priority: int = 0
+    reserved: frozenset[str] = frozenset()
+    """The hosts on which the scheduler keeps room for it."""
+
+
+@dataclass(frozen=True, slots=True)
+class LabelRule:
+    key: str
+    values: tuple[str, ...]
+    wanted: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    resources: dict[str, float]
+    rules: tuple[LabelRule, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RayWant:
+    """Actors or tasks alike, or a placement group, whose bundles get room together."""
+
+    bundles: tuple[Bundle, ...]
+    count: int = 1
+    apart: bool = False
+    of_total: bool = False
+    """From `request_resources`: the cluster must be this large, however much of it is in use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    """At least so many of these hosts are to be on."""
+
+    hosts: frozenset[str]
+    least: int
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class PlanInput:
+    sites: tuple[PlanHost, ...]
+    jobs: tuple[JobWant, ...] = ()
+    ray: tuple[RayWant, ...] = ()
+    quotas: tuple[Quota, ...] = ()
+    """Beside each pool's own minimum."""
+    gpu_allowance: dict[str, int] = field(default_factory=dict)
+    """What is left of each capped owner's GPUs."""
+    ray_unknown: str | None = None
+    """Why Ray's load is missing."""
+
+    @property
+    def pools(self) -> dict[str, PoolSpec]:
+        return {site.pool.name: site.pool for site in self.sites if site.pool}

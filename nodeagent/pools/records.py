@@ -1,0 +1,121 @@
+"""Pools as the ledger records them."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nodeagent.errors import Reason
+from nodeagent.model.hosts import Facts
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What a pool's host is taken to have, until it has been seen."""
+
+    cpus: float | None = None
+    memory: int | None = None
+    gpus: int = 0
+    gpu_model: str | None = None
+    gpu_memory: int | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSpec:
+    name: str
+    hosts: tuple[str, ...]
+    start: tuple[str, ...] = field(repr=False)
+    stop: tuple[str, ...] = field(repr=False)
+    least: int
+    most: int
+    shape: Shape = field(default_factory=Shape)
+    idle_timeout: float = 1800.0
+    start_timeout: float = 900.0
+    stop_timeout: float = 300.0
+    lost_after: float = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class RayOffer:
+    """What a Ray worker has, in Ray's own names."""
+
+    resources: dict[str, float] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class RayTerms:
+    """What a cluster.yaml says of scaling. No service has it, so a change restarts none."""
+
+    instance: str
+    workers: tuple[str, ...] = ()
+    """The hosts that count towards `least`."""
+    least: int = 0
+    idle_timeout: float | None = None
+    cpus: int | None = None
+
+
+class Power(enum.StrEnum):
+    OFF = "off"
+    STARTING = "starting"
+    ON = "on"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """How a start or stop command ended."""
+
+    failure: str | None = None
+    output: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    reason: Reason
+    output: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """One of a pool's names. While it is off, the ledger has no host for it."""
+
+    name: str
+    power: Power
+    since: float
+    turn: int
+    """Rises with each switch, so that a decision or a result counts only for its own turn."""
+    run: Run | None = None
+    """Of this turn's command, once it has ended. While it is off, of a stop that failed."""
+    fault: Fault | None = None
+    failures: int = 0
+    ip: str = ""
+    facts: Facts | None = None
+    """What it had when it was last up and well."""
+    ray: RayOffer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    spec: PoolSpec
+    machines: dict[str, Machine]
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    pools: dict[str, Pool] = field(default_factory=dict)
+    ray: RayTerms | None = None
+
+    def machines(self) -> Iterator[tuple[Pool, Machine]]:
+        return ((pool, each) for pool in self.pools.values() for each in pool.machines.values())
+
+    def pool_of(self, host: str) -> Pool | None:
+        return next((pool for pool in self.pools.values() if host in pool.machines), None)
+
+    def power_of(self, host: str) -> Power | None:
+        pool = self.pool_of(host)
+        return pool.machines[host].power if pool else None
+
+    def is_retiring(self, host: str) -> bool:
+        return self.power_of(host) in (Power.DRAINING, Power.STOPPING)

@@ -1,0 +1,154 @@
+"""Pools as people see them: the numbers, and why they differ."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nodeagent.errors import Reason
+from nodeagent.model.hosts import Host
+from nodeagent.pools.hosts import host_fault, short_of_shape
+from nodeagent.pools.plan import ScalePlan
+from nodeagent.pools.plan_input import HostPhase, standing_of
+from nodeagent.pools.records import Fault, Fleet, Machine, Pool, Power
+from nodeagent.pools.turns import failure_of, unconfirmed_stop
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.wording import count, listed
+
+MAX_CAUSES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class MachineView:
+    name: str
+    standing: HostPhase
+    since: float
+    wanted: bool = False
+    note: str = ""
+    """A phrase that follows its name."""
+    fault: Fault | None = None
+    lacks: tuple[str, ...] = ()
+    ip: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class PoolView:
+    name: str
+    least: int
+    most: int
+    wanted: int
+    machines: tuple[MachineView, ...]
+    reason: Reason | None = None
+    since: float = 0.0
+
+    def having(self, standing: HostPhase) -> list[MachineView]:
+        return [machine for machine in self.machines if machine.standing is standing]
+
+
+def pool_views(fleet: Fleet, state: ClusterState, plan: ScalePlan | Reason) -> tuple[PoolView, ...]:
+    """Where there is no plan, `plan` says why."""
+    hosts = {host.name: host for host in state.hosts.values()}
+    return tuple(_pool(pool, hosts, plan) for pool in fleet.pools.values())
+
+
+def _pool(pool: Pool, hosts: dict[str, Host], plan: ScalePlan | Reason) -> PoolView:
+    spec, made = pool.spec, plan if isinstance(plan, ScalePlan) else None
+    machines = tuple(_machine(pool, m, hosts.get(m.name), made) for m in pool.machines.values())
+    wanted = max(sum(machine.wanted for machine in machines), spec.least)
+    reason = plan if isinstance(plan, Reason) else _why(pool, machines, wanted, plan)
+    since = max(machine.since for machine in machines)
+    return PoolView(spec.name, spec.least, spec.most, wanted, machines, reason, since)
+
+
+def _machine(
+    pool: Pool, machine: Machine, host: Host | None, plan: ScalePlan | None
+) -> MachineView:
+    standing, fault = standing_of(machine, host), machine.fault
+    if machine.run is not None and machine.run.failure is not None:
+        if machine.power is Power.STARTING:
+            fault = failure_of("start", machine.run)
+        elif fault is None:
+            answers = host is not None and not host.silent
+            fault = failure_of("stop", machine.run) if answers else unconfirmed_stop(machine.run)
+    notes = [_doing(standing, machine, host), plan.notes.get(machine.name) if plan else None]
+    on = standing in (HostPhase.READY, HostPhase.STARTING)
+    return MachineView(
+        name=machine.name,
+        standing=standing,
+        since=machine.since,
+        wanted=machine.name in plan.wanted if plan else on,
+        note=", and ".join(filter(None, notes)),
+        fault=fault,
+        lacks=tuple(short_of_shape(host, pool.spec.shape)) if host else (),
+        ip=host.facts.ip if host else machine.ip,
+    )
+
+
+def _doing(standing: HostPhase, machine: Machine, host: Host | None) -> str | None:
+    if standing is HostPhase.STARTING:
+        if host is not None and not host.silent and (fault := host_fault(host)):
+            return f"has joined, but is not ready ({fault.code})"
+        return "is starting" if machine.run is None else "has yet to join"
+    if standing is HostPhase.STOPPING:
+        return "is draining" if machine.power is Power.DRAINING else "is stopping"
+    if standing is HostPhase.HELD:
+        return "has left the cluster" if host and host.left else "was drained by an operator"
+    if standing is HostPhase.FAULTY and host and (fault := host_fault(host)):
+        return f"is up, but at fault ({fault.code})"
+    return "is not answering" if standing is HostPhase.LOST else None
+
+
+def _why(
+    pool: Pool, machines: Sequence[MachineView], wanted: int, plan: ScalePlan
+) -> Reason | None:
+    standings = Counter(machine.standing for machine in machines)
+    waiting = (fate for _, fate in (*plan.jobs, *plan.ray) if pool.spec.name in fate.full)
+    beyond = sum(fate.left for fate in waiting)
+    full = f"max leaves no host for {count(beyond, 'waiting task')}" if beyond else ""
+    if (missing := wanted - standings[HostPhase.READY]) > 0:
+        others = [machine for machine in machines if machine.standing is not HostPhase.READY]
+        sound = [machine for machine in others if machine.fault is None]
+        if sum(machine.standing is HostPhase.STARTING for machine in sound) >= missing:
+            return Reason("starting", account_for(sound, full))
+        told = account_for(others, full) or "hosts are about to start"
+        return Reason("failing" if len(sound) < len(others) else "short", told)
+    if full:
+        return Reason("at_max", full)
+    spare = [
+        m for m in machines if not m.wanted and m.standing not in (HostPhase.OFF, HostPhase.HELD)
+    ]
+    return Reason("surplus", told) if (told := account_for(spare)) else None
+
+
+def remarks_on_ray(plan: ScalePlan) -> Iterator[Reason]:
+    if plan.ray_unknown:
+        yield Reason("ray_load_unknown", f"The pools do not follow Ray now: {plan.ray_unknown}.")
+    unmet = [(want, fate) for want, fate in plan.ray if fate.left and not fate.full]
+    for want, fate in unmet[:MAX_CAUSES]:
+        sizes = Counter(
+            ", ".join(f"{name}: {number:g}" for name, number in sorted(bundle.resources.items()))
+            for bundle in want.bundles
+        )
+        asked = listed(f"{number * fate.left} of {{{size}}}" for size, number in sizes.items())
+        limit = "no host is left to start that has that, and is among Ray's max_workers"
+        yield Reason("ray_waits", f"Ray waits for {asked}, but {limit}.")
+
+
+def account_for(machines: Collection[MachineView], last: str = "") -> str:
+    """Faults come first. What several hosts share is told once."""
+    notes = _grouped((m.name, m.note) for m in machines if m.note)
+    causes = faults_among(machines)[:MAX_CAUSES]
+    causes += [f"{'each of ' * (len(who) > 1)}{listed(who, 3)} {note}" for note, who in notes]
+    more = ["and more"] if len(causes) > MAX_CAUSES + 1 else []
+    return "; ".join(filter(None, [*causes[: MAX_CAUSES + 1], *more, last]))
+
+
+def faults_among(machines: Iterable[MachineView]) -> list[str]:
+    faults = ((m.name, m.fault.reason.message.rstrip(".")) for m in machines if m.fault)
+    return [f"{listed(who, 3)}: {message}" for message, who in _grouped(faults)]
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[str, list[str]]]:
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for name, text in pairs:
+        names[text].append(name)
+    return names.items()

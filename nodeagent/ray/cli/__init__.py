@@ -1,0 +1,1 @@
+"""Ray's commands in nodeagentctl."""

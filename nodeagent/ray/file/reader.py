@@ -1,0 +1,214 @@
+"""Reads a cluster.yaml into a plan, with a warning for all that is ignored or changed."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nodeagent import values
+from nodeagent.document.reader import parse_document, read_source
+from nodeagent.ray.file.hosts import read_hosts, read_standbys, read_users, user
+from nodeagent.ray.file.keys import check_keys
+from nodeagent.ray.file.kind import is_cluster_file
+from nodeagent.ray.file.raystart import head_ports
+from nodeagent.ray.file.roles import read_initialization, read_node_types, read_role
+from nodeagent.ray.file.section import Remarks, Section, amount, filled
+from nodeagent.ray.file.shell import simple_commands
+from nodeagent.ray.plan import FileMount, RayPlan
+from nodeagent.textfile import MAX_FILE_BYTES, BadText, InvalidFile, decode, shown
+from nodeagent.values import BadValue
+from nodeagent.wording import count
+
+__all__ = ["ClusterFile", "is_cluster_file", "parse_cluster_file", "read_cluster_file"]
+
+OWN_PORTS = 4
+MAX_NAME_LENGTH = 100
+
+
+@dataclass(frozen=True, slots=True)
+class MountOrigin:
+    place: str
+    """`FILE:LINE: key`."""
+    optional: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterFile:
+    plan: RayPlan = field(repr=False)
+    warnings: list[str]
+    text: str = field(repr=False)
+    path: Path | None = None
+    origins: tuple[MountOrigin, ...] = ()
+    """One for each of the plan's mounts."""
+    key_place: str = ""
+
+
+def read_cluster_file(path: Path, text: str | None = None) -> ClusterFile:
+    """`text` is for a caller that has read the file, which may be a pipe. Raises InvalidFile."""
+    text = read_source(path) if text is None else text
+    return replace(parse_cluster_file(text, str(path)), path=path)
+
+
+def parse_cluster_file(text: str, name: str = "cluster.yaml") -> ClusterFile:
+    """Uses no file and no network. Raises InvalidFile."""
+    try:
+        if len(text) > MAX_FILE_BYTES:
+            raise BadText(None, f"is larger than the limit of {MAX_FILE_BYTES // 1024} KiB")
+        text = decode(text.encode(errors="surrogatepass"))
+        document = parse_document(text, last_wins=True)
+        if not isinstance(document.value, dict):
+            found = "is empty" if document.value is None else "is not a map of keys"
+            advice = "a cluster.yaml has keys such as cluster_name and provider"
+            raise BadText(document.line(), f"{found}; {advice}")
+    except BadText as error:
+        raise InvalidFile([error.at(Path(name))]) from None
+    remarks = Remarks(name, document)
+    for repeat in document.repeats:
+        remarks.warnings.append((repeat.line or 1, f"{repeat.cause}; as in Ray, the last counts"))
+    top = Section(remarks, (), document.value)
+    mounts = _mounts(top)
+    plan = replace(_plan(top), mounts=tuple(mount for mount, _ in mounts))
+    if remarks.errors:
+        raise InvalidFile(remarks.lines(remarks.errors))
+    origins = tuple(origin for _, origin in mounts)
+    key_place = top["auth"]["ssh_private_key"].place
+    return ClusterFile(plan, remarks.lines(remarks.warnings), text, None, origins, key_place)
+
+
+def _plan(top: Section) -> RayPlan:
+    check_keys(top)
+    types = read_node_types(top)
+    hosts = read_hosts(top, types.workers)
+    head = read_role(top, "head", types.head)
+    worker = read_role(top, "worker", types.worker)
+    ports = head_ports(head.start)
+    taken = {ports.gcs, ports.dashboard, ports.client} | head.start.ports() | worker.start.ports()
+    auth, own = top["auth"], top["nodeagent"]
+    plan = RayPlan(
+        name=_cluster_name(top["cluster_name"]),
+        head=head.role,
+        worker=worker.role,
+        head_host=hosts.head,
+        worker_hosts=hosts.workers,
+        min_workers=hosts.least,
+        max_workers=hosts.most,
+        user=auth["ssh_user"].read(user),
+        users=read_users(own["users"]),
+        private_key=auth["ssh_private_key"].read(_key_path),
+        proxy_command=auth["ssh_proxy_command"].read(lambda value: values.text(value).strip()),
+        initialization=read_initialization(top, types),
+        excludes=tuple(text for _, text in top["rsync_exclude"].read_items(values.line)),
+        ignore_files=tuple(text for _, text in top["rsync_filter"].read_items(values.line)),
+        ports=ports,
+        head_cpus=head.cpus,
+        head_gpus=head.gpus,
+        worker_cpus=worker.cpus,
+        worker_gpus=worker.gpus,
+        takeover=own["takeover"].read_or(values.switch, True),
+        standbys=read_standbys(own["standbys"], hosts),
+    )
+    _warn_of_takeover(top, plan)
+    _warn_of_bare_worker(top, plan)
+    minutes = top["idle_timeout_minutes"].read(_span)
+    return replace(
+        plan,
+        idle_timeout=types.worker["idle_timeout_s"].read_or(_span, minutes and 60 * minutes),
+        drain_timeout=own["drain_timeout"].read_or(values.duration, plan.drain_timeout),
+        own_ports_from=_own_ports(own["ports_from"], taken, plan.own_ports_from),
+    )
+
+
+def _span(value: object) -> float:
+    return values.number(value, 0, 1e12)
+
+
+def _cluster_name(entry: Section) -> str:
+    """Ray takes any text. Here it goes into services' names, which are one short line."""
+    typed = (entry.read(values.text) or "default").strip()
+    with contextlib.suppress(BadValue):
+        return values.phrase(typed, MAX_NAME_LENGTH)
+    name = "".join(char if char.isprintable() else "_" for char in typed[:MAX_NAME_LENGTH]).strip()
+    rule = f"a service's name holds up to {MAX_NAME_LENGTH} printable characters of it"
+    entry.warn(f"becomes {shown(name)}: {rule}")
+    return name
+
+
+def _key_path(value: object) -> str:
+    if "PRIVATE KEY" in values.text(value):
+        raise BadValue("holds a key itself; give the path of the key's file")
+    return filled(value)
+
+
+def _target(value: object) -> str:
+    path = filled(value)
+    parts = path.split("/")
+    if ".." in parts or (path[0] == "/" and not set(parts) - {"", "."}):
+        raise BadValue(f"{shown(path)} is / or holds '..'; name the place on the hosts in full")
+    if parts[0].startswith("~") and parts[0] != "~":
+        raise BadValue(f"{shown(path)} is in a named user's home; write ~/ or a full path")
+    return path
+
+
+def _mounts(top: Section) -> list[tuple[FileMount, MountOrigin]]:
+    mounts = []
+    for typed, entry in top["file_mounts"].members().items():
+        target = replace(entry, value=typed).read(_target)
+        if not entry.given or not typed.strip():
+            entry.refuse("needs two paths, as 'PATH_ON_HOSTS: PATH_HERE'; a lone ~ needs quotes")
+        elif (source := entry.read(filled)) and target:
+            mounts.append((FileMount(target, source), MountOrigin(entry.place, optional=False)))
+    for entry, path in top["cluster_synced_files"].read_items(_target):
+        mounts.append((FileMount(path, path), MountOrigin(entry.place, optional=True)))
+    return mounts
+
+
+def _own_ports(entry: Section, taken: set[int], usual: int) -> int:
+    def clashes(first: int) -> set[int]:
+        return taken.intersection(range(first, first + OWN_PORTS))
+
+    last = 65536 - OWN_PORTS
+    first = entry.read(lambda value: values.integer(value, 1024, last))
+    if first is None:
+        candidates = itertools.chain(range(usual, last + 1), range(1024, usual))
+        first = next((port for port in candidates if not clashes(port)), usual)
+    if clash := clashes(first):
+        span = f"nodeagent needs ports {first} to {first + OWN_PORTS - 1}"
+        entry.refuse(f"{span}, but Ray uses {min(clash)}; choose others")
+    return first
+
+
+def _warn_of_takeover(top: Section, plan: RayPlan) -> None:
+    standbys = top["nodeagent"]["standbys"]
+    if not plan.takeover:
+        if plan.standbys:
+            standbys.warn("is ignored: takeover is off")
+    elif plan.head_host and plan.max_workers < 2:
+        cause = f"takeover needs three hosts, and this file uses {plan.max_workers + 1}"
+        advice = "list two hosts here"
+        if top["max_workers"].read_or(amount, 2) < 2:
+            advice += ", and raise max_workers to 2"
+        top["provider"]["worker_ips"].warn(
+            f"{cause}, so Ray is down while the head's host is; {advice}"
+        )
+    elif plan.max_workers < 2 and plan.standbys is None:
+        cause = f"allows {count(plan.max_workers, 'worker')}, and the standbys are two of them"
+        top["max_workers"].warn(f"{cause}; raise it to 2, or name standbys under nodeagent:")
+    elif plan.standbys == ():
+        standbys.warn("names no host but the head's, so none can take over")
+
+
+def _warn_of_bare_worker(top: Section, plan: RayPlan) -> None:
+    """A file for one host often prepares only the head, which here runs no tasks."""
+    if top["worker_start_ray_commands"].given or top["worker_setup_commands"].items():
+        return
+    setup = top["head_setup_commands"]
+    prepares = setup.items() or any(
+        words[0] not in ("ray", "ulimit", "true", "sleep")
+        for command in plan.head.start
+        for words in simple_commands(command.text)
+    )
+    if prepares and (plan.max_workers or plan.head_cpus != 0):
+        (setup if setup.items() else top["head_start_ray_commands"]).warn(
+            "do not run for workers, not even the one on the head's host, and tasks run only on"
+            " workers; put what they need in worker_setup_commands or worker_start_ray_commands"
+        )

@@ -1,0 +1,181 @@
+"""The head's and the workers' commands, containers and node types."""
+
+import re
+from dataclasses import dataclass
+
+from nodeagent import values
+from nodeagent.jobfile import container as notation
+from nodeagent.ray.file import keys
+from nodeagent.ray.file.cautions import command_cautions
+from nodeagent.ray.file.options import read_options
+from nodeagent.ray.file.raystart import (
+    RayStart,
+    find_ray_start,
+    note_changes,
+    without_removed_flags,
+)
+from nodeagent.ray.file.section import Section, amount, filled
+from nodeagent.ray.plan import ContainerPlan, NodeRole, ShellCommand
+from nodeagent.textfile import nearest, shown
+from nodeagent.values import BadValue
+
+MAX_COMMAND_BYTES = 100_000
+"""Linux passes no single argument over 128 KiB."""
+
+_DEFAULT_START = {
+    "head": ("ray stop", "ulimit -c unlimited; ray start --head --port=6379"),
+    "worker": ("ray stop", "ray start --address=$RAY_HEAD_IP:6379"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class NodeTypes:
+    head: Section
+    worker: Section
+    """Either holds nothing where the file has no such type."""
+    workers: list[Section]
+
+
+@dataclass(frozen=True, slots=True)
+class ReadRole:
+    role: NodeRole
+    start: RayStart
+    cpus: int | None
+    gpus: int | None
+
+
+def read_node_types(top: Section) -> NodeTypes:
+    section = top["available_node_types"]
+    types = section.members()
+    nothing = Section(top.remarks, section.trail, None)
+    for each in types.values():
+        each.check_keys(keys.NODE_TYPE, keys.NODE_TYPE_IGNORED)
+        each["docker"].check_keys(keys.NODE_TYPE_DOCKER, {})
+    name = top["head_node_type"].read(values.line) or "ray.head.default"
+    if types and name not in types:
+        cause = f"{shown(name)} is not a node type" if top["head_node_type"].given else "is missing"
+        top["head_node_type"].refuse(f"{cause}; did you mean {shown(nearest(name, types) or '')}?")
+    head = types.get(name, nothing)
+    # The head's type gives workers too, but only where it asks for them.
+    workers = [
+        each
+        for each in types.values()
+        if each["max_workers"].read_or(amount, 0 if each is head else 1)
+    ]
+    worker = next(
+        (each for each in workers if each["min_workers"].read(amount)),
+        workers[0] if workers else head,
+    )
+    for each in workers:
+        if each is not worker:
+            each.warn(f"only its numbers of workers count: every host is set up as {worker.key}")
+    return NodeTypes(head, worker, workers)
+
+
+def _command(value: object) -> str:
+    if isinstance(value, dict):
+        raise BadValue("is read as a map, because of a ': ' or a '{'; put the command in quotes")
+    text = values.text(value).strip()
+    if len(text.encode()) > MAX_COMMAND_BYTES:
+        raise BadValue(f"is longer than {MAX_COMMAND_BYTES} bytes; put it in a mounted script")
+    return text
+
+
+def _commands(*lists: Section) -> list[tuple[Section, str]]:
+    items = (item for entry in lists for item in entry.read_items(_command))
+    return [(entry, without_removed_flags(entry, text)) for entry, text in items]
+
+
+def _planned(commands: list[tuple[Section, str]]) -> tuple[ShellCommand, ...]:
+    return tuple(ShellCommand(entry.key, text) for entry, text in commands)
+
+
+def read_initialization(top: Section, types: NodeTypes) -> tuple[ShellCommand, ...]:
+    own = types.worker["initialization_commands"]
+    if own.items():
+        own.warn("run on every host, after the file's own, since any host may be head and worker")
+    return _planned(_commands(top["initialization_commands"], own))
+
+
+def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
+    """`which` is "head" or "worker", as in the file's keys."""
+    setup = _commands(top["setup_commands"], top[f"{which}_setup_commands"])
+    if which == "worker" and (own := node_type["worker_setup_commands"]).given:
+        if setup:
+            own.warn("replace setup_commands and worker_setup_commands on workers, as in Ray")
+        setup = _commands(own)
+    start_entry = top[f"{which}_start_ray_commands"]
+    start = _commands(start_entry)
+    for entry, text in setup + start:
+        for caution in command_cautions(text):
+            entry.warn(caution)
+    ray_start = find_ray_start(setup + start)
+    note_changes(ray_start, which == "head")
+    planned = _planned(start)
+    if not start and not (start_entry.given and setup):
+        if start_entry.given:
+            start_entry.warn("is empty and nothing else starts Ray, so Ray's default is used")
+        defaults = enumerate(_DEFAULT_START[which], 1)
+        planned = tuple(ShellCommand(f"{start_entry.key}[{n}]", text) for n, text in defaults)
+    elif not start and ray_start.entry is None:
+        start_entry.warn("is empty, so a setup command must start Ray")
+
+    resources = {
+        name: number
+        for name, entry in node_type["resources"].members().items()
+        if (number := entry.read(lambda value: values.number(value, 0, 1e18))) is not None
+        and _is_text(entry, name)
+    }
+    labels = {
+        name: entry.read(values.line) or ""
+        for name, entry in node_type["labels"].members().items()
+        if _is_text(entry, name)
+    }
+    container, gpus = _container(top["docker"], which, node_type["docker"])
+    counts = {"CPU": ray_start.count("--num-cpus"), "GPU": ray_start.count("--num-gpus")}
+    counts |= {
+        name: node_type["resources"][name].read(amount) for name in counts.keys() & resources
+    }
+    role = NodeRole(planned, _planned(setup), container, resources, labels)
+    return ReadRole(
+        role, ray_start, counts["CPU"], gpus if counts["GPU"] is None else counts["GPU"]
+    )
+
+
+def _is_text(entry: Section, name: str) -> bool:
+    if not name.strip() or not name.isprintable():
+        entry.refuse("has a name that is empty or holds a control character")
+        return False
+    return True
+
+
+def _image(value: object) -> str:
+    return notation.image(filled(value))
+
+
+def _container_name(value: object) -> str:
+    name = filled(value)
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,127}", name):
+        rule = "2 to 128 letters, digits, _, . and -, starting with a letter or digit"
+        raise BadValue(f"{shown(name)} is not a container's name; use {rule}")
+    return name
+
+
+def _container(
+    docker: Section, which: str, of_type: Section
+) -> tuple[ContainerPlan | None, int | None]:
+    def entry(key: str) -> Section:
+        overrides = which == "worker" and key in keys.NODE_TYPE_DOCKER and of_type[key].given
+        return of_type[key] if overrides else docker[key]
+
+    image = entry(f"{which}_image") if entry(f"{which}_image").given else docker["image"]
+    if not image.given:
+        if docker["head_image"].given or docker["worker_image"].given:
+            docker.refuse(f"has no image for the {which}; give image or {which}_image")
+        elif docker["container_name"].given or docker["run_options"].items():
+            docker.warn("has no image, so it is ignored and commands run on the hosts")
+        return None, None
+    options = read_options(docker["run_options"], entry(f"{which}_run_options"))
+    name = docker["container_name"].read(_container_name) or "ray_container"
+    pull = entry("pull_before_run").read_or(values.switch, True)
+    return ContainerPlan(image.read(_image) or "", name, pull, options.text), options.gpus

@@ -1,0 +1,57 @@
+"""`up` and `down`, which reach a cluster.yaml's hosts over SSH and need no agent here."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from nodeagent.client.connection import AgentConnection
+from nodeagent.ctl.screen import json_option
+
+_file = click.argument("file", type=click.Path(readable=False, path_type=Path))
+_accept = click.option(
+    "--accept-new-host-keys",
+    "accept_new",
+    is_flag=True,
+    help="Trust and remember the keys of hosts that are not known yet. A changed key is refused.",
+)
+
+
+@click.command()
+@_file
+@click.option(
+    "--deb",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Install this package, not apt's, and also where another version is installed.",
+)
+@_accept
+@json_option
+def up(file: Path, deb: Path | None, accept_new: bool, as_json: bool) -> None:
+    """Install nodeagent on a cluster.yaml's hosts over SSH, join them, and start Ray."""
+    from nodeagent.ray.launcher.up import bring_up
+
+    bring_up(file, deb, accept_new, as_json)
+
+
+@click.command()
+@_file
+@_accept
+@json_option
+def down(file: Path, accept_new: bool, as_json: bool) -> None:
+    """Stop a cluster.yaml's Ray over SSH. nodeagent and its cluster stay."""
+    from nodeagent.ray.launcher.down import take_down
+
+    take_down(file, accept_new, as_json)
+
+
+@click.command(hidden=True)
+@click.pass_obj
+def relay(client: AgentConnection) -> None:
+    """Serve the agent's API on standard input and output, for `up` and `down`."""
+    from nodeagent.ctl.relay import relay
+
+    relay(client, sys.stdin.buffer, sys.stdout.buffer)
+
+
+COMMANDS = (up, down, relay)

@@ -1,0 +1,153 @@
+"""Getting from a login on a host to an admin's Client of its agent, installing what is missing."""
+
+import shlex
+import time
+from collections.abc import Callable
+
+from nodeagent.client.connection import AgentGone, route
+from nodeagent.errors import Refusal
+from nodeagent.ray.launcher.fault import HostFault
+from nodeagent.ray.launcher.remote import RemoteClient
+from nodeagent.ray.launcher.shell import COMMAND_WITHIN, Done, Shell
+
+APT_WITHIN = 1800.0
+APT_LOCK_WITHIN = 600.0
+AGENT_STARTS_WITHIN = 30.0
+
+# Each fact is marked, since login scripts and sudo print too.
+_MARK = "nodeagent-fact:"
+_SURVEY = (
+    f'echo; echo "{_MARK}uid=$(id -u)"; echo "{_MARK}ctl=$(command -v nodeagentctl)"; '
+    f'echo "{_MARK}socket=$NODEAGENT_SOCKET"; echo "{_MARK}apt=$(command -v apt-get)"; '
+    f"dpkg-query -W -f '{_MARK}${{db:Status-Status}}=${{Version}}' nodeagent 2>/dev/null; true"
+)
+_SCRATCH = 'd=$(mktemp -d) || exit; trap \'rm -rf "$d"\' EXIT; chmod 755 "$d"; '
+_RECEIVE = 'cat >"$d/nodeagent.deb" && chmod 644 "$d/nodeagent.deb" || exit; '
+_READ_DEB = (
+    f"echo; dpkg-deb -W --showformat '{_MARK}${{Package}}=${{Version}}' \"$d/nodeagent.deb\""
+)
+# apt writes to a file, so that a lost connection cannot stop dpkg half-way. Someone else's broken
+# repository fails `update`, and must not stop the install. No user's service is restarted.
+_INSTALL = (
+    "export LC_ALL=C DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1; "
+    'apt-get -q update </dev/null >"$d/log" 2>&1; '
+    'if grep "Could not get lock" "$d/log"; then exit 100; fi; '
+    "apt-get -q -y --install-recommends --allow-downgrades --no-remove -o Dpkg::Use-Pty=0 "
+    "-o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold "
+    'install {} </dev/null >>"$d/log" 2>&1; code=$?; tail -n 40 "$d/log"; exit $code'
+)
+
+
+class Machine:
+    def __init__(self, shell: Shell, step: Callable[[str], None]) -> None:
+        """`step` is told each thing that begins."""
+        self._shell, self._step = shell, step
+        self._may_sudo = False
+        self._facts = self._ask(_SURVEY)
+        if "uid" not in self._facts:
+            raise HostFault("no_shell", "The login runs something other than a shell.")
+
+    @property
+    def has_nodeagent(self) -> bool:
+        return bool(self._facts["ctl"])
+
+    def install(self, deb: bytes | None) -> None:
+        """Where it is missing, half installed, or not the version of `deb`."""
+        half = self._facts.keys() & {"unpacked", "half-installed", "half-configured"}
+        if self.has_nodeagent and not half:
+            # With no version it did not come from a package, and is not ours to replace.
+            version = self._facts.get("installed")
+            if deb is None or version is None or version == self._version_of(deb):
+                return
+            step = f"replacing nodeagent {version}"
+        else:
+            step = "installing nodeagent"
+        self._step(step)
+        if not self._facts["apt"]:
+            raise HostFault("no_apt", "There is no apt here; install nodeagent by hand.")
+        script = _INSTALL.format("nodeagent")
+        if deb is not None:
+            self._version_of(deb)
+            script = _RECEIVE + _INSTALL.format('"$d/nodeagent.deb"')
+        give_up_at = time.monotonic() + APT_LOCK_WITHIN
+        while (done := self._as_root(_SCRATCH + script, deb or b"", APT_WITHIN)).code:
+            if b"Could not get lock" not in done.output or time.monotonic() > give_up_at:
+                raise HostFault("apt_failed", _why_apt_failed(done), done.output)
+            self._step(f"{step}, once another program lets go of apt's lock")
+            time.sleep(2)
+        self._facts = self._ask(_SURVEY)
+
+    def client(self, start: bool) -> RemoteClient:
+        """With `start`, an agent that is stopped is started."""
+        socket = ["--socket", self._facts["socket"]] if self._facts["socket"] else []
+        command = [self._facts["ctl"] or "nodeagentctl", *socket, "relay"]
+        client, give_up_at = RemoteClient(self._shell, command), None
+        elevated = self._facts["uid"] == "0"
+        while True:
+            try:
+                client.get(route("token"))  # Only an admin is given it.
+                return client
+            except AgentGone as gone:
+                if gone.code not in ("no_agent", "agent_lost") or not start:
+                    raise
+                if give_up_at is None:
+                    self._start_agent()
+                    give_up_at = time.monotonic() + AGENT_STARTS_WITHIN
+                elif time.monotonic() > give_up_at:
+                    raise self._agent_fault(b"") from None
+                else:
+                    time.sleep(0.2)
+            except Refusal as refusal:
+                if refusal.code != "forbidden":
+                    return client
+                if elevated:
+                    raise
+                client.close()
+                client, elevated = RemoteClient(self._shell, [*self._sudo(), *command]), True
+
+    def _start_agent(self) -> None:
+        self._step("starting the agent")
+        if (done := self._as_root("systemctl start nodeagent")).code:
+            raise self._agent_fault(done.output)
+
+    def _agent_fault(self, output: bytes) -> HostFault:
+        journal = self._as_root("journalctl -q -u nodeagent -n 10 -o cat 2>/dev/null").output
+        return HostFault(
+            "no_agent", "The agent is not running, and does not start.", output + journal
+        )
+
+    def _version_of(self, deb: bytes) -> str:
+        version = self._ask(_SCRATCH + _RECEIVE + _READ_DEB, deb).get("nodeagent")
+        if version is None:
+            raise HostFault("bad_deb", "The package given with --deb is not nodeagent.")
+        return version
+
+    def _ask(self, script: str, data: bytes = b"") -> dict[str, str]:
+        done = self._shell.run(["sh", "-c", script], data, APT_WITHIN if data else COMMAND_WITHIN)
+        if done.code:
+            raise HostFault("command_failed", f"A command exited with {done.code}.", done.output)
+        lines = done.output.decode(errors="replace").splitlines()
+        facts = (
+            line.removeprefix(_MARK).partition("=") for line in lines if line.startswith(_MARK)
+        )
+        return {name: value for name, _, value in facts}
+
+    def _as_root(self, script: str, data: bytes = b"", within: float = COMMAND_WITHIN) -> Done:
+        return self._shell.run([*self._sudo(), "sh", "-c", script], data, within)
+
+    def _sudo(self) -> list[str]:
+        if self._facts["uid"] == "0":
+            return []
+        if not self._may_sudo and (done := self._shell.run(["sudo", "-n", "true"])).code:
+            user = shlex.quote(self._shell.destination.user)
+            remedy = "allow that in /etc/sudoers.d, or set ssh_user to root"
+            message = f"{user} cannot use sudo without a password; {remedy}."
+            raise HostFault("no_sudo", message, done.output)
+        self._may_sudo = True
+        return ["sudo", "-n"]
+
+
+def _why_apt_failed(done: Done) -> str:
+    if b"Unable to locate package nodeagent" in done.output:
+        return "apt does not know nodeagent; add its repository to this host, or use --deb FILE."
+    return f"apt exited with {done.code}."

@@ -1,0 +1,122 @@
+"""Which of the cluster's nodes a file means, and which of them stand by as head."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from nodeagent.errors import Refusal
+from nodeagent.model.hosts import Host
+from nodeagent.ray.plan import RayPlan
+from nodeagent.wording import count, listed
+
+STANDBYS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class RayLayout:
+    """Hosts by node name. One that has not joined keeps the file's word, and matches it later."""
+
+    head: str
+    workers: tuple[str, ...]
+    standbys: tuple[str, ...]
+    """With `head` first."""
+    warnings: tuple[str, ...] = ()
+
+
+def host_meant(word: str, hosts: Sequence[Host]) -> Host | None:
+    named = (host for host in hosts if host.name == word)
+    return next(named, None) or next((host for host in hosts if host.facts.ip == word), None)
+
+
+def lay_out(
+    plan: RayPlan,
+    hosts: Sequence[Host],
+    names: Mapping[str, str],
+    head_now: str | None,
+    before: RayLayout | None,
+    pooled: Sequence[Host] = (),
+) -> RayLayout:
+    """`names` has the node name for each of the file's words, where the caller knows it.
+
+    `pooled` are the pools' hosts. They can be used while they are off, and come last as standbys,
+    since a standby is never switched off.
+    """
+    present, elastic = {host.name for host in hosts}, {host.name for host in pooled}
+    hosts = [*hosts, *(host for host in pooled if host.name not in present)]
+
+    def name_of(word: str) -> str:
+        host = host_meant(names.get(word, word), hosts)
+        return host.name if host else word
+
+    warnings = []
+    if plan.head_host is None:
+        head, workers = _any_hosts(plan, hosts, elastic, head_now, before)
+        if len(workers) < plan.min_workers:
+            warnings.append(
+                f"min_workers is {plan.min_workers}, and only {count(len(workers), 'host')} beside "
+                "the head can be used; join more, and apply the file again."
+            )
+    else:
+        head = name_of(plan.head_host)
+        workers = tuple(name for name in dict.fromkeys(map(name_of, plan.worker_hosts)))
+        workers = tuple(name for name in workers if name != head)
+    if not plan.takeover:
+        others: tuple[str, ...] = ()
+    elif plan.standbys is not None:
+        others = tuple(map(name_of, plan.standbys))
+    else:
+        kept = tuple(map(name_of, before.standbys)) if before else ()
+        others = _choose_standbys(plan, workers, hosts, elastic, kept)
+    standbys = tuple(dict.fromkeys((head, *others)))
+    joined = list(filter(None, (host_meant(name, hosts) for name in standbys)))
+    if barred := [host.name for host in joined if not host.facts.head_priority]:
+        message = f"head_priority is 0 on {listed(barred)}, so Ray's head cannot run there"
+        if len(barred) == len(standbys):
+            raise Refusal("not_eligible", f"{message}; raise it, or name another head_ip.")
+        warnings.append(f"{message}.")
+    if plan.head_host and plan.min_workers < len(workers) and not elastic.intersection(workers):
+        warnings.append("min_workers has no effect: no worker's host is in a pool, so all stay on.")
+    return RayLayout(head, workers, standbys, tuple(warnings))
+
+
+def _any_hosts(
+    plan: RayPlan,
+    hosts: Sequence[Host],
+    elastic: Set[str],
+    head_now: str | None,
+    before: RayLayout | None,
+) -> tuple[str, tuple[str, ...]]:
+    """For a cloud file. Hosts that it already uses come first, so that applying it moves none."""
+    used = (before.head, *before.workers) if before else (head_now,)
+    order = sorted(
+        hosts,
+        key=lambda host: (
+            used.index(host.name) if host.name in used else len(used),
+            host.silent or host.draining,
+            host.name in elastic,
+            host.name,
+        ),
+    )
+    head = next((host for host in order if host.facts.head_priority), order[0])
+    return head.name, tuple(host.name for host in order if host is not head)[: plan.max_workers]
+
+
+def _choose_standbys(
+    plan: RayPlan,
+    workers: tuple[str, ...],
+    hosts: Sequence[Host],
+    elastic: Set[str],
+    kept: tuple[str, ...],
+) -> tuple[str, ...]:
+    def unfit(name: str) -> tuple[bool, ...]:
+        host = host_meant(name, hosts)
+        if host is None:
+            return (True, True, True)
+        fault = host.facts.resources.docker_fault
+        lacks_docker = bool(plan.head.container and fault and fault.code == "no_docker")
+        return (lacks_docker, name not in kept, name in elastic, host.silent or host.draining)
+
+    def may(name: str) -> bool:
+        host = host_meant(name, hosts)
+        return host is None or host.facts.head_priority > 0
+
+    return tuple(sorted(filter(may, workers), key=unfit)[:STANDBYS])

@@ -1,0 +1,201 @@
+"""Ray's head, on the host that holds the lease, with its state in that host's Redis."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from typing import NoReturn
+
+from nodeagent import clock
+from nodeagent.errors import Reason
+from nodeagent.exec.racing import first_of
+from nodeagent.ray.orders import LOOPBACK, Part
+from nodeagent.ray.parts.life import Life, Running
+from nodeagent.ray.parts.load_watch import watch_load
+from nodeagent.ray.parts.locks import Lock
+from nodeagent.ray.parts.post import LOOK_EVERY, Failure, Mishap, Post
+from nodeagent.ray.parts.preparation import Preparation
+from nodeagent.ray.parts.probe import Answer, knock
+from nodeagent.ray.parts.redis_link import LINEAGE, Link, NoAnswer
+from nodeagent.ray.parts.sandbox import Sandbox
+from nodeagent.ray.parts.standby import Receipt
+from nodeagent.ray.parts.tunnel import serving_tunnel
+from nodeagent.ray.plan import Ports
+
+WORKER_PORTS = (30000, 30998)
+AGENT_PORT = 30999
+"""These three keep clear of the worker on the same host, and of the kernel's passing ports."""
+CLOSED_PROBES = 3
+DASHBOARD_WITHIN = 90.0
+PORT_FREED_WITHIN = 5.0
+_FORWARDED = {"port": "gcs", "dashboard_host": "dashboard_host", "dashboard_port": "dashboard"}
+
+
+async def serve(post: Post) -> None:
+    preparation, lock = Preparation(post), Lock(post.home, Part.HEAD)
+
+    async def live() -> None:
+        outlook = await post.outlook()
+        receipt = Receipt(preparation, outlook.boot_id)
+        while not (identity := receipt.read()):
+            await _wait_for(post, Part.STANDBY, "its setup")
+        await lock.take(lambda: post.step("waiting", "waiting for the old head to stop"))
+        try:
+            sandbox = preparation.sandbox()
+            sandbox.identity = identity
+            head = Head(preparation, sandbox, outlook.ip)
+            async with serving_tunnel(post.cluster, outlook.ip):
+                await Life(preparation, sandbox, head, {}).live()
+        except Failure as failure:
+            if failure.code == "container_failed":
+                receipt.withdraw()
+            raise
+        finally:
+            lock.release()
+
+    await first_of(post.keep_trying(live), post.stopped())
+
+
+async def _wait_for(post: Post, part: Part, what: str) -> None:
+    """A moment's wait. The other part's failure is the head's too, or no standby would step in."""
+    board = post.folder.board(post.cluster.instance, part)
+    if board and board.progress.failed:
+        reason = board.progress.reason
+        post.pass_on(Failure(reason.code, reason.message, board.progress.output))
+    else:
+        post.step("waiting", f"waiting for {what}")
+    await asyncio.sleep(LOOK_EVERY / 2)
+
+
+def _port_in_use(port: int) -> Mishap:
+    remedy = "free it, or set ports_from under nodeagent: in the file"
+    return Mishap("port_in_use", f"the head's port {port} is in use; {remedy}")
+
+
+class Head:
+    vital: tuple[str, ...] = ("gcs_server", "raylet")
+
+    def __init__(self, preparation: Preparation, sandbox: Sandbox, ip: str) -> None:
+        self._post, self._role, self._ip = preparation.post, preparation.recipe.role, ip
+        self._cluster, self._sandbox = self._post.cluster, sandbox
+        self._dashboard_ip = LOOPBACK if self._cluster.private_dashboard else ip
+        self._claim: str | None = None
+        self._refusals: dict[str, int] = {}
+        self._dashboard_is_late = False
+
+    async def clearance(self) -> dict[str, object]:
+        cluster = self._cluster
+        password = secrets.token_hex(32)
+        while not (claim := self._posted_claim()) or not await self._admit_ray(password):
+            await _wait_for(self._post, Part.REDIS, "Redis")
+        self._claim = claim
+        if await knock(self._ip, cluster.gcs_port, 1.0, greet=False) is Answer.GIVEN:
+            raise _port_in_use(cluster.gcs_port)
+        await self._await_dashboard_port()
+        chosen_by_ray = (
+            *("object_manager_port", "worker_port_list", "metrics_export_port"),
+            *("dashboard_agent_grpc_port", "runtime_env_agent_port"),
+        )
+        dropped = ("address", "autoscaling_config", "redis_shard_ports")
+        flags = dict[str, object].fromkeys((*chosen_by_ray, *dropped)) | {
+            "head": True,
+            "node_ip_address": self._ip,
+            "port": cluster.gcs_port,
+            "dashboard_host": self._dashboard_ip,
+            "dashboard_port": cluster.dashboard_port,
+            "ray_client_server_port": cluster.client_port,
+            "num_cpus": 0,
+            "node_manager_port": 0,
+            "min_worker_port": WORKER_PORTS[0],
+            "max_worker_port": WORKER_PORTS[1],
+            "dashboard_agent_listen_port": AGENT_PORT,
+            "redis_username": "",
+            "redis_password": password,
+        }
+        return {
+            "flags": flags,
+            "env": {
+                "RAY_REDIS_ADDRESS": f"{self._ip}:{cluster.redis_port}",
+                "RAY_external_storage_namespace": "nodeagent",
+            },
+            "resources": self._role.resources | {"CPU": 0},
+            "gpus": 0,
+            "labels": self._role.labels,
+            "temp_suffix": "-head",
+        }
+
+    async def _await_dashboard_port(self) -> None:
+        """This host's forwarder has it until it hears that the head is here."""
+        port, give_up_at = self._cluster.dashboard_port, clock.now() + PORT_FREED_WITHIN
+        while await knock(self._dashboard_ip, port, 1.0, greet=False) is Answer.GIVEN:
+            if clock.now() > give_up_at:
+                raise _port_in_use(port)
+            await asyncio.sleep(LOOK_EVERY)
+
+    async def still_cleared(self) -> NoReturn:
+        while self._posted_claim() == self._claim:
+            await asyncio.sleep(LOOK_EVERY)
+        raise Mishap("redis_restarted", "Redis has restarted")
+
+    async def serve(self, ray: Running) -> NoReturn:
+        while True:
+            load = watch_load(self._post, self._sandbox, ray.started.python)
+            await first_of(self._watch_servers(), load)
+
+    async def _watch_servers(self) -> NoReturn:
+        cluster, named = self._cluster, False
+        servers = {
+            "dashboard": (self._dashboard_ip, cluster.dashboard_port),
+            "client server": (self._ip, cluster.client_port),
+        }
+        refusals = self._refusals = {}
+        while True:
+            if not named:
+                async with Link(cluster, self._ip) as link:
+                    with contextlib.suppress(NoAnswer):
+                        await link.call("SETNX", LINEAGE, secrets.token_hex(8))
+                        await link.call("ACL", "SETUSER", "default", "off", "resetpass")
+                        named = True
+            # Ray's smallest install has neither, so only one that was once there can be missed.
+            for name, (ip, port) in servers.items():
+                if await knock(ip, port, 1.0, greet=False) is not Answer.REFUSED:
+                    refusals[name] = 0
+                elif name in refusals:
+                    refusals[name] += 1
+                    if refusals[name] >= CLOSED_PROBES:
+                        raise Mishap("process_ended", f"the {name} ended")
+            await asyncio.sleep(1.0)
+
+    async def is_serving(self, ray: Running) -> None:
+        """After a restart, Ray takes the former dashboard's address for a sign of life."""
+        give_up_at = clock.now() + DASHBOARD_WITHIN
+        while ray.started.dashboard and "dashboard" not in self._refusals:
+            if clock.now() > give_up_at:
+                self._dashboard_is_late = True
+                return
+            await asyncio.sleep(LOOK_EVERY)
+
+    def remark(self, ray: Running) -> Reason | None:
+        if self._dashboard_is_late and "dashboard" not in self._refusals:
+            return Reason("no_dashboard", "Ray's dashboard has not started; see its dashboard.log")
+        for name, field in _FORWARDED.items():
+            asked, usual = ray.started.flags.get(name), getattr(Ports(), field)
+            unheeded = getattr(self._cluster.ports, field) == usual
+            if unheeded and asked not in (None, 0, "localhost", usual):
+                flag = f"--{name.replace('_', '-')}={str(asked)[:100]}"
+                remedy = "give it to a `ray start` in head_start_ray_commands too"
+                return Reason("flag_ignored", f"{flag} counts only in the file itself; {remedy}")
+        return None
+
+    def _posted_claim(self) -> str | None:
+        board = self._post.folder.board(self._cluster.instance, Part.REDIS)
+        claim = board.claim if board else None
+        return claim if claim and claim.startswith(f"{os.environ['NODEAGENT_EPOCH']}/") else None
+
+    async def _admit_ray(self, password: str) -> bool:
+        """Ray passes the password around, so it is good only until the GCS has connected."""
+        async with Link(self._cluster, self._ip) as link:
+            with contextlib.suppress(NoAnswer):
+                await link.call("ACL", "SETUSER", "default", "on", "resetpass", f">{password}")
+                return True
+        return False

@@ -1,0 +1,40 @@
+"""Listening on a port, and copying bytes between two connections."""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Awaitable, Callable
+
+from nodeagent.exec.racing import first_of
+from nodeagent.ray.parts.post import Failure
+
+CONNECT_WITHIN = 3.0
+_CHUNK_BYTES = 256 * 1024
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+async def listen(handler: Handler, host: str, port: int) -> asyncio.Server:
+    try:
+        return await asyncio.start_server(handler, host, port, backlog=1024)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            remedy = "stop what listens there, such as a Ray that was started by hand"
+            raise Failure("port_in_use", f"port {port} is in use; {remedy}") from None
+        cause = os.strerror(error.errno) if error.errno else error
+        raise Failure("cannot_listen", f"cannot listen on {host}:{port}: {cause}") from None
+
+
+async def splice(one: Connection, other: Connection) -> None:
+    """Returns when either end has closed."""
+    for _, writer in (one, other):
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    await first_of(_copy(one[0], other[1]), _copy(other[0], one[1]))
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    while chunk := await reader.read(_CHUNK_BYTES):
+        writer.write(chunk)
+        await writer.drain()

@@ -1,0 +1,106 @@
+"""Where a head or a worker runs: a pid space of its own, which ends when its part does.
+
+Its first process reads a pipe that the part holds open. So a part that is killed, as the head's is
+when its lease ends, takes all of Ray with it and needs no help from Docker or the agent.
+"""
+
+import abc
+import contextlib
+import os
+import shlex
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from nodeagent.exec.keeper import processes
+from nodeagent.exec.racing import first_of
+from nodeagent.ray.parts import programs
+from nodeagent.ray.parts.exchange import Exchange
+from nodeagent.ray.parts.login import Login
+from nodeagent.ray.parts.post import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    words: list[str]
+    env: dict[str, str]
+
+
+class Sandbox(abc.ABC):
+    exchange: Exchange
+    shared: str
+    """The exchange's path, from inside."""
+    identity: str
+    """Changes when what setup has done is gone."""
+    _first: int = 0
+
+    @abc.abstractmethod
+    def opened(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Nothing runs in it at first, and nothing is left running afterwards."""
+
+    @abc.abstractmethod
+    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Call:
+        """How to run `words` inside."""
+
+    def pids(self) -> set[int]:
+        space = self._space_of(self._first)
+        return {each.pid for each in processes.living() if self._space_of(each.pid) == space}
+
+    def find(self, *names: str) -> dict[str, processes.Process]:
+        """The oldest process inside that has each name."""
+        space, found = self._space_of(self._first), []
+        for pid in processes.all_pids():
+            name = processes.read_proc(pid, "comm").decode(errors="replace").strip()
+            inside = name in names and space and self._space_of(pid) == space
+            if inside and (process := processes.find(pid)) and not process.dead:
+                found.append((name, process))
+        return dict(sorted(found, key=lambda each: -each[1].ticks))
+
+    def _space_of(self, pid: int) -> str:
+        try:
+            return os.readlink(f"/proc/{pid}/ns/pid")
+        except OSError:
+            return ""
+
+    @property
+    def _wait_for_lifeline(self) -> str:
+        return f"read -r < {shlex.quote(self.shared)}/lifeline"
+
+
+class HostSandbox(Sandbox):
+    """For a file without Docker. It shares the host's files, network and users."""
+
+    def __init__(self, exchange: Exchange, login: Login) -> None:
+        self.exchange, self.shared, self.identity = exchange, str(exchange.path), "host"
+        self._login = login
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        words = [
+            *("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--propagation=slave"),
+            *(("--user", "--map-current-user") if os.geteuid() else ()),
+            *("bash", "-c", self._wait_for_lifeline),
+        ]
+        output = programs.Output()
+        env = self._login.environment()
+        self.exchange.prepare()
+        async with programs.running(words, env, output.sink, output.sink) as outer:
+            os.close(output.sink)
+            try:
+                if await first_of(self.exchange.hold_lifeline(), outer.wait()):
+                    message = "cannot give Ray a pid space of its own"
+                    raise Failure("no_pid_space", message, output.tail())
+                self._first = next(p.pid for p in processes.living() if p.parent == outer.pid)
+                yield
+            finally:
+                self.exchange.close()
+                if self._first:
+                    # The kernel lets it end only when every process inside has.
+                    self._first = 0
+                    await outer.wait()
+
+    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Call:
+        user = ("--user", "--preserve-credentials") if os.geteuid() else ()
+        enter = ["nsenter", f"--target={self._first}", "--pid", "--mount", *user, "--"]
+        return Call(
+            [*enter, *self._login.command(words)], {**self._login.environment(), **variables}
+        )

@@ -1,0 +1,91 @@
+"""What a cluster.yaml asks for, with Ray's defaults filled in."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class ShellCommand:
+    key: str
+    """Where the file has it, such as `setup_commands[2]`, counting from 1."""
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerPlan:
+    image: str
+    name: str
+    pull: bool = True
+    options: str = ""
+    """`run_options` and the role's own, joined with spaces, for the host's shell to expand."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeRole:
+    """How a head or a worker is set up and started."""
+
+    start: tuple[ShellCommand, ...]
+    setup: tuple[ShellCommand, ...] = ()
+    """`setup_commands`, and then the role's own."""
+    container: ContainerPlan | None = None
+    resources: dict[str, float] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    """These two come from the role's node type, and beat the flags of `ray start`."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileMount:
+    """The upload holds the Nth mount's file or folder under the name `N`, counting from 0."""
+
+    target: str
+    """As the file has it, so it may begin with `~` or be relative to the home folder."""
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ports:
+    """Where the file's users expect the head."""
+
+    gcs: int = 6379
+    dashboard: int = 8265
+    dashboard_host: str = "127.0.0.1"
+    client: int = 10001
+
+
+@dataclass(frozen=True, slots=True)
+class RayPlan:
+    name: str
+    head: NodeRole
+    worker: NodeRole
+    head_host: str | None = None
+    """None for a cloud file, which runs on whichever hosts have joined."""
+    worker_hosts: tuple[str, ...] = ()
+    """Those that get a worker: without the head's host, and at most `max_workers`."""
+    min_workers: int = 0
+    max_workers: int = 0
+    idle_timeout: float | None = None
+    """None leaves it to the pools."""
+    user: str | None = None
+    """`ssh_user`. With none, commands run as the agent's user."""
+    users: tuple[str, ...] = ()
+    """Who else may have the token."""
+    private_key: str | None = None
+    proxy_command: str | None = None
+    initialization: tuple[ShellCommand, ...] = ()
+    mounts: tuple[FileMount, ...] = ()
+    excludes: tuple[str, ...] = ()
+    """`rsync_exclude`."""
+    ignore_files: tuple[str, ...] = ()
+    """`rsync_filter`."""
+    ports: Ports = field(default_factory=Ports)
+    head_cpus: int | None = None
+    head_gpus: int | None = None
+    """What the file gave the head, where it says. The worker on `head_host` takes these."""
+    worker_cpus: int | None = None
+    worker_gpus: int | None = None
+    """How many GPUs a worker holds. None is all of its host's."""
+    takeover: bool = True
+    standbys: tuple[str, ...] | None = None
+    """The hosts named under `nodeagent:`, without `head_host`. None leaves the choice to us."""
+    drain_timeout: float = 600.0
+    own_ports_from: int = 6380
+    """The first of four ports in a row: the real GCS, Redis, dashboard and client server."""

@@ -1,0 +1,183 @@
+"""How a Ray cluster stands: each part on each host, with a reason unless it is ready."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from nodeagent.errors import Reason
+from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import Attempt, Task
+from nodeagent.model.reports import Progress
+from nodeagent.pools import plan_input
+from nodeagent.pools.views import MachineView
+from nodeagent.ray.layout import host_meant
+from nodeagent.ray.orders import Part
+from nodeagent.ray.services import PartService
+from nodeagent.state.fit import Need, lasting_obstacle
+from nodeagent.state.lifecycle import how_it_ended
+from nodeagent.state.views import Viewer
+
+WAITING_FOR_HEAD = "waiting_for_head"
+HOST_STARTING = "host_starting"
+# Less than this may be no more than the turn of a task that is being replaced.
+STUCK_AFTER = 20.0
+
+
+@dataclass(frozen=True, slots=True)
+class PartStatus:
+    part: Part
+    host: str
+    reason: Reason
+    since: float
+    joined: bool = True
+    ready: bool = False
+    failed: bool = False
+    """It will not get ready by waiting."""
+    output: tuple[str, ...] = ()
+    remark: Reason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RayReport:
+    name: str
+    address: str
+    dashboard: str
+    standings: tuple[PartStatus, ...]
+    resting: tuple[str, ...] = ()
+    """Its hosts that a pool has switched off, or is about to, as the services name them."""
+
+    def of(self, part: Part) -> list[PartStatus]:
+        return [standing for standing in self.standings if standing.part is part]
+
+    @property
+    def head(self) -> str | None:
+        return next((standing.host for standing in self.of(Part.HEAD) if standing.ready), None)
+
+    @property
+    def standbys(self) -> list[str]:
+        """Those that could take over now."""
+        copies = {standing.host for standing in self.of(Part.REDIS) if standing.ready}
+        ready = (standing.host for standing in self.of(Part.STANDBY) if standing.ready)
+        return [host for host in ready if host in copies and host != self.head]
+
+
+@dataclass(frozen=True, slots=True)
+class Reporter:
+    viewer: Viewer
+    progress_of: Callable[[Attempt], Progress | None]
+    head: str | None
+    """The id of the node that holds the lease."""
+    wall_clock: float
+    pooled: Sequence[MachineView] = ()
+
+    def report(self, services: Sequence[PartService]) -> RayReport:
+        hosts = list(self.viewer.state.members())
+        standings = [each for service in services for each in self._standings(service, hosts)]
+        heads = [standing for standing in standings if standing.part is Part.HEAD]
+        if all(standing.failed for standing in heads):
+            standings = [
+                replace(each, failed=True) if each.reason.code == WAITING_FOR_HEAD else each
+                for each in standings
+            ]
+        cluster = services[0].orders.cluster
+        words = dict.fromkeys(word for service in services for word in service.job.spec.hosts)
+        resting = tuple(word for word in words if (m := self._away(word)) and not m.wanted)
+        return RayReport(
+            cluster.name, cluster.address, cluster.dashboard, tuple(standings), resting
+        )
+
+    def _away(self, word: str) -> MachineView | None:
+        away = (
+            plan_input.HostPhase.OFF,
+            plan_input.HostPhase.STARTING,
+            plan_input.HostPhase.STOPPING,
+        )
+        return next((m for m in self.pooled if word in (m.name, m.ip) and m.standing in away), None)
+
+    def _standings(self, service: PartService, hosts: list[Host]) -> Iterator[PartStatus]:
+        job, part = service.job, service.orders.part
+        tasks = [task for task in job.tasks if not task.retired]
+        if part is Part.HEAD:
+            yield self._head(service, tasks[0], hosts)
+            return
+        pinned = {task.pinned: task for task in tasks}
+        for word in job.spec.hosts:
+            if machine := self._away(word):
+                if machine.wanted:
+                    yield _awaited(part, machine)
+            elif (host := host_meant(word, hosts)) is None:
+                reason = Reason("not_joined", "has not joined the cluster")
+                yield PartStatus(part, word, reason, job.submitted_at, joined=False, failed=True)
+            else:
+                yield self._on_host(service, pinned.get(host.name), host)
+
+    def _head(self, service: PartService, task: Task, hosts: list[Host]) -> PartStatus:
+        state, words = self.viewer.state, service.job.spec.hosts
+        able = [
+            host
+            for host in filter(None, (host_meant(word, hosts) for word in words))
+            if host.facts.head_priority and not (host.silent or host.draining)
+        ]
+        coming = [m for m in map(self._away, words) if m is not None]
+        if not able and coming:
+            return _awaited(Part.HEAD, coming[0])
+        if not able:
+            reason = Reason("no_standby", "no host that may be Ray's head is up and in service")
+            host = host_meant(words[0], hosts)
+            name, joined = (host.name, True) if host else (words[0], False)
+            return PartStatus(Part.HEAD, name, reason, task.since, joined, failed=True)
+        attempt = task.current
+        if attempt is not None and attempt.node == self.head and attempt.stop is None:
+            return self._on_host(service, task, state.hosts[attempt.node])
+        last = task.attempts[-1] if task.attempts and task.streak > 1 else None
+        if attempt is None and last and last.node == self.head and last.report.exit_code:
+            return self._on_host(service, task, state.hosts[last.node])
+        heir = next((host for host in able if host.id == self.head), able[0])
+        return PartStatus(
+            Part.HEAD, heir.name, Reason("taking_over", "is being placed"), task.since
+        )
+
+    def _on_host(self, service: PartService, task: Task | None, host: Host) -> PartStatus:
+        job, part = service.job, service.orders.part
+
+        def failed(code: str, message: str, since: float | None) -> PartStatus:
+            reason = Reason(code, message)
+            return PartStatus(part, host.name, reason, since or host.changed_at, failed=True)
+
+        if host.silent:
+            return failed("host_silent", "its host is not answering", host.silent_since)
+        if host.draining:
+            return failed("draining", "its host is draining", host.draining_since)
+        if task is None:
+            obstacle = lasting_obstacle(Need.of(job.spec), host)
+            why = obstacle.value[0] if obstacle else "cannot run it"
+            return failed("no_host_can_run", f"its host {why}", None)
+        attempt = task.current
+        if attempt is None:
+            if task.streak:
+                ending = how_it_ended(task.attempts[-1])
+                tail = task.attempts[-1].report.tail.decode(errors="replace").splitlines()[-10:]
+                standing = failed(ending.code, ending.message, task.since)
+                lost = ending.code in ("host_rebooted", "host_lost", "host_shutdown")
+                return replace(standing, failed=task.streak > 1 and not lost, output=tuple(tail))
+            stuck = self.wall_clock - task.since > STUCK_AFTER
+            reason = self.viewer.why_waiting(job, task)
+            return PartStatus(part, host.name, reason, task.since, failed=stuck)
+        if attempt.stop is not None:
+            return PartStatus(part, host.name, attempt.stop, task.since)
+        if (progress := self.progress_of(attempt)) is None:
+            reason = self.viewer.why_starting(attempt) or Reason("starting", "starting")
+            return PartStatus(part, host.name, reason, task.since)
+        return PartStatus(
+            part, host.name, progress.reason, progress.since, True,
+            progress.ready, progress.failed, progress.output, progress.remark,
+        )  # fmt: skip
+
+
+def _awaited(part: Part, machine: MachineView) -> PartStatus:
+    if (fault := machine.fault) is not None:
+        reason = Reason(fault.reason.code, f"its pool cannot start it: {fault.reason.message}")
+        return PartStatus(
+            part, machine.name, reason, machine.since, failed=True, output=fault.output
+        )
+    reason = Reason(HOST_STARTING, f"its host {machine.note or 'is about to start'}")
+    return PartStatus(part, machine.name, reason, machine.since)

@@ -1,0 +1,68 @@
+"""What the leader asks of Ray for the pools: its load, and leave to take a worker away."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from nodeagent.daemon.calls import Calls, Service
+from nodeagent.daemon.driver import Driver
+from nodeagent.errors import Refusal
+from nodeagent.pools.plan_input import PlanHost, PlanInput
+from nodeagent.ray.elastic import with_ray
+from nodeagent.ray.leading import ray_of, wanted_services
+from nodeagent.ray.load import Load
+
+ASK_WITHIN = 2.0
+RELEASE_WITHIN = 20.0
+
+
+@dataclass(frozen=True, slots=True)
+class GetLoad:
+    instance: str
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    instance: str
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    idle: bool
+
+
+LOAD = Service("ray.load", GetLoad, Load)
+RELEASE = Service("ray.release", Release, Released)
+"""Has Ray end this host's worker, which it does only if that is idle."""
+
+
+class Scaling:
+    def __init__(self, driver: Driver, calls: Calls) -> None:
+        self._driver, self._calls = driver, calls
+
+    async def load(self) -> Load:
+        node = self._driver.node
+        cluster, head = ray_of(node, with_report=False).cluster, node.replica.lease.node
+        if cluster is not None and head is not None:
+            with contextlib.suppress(Refusal, TimeoutError):
+                async with asyncio.timeout(ASK_WITHIN):
+                    return (await self._calls.gather(head, LOAD, GetLoad(cluster.instance)))[0]
+        return Load(unknown="Ray has no head")
+
+    def added_to(self, inputs: PlanInput, load: Load) -> PlanInput:
+        node = self._driver.node
+        if (report := ray_of(node, with_report=True).report) is None:
+            return inputs
+        return with_ray(inputs, wanted_services(node), report, node.replica.fleet.ray, load)
+
+    async def release(self, site: PlanHost) -> bool:
+        """Work may have landed there since Ray's load was read."""
+        cluster = ray_of(self._driver.node, with_report=False).cluster
+        if cluster is None or site.host is None or site.ray_seen is None:
+            return True
+        with contextlib.suppress(Refusal, TimeoutError):
+            async with asyncio.timeout(RELEASE_WITHIN):
+                question = Release(cluster.instance, cluster.token)
+                return (await self._calls.gather(site.host.id, RELEASE, question))[0].idle
+        return False

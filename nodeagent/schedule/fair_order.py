@@ -1,0 +1,42 @@
+"""The lines that a pass has yet to try: by priority, then fewest GPUs held, then first come."""
+
+import heapq
+from collections.abc import Iterable
+
+from nodeagent.schedule.queue import Line, Queue, Ticket
+from nodeagent.schedule.rooms import Rooms
+
+
+class FairOrder:
+    """Each offer changes its owner's share. With a heap for each owner, that moves no line."""
+
+    def __init__(self, queue: Queue, rooms: Rooms) -> None:
+        self._queue, self._rooms = queue, rooms
+        self._lines: dict[str, list[tuple[int, Ticket | None, Line]]] = {}
+        self._owners: list[tuple[int, int, Ticket | None, str]] = []
+
+    def clear(self) -> None:
+        self._lines.clear()
+        self._owners.clear()
+
+    def add(self, lines: Iterable[Line]) -> None:
+        """Also takes note of every owner's present share."""
+        for line in lines:
+            entry = (-line.priority, self._queue.first(line), line)
+            heapq.heappush(self._lines.setdefault(line.owner, []), entry)
+        self._owners = sorted(map(self._place_of, self._lines))
+
+    def pop(self) -> Line | None:
+        if not self._owners:
+            return None
+        *_, owner = heapq.heappop(self._owners)
+        *_, line = heapq.heappop(self._lines[owner])
+        if self._lines[owner]:
+            heapq.heappush(self._owners, self._place_of(owner))
+        else:
+            del self._lines[owner]
+        return line
+
+    def _place_of(self, owner: str) -> tuple[int, int, Ticket | None, str]:
+        urgency, ticket, _ = self._lines[owner][0]
+        return (urgency, self._rooms.gpus_held_by(owner), ticket, owner)

@@ -1,0 +1,1 @@
+"""What the ledger holds, and the commands that change it."""

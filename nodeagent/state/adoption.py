@@ -1,0 +1,79 @@
+"""Attempts that a host has and the ledger has not, because it was recovered or founded anew.
+
+- An attempt of an unknown job makes a record with a blank spec.
+- A later attempt of a known task takes the place of the one on record, if the task waits or the
+  recovery still awaits that host. Otherwise the task has gone on without it: its number is passed
+  over, and so it is stopped like any attempt that was given up.
+- One rank of a gang shows that every rank had such an attempt. The others are on no host until
+  theirs reports, and are lost if none does.
+"""
+
+from dataclasses import replace
+
+from nodeagent.errors import Reason
+from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import NOWHERE, Attempt, Job, Stage, Task
+from nodeagent.model.launch import AttemptKey, Launch, Owner
+from nodeagent.model.reports import AttemptReport, Phase
+from nodeagent.model.spec import MAX_TASKS, JobSpec
+from nodeagent.state import lifecycle
+from nodeagent.state.cluster_state import ClusterState
+
+_OVERTAKEN = Reason(lifecycle.HOST_LOST, "a later attempt was found")
+
+
+def may_adopt(job: Job | None, key: AttemptKey) -> bool:
+    if not 0 <= key.rank < (len(job.tasks) if job and job.spec.gang else MAX_TASKS):
+        return False
+    if job is None or not job.has_placed(key):
+        return True
+    attempt = job.attempt(key)
+    return attempt is not None and attempt.node == NOWHERE and attempt.live
+
+
+def adopt(state: ClusterState, host: Host, report: AttemptReport, at: float) -> None:
+    key = report.key
+    job = state.jobs.get(key.job)
+    if job is None:
+        state.submissions += 1
+        spec = JobSpec(Launch(), name="adopted", gpus=len(report.gpus))
+        job = Job(key.job, Owner("root", 0, 0, True), spec, state.submissions, at, adopted=True)
+    unseen = range(len(job.tasks), key.rank + 1)
+    tasks = (*job.tasks, *(Task(rank, at, Stage.SUCCEEDED, retired=True) for rank in unseen))
+    job, task = replace(job, tasks=tasks), tasks[key.rank]
+    seen = AttemptReport(key, Phase.STARTING, report.gpus)
+    attempt = Attempt(host.id, host.name, seen, at, task.version)
+    if job.adopted and not task.attempts:
+        job = replace(job, ended_at=None, cancelled=None)
+        job = job.with_task(Task(key.rank, at, Stage.PLACED, (attempt,)))
+    elif (expected := job.attempt(key)) is not None:
+        attempt = replace(attempt, stop=expected.stop, abandoned=expected.abandoned)
+        job = job.with_task(task.with_attempt(attempt))
+    elif _is_wanted(job, task, host, job.adopted or state.awaits(host.id)):
+        job = replace(job, ended_at=None, culprit=None)
+        for each in job.tasks if job.spec.gang else [task]:
+            job = _overtake(job, attempt if each is task else _unreported(attempt, each.rank), at)
+    else:
+        for each in job.tasks if job.spec.gang else [task]:
+            job = job.with_task(replace(each, passed_over=key.number))
+    state.put_job(job)
+
+
+def _is_wanted(job: Job, task: Task, host: Host, awaited: bool) -> bool:
+    if job.cancelled is not None or task.retired or task.pinned not in (None, host.name):
+        return False
+    if awaited:
+        return task.open or task.stage is Stage.FAILED
+    return task.stage is Stage.WAITING and not job.spec.gang
+
+
+def _unreported(sibling: Attempt, rank: int) -> Attempt:
+    report = AttemptReport(replace(sibling.key, rank=rank), Phase.STARTING)
+    return replace(sibling, node=NOWHERE, host="an unknown host", report=report)
+
+
+def _overtake(job: Job, attempt: Attempt, at: float) -> Job:
+    task = job.tasks[attempt.key.rank]
+    if (old := task.current) is not None and old.live:
+        task = task.with_attempt(replace(old, stop=old.stop or _OVERTAKEN, abandoned=True))
+    return lifecycle.place(job.with_task(task), attempt, at)

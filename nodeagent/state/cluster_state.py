@@ -1,0 +1,189 @@
+"""Hosts and jobs as the ledger has them, with the indexes that keep each look-up cheap."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from nodeagent.errors import Reason
+from nodeagent.levels import since
+from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.launch import AttemptKey
+from nodeagent.state.commands import EVERY_OWNER, Erase
+from nodeagent.state.quotas import LedgerUsage
+from nodeagent.wording import listed
+
+# The latest finished jobs stay here, up to this many attempts or bytes. All are kept on disk.
+HISTORY_ATTEMPTS = 5000
+HISTORY_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    """Jobs up to `last_order` start nothing, since an awaited host may have run them already."""
+
+    last_order: int
+    awaited: tuple[str, ...]
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
+class FrozenState:
+    """All of a ClusterState. Its records never change, so another thread may encode it."""
+
+    hosts: tuple[Host, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    gpu_caps: dict[str, int] = field(default_factory=dict)
+    submissions: int = 0
+    hosts_version: int = 0
+    recovery: Recovery | None = None
+    level: int = field(default=1, metadata=since(2))
+
+
+class ClusterState:
+    def __init__(self, frozen: FrozenState | None = None) -> None:
+        frozen = frozen or FrozenState()
+        self.hosts: dict[str, Host] = {host.id: host for host in frozen.hosts}
+        self.gpu_caps = dict(frozen.gpu_caps)
+        self.submissions, self.hosts_version = frozen.submissions, frozen.hosts_version
+        self.recovery, self.level = frozen.recovery, frozen.level
+        self.jobs: dict[str, Job] = {}
+        self.unfinished: dict[str, Job] = {}
+        self.services: dict[str, Job] = {}
+        self.gpus_held: Counter[str] = Counter()
+        self.usage = LedgerUsage()
+        self._live: defaultdict[str, dict[AttemptKey, Attempt]] = defaultdict(dict)
+        self._history: dict[str, tuple[int, int]] = {}
+        self._history_attempts = self._history_bytes = 0
+        # What has changed since the leader last looked.
+        self.changed_jobs: set[str] = set()
+        self.changed_hosts: set[str] = set()
+        self.changed_tenants: set[str] = set()
+        self.for_history: list[Job | Erase] = []
+        """Finished jobs and erasures that have yet to be handed to the history on disk."""
+        self.on_task_change: Callable[[Job, Task, Task], None] = lambda job, before, after: None
+        for job in frozen.jobs:
+            self.put_job(job)
+
+    def freeze(self) -> FrozenState:
+        # History goes in its own order, so that every replica drops the same job next.
+        jobs = [job for job in self.jobs.values() if job.id not in self._history]
+        jobs += [self.jobs[job_id] for job_id in self._history]
+        hosts, caps = tuple(self.hosts.values()), dict(self.gpu_caps)
+        return FrozenState(
+            hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
+            self.level,
+        )  # fmt: skip
+
+    def awaits(self, node: str) -> bool:
+        return self.recovery is not None and node in self.recovery.awaited
+
+    def holds(self, job: Job) -> bool:
+        return self.recovery is not None and job.order <= self.recovery.last_order
+
+    def why_held(self) -> Reason:
+        names = listed(sorted(host.name for host in self.members() if self.awaits(host.id)))
+        remedy = "give up a host that is off with `nodeagentctl node forget`"
+        return Reason("recovering", f"the recovery waits to hear what {names} ran; {remedy}")
+
+    def placeable(self, job_id: str) -> Job | None:
+        job = self.unfinished.get(job_id)
+        return None if job is None or self.holds(job) else job
+
+    def members(self) -> Iterator[Host]:
+        return (host for host in self.hosts.values() if not host.left)
+
+    def members_as_of(self, hosts_version: int) -> Iterator[Host]:
+        """Those that had joined by then, and are still here."""
+        return (host for host in self.members() if host.joined <= hosts_version)
+
+    def host_named(self, name: str) -> Host | None:
+        return next((host for host in self.hosts.values() if host.name == name), None)
+
+    def live_on(self, node: str) -> dict[AttemptKey, Attempt]:
+        return self._live.get(node, {})
+
+    def gpu_cap(self, owner: str) -> int | None:
+        return self.gpu_caps.get(owner, self.gpu_caps.get(EVERY_OWNER))
+
+    def put_host(self, host: Host) -> None:
+        self.hosts[host.id] = host
+        self._host_changed(host.id)
+
+    def drop_host(self, node: str) -> None:
+        assert not self.live_on(node)
+        del self.hosts[node]
+        self._live.pop(node, None)
+        self._host_changed(node)
+
+    def _host_changed(self, node: str) -> None:
+        self.hosts_version += 1
+        self.changed_hosts.add(node)
+
+    def put_job(self, job: Job) -> None:
+        old = self.jobs.get(job.id)
+        if job is old:
+            return
+        self.jobs[job.id] = job
+        self.changed_jobs.add(job.id)
+        for before, after in zip_longest(old.tasks if old else (), job.tasks):
+            if before is not after:
+                self._index(job, before.attempts if before else (), -1)
+                self._index(job, after.attempts, +1)
+                if before is not None:
+                    self.on_task_change(job, before, after)
+        self.usage.update(old, job)
+        if not job.ended:
+            self._unretire(job.id)
+            self.unfinished[job.id] = job
+            if job.spec.service:
+                self.services[job.id] = job
+            return
+        self.unfinished.pop(job.id, None)
+        self.services.pop(job.id, None)
+        if job.id not in self._history and not any(job.live_attempts()):
+            self._retire(job)
+
+    def put_erased(self, job: Job) -> None:
+        self.put_job(job)
+        if job.id in self._history:
+            self._weigh(job)
+
+    def _index(self, job: Job, attempts: tuple[Attempt, ...], sign: int) -> None:
+        for attempt in attempts:
+            if not attempt.live:
+                continue
+            if sign > 0:
+                self._live[attempt.node][attempt.key] = attempt
+            else:
+                del self._live[attempt.node][attempt.key]
+            if not attempt.abandoned:
+                self.gpus_held[job.owner.name] += sign * len(attempt.report.gpus)
+            self.changed_tenants.add(attempt.node)
+
+    def _retire(self, job: Job) -> None:
+        self.for_history.append(job)
+        self._weigh(job)
+        while len(self._history) > 1 and (
+            self._history_attempts > HISTORY_ATTEMPTS or self._history_bytes > HISTORY_BYTES
+        ):
+            oldest = next(iter(self._history))
+            self._unretire(oldest)
+            del self.jobs[oldest]
+
+    def _weigh(self, job: Job) -> None:
+        launch = job.spec.launch
+        size = sum(map(len, (*launch.command, *launch.env, *launch.env.values())))
+        reports = (attempt.report for task in job.tasks for attempt in task.attempts)
+        size += sum(len(report.tail) + len(report.times) for report in reports)
+        attempts = sum(len(task.attempts) or 1 for task in job.tasks) or 1
+        old_attempts, old_size = self._history.get(job.id, (0, 0))
+        self._history[job.id] = (attempts, size)
+        self._history_attempts += attempts - old_attempts
+        self._history_bytes += size - old_size
+
+    def _unretire(self, job_id: str) -> None:
+        attempts, size = self._history.pop(job_id, (0, 0))
+        self._history_attempts -= attempts
+        self._history_bytes -= size

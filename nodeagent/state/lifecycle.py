@@ -1,0 +1,204 @@
+"""How a job changes when something happens to one of its attempts. Jobs go in, jobs come out.
+
+- A task waits again only once its attempt has ended, or has been abandoned.
+  `cluster/losses.py` decides when that is safe.
+- A failure uses up a retry. A move does not, and nor does a loss that is replaced.
+- A gang's first bad end stops its other tasks. When all are over, all start again or none does.
+"""
+
+from dataclasses import replace
+
+from nodeagent.errors import Reason
+from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.reports import AttemptReport, Ending, Phase
+from nodeagent.model.spec import JobSpec
+
+# A job that brings down every host it lands on must not work through the whole cluster.
+MAX_LOSSES = 10
+KEPT_ATTEMPTS = 5
+STEADY_AFTER = 60.0
+HOST_LOST = "host_lost"
+
+
+def place(job: Job, attempt: Attempt, at: float) -> Job:
+    task = job.tasks[attempt.key.rank]
+    old, recent = task.attempts[: 1 - KEPT_ATTEMPTS], task.attempts[1 - KEPT_ATTEMPTS :]
+    attempts = (*(kept for kept in old if kept.live), *recent, attempt)
+    return job.with_task(replace(task, stage=Stage.PLACED, since=at, attempts=attempts))
+
+
+def is_news(attempt: Attempt, report: AttemptReport) -> bool:
+    """Reports only ever move an attempt forward."""
+    if not attempt.live or report.phase is Phase.STARTING:
+        return False
+    return report.phase is not attempt.report.phase or (report.ready and not attempt.report.ready)
+
+
+def observe(job: Job, report: AttemptReport, at: float) -> Job:
+    known = job.attempt(report.key)
+    if known is None or not is_news(known, report):
+        return job
+    ready = report.ready or known.report.ready
+    if (report.gpus, report.ready) != (known.report.gpus, ready):
+        report = replace(report, gpus=known.report.gpus, ready=ready)
+    attempt = replace(known, report=report)
+    task = job.tasks[report.key.rank].with_attempt(attempt)
+    if job.started_at is None and report.started_at is not None:
+        job = replace(job, started_at=report.started_at)
+    job = job.with_task(task)
+    return job if attempt.live or attempt.abandoned else _attempt_over(job, task, at)
+
+
+def void_late_stop(job: Job, report: AttemptReport) -> Job:
+    """A task that succeeded before the order to move it reached its host must not run again."""
+    attempt = job.attempt(report.key)
+    done = report.ending is Ending.EXITED and report.exit_code == 0 and report.reason is None
+    if not done or attempt is None or attempt.stop is None or attempt.abandoned:
+        return job
+    if job.spec.gang or job.spec.service or job.cancelled is not None:
+        return job
+    return job.with_task(job.tasks[report.key.rank].with_attempt(replace(attempt, stop=None)))
+
+
+def lose(job: Job, attempt: Attempt, reason: Reason, at: float) -> Job:
+    """Ends an attempt that is certainly gone, though its host will never say how."""
+    report = replace(attempt.report, phase=Phase.ENDED, ending=Ending.LOST, reason=reason)
+    return observe(job, replace(report, ended_at=at), at)
+
+
+def stop_task(task: Task, reason: Reason) -> Task:
+    attempt = task.current
+    if attempt is None or attempt.stop is not None or not attempt.live:
+        return task
+    return task.with_attempt(replace(attempt, stop=reason))
+
+
+def evict(job: Job, rank: int, reason: Reason) -> Job:
+    task = job.tasks[rank]
+    if task.current is None or not task.current.live:
+        return job
+    job = job.with_task(stop_task(task, reason))
+    return _bring_gang_down(job, rank, reason) if job.spec.gang else job
+
+
+def cancel(job: Job, reason: Reason, at: float) -> Job:
+    if job.ended or job.cancelled is not None:
+        return job
+    tasks = tuple(withdraw(task, reason, at) for task in job.tasks)
+    return conclude(replace(job, cancelled=reason, tasks=tasks), at)
+
+
+def withdraw(task: Task, reason: Reason, at: float) -> Task:
+    if task.stage is Stage.WAITING:
+        return replace(task, stage=Stage.CANCELLED, since=at)
+    return stop_task(task, reason)
+
+
+def acts_on_silence(job: Job, attempt: Attempt) -> bool:
+    """Whether `give_up` would change anything."""
+    if attempt.abandoned:
+        return False
+    if _may_replace(job, attempt):
+        return True
+    return job.spec.gang and attempt.stop is None
+
+
+def _may_replace(job: Job, attempt: Attempt) -> bool:
+    pinned = job.tasks[attempt.key.rank].pinned is not None
+    return job.spec_of(attempt.version).replaces_lost and not pinned
+
+
+def give_up(job: Job, attempt: Attempt, reason: Reason, at: float) -> Job:
+    if not attempt.live or not acts_on_silence(job, attempt):
+        return job
+    abandoned = _may_replace(job, attempt)
+    attempt = replace(attempt, stop=attempt.stop or reason, abandoned=abandoned)
+    task = job.tasks[attempt.key.rank].with_attempt(attempt)
+    job = job.with_task(task)
+    return _attempt_over(job, task, at) if abandoned else _bring_gang_down(job, task.rank, reason)
+
+
+def succeeded(attempt: Attempt) -> bool:
+    report = attempt.report
+    return report.ending is Ending.EXITED and report.exit_code == 0 and attempt.stop is None
+
+
+def _attempt_over(job: Job, task: Task, at: float) -> Job:
+    if job.spec.gang:
+        return conclude(_gang_attempt_over(job, task, at), at)
+    if job.cancelled is not None or task.retired or (job.adopted and task.attempts[-1].stop):
+        task = replace(task, stage=Stage.CANCELLED, since=at)
+    else:
+        task = _verdict(job.spec, task, at)
+    return conclude(job.with_task(task), at)
+
+
+def _verdict(spec: JobSpec, task: Task, at: float) -> Task:
+    """What becomes of a task whose last attempt is over."""
+    attempt = task.attempts[-1]
+    if attempt.stop is not None and attempt.stop.code != HOST_LOST:
+        return replace(task, stage=Stage.WAITING, since=at, streak=0)
+    lost = attempt.stop is not None or attempt.report.ending is Ending.LOST
+    steady = at - attempt.placed_at >= STEADY_AFTER
+    streak = 0 if attempt.abandoned else 1 if steady else task.streak + 1
+    task = replace(task, stage=Stage.WAITING, since=at, shunned=(), streak=streak)
+    if lost and spec.replaces_lost:
+        task = replace(task, losses=task.losses + 1)
+        again = task.losses <= max(MAX_LOSSES, spec.retries)
+    elif succeeded(attempt) and not spec.service:
+        return replace(task, stage=Stage.SUCCEEDED)
+    else:
+        task = replace(task, failures=task.failures + 1)
+        again = task.failures <= spec.retries
+    return task if again or spec.service else replace(task, stage=Stage.FAILED)
+
+
+def _bring_gang_down(job: Job, rank: int, cause: Reason) -> Job:
+    if job.culprit is not None:
+        return job
+    reason = Reason("gang_stopped", f"stopped with the rest of its gang: {cause.message}")
+    return replace(job, culprit=rank, tasks=tuple(stop_task(task, reason) for task in job.tasks))
+
+
+def _gang_attempt_over(job: Job, task: Task, at: float) -> Job:
+    """A gang's tasks all stay placed until the last of them is over."""
+    if job.spec.service or not succeeded(task.attempts[-1]):
+        job = _bring_gang_down(job, task.rank, how_it_ended(task.attempts[-1]))
+    if any(not attempt.abandoned for attempt in job.live_attempts()):
+        return job
+    if job.cancelled is not None:
+        model = replace(task, stage=Stage.CANCELLED, since=at)
+    else:
+        model = _verdict(job.spec, job.tasks[job.culprit or 0], at)
+    tasks = tuple(replace(model, rank=each.rank, attempts=each.attempts) for each in job.tasks)
+    return replace(job, tasks=tasks, culprit=None if model.open else job.culprit)
+
+
+def conclude(job: Job, at: float) -> Job:
+    endless = job.spec.service and job.cancelled is None
+    if job.ended or endless or any(task.open for task in job.tasks):
+        return job
+    return replace(job, ended_at=at)
+
+
+def erase(job: Job) -> Job:
+    def bare(attempt: Attempt) -> Attempt:
+        report = replace(attempt.report, tail=b"", times=b"", log_size=0, results=None)
+        return replace(attempt, report=report)
+
+    tasks = (replace(task, attempts=tuple(map(bare, task.attempts))) for task in job.tasks)
+    return replace(job, tasks=tuple(tasks), erased=True)
+
+
+def how_it_ended(attempt: Attempt) -> Reason:
+    report = attempt.report
+    if attempt.stop is not None:
+        return attempt.stop
+    if report.reason is not None:
+        return report.reason
+    return Reason("exited", f"exited with code {report.exit_code} on {attempt.host}")
+
+
+def back_off(task: Task) -> float:
+    """Seconds before a waiting task may be placed: 1, 2, 4 and so on up to a minute."""
+    return min(2.0 ** min(task.streak - 1, 6), 60.0) if task.streak else 0.0

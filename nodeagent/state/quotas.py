@@ -1,0 +1,62 @@
+"""How much of the ledger the unfinished jobs take, and when one more would be too much.
+
+The leader asks before it proposes a job, so these bounds may differ between releases. An owner's
+bound is below the cluster's, so that one user's flood leaves room for the others.
+"""
+
+from collections import Counter
+
+from nodeagent.errors import Reason
+from nodeagent.model.jobs import Job
+from nodeagent.model.spec import JobSpec
+
+MAX_BYTES = 384 * 2**20
+MAX_BYTES_OF_AN_OWNER = 320 * 2**20
+MAX_JOBS_OF_AN_OWNER = 50_000
+MAX_BYTES_AT_LEVEL_1 = 40 * 2**20
+"""An agent of that level takes a snapshot only in one message, of at most 64 MiB."""
+_JOB_BYTES, _TASK_BYTES, _WORD_BYTES = 512, 128, 4
+
+
+def size_of(spec: JobSpec) -> int:
+    launch = spec.launch
+    words = [*launch.command, *launch.env, *launch.env.values(), *spec.hosts, *spec.labels]
+    words += [*spec.labels.values(), *(launch.health.command if launch.health else ())]
+    words += [mount.source + mount.target for mount in launch.mounts]
+    words += [device.source + device.target for device in launch.devices]
+    words += [launch.workdir or "", launch.entrypoint or "", launch.image or ""]
+    if inherited := launch.inherited:
+        words += [*inherited.env, *inherited.env.values(), *inherited.programs]
+        words += [inherited.folder or "", *(each.path + each.digest for each in inherited.named)]
+    text = len("".join(words).encode(errors="replace")) + _WORD_BYTES * len(words)
+    return _JOB_BYTES + text + _TASK_BYTES * (spec.task_count + len(launch.ports))
+
+
+class LedgerUsage:
+    def __init__(self) -> None:
+        self._jobs, self._bytes = Counter[str](), Counter[str]()
+
+    def update(self, before: Job | None, after: Job) -> None:
+        if before is not None and (before.spec is after.spec and before.ended == after.ended):
+            return
+        for job, sign in ((before, -1), (after, +1)):
+            if job is not None and not job.ended:
+                self._jobs[job.owner.name] += sign
+                self._bytes[job.owner.name] += sign * size_of(job.spec)
+
+    def no_room_for(self, owner: str, spec: JobSpec, level: int) -> Reason | None:
+        size, most = size_of(spec), MAX_BYTES if level > 1 else MAX_BYTES_AT_LEVEL_1
+        if self._jobs[owner] >= MAX_JOBS_OF_AN_OWNER:
+            full = f"You already have {MAX_JOBS_OF_AN_OWNER} unfinished jobs"
+        elif self._bytes[owner] + size > MAX_BYTES_OF_AN_OWNER:
+            full = f"Your unfinished jobs already take {_mib(MAX_BYTES_OF_AN_OWNER)}"
+        elif self._bytes.total() + size > most:
+            full = f"The cluster's unfinished jobs already take {_mib(most)}"
+            full += "" if level > 1 else ", which is all that its older agents can hold"
+        else:
+            return None
+        return Reason("queue_full", f"{full}; wait or cancel some.")
+
+
+def _mib(size: int) -> str:
+    return f"{size >> 20} MiB with their commands and variables"

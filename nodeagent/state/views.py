@@ -1,0 +1,206 @@
+"""Jobs as people see them: a state, an exit code and a reason. No view has an env value."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nodeagent.errors import Reason
+from nodeagent.model.jobs import NOWHERE, Attempt, Job, Stage, Task
+from nodeagent.model.reports import SAVING_RESULTS, Phase, Written
+from nodeagent.model.spec import OnLost
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.lifecycle import how_it_ended, succeeded
+
+
+class State(enum.StrEnum):
+    PENDING = "pending"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    UNKNOWN = "unknown"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True, slots=True)
+class TaskView:
+    rank: int
+    state: State
+    since: float
+    node: str | None = None
+    attempt: int = 0
+    exit_code: int | None = None
+    gpus: tuple[str, ...] = ()
+    ready: bool = False
+    reason: Reason | None = None
+    restarted: Reason | None = None
+    """How the attempt before this one ended."""
+    results: Written | None = None
+    """What its last attempt has left on `node`."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobView:
+    id: str
+    name: str | None
+    owner: str
+    state: State
+    submitted_at: float
+    since: float
+    """Since when `reason` holds."""
+    tasks: tuple[TaskView, ...]
+    command: tuple[str, ...] = ()
+    image: str | None = None
+    service: bool = False
+    priority: int = 0
+    updating: bool = False
+    exit_code: int | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    reason: Reason | None = None
+    erased: bool = False
+    """Its results and logs were deleted with `rm`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Viewer:
+    state: ClusterState
+    why_waiting: Callable[[Job, Task], Reason]
+    why_starting: Callable[[Attempt], Reason | None]
+    is_up: Callable[[str], bool] = lambda node: False
+    """Whether a silent host's kernel is known to answer."""
+
+    def job(self, job: Job) -> JobView:
+        tasks = [self._task(job, task) for task in job.tasks if task.open or not task.retired]
+        state = _state_of(job, tasks)
+        telling = _telling(job, tasks)
+        reason = telling.reason if telling else None
+        if reason and telling and len(tasks) > 1 and not (job.spec.gang and telling.node is None):
+            reason = Reason(reason.code, f"task {telling.rank}: {reason.message}")
+        if job.ended:
+            reason = job.cancelled or reason
+        elif job.cancelled is None and (job.halted or not tasks):
+            reason = job.halted or Reason("no_host_can_run", "no host matches this service")
+        exit_code = telling.exit_code if job.ended and telling else None
+        if exit_code == 0 and state is not State.SUCCEEDED:
+            # It left politely when it was stopped. A script must not take that for success.
+            exit_code = None
+        return JobView(
+            id=job.id,
+            name=job.spec.name,
+            owner=job.owner.name,
+            state=state,
+            submitted_at=job.submitted_at,
+            since=telling.since if telling else job.submitted_at,
+            tasks=tuple(tasks),
+            command=job.spec.launch.command,
+            image=job.spec.launch.image,
+            service=job.spec.service,
+            priority=job.spec.priority,
+            updating=_is_updating(job),
+            exit_code=exit_code,
+            started_at=job.started_at,
+            ended_at=job.ended_at,
+            reason=reason,
+            erased=job.erased,
+        )
+
+    def _task(self, job: Job, task: Task) -> TaskView:
+        last = task.attempts[-1] if task.attempts else None
+        number = last.key.number if last else 0
+        if task.stage is Stage.WAITING:
+            why = self.why_waiting(job, task)
+            return TaskView(task.rank, State.PENDING, task.since, attempt=number, reason=why)
+        if last is None:
+            gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")
+            why_not = gone if task.stage is Stage.FAILED else job.cancelled
+            return TaskView(task.rank, State(task.stage.value), task.since, reason=why_not)
+        state, reason, since = self._standing(job, task, last)
+        report = last.report
+        restarted = how_it_ended(task.attempts[-2]) if len(task.attempts) > 1 else None
+        return TaskView(
+            task.rank, state, since, last.host, number, report.exit_code, report.gpus,
+            task.ready, reason, restarted, report.results,
+        )  # fmt: skip
+
+    def _standing(self, job: Job, task: Task, last: Attempt) -> tuple[State, Reason | None, float]:
+        if not last.live or last.abandoned:
+            if succeeded(last) and task.stage is not Stage.CANCELLED:
+                return State.SUCCEEDED, None, task.since
+            if job.cancelled is None or task.stage is Stage.FAILED:
+                return State.FAILED, how_it_ended(last), task.since
+            return State.CANCELLED, job.cancelled, task.since
+        if last.node == NOWHERE:
+            return State.UNKNOWN, self.state.why_held(), task.since
+        silent_since = self.state.hosts[last.node].silent_since
+        if silent_since is not None:
+            state = State.STOPPING if job.cancelled else State.UNKNOWN
+            return state, _silence(job, task, last, self.is_up(last.node)), silent_since
+        if last.stop is not None:
+            return State.STOPPING, last.stop, task.since
+        why = self.why_starting(last)
+        if why is not None and why.code == SAVING_RESULTS:
+            return State.STOPPING, why, task.since
+        if last.report.phase is Phase.STARTING:
+            starting = Reason("starting", f"starting on {last.host}")
+            starting = self.state.why_held() if self.state.holds(job) else starting
+            return State.STARTING, why or starting, task.since
+        if job.spec.launch.health is not None and not last.report.ready:
+            if why is None or why.code != "not_ready":
+                why = Reason("not_ready", "has yet to pass its health check")
+            return State.RUNNING, why, task.since
+        note = last.report.reason
+        left_behind = note is not None and note.code == "results_left_behind"
+        return State.RUNNING, note if left_behind else None, task.since
+
+
+def final_state(job: Job) -> State:
+    if job.cancelled is not None:
+        return State.CANCELLED
+    failed = any(task.stage is Stage.FAILED for task in job.tasks)
+    return State.FAILED if failed else State.SUCCEEDED
+
+
+def _is_updating(job: Job) -> bool:
+    # An earlier version is also kept for an abandoned attempt, whose host may never return.
+    done = (task.version == job.version and task.ready for task in job.tasks if not task.retired)
+    return bool(job.earlier) and job.cancelled is None and not all(done)
+
+
+def _silence(job: Job, task: Task, attempt: Attempt, is_up: bool) -> Reason:
+    spec = job.spec_of(attempt.version)
+    movable = task.pinned is None and job.cancelled is None
+    if movable and spec.on_lost is OnLost.REPLACE:
+        next_step = f"the task starts elsewhere after {spec.patience:g} s of silence"
+    elif is_up:
+        next_step = "the host is up, so the task is left to run until its agent is back"
+    elif movable and spec.may_overlap:
+        next_step = f"the task starts elsewhere once the host is gone for {spec.patience:g} s"
+    elif movable and attempt.membership is not None:
+        next_step = f"the task starts elsewhere once most hosts miss it for {spec.patience:g} s"
+    else:
+        next_step = f"waiting for it to return, or for `nodeagentctl node forget {attempt.host}`"
+    return Reason("host_silent", f"{attempt.host} is not answering; {next_step}")
+
+
+def _state_of(job: Job, tasks: list[TaskView]) -> State:
+    states = {task.state for task in tasks}
+    if job.cancelled is not None:
+        return State.CANCELLED if job.ended else State.STOPPING
+    if job.ended:
+        return State.FAILED if State.FAILED in states else State.SUCCEEDED
+    # A gang is as far as its worst task. Other jobs run while any of their tasks does.
+    order = [State.UNKNOWN, State.STOPPING, State.STARTING, State.RUNNING]
+    if not job.spec.gang:
+        order = [State.RUNNING, State.STARTING, State.STOPPING, State.UNKNOWN]
+    return next((state for state in order if state in states), State.PENDING)
+
+
+def _telling(job: Job, tasks: list[TaskView]) -> TaskView | None:
+    """The task that best accounts for the job's state."""
+    if job.culprit is not None and job.ended:
+        return tasks[job.culprit]
+    order = [State.UNKNOWN, State.STOPPING, State.PENDING, State.STARTING, State.FAILED]
+    order += [State.CANCELLED, State.RUNNING, State.SUCCEEDED]
+    return min(tasks, key=lambda t: (order.index(t.state), t.reason is None), default=None)
