@@ -14,10 +14,11 @@ from nodeagent import values
 from nodeagent.document.from_toml import Decimal, TomlDocument, parse_toml
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import container, pairs
-from nodeagent.jobfile.problems import MAX_PROBLEMS, problems_in
+from nodeagent.jobfile.problems import MAX_PROBLEMS, problems_in, spelled
+from nodeagent.jobfile.schema import Schema
 from nodeagent.model.launch import Mount
 from nodeagent.net.address import DEFAULT_PORT, Address
-from nodeagent.textfile import BadText, nearest, read_text, shown, shown_key
+from nodeagent.textfile import BadText, nearest, read_text, shown
 from nodeagent.values import BadValue
 
 DEFAULT_CONFIG = Path("/etc/nodeagent/agent.toml")
@@ -200,9 +201,6 @@ def _overrides(
 
 
 def _read(name: str, value: object, base: Path) -> object:
-    if name not in _READERS:
-        meant = "volumes" if name == "mounts" else nearest(name, SETTING_NAMES)
-        raise BadValue(f"unknown setting; the nearest valid one is {meant}")
     if name not in _NOT_TEXT and (not isinstance(value, str) or isinstance(value, Decimal)):
         raise BadValue("must be text, in double quotes")
     result = _READERS[name](value)
@@ -217,19 +215,16 @@ def _read_file(path: Path, faults: list[str]) -> dict[str, object]:
         return {}
     found = list(_misplaced(document))
     misplaced_lines = {line for line, _ in found}
-    settings = {}
-    for name, value in document.value.items():
-        if len(found) >= MAX_PROBLEMS:
-            break
-        try:
-            settings[name] = _read(name, value, path.parent)
-        except BadValue as error:
-            key = name if re.fullmatch(r"[\w-]{1,60}", name) else shown_key(name)
-            for problem in problems_in(key, error):
-                line = document.line(name, problem.entry)
-                found += [] if line in misplaced_lines else [(line, str(problem))]
+    parsers = {name: partial(_read, name, base=path.parent) for name in _READERS}
+    schema = Schema(parsers, synonyms={"mounts": "volumes"}, noun="setting")
+    settings = schema.validate(document.value)
+    typed = {spelled(key): key for key in document.value}
+    for problem in settings.problems:
+        line = document.line(typed[problem.key], problem.entry)
+        if line not in misplaced_lines:
+            found.append((line, str(problem)))
     faults += [f"{path}:{line}: {cause}" for line, cause in sorted(found)[:MAX_PROBLEMS]]
-    return settings
+    return settings.values
 
 
 def _misplaced(document: TomlDocument) -> Iterator[tuple[int, str]]:

@@ -1,5 +1,6 @@
-"""What is wrong with a job or a pool, key by key."""
+"""What is wrong with a job, a pool or the settings, key by key."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from nodeagent.document.tree import Document
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.pairs import BadEntries
+from nodeagent.textfile import shown_key
 from nodeagent.values import BadValue
 
 MAX_PROBLEMS = 100
@@ -30,6 +32,11 @@ class InvalidJob(Refusal):
         super().__init__("invalid_job", "\n".join(map(str, self.problems)))
 
 
+def spelled(key: str) -> str:
+    """A key for a message: as it is, unless it is long or may hold a value typed into it."""
+    return key if re.fullmatch(r"[\w.~/-]{1,60}", key) else shown_key(key)
+
+
 def problems_in(key: str, error: BadValue) -> list[KeyProblem]:
     faults = error.faults if isinstance(error, BadEntries) else [error]
     return [KeyProblem(key, fault.message, fault.entry) for fault in faults]
@@ -37,9 +44,10 @@ def problems_in(key: str, error: BadValue) -> list[KeyProblem]:
 
 def located(problems: Iterable[KeyProblem], parsed: Document, path: Path) -> list[str]:
     """Each with its file and line, in the file's order."""
+    typed = {spelled(key): key for key in parsed.value} if isinstance(parsed.value, dict) else {}
 
     def line(problem: KeyProblem) -> int:
         entry = () if problem.entry is None else (problem.entry,)
-        return parsed.line(problem.key, *entry)
+        return parsed.line(typed.get(problem.key, problem.key), *entry)
 
     return [f"{path}:{line(problem)}: {problem}" for problem in sorted(problems, key=line)]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from nodeagent import values
 from nodeagent.document.tree import Document
@@ -15,11 +14,11 @@ from nodeagent.jobfile import pairs
 from nodeagent.jobfile.command import command
 from nodeagent.jobfile.hosts import host_list
 from nodeagent.jobfile.keys import KEYS as JOB_KEYS
-from nodeagent.jobfile.keys import is_unset
-from nodeagent.jobfile.problems import MAX_PROBLEMS, KeyProblem, located, problems_in
+from nodeagent.jobfile.problems import MAX_PROBLEMS, KeyProblem, located
+from nodeagent.jobfile.schema import Schema
 from nodeagent.pools.apply import MAX_HOSTS
 from nodeagent.pools.records import PoolSpec, Shape
-from nodeagent.textfile import InvalidFile, nearest, shown, shown_key
+from nodeagent.textfile import InvalidFile, shown
 from nodeagent.values import BadValue, format_duration, format_size
 from nodeagent.wording import count, listed
 
@@ -95,58 +94,44 @@ _NEEDED = {
     "start": "give the command that switches $NODEAGENT_HOST on",
     "stop": "give the command that switches $NODEAGENT_HOST off",
 }
-_ELSEWHERE = {"min_workers": "min", "max_workers": "max", "nodes": "hosts"}
+_POOL_SCHEMA = Schema(
+    _KEYS,
+    synonyms={"min_workers": "min", "max_workers": "max", "nodes": "hosts"},
+    misplaced=dict.fromkeys(_SHAPE, "indent it under shape").get,
+)
+_SHAPE_SCHEMA = Schema(_SHAPE, misplaced=dict.fromkeys(_KEYS, "it belongs outside shape").get)
 
 
-def _read(
-    document: Mapping[str, object], keys: _Keys, problems: list[KeyProblem]
-) -> dict[str, Any]:
-    """A key whose value is bad is there, as None."""
-    found: dict[str, Any] = {}
-    for key, value in document.items():
-        if key not in keys:
-            meant = _ELSEWHERE.get(key) or nearest(key, keys) or ""
-            advice = f"the nearest valid one is {meant}"
-            if key in _SHAPE or key in _KEYS:
-                advice = "indent it under shape" if key in _SHAPE else "it belongs outside shape"
-            elif nearest(key, keys, 0.6):
-                found.setdefault(meant, None)
-            typed = key if re.fullmatch(r"[\w.-]{1,60}", key) else shown_key(key)
-            problems.append(KeyProblem(typed, f"unknown key; {advice}"))
-        elif not is_unset(value):
-            try:
-                found[key] = keys[key](value)
-            except BadValue as error:
-                found[key] = None
-                problems += problems_in(key, error)
-        if len(problems) > MAX_PROBLEMS:
-            break
-    return found
+def _shape(value: object, problems: list[KeyProblem]) -> Shape:
+    if not isinstance(value, Mapping):
+        problems.append(KeyProblem("shape", "must be a map, such as {cpus: 64, gpus: 8}"))
+        return Shape()
+    found = _SHAPE_SCHEMA.validate(value)
+    problems += [KeyProblem("shape", str(each), each.key) for each in found.problems]
+    shape = Shape(**found.values)
+    if (shape.gpu_model or shape.gpu_memory) and not shape.gpus and "gpus" not in found.unreadable:
+        problems.append(KeyProblem("shape", "describes GPUs, so it needs their number in gpus"))
+    return shape
 
 
 def to_pool(document: Mapping[str, object]) -> PoolSpec:
     """Raises InvalidPool, with every problem that the document has."""
-    problems: list[KeyProblem] = []
-    pool = _read(document, _KEYS, problems)
-    problems += [KeyProblem(k, f"is missing; {why}") for k, why in _NEEDED.items() if k not in pool]
-    shape, inner = pool.pop("shape", None) or {}, list[KeyProblem]()
-    if isinstance(shape, Mapping):
-        shape = _read(shape, _SHAPE, inner)
-        problems += [KeyProblem("shape", str(each), each.key) for each in inner]
-        if (shape.get("gpu_model") or shape.get("gpu_memory")) and shape.get("gpus", 0) == 0:
-            problems.append(KeyProblem("shape", "describes GPUs, so it needs their number in gpus"))
-    else:
-        problems.append(KeyProblem("shape", "must be a map, such as {cpus: 64, gpus: 8}"))
-    names, least, most = len(pool.get("hosts") or ()), pool.pop("min", 0), pool.pop("max", None)
+    found = _POOL_SCHEMA.validate(document)
+    pool, problems = found.values, found.problems
+    for key, why in _NEEDED.items():
+        if key not in pool and key not in found.unreadable:
+            problems.append(KeyProblem(key, f"is missing; {why}"))
+    shape = _shape(pool.pop("shape", {}), problems)
+    names, least, most = len(pool.get("hosts", ())), pool.pop("min", 0), pool.pop("max", None)
     for key, number in (("min", least), ("max", most)):
         if names and (number or 0) > names:
             problems.append(KeyProblem(key, f"is {number}, but hosts has {count(names, 'name')}"))
-    if most is not None and most < (least or 0) <= names:
+    if most is not None and most < least <= names:
         problems.append(KeyProblem("min", f"is {least}, which is above max ({most})"))
     if problems:
         raise InvalidPool(problems)
     pool.pop("kind", None)
-    return PoolSpec(**pool, least=least, most=names if most is None else most, shape=Shape(**shape))
+    return PoolSpec(**pool, least=least, most=names if most is None else most, shape=shape)
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,6 +86,7 @@ def test_tabs_inside_a_script_survive_tab_indentation(read):
         ("- a\n", 1, "not a map"),
         ("command: a\ngpus: 1\ngpus: 2\n", 3, "twice, first on line 2"),
         ("command: a\nmemroy:\n", 2, "nearest valid one is memory"),
+        ("command: a\nstop grace: 1\n", 2, "nearest valid one is stop_grace"),
         ("image: a\nvolumes:\n  - /a:/a\n\t- /b:/b\n", 4, "mixes tabs and spaces"),
         ("image: a\nvolumes:\n  - /a:/a\n  - /b\n", 4, "SOURCE:TARGET"),
         ("image: a\nname: \u201cx\u201d\n", 2, "curly quotes"),

@@ -118,7 +118,7 @@ def _missing(section: Section, key: str, advice: str) -> None:
     """A refused file shows no warnings, so this names the key that may have been meant."""
     for typed, member in section.members().items():
         if typed != key and typed not in keys.PROVIDER_IGNORED and nearest(typed, [key], 0.7):
-            return member.refuse(f"is not a known key; did you mean {key}?")
+            return member.refuse(f"unknown key; the nearest valid one is {key}")
     section[key].refuse(f"is missing; {advice}")
 
 

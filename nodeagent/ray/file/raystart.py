@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from nodeagent import values
+from nodeagent.jobfile.problems import MAX_PROBLEMS
 from nodeagent.ray.file import rayflags
-from nodeagent.ray.file.section import MAX_REMARKS, Section, amount
+from nodeagent.ray.file.section import Section, amount
 from nodeagent.ray.file.shell import is_literal, simple_commands, without
 from nodeagent.ray.plan import Ports
 from nodeagent.textfile import nearest, shown_key
@@ -140,7 +141,7 @@ def note_changes(start: RayStart, is_head: bool) -> None:
         return
     changes = rayflags.CHANGED_FOR_HEAD if is_head else rayflags.CHANGED_FOR_WORKER
     known = (*rayflags.SWITCHES, *rayflags.WITH_VALUES)
-    for flag, value in list(flags.items())[:MAX_REMARKS]:
+    for flag, value in list(flags.items())[:MAX_PROBLEMS]:
         if flag == "--node-ip-address" and _LOOPBACK.fullmatch(value):
             entry.refuse(
                 "--node-ip-address keeps Ray off the network, but nodeagent runs Ray on each "

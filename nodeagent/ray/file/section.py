@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from nodeagent import values
 from nodeagent.document.tree import Document, Trail, Value
-from nodeagent.textfile import nearest, shown, shown_key
+from nodeagent.jobfile.problems import MAX_PROBLEMS, spelled
+from nodeagent.jobfile.schema import Schema
+from nodeagent.textfile import shown
 from nodeagent.values import BadValue
 
 T = TypeVar("T")
-
-MAX_REMARKS = 100
 
 _PLACEHOLDER = re.compile(r"\bYOUR[_ -]|<[^<>]+>|^(\.\.\.|\u2026)$|\{\{.*\}\}|(?i:^/?path/to/)")
 
@@ -26,7 +26,7 @@ class Remarks:
 
     def lines(self, remarks: Iterable[tuple[int, str]]) -> list[str]:
         ordered = sorted(dict.fromkeys(remarks), key=lambda remark: remark[0])
-        return [f"{self.name}:{line}: {text}" for line, text in ordered[:MAX_REMARKS]]
+        return [f"{self.name}:{line}: {text}" for line, text in ordered[:MAX_PROBLEMS]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,7 @@ class Section:
     @property
     def key(self) -> str:
         steps = (
-            f"[{step + 1}]" if isinstance(step, int) else f".{_spelled(step)}"
-            for step in self.trail
+            f"[{step + 1}]" if isinstance(step, int) else f".{spelled(step)}" for step in self.trail
         )
         return "".join(steps).removeprefix(".")
 
@@ -107,23 +106,21 @@ class Section:
         self, used: Collection[str], ignored: Mapping[str, str], strict: bool = False
     ) -> None:
         """`ignored` gives the reason for each key that is known and has no effect."""
-        for key, member in self.members().items():
+        members = self.members()
+        for key, member in members.items():
             if key in ignored:
                 member.warn(f"is ignored: {ignored[key]}")
-            elif key not in used:
-                # The search is slow, and only so many remarks are shown.
-                said = self.remarks.errors if strict else self.remarks.warnings
-                known = [*used, *ignored] if len(said) < MAX_REMARKS else []
-                near = nearest(key, known, 0.0 if strict else 0.6)
-                advice = f"; did you mean {near}?" if near else ""
-                if strict:
-                    member.refuse(f"is not a known key{advice}")
-                else:
-                    member.warn(f"is not a known key, and is ignored{advice}")
-
-
-def _spelled(key: str) -> str:
-    return key if re.fullmatch(r"[\w.~/-]{1,60}", key) else shown_key(key)
+        # The search for a like key is slow, and only so many remarks are shown.
+        if len(self.remarks.errors if strict else self.remarks.warnings) >= MAX_PROBLEMS:
+            return
+        # Values are read later, since how to read one depends on others.
+        schema = Schema(dict.fromkeys([*used, *ignored], lambda member: member))
+        by_spelling = {spelled(key): member for key, member in members.items()}
+        for problem in schema.validate(members).problems:
+            if strict:
+                by_spelling[problem.key].refuse(problem.message)
+            else:
+                by_spelling[problem.key].warn(f"is ignored: {problem.message}")
 
 
 def filled(value: object) -> str:

@@ -84,7 +84,7 @@ def test_max_workers_picks_the_first_hosts_and_names_the_rest():
     ("more", "said"),
     [
         ("initial_workers: 2", "belongs to an older Ray"),
-        ("setup_comands: [a]", "did you mean setup_commands?"),
+        ("setup_comands: [a]", "is ignored: unknown key; the nearest valid one is setup_commands"),
         ("image: ubuntu", "belongs under docker:"),
         ("  setup_commands: [a]", "remove its indent"),
         ("max_workers: 9", "lowered from 9 to 2"),
@@ -136,7 +136,7 @@ def test_users_are_a_list_or_have_commas_between_them(users):
         ("setup_commands: [{echo a: b}]", "put the command in quotes"),
         ("docker: {head_image: a}", "no image for the worker"),
         ("file_mounts: {../x: y}", "'..'"),
-        ("nodeagent: {standby: [192.0.2.2]}", "did you mean standbys?"),
+        ("nodeagent: {standby: [192.0.2.2]}", "the nearest valid one is standbys"),
         ("nodeagent: {standbys: [192.0.2.9]}", "those are 192.0.2.2 and 192.0.2.3"),
         ("nodeagent: {ports_from: 6377}", "Ray uses 6379"),
         ("nodeagent: {users: [ann, '*']}", "is not a user's name"),
