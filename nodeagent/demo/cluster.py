@@ -16,18 +16,18 @@ from typing import TypeVar
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.errors import Refusal
 
-PATIENCE = 20.0
+TIMEOUT_SECONDS = 20.0
 T = TypeVar("T")
 
 
 def until(condition: Callable[[], T | None], what: str) -> T:
-    give_up_at = time.monotonic() + PATIENCE
+    give_up_at = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < give_up_at:
         with contextlib.suppress(Refusal):
             if value := condition():
                 return value
         time.sleep(0.02)
-    raise Refusal("demo_failed", f"The demo waited {PATIENCE:g} s in vain for {what}.")
+    raise Refusal("demo_failed", f"The demo waited {TIMEOUT_SECONDS:g} s in vain for {what}.")
 
 
 class DemoCluster:
@@ -49,10 +49,8 @@ class DemoCluster:
                 self._ports[name] = probe.getsockname()[1]
         command = [sys.executable, "-m", "nodeagent", "run", f"--name={name}"]
         command += [f"--config={self.folder / 'agent.toml'}", f"--state-dir={self.folder / name}"]
-        command += [
-            f"--bind={host}:{self._ports[name]}",
-            f"--head-priority={self._priorities[name]}",
-        ]
+        command += [f"--bind={host}:{self._ports[name]}"]
+        command += [f"--head-priority={self._priorities[name]}"]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("NODEAGENT_")}
         with open(self.folder / f"{name}.log", "ab") as log:
             self.agents[name] = subprocess.Popen(

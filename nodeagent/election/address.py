@@ -54,31 +54,31 @@ class HeadAddress:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="head-address")
         self._following: asyncio.Task[None] | None = None
         self._stale = False
-        self._holder: _Holder | None = None
+        self._kernel: _KernelAddress | None = None
         try:
-            self._holder = _Holder(parse_head_address(cidr_or_ip), interface)
+            self._kernel = _KernelAddress(parse_head_address(cidr_or_ip), interface)
         except Refusal as refusal:
             self.fault = refusal.reason
 
     def hold(self, deadline: float) -> None:
         """Keeps the address until `deadline` on `clock.now()`, which may be sooner than before."""
-        if self._holder is None:
+        if self._kernel is None:
             return
-        self._holder.deadline = deadline
+        self._kernel.deadline = deadline
         self._stale = True
         if self._following is None or self._following.done():
             self._following = self._background.spawn(self._follow())
 
     async def settle(self) -> None:
         """Returns once the kernel has the last deadline, or `fault` says why it has not."""
-        if self._holder is not None:
+        if self._kernel is not None:
             loop = asyncio.get_running_loop()
-            self.fault = await loop.run_in_executor(self._thread, self._holder.apply)
+            self.fault = await loop.run_in_executor(self._thread, self._kernel.apply)
 
     async def release(self) -> None:
         """Removes the address, also one that an earlier agent left. `hold` may follow."""
-        if self._holder is not None:
-            self._holder.deadline = None
+        if self._kernel is not None:
+            self._kernel.deadline = None
             await self.settle()
 
     async def _follow(self) -> None:
@@ -87,7 +87,7 @@ class HeadAddress:
             await self.settle()
 
 
-class _Holder:
+class _KernelAddress:
     """The blocking half. Only `deadline` is touched from outside its thread."""
 
     def __init__(self, address: IPv4Address, interface: str | None) -> None:
@@ -145,9 +145,9 @@ class _Holder:
     def _is_ours(self, entry: "Assigned", assigned: list["Assigned"]) -> bool:
         if entry.address != IPv4Interface(self._address):
             return False
-        # An earlier agent's expires and has company. A lone /32 may be the host's own, from DHCP.
-        has_company = sum(each.index == entry.index for each in assigned) > 1
-        return entry.index == self._added_to or (entry.seconds_left is not None and has_company)
+        # An earlier agent's expires and is not alone. A lone /32 may be the host's own, from DHCP.
+        alone = sum(each.index == entry.index for each in assigned) <= 1
+        return entry.index == self._added_to or (entry.seconds_left is not None and not alone)
 
     def _choose_interface(self, own: list["Assigned"]) -> int:
         if any(entry.address.ip == self._address for entry in own):
@@ -158,14 +158,15 @@ class _Holder:
             )
         if self._interface is None:
             fitting = [entry for entry in own if self._address in entry.address.network]
-            lack = "no interface is on its subnet; choose another address, or name an interface"
+            problem = "no interface is on its subnet; choose another address, or name an interface"
         else:
             names = dict(socket.if_nameindex())
             fitting = [entry for entry in own if names.get(entry.index) == self._interface]
-            lack = f"there is no interface {self._interface} with an IPv4 address of its own"
+            problem = f"there is no interface {self._interface} with an IPv4 address of its own"
         if not fitting:
             raise Refusal(
-                "head_address_no_interface", f"cannot add the head address {self._address}: {lack}"
+                "head_address_no_interface",
+                f"cannot add the head address {self._address}: {problem}",
             )
         return max(fitting, key=lambda entry: entry.address.network.prefixlen).index
 

@@ -77,7 +77,7 @@ class LeaseHolder:
         self._tenure = Tenure(lease.epoch, lease.token, token, self._mode)
         self._asked_at.clear()
         # A resignation frees the lease at once, so the keepers get their time before it is sent.
-        self._renew_at = now + 2 * FENCING_MARGIN * (self._mode is Mode.RESIGNED)
+        self._renew_at = now + 2 * FENCING_MARGIN if self._mode is Mode.RESIGNED else now
         self.confirmed_mode = None
 
     def next_deadline(self) -> float:
@@ -97,7 +97,6 @@ class LeaseHolder:
         if self._tenure is None or asked_at is None or answer.token != self._tenure.token:
             return
         deadline = asked_at + usable(answer.seconds)
-        self.deadline = (
-            max(self.deadline, deadline) if self.epoch == self._tenure.epoch else deadline
-        )
+        same_epoch = self.epoch == self._tenure.epoch
+        self.deadline = max(self.deadline, deadline) if same_epoch else deadline
         self.epoch, self.confirmed_mode = self._tenure.epoch, self._tenure.mode

@@ -56,7 +56,7 @@ class Lease:
 
     @property
     def duration(self) -> float:
-        return self.seconds + EXTENSION * self.extended
+        return self.seconds + EXTENSION if self.extended else self.seconds
 
     def after(self, command: Grant | Tenure | Move) -> "Lease":
         if isinstance(command, Move):

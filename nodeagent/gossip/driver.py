@@ -51,7 +51,7 @@ class Gossip:
         self._peers_file = peers_file
         self._background = background.child()
         self._on_change = on_change
-        self._complaints = ThrottledLog()
+        self._warnings = ThrottledLog()
         self._calls: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -184,7 +184,7 @@ class Gossip:
         except (LinkError, TimeoutError):
             return  # Silence is what the rules measure.
         except Malformed as error:
-            self._complaints.warn("dropped malformed gossip", peer=str(address), error=str(error))
+            self._warnings.warn("dropped malformed gossip", peer=str(address), error=str(error))
             return
         if answer is not None:
             self._receive(answer)
@@ -242,7 +242,7 @@ class Gossip:
         try:
             await asyncio.shield(self._writing)
         except OSError as error:
-            self._complaints.warn("cannot save peers", path=str(self._peers_file), error=str(error))
+            self._warnings.warn("cannot save peers", path=str(self._peers_file), error=str(error))
             self._unsaved.set()
         else:
             self._saved = peers

@@ -1,14 +1,14 @@
 """Who is in the cluster, and how news changes that.
 
 - The higher incarnation wins, and within one the worse state.
-- A node that hears anything wrong about itself outbids it. That is also how it finds its place
+- A node that hears anything wrong about itself refutes it. That is also how it finds its place
   after a restart, since incarnations are not stored.
 - A live member fails only when this node's own suspicion of it runs out.
 - A member known from disk or from the caller is unheard. It counts as suspect and then as failed,
   that is told to no one, and any news of it is believed.
-- Newcomers who arrive in a crowd are not rumoured, since each would cost every node a dozen
+- Newcomers who join in a burst are not gossiped, since each would cost every node a dozen
   datagrams. Lists bring them all at once.
-- A forgotten member is learned again only from its own mouth.
+- A forgotten member is learned again only from a record that it sent itself.
 """
 
 import hashlib
@@ -25,9 +25,9 @@ from nodeagent.gossip.suspicion import Suspicion
 MAX_MEMBERS = 4096
 MAX_FORGOTTEN = 4096
 UNHEARD_SECONDS = 3.0
-CROWD, CROWD_SECONDS = 8, 3.0
-# Two running hosts with one id would otherwise outbid each other as fast as the network allows.
-OUTBID_TWIN_SECONDS = 1.0
+JOIN_BURST, JOIN_BURST_SECONDS = 8, 3.0
+# Two running hosts with one id would otherwise refute each other as fast as the network allows.
+REFUTE_DUPLICATE_SECONDS = 1.0
 
 
 class MemberList:
@@ -40,22 +40,23 @@ class MemberList:
         self.live: dict[str, Member] = {}
         """The other members that are alive or suspect, without the unheard."""
         self.digest = _fingerprint(me)
+        """The XOR of the fingerprints of this node and of `live`."""
         self.unheard: set[str] = set()
         self.forgotten = dict.fromkeys(forgotten)
         self.suspicions: dict[str, Suspicion] = {}
         self.broadcasts = Broadcasts()
         self._effects = effects
         self._unheard_until: dict[str, float] = {}
-        self._outbid_twin_at = -math.inf
-        self._arrivals: deque[float] = deque(maxlen=CROWD)
+        self._refuted_duplicate_at = -math.inf
+        self._arrivals: deque[float] = deque(maxlen=JOIN_BURST)
         self.broadcasts.add(News(me))
 
     @property
     def size(self) -> int:
         return len(self.live) + 1
 
-    def is_crowded(self, now: float) -> bool:
-        return len(self._arrivals) == CROWD and now - self._arrivals[0] < CROWD_SECONDS
+    def in_join_burst(self, now: float) -> bool:
+        return len(self._arrivals) == JOIN_BURST and now - self._arrivals[0] < JOIN_BURST_SECONDS
 
     def shareable(self) -> tuple[Member, ...]:
         return tuple(
@@ -126,7 +127,7 @@ class MemberList:
         elif member.state is MemberState.FAILED and known.is_live:
             if member.incarnation >= known.incarnation:
                 self.hear(News(replace(member, state=MemberState.SUSPECT)), now, spread=False)
-                self.suspicions[member.id].condemned = True
+                self.suspicions[member.id].declared_failed = True
         elif member.state is MemberState.SUSPECT and not known.is_live:
             # Still absent: only a sign of life brings it back.
             if member.incarnation > known.incarnation:
@@ -139,21 +140,21 @@ class MemberList:
                 self.broadcasts.add(news)
 
     def expire(self, now: float) -> list[Member]:
-        """Fails those whose time is up, and returns the suspects that are due a last call."""
+        """Fails those whose time is up, and returns the suspects that are due a last ping."""
         for node_id, deadline in list(self._unheard_until.items()):
             if deadline <= now:
                 self._store(replace(self.members[node_id], state=MemberState.FAILED), now)
-        to_call = []
+        to_ping = []
         for node_id, suspicion in list(self.suspicions.items()):
             if suspicion.deadline > now:
                 continue
-            if suspicion.called:
+            if suspicion.pinged:
                 failed = replace(self.members[node_id], state=MemberState.FAILED)
                 self._accept(News(failed), now, spread=True)
             else:
-                suspicion.called = True
-                to_call.append(self.members[node_id])
-        return to_call
+                suspicion.pinged = True
+                to_ping.append(self.members[node_id])
+        return to_ping
 
     def restart_timers(self, now: float) -> None:
         for suspicion in self.suspicions.values():
@@ -175,9 +176,9 @@ class MemberList:
         if claim.incarnation < self.me.incarnation or self.me.state is MemberState.LEFT:
             return
         if claim.state is MemberState.ALIVE and claim.address != self.me.address:
-            if now < self._outbid_twin_at + OUTBID_TWIN_SECONDS:
+            if now < self._refuted_duplicate_at + REFUTE_DUPLICATE_SECONDS:
                 return
-            self._outbid_twin_at = now
+            self._refuted_duplicate_at = now
         self.announce(self.me, now, above=claim.incarnation)
 
     def _accept(self, news: News, now: float, spread: bool) -> None:

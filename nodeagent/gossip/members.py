@@ -36,7 +36,7 @@ class Member:
 
     @property
     def is_within_bounds(self) -> bool:
-        """Whether two such records fit in a datagram, and the incarnation can be outbid."""
+        """Whether two such records fit in a datagram, and the incarnation can be raised."""
         return (
             0 < len(self.id.encode()) <= MAX_ID_BYTES
             and len(self.name.encode()) <= MAX_NAME_BYTES

@@ -50,38 +50,38 @@ class Membership:
     ) -> None:
         self._rng = rng
         self._effects: list[Effect] = []
-        self._roster = MemberList(me, forgotten, self._effects, now)
-        self._outbox = GossipOutbox(self._roster, self._effects, rng)
-        self._probes = Probes(self._roster, self._outbox, rng, now)
-        self._repair = Repair(self._roster, self._outbox, rng, now)
+        self._member_list = MemberList(me, forgotten, self._effects, now)
+        self._outbox = GossipOutbox(self._member_list, self._effects, rng)
+        self._probes = Probes(self._member_list, self._outbox, rng, now)
+        self._repair = Repair(self._member_list, self._outbox, rng, now)
         self._next_gossip_at = self._awake_at = now
         self._greeted = False
         self.leader: str | None = None
-        """It admits newcomers, so it is told of each that joins here, in a crowd too."""
+        """It admits newcomers, so it is told of each that joins here, in a burst too."""
         for member in remembered:
-            self._roster.add_unheard(member, now)
+            self._member_list.add_unheard(member, now)
 
     @property
     def me(self) -> Member:
-        return self._roster.me
+        return self._member_list.me
 
     @property
     def members(self) -> Mapping[str, Member]:
         """Every member, this node included."""
-        return self._roster.members
+        return self._member_list.members
 
     @property
     def forgotten(self) -> tuple[str, ...]:
-        return tuple(self._roster.forgotten)
+        return tuple(self._member_list.forgotten)
 
     @property
-    def strain(self) -> int:
+    def health_score(self) -> int:
         """Lifeguard's local health: 0 when well, and higher the more this node doubts itself."""
-        return self._probes.strain
+        return self._probes.health_score
 
     def since(self, node_id: str) -> float:
         """When that member's state last changed. Raises KeyError if it is not a member."""
-        return self._roster.since[node_id]
+        return self._member_list.since[node_id]
 
     def udp_blocked(self) -> set[str]:
         """The peers that answer this node over TCP only."""
@@ -96,7 +96,7 @@ class Membership:
         if self._has_left:
             return math.inf
         gossip_at = self._next_gossip_at if self._has_gossip else math.inf
-        deadline = min(gossip_at, self._probes.next_deadline(), self._roster.next_deadline())
+        deadline = min(gossip_at, self._probes.next_deadline(), self._member_list.next_deadline())
         return max(deadline, self._awake_at)
 
     def advance(self, now: float) -> list[Effect]:
@@ -105,8 +105,8 @@ class Membership:
         self._wake(now)
         if not self._greeted:
             self._greeted = True
-            self._repair.greet(self._roster.absent())
-        for suspect in self._roster.expire(now):
+            self._repair.greet(self._member_list.absent())
+        for suspect in self._member_list.expire(now):
             self._outbox.ping(suspect)
             self._outbox.ping(suspect, reliable=True)
         if self._probes.advance(now):
@@ -127,13 +127,13 @@ class Membership:
                 self._outbox.acknowledge(message)
             case Ack():
                 self._learn(message.introduction, message.news, now)
-                self._probes.acknowledged(message.sequence)
+                self._probes.receive_ack(message.sequence)
                 if message.digest is not None:
                     self._repair.compare(message.digest, now)
             case PingRequest():
                 self._probes.relay(message, now)
             case Nack():
-                self._probes.declined(message.sequence)
+                self._probes.receive_nack(message.sequence)
             case Rumours():
                 self._learn(None, message.news, now)
             case Exchange():
@@ -149,9 +149,9 @@ class Membership:
     def leave(self, now: float) -> list[Effect]:
         """Tells every live peer, and takes no further part."""
         if not self._has_left:
-            self._roster.announce(replace(self.me, state=MemberState.LEFT), now)
+            self._member_list.announce(replace(self.me, state=MemberState.LEFT), now)
             farewell = Rumours((News(self.me),))
-            for member in self._roster.live.values():
+            for member in self._member_list.live.values():
                 self._outbox.send(member.address, farewell)
             over_tcp = self.udp_blocked() | {member.id for member in self._sample(GOSSIP_FANOUT)}
             for node_id in sorted(over_tcp):
@@ -161,27 +161,27 @@ class Membership:
     def move(self, address: Address, now: float) -> list[Effect]:
         if address != self.me.address and not self._has_left:
             self._wake(now)
-            self._roster.announce(replace(self.me, address=address), now)
+            self._member_list.announce(replace(self.me, address=address), now)
             self._probes.abandon(now)  # Its answer went to the old address.
-            self._repair.greet([*self._roster.live.values(), *self._roster.absent()])
+            self._repair.greet([*self._member_list.live.values(), *self._member_list.absent()])
         return self._drain()
 
     def introduce(self, member: Member, now: float) -> list[Effect]:
         """Learns of a node from elsewhere and calls it, unless it is known or was forgotten."""
-        if not self._has_left and self._roster.add_unheard(member, now):
+        if not self._has_left and self._member_list.add_unheard(member, now):
             self._outbox.ping(self.members[member.id])
         return self._drain()
 
     def vouch(self, members: Iterable[Member], now: float) -> list[Effect]:
         """Takes another's word that these are alive. It overrules nothing that is known."""
         if not self._has_left:
-            strangers = [News(member) for member in members if member.id not in self.members]
-            self._learn(None, strangers, now, spread=False)
+            unknown = [News(member) for member in members if member.id not in self.members]
+            self._learn(None, unknown, now, spread=False)
         return self._drain()
 
     def forget(self, node_id: str) -> None:
         """Stops calling it, and ignores what others say of it until it speaks for itself."""
-        self._roster.forget(node_id)
+        self._member_list.forget(node_id)
         self._probes.forget(node_id)
 
     @property
@@ -190,49 +190,49 @@ class Membership:
 
     @property
     def _has_gossip(self) -> bool:
-        return bool(self._roster.broadcasts and self._roster.live)
+        return bool(self._member_list.broadcasts and self._member_list.live)
 
     def _wake(self, now: float) -> None:
         if now - self.next_deadline() > PAUSE_SECONDS:
             self._probes.abandon(now)
-            self._roster.restart_timers(now)
+            self._member_list.restart_timers(now)
             if self._greeted:
-                self._probes.add_strain(1)
+                self._probes.add_to_health_score(1)
         self._awake_at = now
 
     def _learn(
         self, introduction: Member | None, news: Iterable[News], now: float, spread: bool = True
     ) -> None:
-        roster, known = self._roster, len(self._roster.members)
+        member_list, known = self._member_list, len(self._member_list.members)
         if introduction is not None:
-            roster.meet(introduction, now)
+            member_list.meet(introduction, now)
         for item in news:
-            node_id, me = item.member.id, roster.me
-            was_suspect = node_id in roster.suspicions
-            roster.hear(item, now, spread)
-            if roster.me is not me and item.member.state is MemberState.SUSPECT:
-                self._probes.add_strain(1)
-            if not was_suspect and node_id in roster.suspicions:
-                self._look_into(roster.members[node_id])
-        if len(roster.members) > known and roster.is_crowded(now):
-            roster.broadcasts.discard_arrivals()
-            self._probes.bear_crowd(now)
+            node_id, me = item.member.id, member_list.me
+            was_suspect = node_id in member_list.suspicions
+            member_list.hear(item, now, spread)
+            if member_list.me is not me and item.member.state is MemberState.SUSPECT:
+                self._probes.add_to_health_score(1)
+            if not was_suspect and node_id in member_list.suspicions:
+                self._check_suspect(member_list.members[node_id])
+        if len(member_list.members) > known and member_list.in_join_burst(now):
+            member_list.broadcasts.discard_arrivals()
+            self._probes.slow_down_for_joins(now)
 
     def _tell_leader(self, newcomer: Member) -> None:
-        leader = self._roster.live.get(self.leader or "")
+        leader = self._member_list.live.get(self.leader or "")
         if leader is not None and newcomer.is_within_bounds:
             over_tcp = leader.id in self.udp_blocked()
             self._outbox.send(leader.address, Rumours((News(newcomer),)), over_tcp)
 
-    def _look_into(self, suspect: Member) -> None:
-        if self._roster.suspicions[suspect.id].condemned:
+    def _check_suspect(self, suspect: Member) -> None:
+        if self._member_list.suspicions[suspect.id].declared_failed:
             self._outbox.ping(suspect)
         # A few nodes probe it out of turn, so that confirmations do not wait for the round.
-        elif self._rng.random() * len(self._roster.live) < 2 * CONFIRMATIONS:
+        elif self._rng.random() * len(self._member_list.live) < 2 * CONFIRMATIONS:
             self._probes.probe_next(suspect.id)
 
     def _sample(self, count: int) -> list[Member]:
-        live = list(self._roster.live.values())
+        live = list(self._member_list.live.values())
         return self._rng.sample(live, min(count, len(live)))
 
     def _drain(self) -> list[Effect]:

@@ -24,7 +24,7 @@ class Ping:
     sequence: int
     sender: str
     target: int
-    """The `tag` of the node that is meant, so that an heir to its address does not answer."""
+    """The `tag` of the node that is meant, so that another at its address does not answer."""
     reliable: bool = False
     introduction: Member | None = None
     news: tuple[News, ...] = ()

@@ -28,8 +28,8 @@ Carrier = TypeVar("Carrier", Ping, Ack, Rumours)
 
 
 class GossipOutbox:
-    def __init__(self, roster: MemberList, effects: list[Effect], rng: random.Random) -> None:
-        self._roster = roster
+    def __init__(self, member_list: MemberList, effects: list[Effect], rng: random.Random) -> None:
+        self._member_list = member_list
         self._effects = effects
         # Random, so that a late answer to an earlier run is not taken for one to this run.
         self._sequence = rng.getrandbits(32)
@@ -43,7 +43,7 @@ class GossipOutbox:
 
     def ping(self, target: Member, reliable: bool = False, introduce: bool = True) -> int:
         """Returns the sequence number that its answer will carry."""
-        me = self._roster.me
+        me = self._member_list.me
         ping = Ping(
             self.next_sequence(),
             me.id,
@@ -59,13 +59,13 @@ class GossipOutbox:
         return ping.sequence
 
     def acknowledge(self, ping: Ping) -> None:
-        roster = self._roster
-        sender = ping.introduction or roster.members.get(ping.sender)
+        member_list = self._member_list
+        sender = ping.introduction or member_list.members.get(ping.sender)
         if sender is None:
             return  # Its fallback probe will introduce it.
         notice = self._notice(sender.id, ping.introduction)
-        introduction = roster.me if ping.introduction or ping.news else None
-        ack = Ack(ping.sequence, roster.digest, introduction, notice)
+        introduction = member_list.me if ping.introduction or ping.news else None
+        ack = Ack(ping.sequence, member_list.digest, introduction, notice)
         self.send(sender.address, self._with_news(ack), ping.reliable)
 
     def spread(self, target: Member) -> None:
@@ -73,20 +73,20 @@ class GossipOutbox:
             self.send(target.address, rumours)
 
     def exchange(self, is_answer: bool = False) -> Exchange:
-        return Exchange(self._roster.me, self._roster.shareable(), is_answer)
+        return Exchange(self._member_list.me, self._member_list.shareable(), is_answer)
 
     def _notice(self, node_id: str, claimed: Member | None = None) -> tuple[News, ...]:
         """What a node must be told about itself, so that it can refute it at once."""
-        known = self._roster.members.get(node_id)
-        if known is None or node_id in self._roster.unheard:
+        known = self._member_list.members.get(node_id)
+        if known is None or node_id in self._member_list.unheard:
             return ()
         if known.state is MemberState.ALIVE and claimed in (None, known):
             return ()
         return (News(known),)
 
     def _with_news(self, message: Carrier) -> Carrier:
-        if not self._roster.broadcasts:
+        if not self._member_list.broadcasts:
             return message
         room = MAX_PAYLOAD - len(MESSAGES.encode(message)) - _NEWS_FIELD_BYTES
-        news = self._roster.broadcasts.take(room, self._roster.size)
+        news = self._member_list.broadcasts.take(room, self._member_list.size)
         return replace(message, news=message.news + news)

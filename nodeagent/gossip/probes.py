@@ -4,9 +4,9 @@
 - Without a prompt answer, three others are asked to ping it, and it is pinged over TCP.
 - With no answer by any path at the end of the period, it is suspected.
 - A node that hears from none of those it asked, or that finds itself suspected, is likely to be
-  the one in trouble. Its strain rises, which stretches its periods until probes succeed again.
-- An answer that comes late is a strain, since TCP probes would make a busy host later still.
-- A crowd of newcomers is a strain too. The hosts that let them in are slow to answer, and probing
+  the one in trouble. Its health score rises, which stretches its periods until probes succeed.
+- An answer that comes late raises the score, since TCP probes would make a busy host later still.
+- So does a burst of joins. The hosts that let the newcomers in are slow to answer, and probing
   those over TCP would add to the handshakes that keep them busy.
 """
 
@@ -23,8 +23,8 @@ from nodeagent.net.address import Address
 
 ANSWER_SECONDS = 0.15
 RELAYS = 3
-MAX_STRAIN = 7
-CROWD_STRAIN = 4
+MAX_HEALTH_SCORE = 7
+JOIN_BURST_HEALTH_SCORE = 4
 MAX_RELAYED = 256
 TCP_ONLY_PROBES = 3
 
@@ -34,7 +34,7 @@ class _Probe:
     target: Member
     me: Member
     direct: int
-    widen_at: float
+    indirect_at: float
     relayed: int | None = None
     reliable: int | None = None
     asked_others: bool = False
@@ -52,17 +52,17 @@ class _Relayed:
 
 class Probes:
     def __init__(
-        self, roster: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
+        self, member_list: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
     ) -> None:
-        self.strain = 0
+        self.health_score = 0
         self.period_ends_at = now
-        self._roster = roster
+        self._member_list = member_list
         self._outbox = outbox
         self._rng = rng
         self._round: list[str] = []
         self._enrolled: set[str] = set()
         self._enrolled_at: int | None = None
-        """The roster's digest when `_enrolled` was last brought up to date."""
+        """The list's digest when `_enrolled` was last brought up to date."""
         self._probe: _Probe | None = None
         self._overdue: int | None = None
         self._relayed: dict[int, _Relayed] = {}
@@ -74,16 +74,18 @@ class Probes:
         return {
             node_id
             for node_id, count in self._tcp_only.items()
-            if count >= TCP_ONLY_PROBES and node_id in self._roster.live
+            if count >= TCP_ONLY_PROBES and node_id in self._member_list.live
         }
 
-    def add_strain(self, change: int) -> None:
-        self.strain = max(0, min(MAX_STRAIN, self.strain + change))
+    def add_to_health_score(self, change: int) -> None:
+        self.health_score = max(0, min(MAX_HEALTH_SCORE, self.health_score + change))
 
-    def bear_crowd(self, now: float) -> None:
-        if self.strain < CROWD_STRAIN:
-            self.strain, self._probe = CROWD_STRAIN, None
-            self.period_ends_at = now + self._rng.uniform(0, PROBE_SECONDS * CROWD_STRAIN)
+    def slow_down_for_joins(self, now: float) -> None:
+        if self.health_score < JOIN_BURST_HEALTH_SCORE:
+            self.health_score, self._probe = JOIN_BURST_HEALTH_SCORE, None
+            self.period_ends_at = now + self._rng.uniform(
+                0, PROBE_SECONDS * JOIN_BURST_HEALTH_SCORE
+            )
 
     def probe_next(self, node_id: str) -> None:
         if node_id in self._round:
@@ -101,9 +103,9 @@ class Probes:
         self._relayed.clear()
 
     def next_deadline(self) -> float:
-        widen_at = self._probe.widen_at if self._probe else math.inf
+        indirect_at = self._probe.indirect_at if self._probe else math.inf
         oldest = next(iter(self._relayed.values()), None)
-        return min(self.period_ends_at, widen_at, oldest.deadline if oldest else math.inf)
+        return min(self.period_ends_at, indirect_at, oldest.deadline if oldest else math.inf)
 
     def advance(self, now: float) -> bool:
         """Returns whether a new period began."""
@@ -111,8 +113,8 @@ class Probes:
             if relayed.deadline <= now:
                 del self._relayed[sequence]
                 self._outbox.send(relayed.reply_to, Nack(relayed.sequence))
-        if self._probe is not None and self._probe.widen_at <= now:
-            self._widen(self._probe)
+        if self._probe is not None and self._probe.indirect_at <= now:
+            self._probe_indirectly(self._probe)
             # A late timer must not eat the time that the other paths have to answer.
             self.period_ends_at = max(self.period_ends_at, now + PROBE_SECONDS - ANSWER_SECONDS)
         if now < self.period_ends_at:
@@ -128,33 +130,33 @@ class Probes:
             deadline = now + ANSWER_SECONDS
             self._relayed[sequence] = _Relayed(request.reply_to, request.sequence, deadline)
 
-    def acknowledged(self, sequence: int) -> None:
+    def receive_ack(self, sequence: int) -> None:
         if (relayed := self._relayed.pop(sequence, None)) is not None:
             self._outbox.send(relayed.reply_to, Ack(relayed.sequence))
         if sequence == self._overdue:
             self._overdue = None
-            self.add_strain(1)
+            self.add_to_health_score(1)
         if (probe := self._probe) is None:
             return
         if sequence == probe.direct:
             self._probe = None
-            if probe.widen_at < math.inf:
-                self.add_strain(-1)
+            if probe.indirect_at < math.inf:
+                self.add_to_health_score(-1)
             self._tcp_only.pop(probe.target.id, None)
             self._acquainted[probe.target.id] = (probe.target.incarnation, probe.me.incarnation)
         elif sequence in (probe.relayed, probe.reliable):
             probe.answered = True
             probe.answered_over_tcp |= sequence == probe.reliable
 
-    def declined(self, sequence: int) -> None:
+    def receive_nack(self, sequence: int) -> None:
         if self._probe is not None and sequence == self._probe.relayed:
             self._probe.heard_others = True
 
     def _begin(self, now: float) -> None:
-        stretch, me = 1 + self.strain, self._roster.me
+        stretch, me = 1 + self.health_score, self._member_list.me
         self._probe, self.period_ends_at = None, now + PROBE_SECONDS * stretch
         if (target := self._next_target()) is None:
-            self.strain = 0
+            self.health_score = 0
             return
         acquainted = self._acquainted.get(target.id) == (target.incarnation, me.incarnation)
         sequence = self._outbox.ping(target, introduce=not acquainted)
@@ -163,30 +165,33 @@ class Probes:
             probe.reliable = self._outbox.ping(target, reliable=True)
 
     def _next_target(self) -> Member | None:
-        live = self._roster.live
+        live = self._member_list.live
         # A round of 100 takes 50 s, too long for a newcomer to go unwatched.
-        if self._enrolled_at != self._roster.digest:
+        if self._enrolled_at != self._member_list.digest:
             for node_id in sorted(live.keys() - self._enrolled):
                 self._round.insert(self._rng.randint(0, len(self._round)), node_id)
-            self._enrolled, self._enrolled_at = set(live), self._roster.digest
+            self._enrolled, self._enrolled_at = set(live), self._member_list.digest
         while self._round:
             if (member := live.get(self._round.pop())) is not None:
                 return member
         self._round = self._rng.sample(list(live), len(live))
         return live[self._round.pop()] if live else None
 
-    def _widen(self, probe: _Probe) -> None:
-        target, probe.widen_at, self._overdue = probe.target, math.inf, probe.direct
+    def _probe_indirectly(self, probe: _Probe) -> None:
+        target = probe.target
+        probe.indirect_at, self._overdue = math.inf, probe.direct
         self._acquainted.pop(target.id, None)
-        if probe.answered or target.id not in self._roster.live:
+        if probe.answered or target.id not in self._member_list.live:
             return
         others = [
             member
-            for member in self._roster.live.values()
+            for member in self._member_list.live.values()
             if member.state is MemberState.ALIVE and member.id != target.id
         ]
         probe.relayed, probe.asked_others = self._outbox.next_sequence(), bool(others)
-        request = PingRequest(probe.relayed, self._roster.me.address, target.id, target.address)
+        request = PingRequest(
+            probe.relayed, self._member_list.me.address, target.id, target.address
+        )
         for other in self._rng.sample(others, min(RELAYS, len(others))):
             self._outbox.send(other.address, request)
         if probe.reliable is None:
@@ -194,10 +199,10 @@ class Probes:
 
     def _conclude(self, probe: _Probe, now: float) -> None:
         target = probe.target
-        if target.id not in self._roster.live:
+        if target.id not in self._member_list.live:
             return
         if probe.answered:
-            self.add_strain(-1)
+            self.add_to_health_score(-1)
             if probe.answered_over_tcp:
                 count = self._tcp_only[target.id] = self._tcp_only.get(target.id, 0) + 1
                 if count < TCP_ONLY_PROBES:
@@ -205,9 +210,9 @@ class Probes:
             return
         # Where UDP is blocked the others' silence is expected, and says nothing about this node.
         if probe.asked_others and not probe.heard_others and not self.udp_blocked():
-            self.add_strain(1)
+            self.add_to_health_score(1)
         # The accusation is of the incarnation that was probed, which may be overruled by now.
         suspect = replace(target, state=MemberState.SUSPECT)
-        self._roster.hear(News(suspect, self._roster.me.id), now)
-        if target.state is MemberState.ALIVE and target.id in self._roster.suspicions:
-            self._outbox.ping(self._roster.members[target.id])
+        self._member_list.hear(News(suspect, self._member_list.me.id), now)
+        if target.state is MemberState.ALIVE and target.id in self._member_list.suspicions:
+            self._outbox.ping(self._member_list.members[target.id])

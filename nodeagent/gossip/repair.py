@@ -28,9 +28,9 @@ def exchange_seconds(cluster_size: int) -> float:
 
 class Repair:
     def __init__(
-        self, roster: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
+        self, member_list: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
     ) -> None:
-        self._roster = roster
+        self._member_list = member_list
         self._outbox = outbox
         self._rng = rng
         self._exchanged_at = now - rng.uniform(0, exchange_seconds(1) / 2)
@@ -48,7 +48,7 @@ class Repair:
             self._exchange_with(member)
 
     def compare(self, digest: int, now: float) -> None:
-        if digest == self._roster.digest:
+        if digest == self._member_list.digest:
             self._disagreeing_since, self._disagreements = None, 0
             return
         self._disagreements += 1
@@ -57,7 +57,7 @@ class Repair:
 
     def advance(self, now: float) -> None:
         self._exchange_if_due(now)
-        if len(self._roster.members) > self._roster.size:
+        if len(self._member_list.members) > self._member_list.size:
             self._redial_if_due(now)
 
     def _exchange_if_due(self, now: float) -> None:
@@ -65,21 +65,23 @@ class Repair:
         disagrees = (
             since is not None and self._disagreements > 1 and now - since >= DISAGREEMENT_SECONDS
         )
-        if disagrees or now - self._exchanged_at >= exchange_seconds(self._roster.size):
+        if disagrees or now - self._exchanged_at >= exchange_seconds(self._member_list.size):
             self._exchanged_at, self._disagreeing_since, self._disagreements = now, None, 0
-            if alive := [m for m in self._roster.live.values() if m.state is MemberState.ALIVE]:
+            if alive := [
+                m for m in self._member_list.live.values() if m.state is MemberState.ALIVE
+            ]:
                 self._exchange_with(self._rng.choice(alive))
 
     def _exchange_with(self, member: Member) -> None:
         self._outbox.send(member.address, self._outbox.exchange(), reliable=True)
 
     def _redial_if_due(self, now: float) -> None:
-        roster = self._roster
+        member_list = self._member_list
         if now - self._redialled_at < RECENT_REDIAL_SECONDS:
             return
-        absent = sorted(roster.absent(), key=lambda member: -roster.since[member.id])
-        is_recent = now - roster.since[absent[0].id] < RECENT_ABSENCE_SECONDS
-        if roster.live and not is_recent and now - self._redialled_at < REDIAL_SECONDS:
+        absent = sorted(member_list.absent(), key=lambda member: -member_list.since[member.id])
+        is_recent = now - member_list.since[absent[0].id] < RECENT_ABSENCE_SECONDS
+        if member_list.live and not is_recent and now - self._redialled_at < REDIAL_SECONDS:
             return
         self._redialled_at = now
         self._redials += 1

@@ -31,6 +31,11 @@ class HistoryRow:
     @classmethod
     def of(cls, job: Job, with_logs: bool = False) -> "HistoryRow":
         reports = [attempt.report for task in job.tasks for attempt in task.attempts]
+        version = -4 if job.adopted else 0
+        if job.erased:
+            version += 2
+        if with_logs:
+            version += 1
         return cls(
             id=job.id,
             owner=job.owner.name,
@@ -39,7 +44,7 @@ class HistoryRow:
             submitted_at=job.submitted_at,
             ended_at=job.ended_at or 0.0,
             tasks=len(job.tasks) or 1,
-            version=2 * job.erased + with_logs - 4 * job.adopted,
+            version=version,
             lacks_logs=not with_logs and not all(map(is_whole, reports)),
             record=zlib.compress(_JOB.encode(job), 1),
         )
@@ -64,10 +69,10 @@ class Version:
     ended_at: float
 
     @property
-    def merit(self) -> tuple[bool, float, int]:
-        """Of two rows of one job, that with more is kept.
+    def precedence(self) -> tuple[bool, float, int]:
+        """Of two rows of one job, the one with the higher is kept.
 
-        A host's late word of a job that has left the ledger makes an adopted one of its id. A
+        A host's late report of a job that has left the ledger makes an adopted one of its id. A
         recovery can give a job a second end.
         """
         return (self.version >= 0, self.ended_at, self.version)

@@ -131,9 +131,8 @@ class HistoryStore:
 
     def _drop_oldest(self, condition: str, value: object, most: int) -> bool:
         oldest = f"SELECT position FROM jobs WHERE {condition} ORDER BY ended_at LIMIT ?"
-        return bool(
-            self._query(f"DELETE FROM jobs WHERE position IN ({oldest})", (value, most)).rowcount
-        )
+        deleted = self._query(f"DELETE FROM jobs WHERE position IN ({oldest})", (value, most))
+        return bool(deleted.rowcount)
 
     # Looking up.
 
@@ -153,14 +152,16 @@ class HistoryStore:
         jobs = []
         for job in self._jobs(f"INDEXED BY {index} {where} LIMIT ?", *after, ended_since, tasks):
             jobs.append(job)
-            if (tasks := tasks - (len(job.tasks) or 1)) <= 0:
+            tasks -= len(job.tasks) or 1
+            if tasks <= 0:
                 break
         return jobs
 
     def end_of_newest(self, count: int) -> float:
         """When the earliest of the last `count` jobs ended, or 0 if there are fewer."""
         newest = "SELECT ended_at FROM jobs ORDER BY ended_at DESC LIMIT 1 OFFSET ?"
-        return float((self._query(newest, (count - 1,)).fetchone() or (0,))[0])
+        row = self._query(newest, (count - 1,)).fetchone()
+        return float(row[0]) if row else 0.0
 
     def counts(self) -> dict[str, int]:
         return dict(self._query("SELECT state, sum(jobs) FROM totals GROUP BY state"))
@@ -188,10 +189,9 @@ class HistoryStore:
         return cursor, tuple(Version(*row[1:]) for row in rows)
 
     def lacks(self, theirs: Version) -> bool:
-        own = self._query(
-            "SELECT version, ended_at FROM jobs WHERE id = ?", (theirs.id,)
-        ).fetchone()
-        return own is None or Version(theirs.id, *own).merit < theirs.merit
+        select = "SELECT version, ended_at FROM jobs WHERE id = ?"
+        own = self._query(select, (theirs.id,)).fetchone()
+        return own is None or Version(theirs.id, *own).precedence < theirs.precedence
 
     def rows(self, ids: list[str]) -> Rows:
         """Takes as many from the end of `ids` as make a page."""
@@ -207,7 +207,7 @@ class HistoryStore:
 
     def cursor_of(self, node: str) -> HistoryCursor:
         row = self._query("SELECT store, position FROM cursors WHERE node = ?", (node,)).fetchone()
-        return HistoryCursor(*row or ())
+        return HistoryCursor(*row) if row else HistoryCursor()
 
     def set_cursor(self, node: str, cursor: HistoryCursor) -> None:
         with self._database:

@@ -13,7 +13,7 @@ class RequestVote:
     pre: bool = False
     """A pre-vote: would you vote for me in `term`? It changes nothing at either end."""
     invited: bool = False
-    """The leader asked for this election, so loyalty to it is no ground to refuse."""
+    """The leader asked for this election, so leader stickiness is no ground to refuse."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """Raft, with no clock, disk or network of its own. Sections are those of the Raft paper.
 
-- A voter stands only after a pre-vote shows that it could win, and refuses both kinds of vote
-  while it hears a leader. So a node that was cut off disturbs no one on its return.
+- A voter campaigns only after a pre-vote shows that it could win, and refuses both kinds of vote
+  while it hears a leader (stickiness). So a node that was cut off disturbs no one on its return.
 - A leader steps down when it no longer hears a majority, or when its own disk stalls and a
   majority have far quicker ones. Where all disks are slow, another leader would do no better.
 - An election waits for two disks in turn. So it is given time in proportion, and a vote that comes
   late still counts.
-- A closed link to the leader ends loyalty at once. Voters then stand in turn, by rank.
+- A closed link to the leader ends stickiness at once. Voters then campaign in turn, by rank.
 - The roster changes by one voter at a time, in force from the append, and only after the leader
   has committed in its own term. A leader never removes itself; it hands over first.
 """
@@ -39,7 +39,7 @@ from nodeagent.ledger.replication import Replication
 from nodeagent.ledger.transfer import Receiving
 
 HEARTBEAT_EVERY = 0.1
-LOYAL_FOR = 0.3
+STICKY_FOR = 0.3
 ELECTION_TIMEOUT = 0.35
 RANK_STAGGER = 0.05
 MAX_BACKOFF = 8
@@ -72,12 +72,14 @@ class Raft:
         self._rng = rng
         self._pre_votes: set[str] = set()
         self._votes: set[str] | None = None
-        """Those for us in this term, from when we stand until someone leads."""
+        """Those for us in this term, from when we campaign until someone leads."""
         self._ballot_cast = False
         self._receiving: Receiving | None = None
         self._lost_elections = 0
-        self._loyal_until = -math.inf
-        self._successor: tuple[str, float] | None = None
+        self._sticky_until = -math.inf
+        self._hand_over_until: float | None = None
+        self._successor: str | None = None
+        """The voter that this leader is handing over to, until it has been told to campaign."""
         # Even a sole voter listens first, since the others may have recovered without it.
         founding = self.log.roster.voters == (me,) and self.log.last_index <= 1
         self._deadline = now if founding else self._timeout(now)
@@ -93,7 +95,7 @@ class Raft:
 
     @property
     def writable(self) -> bool:
-        return self.established and self._successor is None
+        return self.established and self._hand_over_until is None
 
     def next_deadline(self) -> float:
         return self._deadline if self.me in self.log.roster.voters else math.inf
@@ -108,12 +110,12 @@ class Raft:
         if now < self.next_deadline():
             return
         if self.replication is None:
-            self._stand(now, pre=True)
+            self._campaign(now, pre=True)
         elif self._should_step_down(self.replication, now):
-            self._follow(None, now)
+            self._become_follower(None, now)
         else:
-            if self._successor is not None and now > self._successor[1]:
-                self._successor = None
+            if self._hand_over_until is not None and now > self._hand_over_until:
+                self._successor = self._hand_over_until = None
             self.send_heartbeats(now)
 
     def _should_step_down(self, replication: Replication, now: float) -> bool:
@@ -132,7 +134,7 @@ class Raft:
         if message.term > self.term and not granted_pre_vote:
             self._enter_term(message.term, now)
         if isinstance(message, Vote):
-            self._count(sender, message, now)
+            self._count_vote(sender, message, now)
         elif message.term < self.term:
             if isinstance(message, FromLeader):
                 self.outbox.send(sender, self._reply(0, now))
@@ -140,7 +142,7 @@ class Raft:
             if self.replication is not None:
                 self.replication.receive(sender, message, now)
         else:
-            self._obey(sender, message, now)
+            self._receive_from_leader(sender, message, now)
 
     def flush(self, now: float) -> None:
         """Commits and replicates what has become possible. Call it before reading the outbox."""
@@ -149,11 +151,10 @@ class Raft:
         self.replication.advance_commit()
         for node, batch in self.replication.batches(now):
             self.outbox.send(node, batch)
-        if self._successor is not None and self._successor[0]:
-            successor, give_up_at = self._successor
-            if self.replication.followers[successor].match == self.log.last_index:
-                self.outbox.send(successor, TimeoutNow(self.term))
-                self._successor = ("", give_up_at)
+        successor = self._successor
+        if successor and self.replication.followers[successor].match == self.log.last_index:
+            self.outbox.send(successor, TimeoutNow(self.term))
+            self._successor = None
 
     def compact(self, snapshot: Snapshot, now: float) -> None:
         self.log.compact(snapshot, self.replication.needed_after(now) if self.replication else ())
@@ -161,7 +162,7 @@ class Raft:
     def link_closed(self, node: str, now: float) -> None:
         if node == self.leader and self.role is Role.FOLLOWER:
             self._deadline = now + self._stagger()
-            self.leader, self._loyal_until = None, -math.inf
+            self.leader, self._sticky_until = None, -math.inf
 
     def stand_aside(self, until: float) -> None:
         """For a removed voter, whose own log still calls it one, while it sees a leader at work."""
@@ -176,8 +177,8 @@ class Raft:
         assert self.replication is not None
         followers = self.replication.followers
         short = {node for node, it in followers.items() if it.reply and it.reply.short_of_room}
-        roomy = set(self.log.roster.voters) - short
-        return not self.short_of_room and len(roomy) >= self.log.roster.majority
+        with_room = set(self.log.roster.voters) - short
+        return not self.short_of_room and len(with_room) >= self.log.roster.majority
 
     def propose(self, command: bytes) -> int:
         assert self.writable
@@ -195,9 +196,9 @@ class Raft:
         self.replication.follow_roster(now)
 
     def hand_over(self, successor: str, now: float) -> None:
-        """Takes no more proposals, and has `successor` stand once it has the whole log (§3.10)."""
+        """Takes no more proposals, and has `successor` campaign once it has all the log (§3.10)."""
         assert self.writable and successor != self.me and successor in self.log.roster.voters
-        self._successor = (successor, now + HAND_OVER_WITHIN)
+        self._successor, self._hand_over_until = successor, now + HAND_OVER_WITHIN
 
     def send_heartbeats(self, now: float) -> int:
         """Starts a round. Once it is confirmed, no later leader was elected before this call."""
@@ -218,22 +219,23 @@ class Raft:
         self.outbox.set_ballot(Ballot(term))
         self._votes = self._receiving = None
         # Keeping the timer stops a candidate that cannot win from holding off those that can.
-        deadline = self._deadline if self.role is Role.FOLLOWER else None
-        self._follow(None, now)
-        self._deadline = deadline if deadline is not None else self._deadline
+        was_follower, deadline = self.role is Role.FOLLOWER, self._deadline
+        self._become_follower(None, now)
+        if was_follower:
+            self._deadline = deadline
 
-    def _follow(self, leader: str | None, now: float) -> None:
+    def _become_follower(self, leader: str | None, now: float) -> None:
         self.role, self.leader = Role.FOLLOWER, leader
-        self.replication = self._successor = None
-        self._loyal_until = -math.inf
+        self.replication = self._successor = self._hand_over_until = None
+        self._sticky_until = -math.inf
         if leader is not None:
-            self._loyal_until, self._lost_elections = now + LOYAL_FOR, 0
+            self._sticky_until, self._lost_elections = now + STICKY_FOR, 0
             self._votes, self._ballot_cast = None, False
         self._deadline = self._timeout(now)
 
-    def _obey(self, leader: str, message: FromLeader, now: float) -> None:
+    def _receive_from_leader(self, leader: str, message: FromLeader, now: float) -> None:
         assert self.role is not Role.LEADER, "two leaders in one term"
-        self._follow(leader, now)
+        self._become_follower(leader, now)
         match message:
             case Heartbeat():
                 self.log.commit_through(message.commit)
@@ -247,7 +249,7 @@ class Raft:
             case SnapshotPiece():
                 self._take_piece(leader, message)
             case TimeoutNow() if self.me in self.log.roster.voters:
-                self._stand(now, pre=False, invited=True)
+                self._campaign(now, pre=False, invited=True)
 
     def _reply(self, round_: int, now: float) -> HeartbeatReply:
         self.outbox.note_time(now)
@@ -288,7 +290,7 @@ class Raft:
     # Elections.
 
     def _stagger(self) -> float:
-        """Voters time out in turn, so that the first usually wins before the second stands."""
+        """Voters time out in turn, so that the first usually wins before the second starts."""
         rivals = [node for node in self.log.roster.voters if node != self.leader]
         rank = rivals.index(self.me) if self.me in rivals else 0
         return (rank + self._rng.random() / 2) * RANK_STAGGER
@@ -298,9 +300,10 @@ class Raft:
         backoff = min(self._lost_elections, MAX_BACKOFF) * self._rng.random() * ELECTION_TIMEOUT
         return now + ELECTION_TIMEOUT + self._stagger() + backoff
 
-    def _stand(self, now: float, pre: bool, invited: bool = False) -> None:
-        self._lost_elections += self.role is Role.CANDIDATE
-        self._follow(None, now)
+    def _campaign(self, now: float, pre: bool, invited: bool = False) -> None:
+        if self.role is Role.CANDIDATE:
+            self._lost_elections += 1
+        self._become_follower(None, now)
         if pre and (self.applying or not self.outbox.ballot_synced):
             return
         term = self.term + 1
@@ -313,13 +316,13 @@ class Raft:
         for node in self.log.roster.voters:
             if node != self.me:
                 self.outbox.send(node, request)
-        self._count(self.me, Vote(term, True, pre), now)
+        self._count_vote(self.me, Vote(term, True, pre), now)
 
     def _cast(self, ballot: Ballot) -> None:
         self.outbox.set_ballot(ballot)
         self._ballot_cast = True
 
-    def _count(self, voter: str, vote: Vote, now: float) -> None:
+    def _count_vote(self, voter: str, vote: Vote, now: float) -> None:
         if vote.pre:
             asking = self.role is Role.PRE_CANDIDATE and vote.term == self.term + 1
             votes = self._pre_votes if asking else None
@@ -331,7 +334,7 @@ class Raft:
         if len(votes.intersection(self.log.roster.voters)) < self.log.roster.majority:
             return
         if vote.pre:
-            self._stand(now, pre=False)
+            self._campaign(now, pre=False)
             return
         self.role, self.leader, self._lost_elections = Role.LEADER, self.me, 0
         self._votes, self._ballot_cast = None, False
@@ -340,7 +343,7 @@ class Raft:
         self.send_heartbeats(now)
 
     def _answer_candidate(self, candidate: str, request: RequestVote, now: float) -> None:
-        if not request.invited and (self.role is Role.LEADER or now < self._loyal_until):
+        if not request.invited and (self.role is Role.LEADER or now < self._sticky_until):
             return
         if request.term > self.term and not request.pre:
             self._enter_term(request.term, now)
@@ -354,7 +357,7 @@ class Raft:
             self._deadline = max(self._deadline, now + 2 * RANK_STAGGER + self._stagger())
         else:
             self._cast(Ballot(self.term, candidate))
-            self._follow(None, now)
+            self._become_follower(None, now)
         self.outbox.send(candidate, Vote(request.term, True, request.pre))
 
     def _is_up_to_date(self, request: RequestVote) -> bool:

@@ -69,7 +69,7 @@ class Replication:
 
     def follow_roster(self, now: float) -> None:
         # A removed voter never receives its own removal. With it, its log would be too good for
-        # it to vote for anyone, while it could no longer stand itself.
+        # it to vote for anyone, while it could no longer campaign itself.
         self.followers = {
             node: self.followers.get(node) or FollowerProgress(self._log.last_index + 1, now, now)
             for node in self._log.roster.members
@@ -149,17 +149,18 @@ class Replication:
                 yield progress.match
 
     def is_far_behind(self, node: str) -> bool:
-        held, log = self._of(node).next - 1, self._log
+        held, log = self.followers[node].next - 1, self._log
         return held < max(log.base_index, log.commit - FAR_BEHIND_ENTRIES)
 
     def write_seconds_of_others(self, now: float) -> float:
         """What a write takes on the best majority that could do without the leader."""
 
-        def speed(node: str) -> float:
-            absent = node == self._me or self._of(node).is_away(now)
-            return -math.inf if absent else -self._of(node).write_seconds
+        def seconds(node: str) -> float:
+            absent = node == self._me or self.followers[node].is_away(now)
+            return math.inf if absent else self.followers[node].write_seconds
 
-        return -self._log.roster.agreed(speed)
+        quickest_first = sorted(map(seconds, self._log.roster.voters))
+        return quickest_first[self._log.roster.majority - 1]
 
     def heartbeats(self, try_disk: bool) -> list[tuple[str, Heartbeat]]:
         self.round += 1
@@ -170,10 +171,10 @@ class Replication:
         ]
 
     def advance_commit(self) -> None:
-        log = self._log
+        log, followers = self._log, self.followers
         if log.commit == log.last_index:
             return
-        held = int(log.roster.agreed(lambda n: self._of(n).match if n != self._me else log.synced))
+        held = int(log.roster.agreed(lambda n: log.synced if n == self._me else followers[n].match))
         if held > log.commit and self._may_commit(held):
             log.commit_through(held)
 
@@ -182,12 +183,9 @@ class Replication:
 
     def confirmed_round(self) -> int:
         """The latest round of heartbeats in which a majority took us for their leader."""
-        roster = self._log.roster
-        return int(roster.agreed(lambda n: self._of(n).round if n != self._me else self.round))
+        roster, followers = self._log.roster, self.followers
+        return int(roster.agreed(lambda n: self.round if n == self._me else followers[n].round))
 
     def majority_heard_at(self) -> float:
         roster = self._log.roster
-        return roster.agreed(lambda n: self._of(n).heard_at if n != self._me else math.inf)
-
-    def _of(self, node: str) -> FollowerProgress:
-        return self.followers[node]
+        return roster.agreed(lambda n: math.inf if n == self._me else self.followers[n].heard_at)

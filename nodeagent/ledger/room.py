@@ -6,6 +6,7 @@ in its write-ahead log.
 """
 
 import contextlib
+import math
 import os
 import sqlite3
 from pathlib import Path
@@ -40,7 +41,7 @@ def spare_for(snapshot_bytes: int) -> int:
 
 
 def whole_mib(size: float) -> int:
-    return -int(-size // MIB) * MIB
+    return math.ceil(size / MIB) * MIB
 
 
 class DatabaseRoom:

@@ -36,7 +36,7 @@ class SnapshotFiles:
         self._paths = [Path(f"{database}{suffix}") for suffix in SUFFIXES]
         self.in_use: Extent | None = None
         self._files: list[int] = []
-        self._named = self._closed = False
+        self._folder_synced = self._closed = False
         self._lock = threading.Lock()
         self._prepared: tuple[bytes, Extent] | None = None
         self._in_doubt = False
@@ -73,7 +73,7 @@ class SnapshotFiles:
 
     def _write(self, state: bytes) -> Extent:
         if self._prepared is None or self._prepared[0] is not state:
-            number = int(self.in_use is not None and self.in_use.file == 0)
+            number = 1 if self.in_use and self.in_use.file == 0 else 0
             self._prepared, file, view = None, self._open()[number], memoryview(state)
             os.posix_fallocate(file, 0, len(state))
             written = 0
@@ -108,9 +108,9 @@ class SnapshotFiles:
         while len(self._files) < len(self._paths):
             path = self._paths[len(self._files)]
             self._files.append(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-        if not self._named:
+        if not self._folder_synced:
             sync_folder(self._paths[0].parent)
-            self._named = True
+            self._folder_synced = True
         return self._files
 
     def close(self) -> None:

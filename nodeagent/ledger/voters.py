@@ -4,7 +4,7 @@
   learner, so that the ledger has a second copy.
 - A newcomer catches up as a learner and is promoted. Only then does the voter it replaces go.
 - The set shrinks below three only when an operator has taken hosts out of the cluster.
-- Voters are swapped only for a better claim, never between equals.
+- Voters are swapped only for a higher preference, never between equals.
 """
 
 from collections.abc import Mapping, Set
@@ -27,28 +27,35 @@ class VoterStatus:
     preference: tuple[int, ...] = ()
 
 
-def voter_count(nodes: int) -> int:
-    return 1 if nodes < 3 else 3 if nodes < 7 else 5
+def _voter_count(nodes: int, living: int, voters: int) -> int:
+    """`living` and `voters` count among `nodes`, which are those that belong to the cluster."""
+    if living >= 7:
+        return 5
+    if living >= 5 and voters >= 5:
+        return 5  # So that the count does not flap at seven.
+    if living >= 3:
+        return 3
+    if nodes >= 3 and voters > 1:
+        return 3  # Deaths alone never take it below three.
+    return 1
 
 
 def choose_voters(roster: Roster, nodes: Mapping[str, VoterStatus], leader: str) -> list[str]:
     """The voters that the cluster should end up with, best first."""
-    living = sum(not standing.dead for standing in nodes.values())
-    sitting = sum(node in nodes for node in roster.voters)
-    # Five voters are kept down to five living nodes, so that the count does not flap at seven.
-    keep = 5 if sitting >= 5 and living >= 5 else min(voter_count(len(nodes)), 3) * (sitting > 1)
-    count = max(voter_count(living), keep)
+    living = sum(not status.dead for status in nodes.values())
+    current = [node for node in roster.voters if node in nodes]
+    count = _voter_count(len(nodes), living, len(current))
 
-    def claim(node: str) -> tuple[object, ...]:
-        standing = nodes[node]
-        seat = (node == leader, node in roster.voters, node in roster.learners)
-        return (not standing.dead, standing.preference, seat, node)
+    def rank(node: str) -> tuple[object, ...]:
+        status = nodes[node]
+        incumbency = (node == leader, node in roster.voters, node in roster.learners)
+        return (not status.dead, status.preference, incumbency, node)
 
-    able = [node for node in nodes if node in roster.voters or nodes[node].present]
-    chosen = sorted(able, key=claim, reverse=True)[:count]
-    if len(chosen) < count and sitting < count:
+    eligible = [node for node in nodes if node in roster.voters or nodes[node].present]
+    chosen = sorted(eligible, key=rank, reverse=True)[:count]
+    if len(chosen) < count and len(current) < count:
         # Too few hosts answer to grow. An even number of voters would only add ways to fail.
-        return [node for node in roster.voters if node in nodes] or chosen[:1]
+        return current or chosen[:1]
     return chosen
 
 

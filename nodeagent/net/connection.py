@@ -75,8 +75,11 @@ class Connection(asyncio.BufferedProtocol):
             return
         pieces = [piece for frame in frames for piece in (len(frame).to_bytes(4, "big"), frame)]
         size = sum(map(len, pieces))
-        # Small frames share a record, and so one system call at each end.
-        self._queue += [b"".join(pieces)] if size <= _RECORD_BYTES else map(memoryview, pieces)
+        if size <= _RECORD_BYTES:
+            # Small frames share a record, and so one system call at each end.
+            self._queue.append(b"".join(pieces))
+        else:
+            self._queue.extend(map(memoryview, pieces))
         self.queued_bytes += size
         self._pump()
 
@@ -149,7 +152,7 @@ class Connection(asyncio.BufferedProtocol):
                 return self.abort(Malformed(f"its TLS handshake is over {MAX_HANDSHAKE} bytes"))
         turns = self.data_turns if self._secure else self.handshake_turns
         if turns is None or turns.take_or_queue(self._read_in_turn):
-            return self._digest()
+            return self._read()
         self._read_queued = True
         self._update_reading()
 
@@ -157,7 +160,7 @@ class Connection(asyncio.BufferedProtocol):
         if not self._closed:
             self._read_queued = False
             self._update_reading()
-            self._digest()
+            self._read()
 
     def _update_reading(self) -> None:
         if self._transport is None or self._closed:
@@ -167,7 +170,7 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self._transport.pause_reading()
 
-    def _digest(self) -> None:
+    def _read(self) -> None:
         was_secure, failure = self._secure, None
         try:
             self._decrypt()

@@ -54,13 +54,14 @@ class _Window:
     ticket: bytes
     highest: int = 0
     seen: int = 0
+    """Bit n is set if the number `highest - n` has been seen."""
 
     def admit(self, number: int) -> bool:
         if number > self.highest:
             self.seen = (self.seen << min(number - self.highest, WINDOW)) % (1 << WINDOW)
             self.highest = number
         age = self.highest - number
-        if age >= WINDOW or self.seen >> age & 1:
+        if age >= WINDOW or self.seen & (1 << age):
             return False
         self.seen |= 1 << age
         return True

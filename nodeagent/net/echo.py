@@ -30,7 +30,8 @@ class Echoes:
         return arrival.result() - sent_at if arrival.done() else None
 
     def receive(self, payload: bytes, source: Address) -> None:
+        nonce = payload[len(_CALL) : _HEADER_BYTES]
         if payload.startswith(_CALL):
             self._send(source, _ANSWER + payload[len(_CALL) :])
-        elif (arrival := self._awaited.get(payload[2:_HEADER_BYTES])) and not arrival.done():
+        elif (arrival := self._awaited.get(nonce)) and not arrival.done():
             arrival.set_result(clock.now())

@@ -95,7 +95,7 @@ class Handshakes:
         self._caller_turns = Turns(HANDSHAKE_STEPS_PER_PASS)
         self._dial_turns = {lane: Turns(HANDSHAKE_STEPS_PER_PASS) for lane in Lane}
         self._stream_turns = Turns(STREAM_STEPS_PER_PASS)
-        self._complaints = ThrottledLog()
+        self._warnings = ThrottledLog()
         self._listening = self._closed = False
         self.wrong_key_at = -math.inf
         self.use_keys(keys)
@@ -218,7 +218,7 @@ class Handshakes:
                 return
             except OSError as error:
                 # Out of descriptors. The socket stays readable, and would spin the loop.
-                self._complaints.warn("cannot accept connections", error=describe(error))
+                self._warnings.warn("cannot accept connections", error=describe(error))
                 loop.remove_reader(self._port.tcp.fileno())
                 loop.call_later(0.25, self.listen)
                 return
@@ -227,8 +227,8 @@ class Handshakes:
                 next(iter(self._strangers)).abort(OSError("too many await their handshake"))
             connection = self._connection(self._contexts.accepting, source_address(name), False)
             connection.handshake_turns = self._caller_turns
-            connection.on_frame = functools.partial(self._greeted, connection)
-            connection.on_end = functools.partial(self._turned_away, connection.remote)
+            connection.on_frame = functools.partial(self._answer_hello, connection)
+            connection.on_end = functools.partial(self._log_refusal, connection.remote)
             timer = loop.call_later(STRANGER_SECONDS, connection.abort, TimeoutError())
             self._strangers[connection] = timer
             self._background.spawn(self._adopt(tcp, connection))
@@ -240,7 +240,7 @@ class Handshakes:
             tcp.close()
             connection.abort(error)
 
-    def _greeted(self, connection: Connection, frame: bytes) -> None:
+    def _answer_hello(self, connection: Connection, frame: bytes) -> None:
         try:
             hello = HELLO.decode(frame)
         except Malformed as error:
@@ -262,11 +262,11 @@ class Handshakes:
             connection.on_end = lambda error: None
             connection.finish()
 
-    def _turned_away(self, remote: Address, error: Exception | None) -> None:
+    def _log_refusal(self, remote: Address, error: Exception | None) -> None:
         # A dialler that gives up, or a port scan, is not worth a line.
         if error is not None and not isinstance(error, EOFError | ConnectionError):
             cause = "it has another cluster key" if _is_wrong_key(error) else describe(error)
-            self._complaints.warn("refused a connection", source=remote.host, cause=cause)
+            self._warnings.warn("refused a connection", source=remote.host, cause=cause)
 
 
 def _compatible(hello: Hello) -> bool:

@@ -20,8 +20,8 @@ def interface_hosts() -> list[tuple[str, str]]:
     except subprocess.TimeoutExpired:
         raise OSError(f"no answer in {ANSWER_SECONDS:g} s") from None
     if done.returncode:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise OSError(last_words or f"exit code {done.returncode}")
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(last_line or f"exit code {done.returncode}")
     found = [(name, host) for name, host in json.loads(done.stdout)]
     return sorted(found, key=lambda entry: ":" in entry[1])
 

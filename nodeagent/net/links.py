@@ -64,13 +64,13 @@ class Links:
         self._on_message = on_message
         self._on_closed = on_closed
         self._routes: dict[tuple[str, Lane], _Route] = {}
-        self._complaints = ThrottledLog()
+        self._warnings = ThrottledLog()
 
     def send(
         self, node_id: str, address: Address | None, payloads: Sequence[bytes], lane: Lane
     ) -> None:
         if (size := max(map(len, payloads))) > MAX_FRAME:
-            self._complaints.warn("dropped an oversized message", to=node_id, size=size)
+            self._warnings.warn("dropped an oversized message", to=node_id, size=size)
             return
         route = self._route(node_id, lane)
         if address is not None and address != route.address:
@@ -97,7 +97,7 @@ class Links:
         connection.on_frame = functools.partial(self._arrived, route)
         connection.on_end = functools.partial(self._ended, route, connection)
         old = route.link
-        if old is not None and self._outranks(route, old, connection, hello):
+        if old is not None and self._keeps_old(route, old, connection, hello):
             connection.finish()
             return
         route.link, route.linked_at, route.peer_run = connection, clock.now(), hello.run
@@ -110,7 +110,7 @@ class Links:
     def close_idle(self) -> None:
         now = clock.now()
         for key, route in list(self._routes.items()):
-            busy = route.dial is not None or (route.link is not None and route.link.queued_bytes)
+            busy = route.dial is not None or bool(route.link and route.link.queued_bytes)
             if now - route.used_at >= IDLE_SECONDS and not busy:
                 del self._routes[key]
                 self._retire(route)
@@ -122,14 +122,15 @@ class Links:
         route.used_at = now
         return route
 
-    def _outranks(self, route: _Route, old: Connection, new: Connection, hello: Hello) -> bool:
+    def _keeps_old(self, route: _Route, old: Connection, new: Connection, hello: Hello) -> bool:
         # Unless the dials crossed, the peer dialled because its end of the old link is gone.
         crossed = (
             old.dialled != new.dialled
             and hello.run == route.peer_run
             and clock.now() - route.linked_at < CONNECT_SECONDS + HELLO_SECONDS
         )
-        return crossed and old.dialled == (self._node_id < route.node_id)
+        has_smaller_id = self._node_id < route.node_id
+        return crossed and old.dialled == has_smaller_id
 
     def _readdress(self, route: _Route, address: Address) -> None:
         previous, route.address = route.address, address
@@ -173,7 +174,7 @@ class Links:
             doubled = max(FIRST_BACKOFF_SECONDS, 2 * route.backoff_seconds)
             route.backoff_seconds = min(doubled, MAX_BACKOFF_SECONDS)
             route.next_dial_at = clock.now() + route.backoff_seconds
-            self._complaints.warn("cannot link to a peer", peer=route.node_id, cause=error.message)
+            self._warnings.warn("cannot link to a peer", peer=route.node_id, cause=error.message)
         finally:
             if route.dial is this_dial:
                 route.dial = None

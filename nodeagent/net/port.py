@@ -60,7 +60,7 @@ class Port:
 
     def send_datagram(self, address: Address, datagram: bytes) -> None:
         """Raises OSError, and never blocks."""
-        needs_mapping = _family(address) == socket.AF_INET != self.udp.family
+        needs_mapping = _family(address) == socket.AF_INET and self.udp.family != socket.AF_INET
         host = _MAPPED + address.host if needs_mapping else address.host
         self.udp.sendto(datagram, (host, address.port))
 

@@ -46,7 +46,7 @@ class Transport:
         self.echoes = Echoes(self.send_datagram)
         self._background = background.child()
         self._services: dict[str, StreamHandler] = {}
-        self._complaints = ThrottledLog()
+        self._warnings = ThrottledLog()
         self._sealer = Sealer(cluster_id, keys)
         self._handshakes = Handshakes(
             port,
@@ -92,9 +92,9 @@ class Transport:
 
     def hang_up_on_all_but(self, peers: Collection[str]) -> None:
         """With some peers to keep, a connection that has yet to say hello is spared too."""
-        kept = {None, *peers} if peers else set()
         for connection in list(self._handshakes.connections):
-            if connection.peer not in kept:
+            spared = bool(peers) if connection.peer is None else connection.peer in peers
+            if not spared:
                 connection.abort()
 
     @property
@@ -152,7 +152,7 @@ class Transport:
         except LinkError:
             return
         except Malformed as error:
-            self._complaints.warn(
+            self._warnings.warn(
                 "ended a malformed stream", peer=stream.peer, service=service, error=str(error)
             )
 
@@ -166,7 +166,7 @@ class Transport:
             try:
                 opened = self._sealer.open(datagram, source)
             except Malformed as error:
-                self._complaints.warn("dropped a datagram", source=str(source), cause=str(error))
+                self._warnings.warn("dropped a datagram", source=str(source), cause=str(error))
                 continue
             if opened.answer is not None:
                 self._put(*opened.answer)
@@ -178,7 +178,7 @@ class Transport:
         try:
             self.port.send_datagram(address, datagram)
         except OSError as error:
-            self._complaints.warn("cannot send a datagram", to=str(address), cause=describe(error))
+            self._warnings.warn("cannot send a datagram", to=str(address), cause=describe(error))
 
     def _message(self, node_id: str, payload: bytes) -> None:
         self._call(self.on_message, node_id, payload)
@@ -192,7 +192,7 @@ class Transport:
         try:
             callback(*args, **kwargs)
         except Malformed as error:
-            self._complaints.warn("dropped a malformed message", error=str(error))
+            self._warnings.warn("dropped a malformed message", error=str(error))
         except Exception as error:  # noqa: BLE001 - asyncio would only log it and go on
             self._background.on_failure(error)
 

@@ -24,7 +24,7 @@ class FairOrder:
         for line in lines:
             entry = (-line.priority, self._queue.first(line), line)
             heapq.heappush(self._lines.setdefault(line.owner, []), entry)
-        self._owners = sorted(map(self._place_of, self._lines))
+        self._owners = sorted(map(self._heap_entry, self._lines))
 
     def pop(self) -> Line | None:
         if not self._owners:
@@ -32,11 +32,11 @@ class FairOrder:
         *_, owner = heapq.heappop(self._owners)
         *_, line = heapq.heappop(self._lines[owner])
         if self._lines[owner]:
-            heapq.heappush(self._owners, self._place_of(owner))
+            heapq.heappush(self._owners, self._heap_entry(owner))
         else:
             del self._lines[owner]
         return line
 
-    def _place_of(self, owner: str) -> tuple[int, int, Ticket | None, str]:
-        urgency, ticket, _ = self._lines[owner][0]
-        return (urgency, self._rooms.gpus_held_by(owner), ticket, owner)
+    def _heap_entry(self, owner: str) -> tuple[int, int, Ticket | None, str]:
+        negated_priority, ticket, _ = self._lines[owner][0]
+        return (negated_priority, self._rooms.gpus_held_by(owner), ticket, owner)

@@ -49,7 +49,8 @@ class FitCache:
 
     def _first_answer(self, need: Need) -> tuple[int, dict[str, Room]]:
         # The plain need passes over MIG instances, so its answer is no start for one that does not.
-        if need == (plain := Need(gpus=need.gpus)) or need.takes_several_mig:
+        plain = Need(gpus=need.gpus)
+        if need == plain or need.takes_several_mig:
             return 0, {}
         # Few hosts of a busy cluster have the GPUs free, and all needs share that much of the work.
         rooms = self.fitting(plain)

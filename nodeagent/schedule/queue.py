@@ -13,12 +13,12 @@ from nodeagent.state.lifecycle import back_off
 from nodeagent.state.services import is_being_updated
 
 MAX_ADMITTED_AT_ONCE = 1000
-FIRST_OF_ALL = 2**31
+UPDATE_PRIORITY = 2**31
 """The priority of a copy that an update has stopped, so that no waiting job takes its room."""
 
 
 class Ticket(NamedTuple):
-    """A waiting task, or a whole waiting gang as its rank 0. Tickets sort first come, first."""
+    """A waiting task, or a whole waiting gang as its rank 0. Tickets sort oldest first."""
 
     order: int
     rank: int
@@ -54,13 +54,22 @@ class _Members:
     """It may hold tickets that have left the line, but never at its top."""
 
 
+def _changed_ranks(old: tuple[Task, ...], new: tuple[Task, ...]) -> list[int]:
+    """Tasks are immutable, so one that has changed is another object."""
+    # Each change to an array of thousands comes here, so the loop is left to itertools.
+    replaced = compress(count(), map(is_not, old, new))
+    shorter, longer = sorted((len(old), len(new)))
+    added_or_removed = range(shorter, longer)
+    return [*replaced, *added_or_removed]
+
+
 class Queue:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[Task, ...]] = {}
         self._waiting: dict[tuple[str, int], _Waiting] = {}
         self._offered: set[tuple[str, int]] = set()
         self._members: dict[Line, _Members] = {}
-        self._resting: list[tuple[float, Ticket]] = []
+        self._backing_off: list[tuple[float, Ticket]] = []
         self.awake: set[Line] = set()
         """Lines that may fit somewhere. The others did not, and sleep until something changes."""
         self.wide: set[Line] = set()
@@ -79,11 +88,12 @@ class Queue:
 
     def track(self, job_id: str, job: Job | None, now: float) -> int:
         """Makes the queue hold the job's waiting tasks. Returns how many tasks had changed."""
-        old = self._seen.pop(job_id, ())
-        new = () if job is None else job.tasks[:1] if job.spec.gang else job.tasks
+        old, new = self._seen.pop(job_id, ()), job.tasks if job else ()
+        if job and job.spec.gang:
+            new = new[:1]  # A gang waits as its rank 0.
         if new:
             self._seen[job_id] = new
-        ranks = [*compress(count(), map(is_not, old, new)), *range(*sorted((len(old), len(new))))]
+        ranks = _changed_ranks(old, new)
         lines: dict[object, Line] = {}
         for rank in ranks:
             if waiting := self._waiting.pop((job_id, rank), None):
@@ -93,9 +103,11 @@ class Queue:
             kind = (task.version, task.pinned, task.shunned, task.host_gpus, is_being_updated(task))
             if (line := lines.get(kind)) is None:
                 spec = job.spec_of(task.version)
-                priority = FIRST_OF_ALL if is_being_updated(task) else spec.priority
+                priority = UPDATE_PRIORITY if is_being_updated(task) else spec.priority
                 line = Line(priority, job.owner.name, Need.of(spec, task))
-                line = lines[kind] = self._members[line].line if line in self._members else line
+                if line in self._members:
+                    line = self._members[line].line  # The same object compares faster.
+                lines[kind] = line
             waiting = _Waiting(Ticket(job.order, rank, job_id), line, now + back_off(task))
             self._waiting[job_id, rank] = waiting
             self._enter(waiting, now)
@@ -116,13 +128,13 @@ class Queue:
         for _ in range(MAX_ADMITTED_AT_ONCE):
             if self.next_due() > now:
                 return
-            due, ticket = heapq.heappop(self._resting)
+            due, ticket = heapq.heappop(self._backing_off)
             waiting = self._waiting.get((ticket.job, ticket.rank))
             if waiting is not None and waiting.due == due:
                 self._enter(waiting, now)
 
     def next_due(self) -> float:
-        return self._resting[0][0] if self._resting else math.inf
+        return self._backing_off[0][0] if self._backing_off else math.inf
 
     def due(self, job: str, rank: int) -> float | None:
         waiting = self._waiting.get((job, rank))
@@ -150,7 +162,7 @@ class Queue:
         if (ticket.job, ticket.rank) in self._offered:
             return
         if due > now:
-            heapq.heappush(self._resting, (due, ticket))
+            heapq.heappush(self._backing_off, (due, ticket))
             return
         if (members := self._members.get(line)) is None:
             members = self._members[line] = _Members(line)

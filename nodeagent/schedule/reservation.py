@@ -19,7 +19,7 @@ from nodeagent.schedule.fit_cache import Budget, FitCache
 from nodeagent.schedule.queue import Line, Queue, Ticket
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.fit import Room, obstacle
+from nodeagent.state.fit import Need, Room, obstacle
 
 MAX_REMEMBERED_NEEDS = 256
 
@@ -46,8 +46,8 @@ class Reserver:
         self.free = FitCache(budget)
         self._spare, self._eventual = FitCache(budget), FitCache(budget)
         # Lines that no amount of waiting would help, and the versions of `_eventual` last used.
-        self._hopeless: set[Line] = set()
-        self._hopeless_at = self._reserved_at = 0
+        self._infeasible: set[Line] = set()
+        self._infeasible_at = self._reserved_at = 0
         self._first_under_cap: dict[str, Line] = {}
         # A reservation that a higher priority suspends goes on afterwards where it left off.
         self._by_priority: dict[int, Reservation] = {}
@@ -55,17 +55,17 @@ class Reserver:
         self._turn = 0
         self._passed_over: dict[Line, Ticket] = {}
 
-    def resurvey(self, nodes: Iterable[str]) -> bool:
+    def refresh(self, nodes: Iterable[str]) -> bool:
         """Returns whether any of their rooms has changed."""
         changed = False
         for node in sorted(nodes):
             room = self._rooms.of(node) if node in self._rooms else None
             changed |= self.free.put(node, room)
-            self._spare.put(node, room and self._spare_of(room))
-            self._eventual.put(node, room and self._rooms.eventual(node))
-        for survey in (self.free, self._spare, self._eventual):
-            if len(survey) > 2 * len(self._queue) + MAX_REMEMBERED_NEEDS:
-                survey.keep_only({line.need for line in self._queue.lines()})
+            self._spare.put(node, self._spare_of(room) if room else None)
+            self._eventual.put(node, self._rooms.eventual(node) if room else None)
+        for cache in (self.free, self._spare, self._eventual):
+            if len(cache) > 2 * len(self._queue) + MAX_REMEMBERED_NEEDS:
+                cache.keep_only({line.need for line in self._queue.lines()})
         return changed
 
     # Who may use what.
@@ -82,7 +82,9 @@ class Reserver:
         first = self._first_under_cap.get(line.owner)
         if first is None or self._queue.first(first) is None:
             return None
-        behind = self._queue.first(line) is None or self._seniority(first) < self._seniority(line)
+        behind = self._queue.first(line) is None or self._queue_order(first) < self._queue_order(
+            line
+        )
         return first if behind else None
 
     def lets_in(self, line: Line, ticket: Ticket) -> bool:
@@ -105,7 +107,8 @@ class Reserver:
         return room if self.lets_in(line, ticket) else self._spare_of(room)
 
     def fitting(self, line: Line, ticket: Ticket) -> Mapping[str, Room]:
-        return (self.free if self.lets_in(line, ticket) else self._spare).fitting(line.need)
+        cache = self.free if self.lets_in(line, ticket) else self._spare
+        return cache.fitting(line.need)
 
     def _spare_of(self, room: Room) -> Room:
         held = self.current
@@ -121,8 +124,9 @@ class Reserver:
         self._budget.left -= len(self._queue.narrow)
         for other in self._queue.narrow:
             first = self._queue.first(other)
-            older = first is not None and first < ticket and other.priority == line.priority
-            if first is not None and older and not obstacle(other.need, room):
+            if first is None or first >= ticket or other.priority != line.priority:
+                continue
+            if not obstacle(other.need, room):
                 self._passed_over[other] = first
 
     # Who has it, and where.
@@ -133,13 +137,13 @@ class Reserver:
         kept = {p: held for p, held in self._by_priority.items() if holds(held.line, held.ticket)}
         self._by_priority = kept
         self._passed_over = {line: t for line, t in self._passed_over.items() if holds(line, t)}
-        if self._hopeless_at != self._eventual.version:
-            self._hopeless_at, self._hopeless = self._eventual.version, set()
-        self._hopeless &= self._queue.wide
-        lines = self._queue.wide - self._hopeless
+        if self._infeasible_at != self._eventual.version:
+            self._infeasible_at, self._infeasible = self._eventual.version, set()
+        self._infeasible &= self._queue.wide
+        lines = self._queue.wide - self._infeasible
         if not self._review_caps(lines):
             return False
-        for line in self._claimants([*lines, *self._passed_over]):
+        for line in self._candidates([*lines, *self._passed_over]):
             if self._budget.left <= 0:
                 return False
             if not self.over_cap(line) and (held := self._reserve(line)):
@@ -151,8 +155,8 @@ class Reserver:
         self._budget.left -= len(lines) // 2
         old, self.current = self.current, held
         self._reserved_at = self._eventual.version
-        if _extent(old) != _extent(held):
-            self.resurvey({node for each in (old, held) if each for node in each.nodes})
+        if _set_aside(old) != _set_aside(held):
+            self.refresh({node for each in (old, held) if each for node in each.nodes})
         return True
 
     def _review_caps(self, lines: set[Line]) -> bool:
@@ -161,19 +165,19 @@ class Reserver:
             return True
         lasting, cap_of = self._rooms.eventual_shares(), self._state.gpu_cap
         capped = [x for x in lines if x.need.total_gpus > 1 and cap_of(x.owner) is not None]
-        for line in sorted(capped, key=self._seniority):
+        for line in sorted(capped, key=self._queue_order):
             spare = (cap_of(line.owner) or 0) - lasting[line.owner]
             if line.owner not in self._first_under_cap and line.need.total_gpus <= spare:
                 if self._budget.left <= 0:
                     return False
-                if self._hopeful(line):
+                if self._feasible_rooms(line):
                     self._first_under_cap[line.owner] = line
         return True
 
-    def _seniority(self, line: Line) -> tuple[int, Ticket | None]:
+    def _queue_order(self, line: Line) -> tuple[int, Ticket | None]:
         return (-line.priority, self._queue.first(line))
 
-    def _claimants(self, lines: list[Line]) -> Iterable[Line]:
+    def _candidates(self, lines: list[Line]) -> Iterable[Line]:
         holders = {priority: held.line for priority, held in self._by_priority.items()}
         if holders:
             # Nearly always the holder keeps it, and the rest need not be put in order.
@@ -204,24 +208,25 @@ class Reserver:
             return None
         ticket = self._queue.first(line)
         assert ticket is not None
-        self._turn = self._turns[line.owner] = self._turn + 1
+        self._turn += 1
+        self._turns[line.owner] = self._turn
         return Reservation(line, ticket, nodes, self._state.submissions, self._rooms.shares())
 
-    def _hopeful(self, line: Line) -> Mapping[str, Room]:
+    def _feasible_rooms(self, line: Line) -> Mapping[str, Room]:
         """Hosts are reserved only if waiting for their jobs to end is sure to be enough."""
         rooms = self._eventual.fitting(line.need)
         if placement.enough(line.need, rooms.values()):
             return rooms
-        self._hopeless.add(line)
+        self._infeasible.add(line)
         return {}
 
     def _nearest(self, line: Line) -> frozenset[str]:
-        need, hopeful = line.need, self._hopeful(line)
-        self._budget.left -= 2 * len(hopeful)
-        rooms = map(self._rooms.of, hopeful)
+        need, feasible = line.need, self._feasible_rooms(line)
+        self._budget.left -= 2 * len(feasible)
+        rooms = map(self._rooms.of, feasible)
         chosen = placement.choose(need, rooms, lambda room: placement.nearness(need, room))
         return frozenset(room.host.id for room in chosen or ())
 
 
-def _extent(held: Reservation | None) -> object:
-    return held and (held.line.need, held.nodes)
+def _set_aside(held: Reservation | None) -> tuple[Need, frozenset[str]] | None:
+    return (held.line.need, held.nodes) if held else None

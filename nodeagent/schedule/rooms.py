@@ -16,9 +16,7 @@ class Rooms:
         self._presence: dict[str, Presence] = {}
         self._cached: dict[str, Room] = {}
         self._copies: dict[str, Counter[str]] = {}
-        self._offered: defaultdict[str, dict[AttemptKey, tuple[JobSpec, Allocation]]] = defaultdict(
-            dict
-        )
+        self._offered = defaultdict[str, dict[AttemptKey, tuple[JobSpec, Allocation]]](dict)
         self._gpus_offered: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Room]:
@@ -37,12 +35,12 @@ class Rooms:
         return self._room(node, services_only=True)
 
     def _room(self, node: str, services_only: bool) -> Room:
-        tenants = [
+        tasks = [
             (self._state.jobs[key.job].spec_of(attempt.version), attempt.report.gpus)
             for key, attempt in self._state.live_on(node).items()
         ]
-        tenants += [(spec, seat.gpus) for spec, seat in self._offered[node].values()]
-        staying = [tenant for tenant in tenants if tenant[0].service or not services_only]
+        tasks += [(spec, allocation.gpus) for spec, allocation in self._offered[node].values()]
+        staying = [(spec, gpus) for spec, gpus in tasks if spec.service or not services_only]
         return Room.of(self._state.hosts[node], self.presence(node), staying)
 
     def forget(self, node: str) -> None:
@@ -56,15 +54,15 @@ class Rooms:
         self._presence[node] = presence
         self.forget(node)
 
-    def hold(self, owner: str, spec: JobSpec, seat: Allocation) -> None:
-        self._offered[seat.node][seat.key] = (spec, seat)
-        self._gpus_offered[owner] += len(seat.gpus)
-        self.forget(seat.node)
+    def hold(self, owner: str, spec: JobSpec, allocation: Allocation) -> None:
+        self._offered[allocation.node][allocation.key] = (spec, allocation)
+        self._gpus_offered[owner] += len(allocation.gpus)
+        self.forget(allocation.node)
 
-    def release(self, owner: str, seat: Allocation) -> None:
-        del self._offered[seat.node][seat.key]
-        self._gpus_offered[owner] -= len(seat.gpus)
-        self.forget(seat.node)
+    def release(self, owner: str, allocation: Allocation) -> None:
+        del self._offered[allocation.node][allocation.key]
+        self._gpus_offered[owner] -= len(allocation.gpus)
+        self.forget(allocation.node)
 
     def gpus_held_by(self, owner: str) -> int:
         return self._state.gpus_held[owner] + self._gpus_offered[owner]

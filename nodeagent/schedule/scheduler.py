@@ -28,8 +28,7 @@ from nodeagent.state.fit import Obstacle, Presence, Room, obstacle
 
 MAX_LOOKS_IN_A_PASS = 2000
 MAX_TASKS_READ_AT_ONCE = 500
-MAX_TRIES_IN_A_PASS = 32
-"""Those that end in an offer. The rest count as looks."""
+MAX_OFFERS_IN_A_PASS = 32
 MAX_OPEN_OFFERS = 256
 # Below Linux's ephemeral ports, so that no outgoing connection takes one after it was checked.
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -76,9 +75,9 @@ class Scheduler:
         """Call it when an offer is withdrawn, and when it has been applied."""
         owner = self._offers.pop(offer, None)
         if owner is not None:
-            for seat in offer.seats:
-                self.rooms.release(owner, seat)
-                self._changed_nodes.add(seat.node)
+            for allocation in offer.seats:
+                self.rooms.release(owner, allocation)
+                self._changed_nodes.add(allocation.node)
             key = offer.seats[0].key
             self.queue.track(key.job, self.state.placeable(key.job), now)
             self.queue.restore(key.job, key.rank, now)
@@ -100,7 +99,7 @@ class Scheduler:
             return offers
         self._budget.left = MAX_LOOKS_IN_A_PASS
         if self._changed_nodes:
-            if self._reserver.resurvey(self._changed_nodes):
+            if self._reserver.refresh(self._changed_nodes):
                 queue.wake_all()
             self._changed_nodes.clear()
             queue.reordered = True
@@ -114,13 +113,14 @@ class Scheduler:
                 break
             if offer := self._offer(line):
                 offers.append(offer)
+                # Even with no line to add, the owner's share has changed.
                 self._fair_order.add([line] if line in queue.awake else [])
             else:
                 queue.awake.remove(line)
         return offers
 
     def _may_offer_more(self, made: int) -> bool:
-        return made < MAX_TRIES_IN_A_PASS and len(self._offers) < MAX_OPEN_OFFERS
+        return made < MAX_OFFERS_IN_A_PASS and len(self._offers) < MAX_OPEN_OFFERS
 
     def _review(self) -> bool:
         if not self._reserver.review():
@@ -170,26 +170,27 @@ class Scheduler:
         assert chosen is not None
         self.queue.remove(ticket)
         self._reserver.note_offer(line, ticket, self.rooms.of(chosen[0].host.id))
-        offer = self._seat(job, ticket.rank, line, chosen)
-        self._reserver.resurvey(seat.node for seat in offer.seats)
+        offer = self._allocate(job, ticket.rank, line, chosen)
+        self._reserver.refresh(allocation.node for allocation in offer.seats)
         return offer
 
-    def _seat(self, job: Job, first_rank: int, line: Line, rooms: list[Room]) -> Place:
+    def _allocate(self, job: Job, first_rank: int, line: Line, rooms: list[Room]) -> Place:
         version, need = job.tasks[first_rank].version, line.need
-        seats = []
+        allocations = []
         for rank, room in enumerate(rooms, first_rank):
             key = AttemptKey(job.id, rank, job.tasks[rank].next_number)
-            seats.append(Allocation(key, room.host.id, placement.pick_gpus(need, room)))
-            self.rooms.hold(line.owner, job.spec_of(version), seats[-1])
+            allocations.append(Allocation(key, room.host.id, placement.pick_gpus(need, room)))
+            self.rooms.hold(line.owner, job.spec_of(version), allocations[-1])
         epoch = rooms[0].presence.head_epoch if need.head else None
         rendezvous = self._rendezvous(rooms[0]) if job.spec.gang else None
-        offer = Place(tuple(seats), version, epoch, rendezvous)
+        offer = Place(tuple(allocations), version, epoch, rendezvous)
         self._offers[offer] = line.owner
         return offer
 
     def _rendezvous(self, room: Room) -> Rendezvous:
         taken = {attempt.rendezvous for attempt in self.state.live_on(room.host.id).values()}
         taken |= {offer.rendezvous for offer in self._offers}
-        while (spot := Rendezvous(room.host.facts.ip, self._rng.choice(RENDEZVOUS_PORTS))) in taken:
-            pass
-        return spot
+        while True:
+            rendezvous = Rendezvous(room.host.facts.ip, self._rng.choice(RENDEZVOUS_PORTS))
+            if rendezvous not in taken:
+                return rendezvous
