@@ -1,4 +1,4 @@
-"""The `nodeagentctl` command."""
+"""The `nodeagentctl` command. It alone names the features, and hands their parts to ctl/."""
 
 import gc
 import importlib
@@ -6,14 +6,19 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import click
 
 from nodeagent import __version__
 from nodeagent.client.connection import AgentConnection, default_socket
-from nodeagent.ctl.follow import OWN_FAILURE
-from nodeagent.ctl.screen import remark
+from nodeagent.ctl.features import FeatureHooks, use_hooks
+from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
+
+if TYPE_CHECKING:
+    from nodeagent.ctl.files import FileKind
 
 # Each is imported only if those before it lack the command, so the commonest come first.
 _MODULES = (
@@ -23,6 +28,31 @@ _MODULES = (
 )  # fmt: skip
 _PASS_ON_EXIT_CODES = ("run", "wait", "exec")
 _WRONG_USAGE = ("invalid_job", "invalid_file", "bad_request")
+
+
+def _status_rows(status: Json) -> Iterator[tuple[str, str]]:
+    if status.get("ray"):
+        from nodeagent.ray.cli.status import ray_line
+
+        yield "Ray", ray_line(status["ray"])
+    if status.get("pools"):
+        from nodeagent.pools.cli import pool_rows
+
+        yield from pool_rows(status["pools"])
+
+
+def _file_kinds() -> Iterator["FileKind"]:
+    from nodeagent.pools.cli import pool_files
+    from nodeagent.ray.cli.files import CLUSTER_FILES
+
+    # A cluster.yaml may repeat a key, which the other kinds refuse.
+    yield from (CLUSTER_FILES, pool_files())
+
+
+def _explainers() -> dict[str, Callable[[Json], None]]:
+    from nodeagent.pools.cli import explain_pool
+
+    return {"pools": explain_pool}
 
 
 class _Commands(click.Group):
@@ -44,6 +74,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         def own_failure() -> int:
+            from nodeagent.ctl.follow import OWN_FAILURE
+
             return OWN_FAILURE if ctx.invoked_subcommand in _PASS_ON_EXIT_CODES else 1
 
         try:
@@ -79,6 +111,7 @@ class _Commands(click.Group):
 def cli(ctx: click.Context, socket: str | None) -> None:
     """Run and watch work on a nodeagent cluster. Every command works from any node."""
     ctx.obj = AgentConnection(socket or default_socket())
+    use_hooks(ctx, FeatureHooks(_status_rows, _file_kinds, _explainers))
 
 
 def _use_socket(ctx: click.Context, _parameter: click.Parameter, path: str | None) -> None:

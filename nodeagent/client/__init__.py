@@ -1,1 +1,38 @@
-"""The Python client of the HTTP API."""
+"""The Python client of the HTTP API. docs/client.md is its guide.
+
+client = Client()
+job = client.submit(command=["python", "train.py"], gpus=1)
+code, output = job.wait(), job.logs()
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nodeagent.client.client import Client
+    from nodeagent.client.handle import JobHandle
+    from nodeagent.client.records import (
+        ClusterStatus,
+        GpuInfo,
+        HeadInfo,
+        JobInfo,
+        NodeInfo,
+        ReasonInfo,
+        ResultsInfo,
+        TaskInfo,
+    )
+    from nodeagent.errors import Refusal
+else:
+
+    def __getattr__(name):
+        """Loads on first use, since `nodeagentctl status` needs only the connection."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = {"Client": ".client", "JobHandle": ".handle", "Refusal": "..errors"}
+        return getattr(importlib.import_module(home.get(name, ".records"), __name__), name)
+
+
+__all__ = [
+    "Client", "ClusterStatus", "GpuInfo", "HeadInfo", "JobHandle", "JobInfo", "NodeInfo",
+    "ReasonInfo", "Refusal", "ResultsInfo", "TaskInfo",
+]  # fmt: skip

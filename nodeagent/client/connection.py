@@ -4,11 +4,13 @@ import contextlib
 import grp
 import http.client
 import json
+import math
 import os
 import pwd
+import select
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -20,7 +22,15 @@ USER_SOCKET = "~/.local/state/nodeagent/agent.sock"
 ANSWER_WITHIN = 45.0
 AGENT_RETURNS_WITHIN = 60.0
 PASSING = ("no_quorum", "unreachable", "link_lost", "too_busy")
+"""What an agent answers during an election, or while it is overloaded."""
+READ_PASSING = (*PASSING, "no_agent", "agent_lost", "agent_silent")
+CHANGE_PASSING = (*READ_PASSING, "outcome_unknown", "host_silent")
+"""For a change that does no harm if it is asked for twice."""
+MAX_IDLE_SOCKETS = 8
+
 T = TypeVar("T")
+Remark = Callable[[str], object]
+"""Takes a sentence for whoever runs the program."""
 
 
 class AgentGone(Refusal):
@@ -42,8 +52,36 @@ def route(*parts: str, **query: object) -> str:
 
 
 class AgentConnection:
+    """It keeps its sockets between requests. A request has one to itself, so threads may share it.
+
+    Its state changes only by single operations on a list or a set. A lock could be left held for
+    ever in the child of a fork.
+    """
+
     def __init__(self, path: str) -> None:
         self.path = path
+        self._idle: list[tuple[tuple[int, int], socket.socket]] = []
+        self._busy: set[tuple[tuple[int, int], socket.socket]] = set()
+        """Each socket is listed with the `_caller` that opened it."""
+        self._reached = self._closed = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy, also in another process, opens sockets of its own."""
+        return AgentConnection, (self.path,), {"_reached": self._reached}
+
+    def __del__(self) -> None:
+        for _, idle in self._idle:
+            idle.close()
+
+    def close(self) -> None:
+        """Also ends the requests that other threads have open."""
+        self._closed = True
+        while idle := self._take_idle():
+            idle.close()
+        for opener, busy in self._busy.copy():
+            if opener == _caller():
+                with contextlib.suppress(OSError):  # Its request has just ended.
+                    busy.shutdown(socket.SHUT_RDWR)
 
     def get(self, target: str) -> Any:
         return self.call("GET", target)
@@ -75,54 +113,113 @@ class AgentConnection:
         headers: Mapping[str, str] | None = None,
         timeout: float | None = ANSWER_WITHIN,
     ) -> Iterator[http.client.HTTPResponse]:
-        connection = http.client.HTTPConnection("agent")
-        connection.sock = self._connect(timeout)
         try:
-            # The agent may refuse, and hang up, before it has read the whole body.
-            with contextlib.suppress(BrokenPipeError):
-                connection.request(method, target, body, dict(headers or {}))
-            response = connection.getresponse()
-            if response.status >= 400:
-                error = json.load(response)["error"]
-                raise Refusal(error["code"], error["message"])
-            yield response
+            with contextlib.ExitStack() as stack:
+                response = self._request(stack, method, target, body, headers or {}, timeout)
+                if response.status >= 400:
+                    error = json.load(response)["error"]
+                    raise Refusal(error["code"], error["message"])
+                yield response
         except TimeoutError:
             message = f"The agent at {self.path} does not answer; it may be frozen or overloaded."
             raise AgentGone("agent_silent", message) from None
         except (ConnectionResetError, http.client.HTTPException):
-            raise AgentGone("agent_lost", f"The agent at {self.path} went away.") from None
+            raise self.lost() from None
         except (json.JSONDecodeError, KeyError):
             raise Refusal(
                 "not_an_agent", f"What answers at {self.path} is not nodeagent."
             ) from None
-        finally:
-            connection.close()
 
-    def patiently(
-        self,
-        action: Callable[[], T],
-        remark: Callable[[str], None],
-        through_lost_quorum: bool = True,
+    def lost(self) -> AgentGone:
+        return AgentGone("agent_lost", f"The agent at {self.path} went away.")
+
+    def patiently(self, action: Callable[[], T], remark: Remark) -> T:
+        """For following something: it gives up only when the agent has been away for a minute."""
+        return _repeat(
+            action, remark, lambda it: isinstance(it, AgentGone) or it.code in PASSING, math.inf
+        )
+
+    def retrying(
+        self, action: Callable[[], T], remark: Remark, passing: Collection[str] = READ_PASSING
     ) -> T:
-        """Carries a command that follows a job across the agent's restart, and lost quorum."""
-        last_contact, said = time.monotonic(), None
-        while True:
-            try:
-                return action()
-            except Refusal as refusal:
-                gone = isinstance(refusal, AgentGone)
-                if not gone and not (through_lost_quorum and refusal.code in PASSING):
-                    raise
-                if refusal.code not in ("no_agent", "agent_silent"):
-                    last_contact = time.monotonic()
-                elif time.monotonic() - last_contact > AGENT_RETURNS_WITHIN:
-                    raise
-                text = "waiting for the agent to come back" if gone else refusal.message
-                if text != said:
-                    remark(said := text)
-            time.sleep(0.2)
+        """For one request: it tries for a minute, but not at a path where no agent ever was."""
+        return _repeat(
+            action, remark, lambda it: self._reached and it.code in passing, AGENT_RETURNS_WITHIN
+        )
 
-    def _connect(self, timeout: float | None) -> socket.socket:
+    def _request(
+        self,
+        stack: contextlib.ExitStack,
+        method: str,
+        target: str,
+        body: bytes | IO[bytes] | None,
+        headers: Mapping[str, str],
+        timeout: float | None,
+    ) -> http.client.HTTPResponse:
+        def over(channel: socket.socket) -> http.client.HTTPResponse:
+            channel.settimeout(timeout)
+            return stack.enter_context(self._exchange(channel, method, target, body, headers))
+
+        self._require_open()
+        kept = self._take_idle()
+        # The agent may be closing a kept socket just now, so it carries only what can be repeated.
+        if kept and (method == "GET" or "Idempotency-Key" in headers):
+            with contextlib.suppress(ConnectionResetError):
+                return over(kept)
+            try:
+                return over(self._connect())
+            except AgentGone:
+                raise self.lost() from None
+        if kept:
+            kept.close()
+        return over(self._connect())
+
+    @contextlib.contextmanager
+    def _exchange(
+        self,
+        channel: socket.socket,
+        method: str,
+        target: str,
+        body: bytes | IO[bytes] | None,
+        headers: Mapping[str, str],
+    ) -> Iterator[http.client.HTTPResponse]:
+        """Keeps the socket afterwards, if the answer was read to its end."""
+        connection, response = http.client.HTTPConnection("agent"), None
+        connection.sock = channel
+        self._busy.add(entry := (_caller(), channel))
+        try:
+            self._require_open()  # `close` may have come too soon to find it among the busy.
+            # The agent may refuse, and hang up, before it has read the whole body.
+            with contextlib.suppress(BrokenPipeError):
+                connection.request(method, target, body, dict(headers))
+            yield (response := connection.getresponse())
+        finally:
+            self._busy.discard(entry)
+            finished = response is not None and response.isclosed() and not response.closed
+            if response is not None:
+                response.close()
+            if finished and connection.sock and len(self._idle) < MAX_IDLE_SOCKETS:
+                self._idle.append(entry)
+            else:
+                connection.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Refusal("closed", "This client has been closed.")
+
+    def _take_idle(self) -> socket.socket | None:
+        with contextlib.suppress(IndexError):
+            while True:
+                opener, idle = self._idle.pop()
+                poll = select.poll()
+                poll.register(idle, select.POLLIN)
+                # An idle socket is readable only once the agent has closed it.
+                if opener == _caller() and not poll.poll(0):
+                    return idle
+                idle.close()
+        return None
+
+    def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         try:
             with short_path(self.path) as name:
@@ -135,7 +232,7 @@ class AgentConnection:
             raise AgentGone(
                 "no_agent", f"No agent is listening at {self.path}; {remedy}."
             ) from None
-        connection.settimeout(timeout)
+        self._reached = True
         return connection
 
     def _who_may(self) -> str:
@@ -151,3 +248,30 @@ class AgentConnection:
             f"You may not use {self.path}; it is for root, the agent's own user and, if it existed "
             "when the agent started, the group nodeagent."
         )
+
+
+def _caller() -> tuple[int, int]:
+    """The agent takes a socket's requests to come from the process and the user that opened it."""
+    return os.getpid(), os.geteuid()
+
+
+def _repeat(
+    action: Callable[[], T], remark: Remark, passes: Callable[[Refusal], bool], within: float
+) -> T:
+    began = last_contact = time.monotonic()
+    said = None
+    while True:
+        try:
+            return action()
+        except Refusal as refusal:
+            now = time.monotonic()
+            if refusal.code not in ("no_agent", "agent_silent"):
+                last_contact = now
+            too_long = now - began > within or now - last_contact > AGENT_RETURNS_WITHIN
+            if too_long or not passes(refusal):
+                raise
+            gone = isinstance(refusal, AgentGone)
+            text = "waiting for the agent to come back" if gone else refusal.message
+            if text != said:
+                remark(said := text)
+        time.sleep(0.2)

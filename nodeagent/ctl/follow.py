@@ -1,159 +1,95 @@
-"""Following a job to its end: its output, across attempts and restarts, and why it waits."""
+"""What a person sees of a job until its end: its output, why it waits, and what became of it."""
 
-import queue
 import sys
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import NoReturn
 
-from nodeagent.client.connection import AgentConnection, route
+from nodeagent.client.connection import AgentConnection
+from nodeagent.client.follow import follow
+from nodeagent.client.records import JobInfo, ResultsInfo, TaskInfo
 from nodeagent.ctl.log_copy import LogCopy
-from nodeagent.ctl.screen import Json, remark, say, show_json
-from nodeagent.errors import Refusal
+from nodeagent.ctl.screen import remark, say, show_json
 from nodeagent.sizes import rounded
 from nodeagent.wording import count, listed
 
-FINAL = ("succeeded", "failed", "cancelled")
 OWN_FAILURE = 125
-MAX_LOGS_AT_ONCE = 100
 _TOO_BRIEF_TO_TELL = ("starting", "being_placed", "queued", "exited")
 
 
-def follow(
+def show_until_end(
     client: AgentConnection,
-    job: Json,
+    job: JobInfo,
     ranks: Collection[int] | None,
     first_attempt: int | None = None,
     lines: int | None = None,
     timestamps: bool = False,
-) -> Json:
-    """Returns the job once it, or each of `ranks`, has ended. With no ranks it copies no output.
+) -> JobInfo:
+    told = None
 
-    Output starts at `first_attempt`, or else at each task's latest. `lines` leaves out all but so
-    many of those that each task has written by now.
-    """
-    events: queue.SimpleQueue[Json | BaseException] = queue.SimpleQueue()
-    copiers: dict[int, threading.Thread] = {}
-    upcoming: dict[int, int] = {}
-    slots = threading.Semaphore(MAX_LOGS_AT_ONCE)
+    def tell_why_it_waits(job: JobInfo) -> None:
+        """Once for each cause, but a pull's progress at each step."""
+        nonlocal told
+        if job.reason is None:
+            told = None
+        elif job.reason.code not in _TOO_BRIEF_TO_TELL:
+            topic = job.reason.message if job.state == "starting" else job.reason.code
+            if topic != told and not job.raw.get("warnings"):
+                remark(f"nodeagent: job {job.id} is {job.state}: {job.reason.message}")
+            told = topic
 
-    def in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                work(*arguments)
-            except Exception as error:  # noqa: BLE001 - it is raised again in the main thread
-                events.put(error)
-
-        thread = threading.Thread(target=guarded, daemon=True)
-        thread.start()
-        return thread
-
-    def copy(log: LogCopy, earlier: threading.Thread | None) -> None:
-        if earlier is not None:
-            earlier.join()
-        with slots:
-            try:
-                client.patiently(lambda: log.run(follow=True), lambda text: None)
-            except Refusal as refusal:
-                # An attempt that is too old to be kept is no reason to miss the later ones.
-                if refusal.code != "no_such_attempt":
-                    raise
-                remark(refusal.message)
-
-    def watch(job: Json) -> None:
-        told, tail = None, lines
-        while True:
-            tasks = [task for task in job["tasks"] if ranks is None or task["rank"] in ranks]
-            for task in tasks:
-                rank, begun = task["rank"], task["attempt"] - (task["state"] == "starting")
-                first = upcoming.setdefault(rank, first_attempt or max(task["attempt"], 1))
-                for number in range(first, begun + 1):
-                    tag = ranks is None and len(tasks) > 1
-                    log = LogCopy(client, job["id"], rank, number, tag, tail, timestamps)
-                    copiers[rank] = in_background(copy, log, copiers.get(rank))
-                    upcoming[rank] = number + 1
-            if job["state"] in FINAL or (ranks and all(task["state"] in FINAL for task in tasks)):
-                break
-            told, tail = _tell(job, told), None
-            ask = partial(client.get, route("jobs", job["id"], after=job["revision"]))
-            job = client.patiently(ask, lambda text: remark(f"nodeagent: {text}"))
-        for copier in copiers.values():
-            copier.join()
-        events.put(job)
-
-    in_background(watch, job)
-    if isinstance(outcome := events.get(), BaseException):
-        raise outcome
-    return outcome
+    open_log = partial(LogCopy, client, timestamps=timestamps)
+    return follow(client, job, open_log, remark, ranks, first_attempt, lines, tell_why_it_waits)
 
 
-def attend(client: AgentConnection, job: Json, detach: bool, as_json: bool) -> None:
+def attend(client: AgentConnection, job: JobInfo, detach: bool, as_json: bool) -> None:
     """Follows a job that was just submitted, and exits with its code."""
     if detach:
-        return show_json(job) if as_json else say(job["id"])
+        return show_json(job.raw) if as_json else say(job.id)
     try:
-        job = follow(client, job, ranks=() if as_json else None, first_attempt=1)
+        job = show_until_end(client, job, ranks=() if as_json else None, first_attempt=1)
     except (KeyboardInterrupt, OSError):
-        remark(f"\nDetached. Job {job['id']} goes on; `nodeagentctl cancel {job['id']}` stops it.")
+        remark(f"\nDetached. Job {job.id} goes on; `nodeagentctl cancel {job.id}` stops it.")
         raise
-    if as_json:
-        show_json(job)
-    leave_with(job)
+    leave_with(job, as_json)
 
 
-def leave_with(job: Json) -> NoReturn:
+def leave_with(job: JobInfo, as_json: bool) -> NoReturn:
     """Says what became of a job that has ended, and exits with its code."""
-    code = exit_code_of(job)
+    if as_json:
+        show_json(job.raw)
+    # The output and the code of a single task that exited have said it all.
+    if job.outcome and job.reason and (job.reason.code != "exited" or len(job.tasks) > 1):
+        verb = "was cancelled" if job.state == "cancelled" else "failed"
+        remark(f"Job {job.id} {verb}: {job.reason.message.rstrip('.')}.")
     if results := results_of(job):
         remark(results)
-    sys.exit(code)
+    sys.exit(job.outcome)
 
 
-def results_of(job: Json) -> str | None:
+def results_of(job: JobInfo) -> str | None:
     """What the job has left, and how to get it."""
-    tasks = [task for task in job["tasks"] if task.get("results")]
-    kept = [task for task in tasks if task["results"]["container"]]
-    copied = [it for it in tasks if it["results"]["files"] or not it["results"]["container"]]
+    left = {task: task.results for task in job.tasks if task.results}
+    kept = [task for task, results in left.items() if results.container]
+    copied = {task: it for task, it in left.items() if it.files or not it.container}
     sentences = [_how_to_get(job, copied)] if copied else []
     if kept:
         sentences.append(
-            f"Job {job['id']}'s files could not all be copied out. The rest stay in the container "
-            f"{kept[0]['results']['container']} on {kept[0]['node']}, for `docker cp`."
+            f"Job {job.id}'s files could not all be copied out. The rest stay in the container "
+            f"{left[kept[0]].container} on {kept[0].node}, for `docker cp`."
         )
-    if others := [str(task["rank"]) for task in kept[1:]]:
+    if others := [str(task.rank) for task in kept[1:]]:
         sentences.append(f"These tasks have such a container too: {listed(others)}.")
     return " ".join(sentences) or None
 
 
-def _how_to_get(job: Json, tasks: list[Json]) -> str:
-    files, size = (sum(task["results"][key] for task in tasks) for key in ("files", "size"))
-    hosts = listed(dict.fromkeys(task["node"] for task in tasks))
-    which = "" if len(job["tasks"]) == 1 else f"--task {tasks[0]['rank']} "
-    which = "--all-tasks " if len(tasks) > 1 else which
+def _how_to_get(job: JobInfo, copied: dict[TaskInfo, ResultsInfo]) -> str:
+    files = sum(results.files for results in copied.values())
+    size = sum(results.size for results in copied.values())
+    hosts = listed(dict.fromkeys(task.node for task in copied if task.node))
+    which = "" if len(job.tasks) == 1 else f"--task {next(iter(copied)).rank} "
+    which = "--all-tasks " if len(copied) > 1 else which
     return (
-        f"Job {job['id']} has results on {hosts}: {count(files, 'file')}, {rounded(size)}. "
-        f"Get them with `nodeagentctl cp {which}{job['id']}: DEST`."
+        f"Job {job.id} has results on {hosts}: {count(files, 'file')}, {rounded(size)}. "
+        f"Get them with `nodeagentctl cp {which}{job.id}: DEST`."
     )
-
-
-def _tell(job: Json, told: str | None) -> str | None:
-    """Says why the job waits: once for each cause, but a pull's progress at each step."""
-    reason = job["reason"]
-    if reason is None or reason["code"] in _TOO_BRIEF_TO_TELL:
-        return told if reason else None
-    topic = reason["message"] if job["state"] == "starting" else reason["code"]
-    if topic != told and not job.get("warnings"):
-        remark(f"nodeagent: job {job['id']} is {job['state']}: {reason['message']}")
-    return str(topic)
-
-
-def exit_code_of(job: Json) -> int:
-    """Also says why the job failed, unless its own output and code have said it all."""
-    if job["state"] == "succeeded":
-        return 0
-    reason = job["reason"]
-    if reason and (reason["code"] != "exited" or len(job["tasks"]) > 1):
-        verb = "was cancelled" if job["state"] == "cancelled" else "failed"
-        remark(f"Job {job['id']} {verb}: {reason['message'].rstrip('.')}.")
-    return int(job["exit_code"] or OWN_FAILURE)

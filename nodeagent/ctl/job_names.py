@@ -3,20 +3,21 @@
 import re
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.ctl.screen import Json, remark
+from nodeagent.client.records import JobInfo
+from nodeagent.ctl.screen import remark
 from nodeagent.errors import Refusal
 
 
-def find_job(client: AgentConnection, text: str) -> Json:
+def find_job(client: AgentConnection, text: str) -> JobInfo:
     """A name that several unfinished jobs share is refused."""
-    return client.get(route("jobs", text.strip(), unique=1))
+    return JobInfo.from_json(client.get(route("jobs", text.strip(), unique=1)))
 
 
-def pick_job(client: AgentConnection, text: str) -> Json:
+def pick_job(client: AgentConnection, text: str) -> JobInfo:
     """For a command whose own output does not say which job a name meant."""
     job = find_job(client, text)
-    if job["name"] == text.strip() != job["id"]:
-        remark(f"nodeagent: {job['name']} is job {job['id']} ({job['state']})")
+    if job.name == text.strip() != job.id:
+        remark(f"nodeagent: {job.name} is job {job.id} ({job.state})")
     return job
 
 
@@ -25,7 +26,7 @@ def pick_id(client: AgentConnection, text: str) -> str:
     if re.fullmatch("[0-9a-f]{12}", text := text.strip()):
         return text
     try:
-        return str(pick_job(client, text)["id"])
+        return pick_job(client, text).id
     except Refusal as refusal:
         if refusal.code not in ("no_such_job", "no_quorum", "disk_fault"):
             raise

@@ -7,9 +7,12 @@ from functools import partial
 import click
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.ctl.follow import follow, leave_with, results_of
+from nodeagent.client.logs import logged_tasks, require_log_options
+from nodeagent.client.records import JobInfo
+from nodeagent.ctl.features import hooks
+from nodeagent.ctl.follow import leave_with, results_of, show_until_end
 from nodeagent.ctl.job_names import find_job, pick_job
-from nodeagent.ctl.log_copy import LogCopy, require_log_options
+from nodeagent.ctl.log_copy import LogCopy
 from nodeagent.ctl.screen import (
     Json,
     json_option,
@@ -23,7 +26,6 @@ from nodeagent.ctl.screen import (
 from nodeagent.ctl.status import gpu_table
 from nodeagent.ctl.table import Excerpt, table
 from nodeagent.errors import Refusal
-from nodeagent.pools.cli import explain_pool
 from nodeagent.wording import count
 
 FINISHED_SHOWN = 20
@@ -40,25 +42,23 @@ def jobs(client: AgentConnection, everything: bool, as_json: bool) -> None:
 
 
 def _job_table(listed: list[Json]) -> None:
-    def row(job: Json) -> list[object]:
-        nodes = list(dict.fromkeys(task["node"] for task in job["tasks"] if task["node"]))
-        reason = job["reason"] if job["reason"] and job["reason"]["code"] != "exited" else None
+    def row(job: JobInfo) -> list[object]:
+        nodes = list(dict.fromkeys(task.node for task in job.tasks if task.node))
+        reason = job.reason if job.reason and job.reason.code != "exited" else None
         return [
-            job["id"],
-            job["name"],
-            job["owner"],
-            job["state"],
-            job["exit_code"],
+            job.id,
+            job.name,
+            job.owner,
+            job.state,
+            job.exit_code,
             ",".join(nodes) if len(nodes) <= 2 else count(len(nodes), "host"),
-            sum(len(task["gpus"]) for task in job["tasks"]) or None,
-            span(job["started_at"] or job["submitted_at"], job["ended_at"]),
-            reason["message"]
-            if reason
-            else Excerpt(shlex.join(job["command"]) or job["image"] or ""),
+            sum(len(task.gpus) for task in job.tasks) or None,
+            span(job.started_at or job.submitted_at, job.ended_at),
+            reason.message if reason else Excerpt(shlex.join(job.command) or job.image or ""),
         ]
 
     headings = ("ID", "NAME", "OWNER", "STATE", "EXIT", "NODE", "GPUS", "TIME", "COMMAND OR REASON")
-    table(headings, [row(job) for job in listed])
+    table(headings, [row(JobInfo.from_json(job)) for job in listed])
 
 
 def _line_count(_context: click.Context, _parameter: click.Parameter, text: str) -> int | None:
@@ -103,26 +103,22 @@ def logs(
     if following and as_json:
         raise click.UsageError("--json prints one document, so it cannot follow.")
     found = pick_job(client, job)
-    tasks = [each for each in found["tasks"] if task in (None, each["rank"])]
-    if task is not None and not tasks:
-        raise Refusal("no_such_task", f"Job {found['id']} has no task {task}.")
-    if found.get("erased"):
-        raise Refusal("no_log", f"Job {found['id']}'s logs were deleted with `rm`.")
+    tasks = logged_tasks(found, task)
     if following and attempt is None:
-        follow(client, found, None if task is None else [task], None, lines, timestamps)
+        show_until_end(client, found, None if task is None else [task], None, lines, timestamps)
         return
-    started = {each["rank"]: attempt or each["attempt"] for each in tasks if each["attempt"]}
+    started = {each.rank: attempt or each.attempt for each in tasks if each.attempt}
     if not started:
-        why = f": {found['reason']['message']}" if found["reason"] else ""
-        remark(f"Job {found['id']} has not started{why}.")
+        why = f": {found.reason.message}" if found.reason else ""
+        remark(f"Job {found.id} has not started{why}.")
     failed, texts = False, []
     for rank, number in started.items():
         try:
             if as_json:
-                text = _log_text(client, found["id"], rank, number, lines, timestamps)
+                text = _log_text(client, found.id, rank, number, lines, timestamps)
                 texts.append({"rank": rank, "attempt": number, "text": text})
                 continue
-            log = LogCopy(client, found["id"], rank, number, len(tasks) > 1, lines, timestamps)
+            log = LogCopy(client, found.id, rank, number, len(tasks) > 1, lines, timestamps)
             if following:
                 client.patiently(partial(log.run, follow=True), lambda text: None)
             else:
@@ -154,10 +150,7 @@ def _log_text(
 @click.pass_obj
 def wait(client: AgentConnection, job: str, as_json: bool) -> None:
     """Wait for a job to end, and exit with its code."""
-    ended = follow(client, pick_job(client, job), ranks=())
-    if as_json:
-        show_json(ended)
-    leave_with(ended)
+    leave_with(show_until_end(client, pick_job(client, job), ranks=()), as_json)
 
 
 @click.command()
@@ -168,15 +161,14 @@ def cancel(client: AgentConnection, named: tuple[str, ...]) -> None:
     failed = False
     for text in named:
         try:
-            job = client.post(route("jobs", find_job(client, text)["id"], "cancel"))
+            job = JobInfo.from_json(client.post(route("jobs", find_job(client, text).id, "cancel")))
         except Refusal as refusal:
             remark(refusal.message)
             failed = True
             continue
-        already = "had already ended, and " if job["action"] == "unchanged" else ""
-        silent = job["reason"] and job["reason"]["code"] == "host_silent"
-        why = f": {job['reason']['message']}" if silent else ""
-        say(f"Job {job['id']} {already}is {job['state']}{why}.")
+        already = "had already ended, and " if job.raw.get("action") == "unchanged" else ""
+        why = f": {job.reason.message}" if job.reason and job.reason.code == "host_silent" else ""
+        say(f"Job {job.id} {already}is {job.state}{why}.")
     sys.exit(int(failed))
 
 
@@ -186,37 +178,38 @@ def cancel(client: AgentConnection, named: tuple[str, ...]) -> None:
 @click.pass_obj
 def explain(client: AgentConnection, subject: str, as_json: bool) -> None:
     """Say where a job, a node or a pool stands, and why."""
-    kinds = {"nodes": _explain_node, "jobs": _explain_job, "pools": explain_pool}
+    kinds = {"nodes": _explain_node, "jobs": _explain_job, **hooks().explainers()}
     for kind, show in kinds.items():
         try:
             answer = client.get(route(kind, subject.strip()))
         except Refusal as refusal:
-            if refusal.code not in ("no_such_node", "no_such_job", "no_such_pool"):
+            if refusal.code != f"no_such_{kind.removesuffix('s')}":
                 raise
         else:
             return show_json(answer) if as_json else show(answer)
     raise Refusal("no_such_job", f"There is no node or pool named {subject!r}, and no such job.")
 
 
-def _explain_job(job: Json) -> None:
-    title = " ".join(filter(None, ["Service" if job["service"] else "Job", job["id"], job["name"]]))
-    state = job["state"] + (", and being updated" if job["updating"] else "")
-    paragraph(f"{title}, of {job['owner']}, is {state}.", bold=True)
-    if reason := job["reason"]:
-        paragraph(reason["message"] if job["ended_at"] else with_age(reason))
-    if job.get("erased"):
+def _explain_job(answer: Json) -> None:
+    job = JobInfo.from_json(answer)
+    title = " ".join(filter(None, ["Service" if job.service else "Job", job.id, job.name]))
+    state = job.state + (", and being updated" if job.updating else "")
+    paragraph(f"{title}, of {job.owner}, is {state}.", bold=True)
+    if reason := job.reason:
+        paragraph(reason.message if job.ended_at else with_age(reason.raw))
+    if job.erased:
         paragraph("Its results and logs were deleted with `rm`.")
     elif results := results_of(job):
         say(results)
     click.echo()
     rows = [
         [
-            *(task[key] for key in ("rank", "state", "node", "attempt", "exit_code")),
-            len(task["gpus"]) or None,
-            (task["reason"] and task["reason"]["message"])
-            or (task["restarted"] and f"restarted after: {task['restarted']['message']}"),
+            *(task.rank, task.state, task.node, task.attempt, task.exit_code),
+            len(task.gpus) or None,
+            (task.reason and task.reason.message)
+            or (task.restarted and f"restarted after: {task.restarted.message}"),
         ]
-        for task in job["tasks"]
+        for task in job.tasks
     ]
     table(("TASK", "STATE", "NODE", "ATTEMPT", "EXIT", "GPUS", "REASON"), rows)
 

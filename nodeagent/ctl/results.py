@@ -1,13 +1,13 @@
 """`results`, `cp` and `rm`."""
 
 import json
-import os
+import signal
 import sys
 
 import click
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.ctl.download import download, task_folder
+from nodeagent.client.download import download, task_folder
 from nodeagent.ctl.job_names import pick_id
 from nodeagent.ctl.screen import Json, json_option, remark, say, show_json, span
 from nodeagent.ctl.table import table
@@ -75,12 +75,13 @@ def cp(
         raise click.UsageError("DEST must be a file or a folder; write ./- for one named -.")
     job, _, path = source.partition(":")
     job = pick_id(client, job)
+    # Exiting in good order removes a partial copy.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
     def copy(rank: int | None, to: str) -> bool:
-        target = route(
-            "jobs", job, "files", task=rank, attempt=attempt, framed=1, path=os.fsencode(path)
-        )
-        caveats = download(client, target, path, to)
+        caveats = download(client, job, rank, attempt, path, to)
         for caveat in caveats:
             remark(f"{caveat.message}.")
         return not any(caveat.missing for caveat in caveats)

@@ -34,12 +34,15 @@ def show_json(value: Json) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def span(start: str | None, end: str | None = None) -> str:
+def span(start: datetime | str | None, end: datetime | str | None = None) -> str:
     """The time from `start` to `end` or to now, in its two largest units."""
     if start is None:
         return "-"
-    until = datetime.fromisoformat(end) if end else datetime.now(UTC)
-    seconds = max(int((until - datetime.fromisoformat(start)).total_seconds()), 0)
+    since, until = (
+        datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+        for moment in (start, end or datetime.now(UTC))
+    )
+    seconds = max(int((until - since).total_seconds()), 0)
     for large, small, names in ((86400, 3600, "dh"), (3600, 60, "hm"), (60, 1, "ms")):
         if seconds >= large:
             return f"{seconds // large}{names[0]}{seconds % large // small}{names[1]}"

@@ -8,9 +8,9 @@ from collections import Counter
 import click
 
 from nodeagent.client.connection import AgentConnection, route
+from nodeagent.ctl.features import hooks
 from nodeagent.ctl.screen import Json, json_option, paragraph, remark, show_json, with_age
 from nodeagent.ctl.table import table
-from nodeagent.pools.cli import pool_line
 from nodeagent.wording import count
 
 WATCH_EVERY = 1.0
@@ -73,15 +73,10 @@ def _show(status: Json, all_nodes: bool, all_gpus: bool) -> None:
         "GPUs": gpus and f"{_free(gpus, status)} of {len(gpus)} free",
         "GPU caps": caps,
         "Jobs": (jobs or "none") if _work_known(status) else "unknown, since no voter answers",
-        "Ray": status.get("ray") and _ray(status["ray"]),
     }
-    for heading, text in rows.items():
+    for heading, text in (*rows.items(), *hooks().status_rows(status)):
         if text:
             paragraph(f"{heading:<9}{text}", 9)
-    for pool in status.get("pools", ()):
-        paragraph(f"Pool     {pool_line(pool)}", 9)
-        if pool["reason"]:
-            paragraph(f"         {with_age(pool['reason'])}", 9)
     click.echo()
     headings = ("NODE", "ADDRESS", "STATE", "ROLE", "TASKS", "FREE GPUS", "LABELS")
     shown = nodes if all_nodes or len(nodes) <= NODES_SHOWN_UNASKED else _notable(status)
@@ -127,12 +122,6 @@ def _quorum(status: Json) -> str:
         return "lost"
     voters = count(sum(node["voter"] for node in status["nodes"]), "voter")
     return f"yes, with {voters}; can bear {count(status['bearable_failures'], 'failure')}"
-
-
-def _ray(ray: Json) -> str:
-    head = f"head on {ray['head']}, dashboard at {ray['dashboard']}" if ray["head"] else "no head"
-    workers = ray["workers"]
-    return f"{ray['name']}: Ray workers {workers['ready']} of {workers['wanted']}; {head}"
 
 
 def _work_known(status: Json) -> bool:

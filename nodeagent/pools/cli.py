@@ -1,10 +1,25 @@
-"""`pool`, and pools in words."""
+"""`pool`, and what `status`, `explain`, `check` and `apply` do with pools."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.ctl.screen import Json, json_option, paragraph, say, show_json, span, with_age
+from nodeagent.ctl.screen import (
+    Json,
+    json_option,
+    paragraph,
+    remark,
+    say,
+    show_json,
+    span,
+    with_age,
+)
 from nodeagent.ctl.table import table
+
+if TYPE_CHECKING:
+    from nodeagent.ctl.files import FileKind, GivenFile
 
 _NUMBERS = ("wanted", "ready", "starting", "stopping")
 
@@ -33,13 +48,38 @@ def remove(client: AgentConnection, name: str) -> None:
     say(f"The pool {name} is removed. Its hosts stay as they are.")
 
 
-def pool_line(pool: Json) -> str:
+def pool_files() -> "FileKind":
+    from nodeagent.ctl.files import CheckReport, FileKind
+    from nodeagent.pools.file import describe, is_pool, pool_file_from, public_keys
+
+    def check(file: "GivenFile") -> CheckReport:
+        pool = pool_file_from(file.document, file.path)
+        return CheckReport(describe(pool.spec), pool.warnings, {"pool": public_keys(pool.spec)})
+
+    def apply(client: AgentConnection, file: "GivenFile", as_json: bool) -> None:
+        pool = pool_file_from(file.document, file.path)
+        for warning in pool.warnings:
+            remark(f"Warning: {warning}")
+        answer = client.post(route("pools"), pool.document)
+        show_json(answer) if as_json else say(f"Pool {answer['name']} {answer['action']}.")
+
+    return FileKind(lambda file: is_pool(file.document), check, apply)
+
+
+def pool_rows(pools: list[Json]) -> Iterator[tuple[str, str]]:
+    for pool in pools:
+        yield "Pool", _pool_line(pool)
+        if pool["reason"]:
+            yield "", with_age(pool["reason"])
+
+
+def _pool_line(pool: Json) -> str:
     numbers = ", ".join(f"{pool[key]} {key}" for key in _NUMBERS)
     return f"{pool['name']}: {numbers} (min {pool['min']}, max {pool['max']})"
 
 
 def explain_pool(pool: Json) -> None:
-    paragraph(f"Pool {pool_line(pool)}", bold=True)
+    paragraph(f"Pool {_pool_line(pool)}", bold=True)
     if pool["reason"]:
         paragraph(with_age(pool["reason"]))
     click.echo()

@@ -8,16 +8,16 @@ import contextlib
 import errno
 import itertools
 import os
-import signal
+import re
 import stat
-import sys
 import tempfile
 from collections.abc import Iterator
 from http.client import HTTPResponse
 from pathlib import Path
 
 from nodeagent import frames
-from nodeagent.client.connection import AgentConnection, AgentGone
+from nodeagent.client.connection import AgentConnection, AgentGone, route
+from nodeagent.client.logs import read_frames
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Entry, TreeWriter
@@ -25,12 +25,20 @@ from nodeagent.exec.transfer import Batch, Caveat, Entry, TreeWriter
 _BATCH: Codec[Batch] = Codec(Batch)
 
 
-def download(client: AgentConnection, target: str, path: str, destination: str) -> list[Caveat]:
-    """Copies what `target` answers with, which is `path` in a task's folder."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-    os.umask(umask := os.umask(0))
+def download(
+    client: AgentConnection,
+    job: str,
+    rank: int | None,
+    attempt: int | None,
+    path: str,
+    destination: str,
+) -> list[Caveat]:
+    """Copies `path` from a task's folder."""
+    target = route(
+        "jobs", job, "files", task=rank, attempt=attempt, framed=1, path=os.fsencode(path)
+    )
+    # os.umask can read it only by changing it, under the feet of other threads.
+    umask = int(re.findall(rb"\nUmask:\s*(\d+)", Path("/proc/self/status").read_bytes())[0], 8)
     with client.open("GET", target, timeout=None) as response:
         batches = _batches(client, response)
         first = next(batches)
@@ -66,10 +74,7 @@ def task_folder(destination: str, rank: int) -> str:
 
 
 def _batches(client: AgentConnection, response: HTTPResponse) -> Iterator[Batch]:
-    while len(header := response.read(frames.LOG_HEADER.size)) == frames.LOG_HEADER.size:
-        kind, _, length = frames.LOG_HEADER.unpack(header)
-        if len(body := response.read(length)) < length:
-            break
+    for kind, _, body in read_frames(response):
         if kind == frames.END:
             return
         if kind == frames.ERROR:

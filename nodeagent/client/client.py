@@ -1,0 +1,62 @@
+"""The way into a cluster for a Python program."""
+
+import os
+from functools import partial
+from typing import Any, Self
+
+from nodeagent.client.connection import AgentConnection, default_socket, route
+from nodeagent.client.handle import JobHandle, log
+from nodeagent.client.records import ClusterStatus, JobInfo
+from nodeagent.client.submission import JobSender
+
+
+class Client:
+    """Talks to this host's agent, as the user who runs the program.
+
+    Threads may share one, and it still works after a fork. Its calls carry on through an election
+    or the agent's restart, and every failure is a `Refusal`.
+    """
+
+    def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
+        """The default is NODEAGENT_SOCKET, or else the socket that `nodeagentctl` would find."""
+        path = socket or os.environ.get("NODEAGENT_SOCKET") or default_socket()
+        self._connection = AgentConnection(os.path.abspath(os.path.expanduser(path)))
+
+    def submit(self, /, **keys: object) -> JobHandle:
+        """Takes a job file's keys, and returns once the job is on a majority of voters' disks.
+
+        As with `nodeagentctl run`, a process gets the current folder, the virtual environment and
+        the variables that are not secrets, unless it has `inherit=False`.
+        """
+        from nodeagent.client.preparation import JobPreparer
+
+        body, upload = JobPreparer(log.warning).prepare(keys)
+        sender = JobSender(self._connection, log.warning, log.info)
+        job = sender.send(route("jobs"), sender.attach(body, upload))
+        return JobHandle(job.id, self._connection)
+
+    def job(self, id_or_name: str) -> JobHandle:
+        """A name that several unfinished jobs share is refused."""
+        found = self._get(route("jobs", id_or_name.strip(), unique=1))
+        return JobHandle(found["id"], self._connection)
+
+    def jobs(self, *, finished: int | None = None) -> list[JobInfo]:
+        """Everyone's jobs, oldest first. `finished` keeps only so many of those that have ended."""
+        return [JobInfo.from_json(job) for job in self._get(route("jobs", finished=finished))]
+
+    def status(self) -> ClusterStatus:
+        """The head, quorum, nodes, GPUs, and whatever is wrong."""
+        return ClusterStatus.from_json(self._get(route("status")))
+
+    def close(self) -> None:
+        """Hangs up for good. Jobs go on."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _get(self, target: str) -> Any:
+        return self._connection.retrying(partial(self._connection.get, target), log.warning)

@@ -1,0 +1,111 @@
+"""What a program can do with one job."""
+
+import contextlib
+import copy
+import io
+import logging
+import math
+import os
+import socket
+import threading
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from functools import partial
+
+from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, route
+from nodeagent.client.follow import changes, follow, in_background
+from nodeagent.client.logs import LogReader, logged_tasks
+from nodeagent.client.records import JobInfo
+from nodeagent.errors import Refusal
+
+log = logging.getLogger("nodeagent.client")
+
+
+@dataclass(frozen=True)
+class JobHandle:
+    """A job's id, and the way to its agent. Each method asks the agent anew."""
+
+    id: str
+    _connection: AgentConnection = field(repr=False, compare=False)
+
+    def info(self) -> JobInfo:
+        """The job as it stands now."""
+        ask = partial(self._connection.get, route("jobs", self.id))
+        return JobInfo.from_json(self._connection.retrying(ask, log.warning))
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Gives the job's exit code once it has ended, as `nodeagentctl wait` does.
+
+        After `timeout` seconds it raises `timed_out`, which is also a TimeoutError.
+        """
+        seconds = math.inf if timeout is None else timeout
+        versions = changes(self._connection, JobInfo(id=self.id), log.warning, seconds)
+        return next(job.outcome for job in versions if job.outcome is not None)
+
+    def logs(
+        self, *, task: int | None = None, attempt: int | None = None, tail: int | None = None
+    ) -> str:
+        """The output so far, as `nodeagentctl logs` prints it. Empty until the job starts."""
+        tasks, output = logged_tasks(self.info(), task), io.BytesIO()
+        reader = partial(LogReader, self._connection, output.write, log.warning, self.id)
+        for each in tasks:
+            if each.attempt:
+                run = reader(each.rank, attempt or each.attempt, len(tasks) > 1, tail).run
+                self._connection.retrying(partial(run, follow=False), log.warning)
+        return output.getvalue().decode(errors="replace")
+
+    def follow(
+        self, *, task: int | None = None, tail: int | None = None
+    ) -> Generator[str, None, None]:
+        """Each line of output as it is written, until the job ends. Leaving early is harmless."""
+        logged_tasks(job := self.info(), task)
+        # A connection of its own, since closing that is what stops the threads that use it.
+        connection = copy.copy(self._connection)
+        # The threads wait while this is full, so a slow reader costs no memory.
+        inlet, outlet = socket.socketpair()
+        writing = threading.Lock()
+        errors: list[Exception] = []
+
+        def write(data: bytes) -> None:
+            with writing:
+                inlet.sendall(data, socket.MSG_NOSIGNAL)
+
+        def pump() -> None:
+            open_log = partial(LogReader, connection, write, log.warning)
+            ranks = None if task is None else [task]
+            follow(connection, job, open_log, log.warning, ranks, lines=tail)
+            inlet.shutdown(socket.SHUT_WR)
+
+        def fail(error: Exception) -> None:
+            errors.append(error)
+            with contextlib.suppress(OSError):  # The reader has left.
+                inlet.shutdown(socket.SHUT_WR)
+
+        with inlet, outlet, contextlib.closing(connection):
+            in_background(pump, fail)
+            with outlet.makefile(encoding="utf-8", errors="replace", newline="") as lines:
+                yield from lines
+        if errors:
+            raise errors[0]
+
+    def cancel(self) -> JobInfo:
+        """Asks the job to stop, and does not wait for that. One that has ended stays as it is."""
+        ask = partial(self._connection.post, route("jobs", self.id, "cancel"), key=self.id)
+        return JobInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
+
+    def copy(
+        self, path: str | os.PathLike[str], destination: str | os.PathLike[str], *, task: int = 0
+    ) -> None:
+        """Copies `path` from a task's working folder, as `nodeagentctl cp` does.
+
+        With "" for `path`, it copies all that the task wrote into the folder `destination`.
+        """
+        from nodeagent.client.download import download
+
+        paths = os.fspath(path), os.fspath(destination)
+        fetch = partial(download, self._connection, self.id, task, None, *paths)
+        caveats = self._connection.retrying(fetch, log.warning)
+        for caveat in caveats:
+            log.warning(f"{caveat.message}.")
+        if missing := [f"{caveat.message}." for caveat in caveats if caveat.missing]:
+            raise Refusal("incomplete_copy", " ".join(missing))

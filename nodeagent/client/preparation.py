@@ -1,0 +1,107 @@
+"""Tying a job to the submitter's folder and shell, as `run` does."""
+
+import functools
+import numbers
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from datetime import timedelta
+from pathlib import Path
+
+from nodeagent.client.connection import Remark
+from nodeagent.errors import Refusal
+from nodeagent.jobfile import inherit, shell
+from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls
+from nodeagent.jobfile.problems import InvalidJob, KeyProblem
+from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
+from nodeagent.model.launch import Launch
+from nodeagent.wording import listed
+
+_LOCATING_VARIABLES = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "HOME", "PWD")
+"""All that `shell.capture` needs to find a job's program and folder."""
+
+# `shell.capture` reads the umask by setting it and setting it back.
+_umask_lock = threading.Lock()
+os.register_at_fork(
+    before=_umask_lock.acquire,
+    after_in_parent=_umask_lock.release,
+    after_in_child=_umask_lock.release,
+)
+
+
+class JobPreparer:
+    """It reads the environment once, and makes each remark once, however many jobs it is given."""
+
+    def __init__(self, remark: Remark, as_flags: bool = False) -> None:
+        """With `as_flags`, advice names `run`'s flags and not a job file's keys."""
+        self._remark, self._as_flags = functools.cache(remark), as_flags
+        self._environ = dict(os.environ)
+        self._passed_on: Mapping[str, str] | None = None
+        self._secrets: list[str] = []
+        try:
+            self._here = Path(os.path.realpath("."))
+        except FileNotFoundError:
+            raise Refusal("no_folder", "The current folder no longer exists.") from None
+
+    def prepare(self, keys: Mapping[str, object]) -> tuple[dict[str, object], Path | None]:
+        """The body for POST /v1/jobs, and the folder to upload for it. Raises InvalidJob.
+
+        `keys` are a job file's, and `inherit`, which is false for `run --no-inherit`.
+        """
+        given = {key: _as_json(key, value) for key, value in keys.items()}
+        if not isinstance(inherits := given.pop("inherit", True), bool):
+            raise InvalidJob([KeyProblem("inherit", "must be True or False")])
+        body, upload = resolve(given, self._here, self._environ)
+        spec = draft_spec(body, upload)
+        # Another user's process must not get the submitter's PATH and settings.
+        inherits = inherits and not (spec.launch.image or spec.launch.user)
+        folder = local_folder(spec, upload) or (self._here if inherits else None)
+        if problems := list(pitfalls(body, spec, folder, as_flags=self._as_flags)):
+            raise InvalidJob(problems)
+        if lacks_gpus(body, spec, self._environ):
+            option = "--gpus N" if self._as_flags else "gpus=N"
+            self._remark(f"This job gets no GPU. Ask for some with {option}.")
+        if inherits:
+            body[inherit.KEY] = self._inherited(spec.launch, upload is not None)
+        return body, upload
+
+    def _inherited(self, launch: Launch, uploads: bool) -> dict[str, object]:
+        environ = self._environ
+        with _umask_lock:
+            if self._passed_on is None:
+                self._passed_on = shell.capture(launch, uploads, environ).env
+                self._secrets = shell.withheld(replace(launch, env={}), environ)
+            locating = {name: environ[name] for name in _LOCATING_VARIABLES if name in environ}
+            inherited = shell.capture(launch, uploads, locating)
+        secrets = [name for name in self._secrets if name not in launch.env]
+        # Most jobs need none of them, so a script hears only of those that the job speaks of.
+        if not (self._as_flags and sys.stderr.isatty()):
+            secrets = shell.mentioned(secrets, launch, inherited)
+        if secrets:
+            remedy = "-e NAME" if self._as_flags else 'env=["NAME"]'
+            self._remark(
+                f"Not passed on, as they look like secrets: {listed(secrets)}. Use {remedy}."
+            )
+        return asdict(inherited) | {"env": self._passed_on}
+
+
+def _as_json(key: str, value: object) -> object:
+    match value:
+        case None | bool() | str():
+            return value
+        case numbers.Integral():
+            return int(value)
+        case numbers.Real():
+            return float(value)
+        case os.PathLike():
+            return os.fsdecode(value)
+        case timedelta():
+            return value.total_seconds()
+        case Mapping():
+            return {name: _as_json(key, item) for name, item in value.items()}
+        case list() | tuple():
+            return [_as_json(key, item) for item in value]
+    cause = f"cannot take a value of type {type(value).__name__}; give text, a number or a list"
+    raise InvalidJob([KeyProblem(key, cause)])

@@ -1,0 +1,175 @@
+"""The API's answers as frozen records.
+
+An agent may be older or newer than this client. So a field that it leaves out takes its default,
+one that is not known here is only in `raw`, and states and codes are plain strings.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Self, get_args, get_origin, get_type_hints
+
+NO_EXIT_CODE = 125
+"""Stands for the code of a job that did not succeed, and has no code that says so."""
+_FINAL_STATES = ("succeeded", "failed", "cancelled")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    raw: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The JSON that the agent sent."""
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> Self:
+        record: type = cls
+        readers = _field_readers(record)
+        known = (name for name in readers if raw.get(name) is not None)
+        return cls(**{name: readers[name](raw[name]) for name in known}, raw=raw)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasonInfo(_Record):
+    """Why something is not as it should be. The code is stable, and the message is for people."""
+
+    code: str = ""
+    message: str = ""
+    since: datetime | None = None
+    node: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultsInfo(_Record):
+    """What a task has left on its node. `container` holds whatever could not be copied out."""
+
+    files: int = 0
+    size: int = 0
+    container: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskInfo(_Record):
+    rank: int = 0
+    state: str = "unknown"
+    node: str | None = None
+    attempt: int = 0
+    """From 1, and 0 until the task is first placed."""
+    exit_code: int | None = None
+    gpus: tuple[str, ...] = ()
+    ready: bool = False
+    reason: ReasonInfo | None = None
+    restarted: ReasonInfo | None = None
+    """How the attempt before this one ended."""
+    results: ResultsInfo | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _FINAL_STATES
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobInfo(_Record):
+    """A job as it stood at one moment."""
+
+    id: str = ""
+    name: str | None = None
+    owner: str = ""
+    state: str = "unknown"
+    exit_code: int | None = None
+    reason: ReasonInfo | None = None
+    submitted_at: datetime | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    command: tuple[str, ...] = ()
+    image: str | None = None
+    service: bool = False
+    updating: bool = False
+    priority: int = 0
+    erased: bool = False
+    tasks: tuple[TaskInfo, ...] = ()
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _FINAL_STATES or self.ended_at is not None
+
+    @property
+    def outcome(self) -> int | None:
+        """What `nodeagentctl wait` exits with: 0 only after success. None until the job ends."""
+        if not self.ended:
+            return None
+        return 0 if self.state == "succeeded" else self.exit_code or NO_EXIT_CODE
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuInfo(_Record):
+    uuid: str = ""
+    model: str = ""
+    memory_mib: int | None = None
+    healthy: bool = False
+    fault: ReasonInfo | None = None
+    job: str | None = None
+    foreign: str | None = None
+    """A process outside nodeagent that uses it."""
+    use_percent: int | None = None
+    memory_used_mib: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeInfo(_Record):
+    name: str = ""
+    address: str = ""
+    state: str = "unknown"
+    voter: bool = False
+    head_priority: int = 0
+    draining: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
+    version: str = ""
+    cpus: float = 0
+    memory_mib: int = 0
+    docker: bool = False
+    tasks: int = 0
+    gpus: tuple[GpuInfo, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadInfo(_Record):
+    name: str = ""
+    epoch: int = 0
+    since: datetime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterStatus(_Record):
+    """The cluster as `node` sees it."""
+
+    cluster: str | None = None
+    node: str = ""
+    quorum: bool = False
+    leader: str | None = None
+    head: HeadInfo | None = None
+    standbys: tuple[str, ...] = ()
+    bearable_failures: int = 0
+    nodes: tuple[NodeInfo, ...] = ()
+    jobs: Mapping[str, int] = field(default_factory=dict)
+    """How many are in each state."""
+    work_known: bool = True
+    gpu_caps: Mapping[str, int] = field(default_factory=dict)
+    problems: tuple[ReasonInfo, ...] = ()
+    warnings: tuple[ReasonInfo, ...] = ()
+
+
+@functools.cache
+def _field_readers(record: type) -> dict[str, Callable[[Any], Any]]:
+    return {name: _reader(hint) for name, hint in get_type_hints(record).items() if name != "raw"}
+
+
+def _reader(hint: Any) -> Callable[[Any], Any]:
+    if get_origin(hint) is types.UnionType:
+        return _reader(get_args(hint)[0])
+    if get_origin(hint) is tuple:
+        read_item = _reader(get_args(hint)[0])
+        return lambda items: tuple(map(read_item, items))
+    if hint is datetime:
+        return datetime.fromisoformat
+    return getattr(hint, "from_json", lambda value: value)

@@ -1,0 +1,35 @@
+"""`check` and `apply` for a cluster.yaml. It imports little until a file proves to be one."""
+
+from nodeagent.client.connection import AgentConnection
+from nodeagent.ctl.files import CheckReport, FileKind, GivenFile
+from nodeagent.errors import Refusal
+from nodeagent.ray.file.kind import is_cluster_text
+
+
+def _check(file: GivenFile) -> CheckReport:
+    from nodeagent.ray.file.describe import describe, summary
+    from nodeagent.ray.file.mounts import rehearse
+    from nodeagent.ray.file.reader import read_cluster_file
+
+    cluster = read_cluster_file(file.path, file.text)
+    packed, warnings = rehearse(cluster)
+    lines = describe(cluster.plan)
+    if cluster.plan.mounts:
+        lines += ["", f"Upload: {packed}"]
+    return CheckReport(lines, cluster.warnings + warnings, summary(cluster.plan))
+
+
+def _apply(client: AgentConnection, file: GivenFile, as_json: bool) -> None:
+    from nodeagent.ray.cli.commands import apply_cluster_file
+
+    if not file.path.is_file():
+        raise Refusal("invalid_file", f"{file.path}: a cluster.yaml must be a file, not a pipe")
+    apply_cluster_file(client, file.path, as_json)
+
+
+CLUSTER_FILES = FileKind(
+    lambda file: is_cluster_text(file.text),
+    _check,
+    _apply,
+    blank_fields={"head": None, "workers": [], "image": None},
+)
