@@ -6,8 +6,9 @@ import stat
 import sys
 import termios
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,68 +17,20 @@ from nodeagent.ctl.follow import attend
 from nodeagent.ctl.screen import json_option, remark
 from nodeagent.ctl.submit import submit
 from nodeagent.errors import Refusal
+from nodeagent.jobfile.options import OPTIONS
+from nodeagent.model.launch import Launch
 from nodeagent.wording import listed
 
-if TYPE_CHECKING:
-    from nodeagent.model.launch import Launch
-
-_REPEATABLE = ("env", "env_file", "hosts", "label", "volume", "device", "publish", "ulimit")
-_SHORT = {"env": "-e", "volume": "-v", "publish": "-p", "workdir": "-w"}
-_OPTIONS = {
-    "name": ("NAME", "A name to refer to the job by."),
-    "image": ("IMAGE", "Run in a container from this image. Without it, a plain process."),
-    "gpus": ("N|all", "GPUs for each task. all is for an every-node service."),
-    "gpu_model": ("WORDS", "Only GPUs whose model has these words, such as A100."),
-    "gpu_memory": ("SIZE", "Only GPUs with at least this much memory."),
-    "cpus": ("N", "CPUs for each task."),
-    "memory": ("SIZE", "Memory for each task, such as 8G."),
-    "node": ("NAME", "Run on this node."),
-    "hosts": ("HOST,...", "Only these hosts, by node name or IP address."),
-    "label": ("KEY=VALUE", "Only hosts with this label."),
-    "nodes": ("N", "A gang: one task on each of N hosts, started together."),
-    "same": ("LABEL", "Keep a gang within one value of this label."),
-    "array": ("N", "N independent tasks, told apart by NODEAGENT_TASK."),
-    "env": ("NAME[=VALUE]", "Set a variable, or pass on your own."),
-    "env_file": ("FILE", "Read variables from a file."),
-    "upload": ("DIR", "Send this folder along, less what git ignores, and run in it."),
-    "workdir": ("DIR", "The working folder, in place of the current one."),
-    "retries": ("N", "Start again after a failure, up to N times."),
-    "timeout": ("TIME", "Stop an attempt after this long, such as 1h30m."),
-    "stop_grace": ("TIME", "The time between the stop signal and SIGKILL."),
-    "stop_signal": ("NAME", "The signal that asks it to stop, in place of SIGTERM."),
-    "priority": ("N", "Higher goes first. The default is 0."),
-    "service": (None, "Restart it whenever it ends."),
-    "replicas": ("N", "Copies of a service."),
-    "update": ("rolling|at-once", "How an update replaces a service's copies."),
-    "placement": ("any|every-node|head", "Where it runs."),
-    "on_lost": ("wait|replace", "What to do when its host goes silent."),
-    "lost_after": ("TIME", "How long a host may be silent before that."),
-    "health_cmd": ("COMMAND", "A service's health check: a command beside it."),
-    "health_port": ("PORT", "A service's health check: a port that must answer."),
-    "health_path": ("PATH", "With --health-port, a path to GET."),
-    "health_interval": ("TIME", "The time between health checks."),
-    "health_timeout": ("TIME", "The time that one health check may take."),
-    "health_failures": ("N", "Restart after this many failed checks in a row."),
-    "health_start_period": ("TIME", "The time that a service gets to first pass its check."),
-    "volume": ("SOURCE:TARGET[:ro]", "Mount a folder or a Docker volume."),
-    "publish": ("HOST:CONTAINER", "Publish a port."),
-    "device": ("DEVICE", "Pass a device into the container."),
-    "ulimit": ("NAME=SOFT[:HARD]", "Set a resource limit."),
-    "shm_size": ("SIZE", "The size of /dev/shm."),
-    "ipc": ("MODE", "Docker's IPC mode."),
-    "network": ("NAME", "Docker's network. The default is the host's."),
-    "user": ("USER[:GROUP]", "Run as this user, not as yourself."),
-    "entrypoint": ("PROGRAM", "Replace the image's entry point."),
-    "pull": ("missing|always|never", "When to pull the image."),
-    "privileged": (None, "Run a privileged container."),
-}
+_FLAGS = {option.flag or option.key: option for option in OPTIONS.values() if option.help}
 
 
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:
-    for key, (metavar, text) in reversed(_OPTIONS.items()):
-        names = filter(None, [_SHORT.get(key), f"--{key.replace('_', '-')}"])
-        kind: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
-        command = click.option(*names, multiple=key in _REPEATABLE, help=text, **kind)(command)
+    for name, option in reversed(_FLAGS.items()):
+        names = filter(None, [option.short, f"--{name.replace('_', '-')}"])
+        kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
+        command = click.option(*names, multiple=option.repeatable, help=option.help, **kind)(
+            command
+        )
     return command
 
 
@@ -125,7 +78,7 @@ def _resolve(document: dict[str, object], inherits: bool) -> tuple[dict[str, obj
     except InvalidJob as error:
         lines = (
             f"--{problem.key.replace('_', '-')}: {problem.message}"
-            if problem.key in _OPTIONS
+            if problem.key in _FLAGS
             else str(problem)
             for problem in error.problems
         )
@@ -139,9 +92,7 @@ def _resolve(document: dict[str, object], inherits: bool) -> tuple[dict[str, obj
     return resolved, upload
 
 
-def _from_shell(launch: "Launch", uploads: bool) -> dict[str, object]:
-    from dataclasses import asdict
-
+def _from_shell(launch: Launch, uploads: bool) -> dict[str, object]:
     from nodeagent.jobfile import shell
 
     inherited = shell.capture(launch, uploads, os.environ)

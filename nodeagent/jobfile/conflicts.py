@@ -1,15 +1,22 @@
-"""Keys that make sense one by one, but not together."""
+"""Keys that make sense one by one, but not together.
+
+An option may declare a conflict of its own. The rules here tie several together.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from nodeagent.jobfile.options import OPTIONS, options_led_by
 from nodeagent.model.spec import Placement
 from nodeagent.wording import count
 
-_CONTAINER_ONLY = (
-    *("entrypoint", "volumes", "devices", "ports", "network"),
-    *("ipc", "shm_size", "privileged", "pull"),
-)
+_DECLARED = {
+    option.key: option.conflict
+    for option in options_led_by("entrypoint volumes devices ports network ipc shm_size privileged")
+    if option.conflict
+}
+_SHAPE = {"nodes", "array", "replicas", "update", "same", "placement"}
+_HEALTH = {key for key in OPTIONS if key.startswith("health_")}
 _HEALTH_TUNING = ("health_interval", "health_timeout", "health_failures", "health_start_period")
 
 
@@ -20,19 +27,22 @@ def conflicts(job: Mapping[str, Any], unreadable: Collection[str]) -> Iterator[t
     """
     given = {key for key, value in job.items() if value is not False} | set(unreadable)
     yield from _program(job, given)
-    yield from _shape(job, given)
-    yield from _hosts(job, given)
-    yield from _all_gpus(job, given, unreadable)
-    yield from _health(given)
+    if given & _SHAPE:
+        yield from _shape(job, given)
+    if "hosts" in job:
+        yield from _hosts(job, given)
+    if job.get("gpus") == "all":
+        yield from _all_gpus(job, given, unreadable)
+    if given & _HEALTH:
+        yield from _health(given)
 
 
 def _program(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]:
     if not given & {"command", "image"}:
         yield "command", "a job needs a command, an image or both"
-    if "image" not in given:
-        for key in _CONTAINER_ONLY:
-            if key in given:
-                yield key, "applies only to a container; add image, or leave this out"
+    for key, conflict in _DECLARED.items():
+        if key in given and key in job and (cause := conflict(job, given)):
+            yield key, cause
     if "workdir" in job:
         absolute = job["workdir"].startswith("/")
         if not absolute and "upload" not in given:
@@ -80,8 +90,6 @@ def _shape(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]
 
 
 def _hosts(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]:
-    if "hosts" not in job:
-        return
     if "node" in given:
         yield "hosts", "cannot go with node, which already names the one host; keep one of them"
     if len(job["hosts"]) < job.get("nodes", 1):
@@ -94,8 +102,6 @@ def _hosts(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]
 def _all_gpus(
     job: Mapping[str, Any], given: set[str], unreadable: Collection[str]
 ) -> Iterator[tuple[str, str]]:
-    if job.get("gpus") != "all":
-        return
     everywhere = job.get("placement") is Placement.EVERY_NODE or "placement" in unreadable
     if not (everywhere and "service" in given):
         yield "gpus", "all is only for a service with placement every-node; else give a number"
@@ -105,8 +111,8 @@ def _all_gpus(
 
 
 def _health(given: set[str]) -> Iterator[tuple[str, str]]:
-    keys = sorted(key for key in given if key.startswith("health_"))
-    if keys and "service" not in given:
+    keys = sorted(given & _HEALTH)
+    if "service" not in given:
         yield keys[0], "health checks are for a service; add service"
     if {"health_cmd", "health_port"} <= given:
         yield "health_port", "cannot go with health_cmd; a service has one check"

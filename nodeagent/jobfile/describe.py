@@ -2,78 +2,22 @@
 
 import shlex
 
-from nodeagent.model.launch import HealthCheck, Launch, Mount, PublishedPort
+from nodeagent.jobfile.options import OPTIONS, options_led_by
+from nodeagent.model.launch import HealthCheck
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.values import format_duration, format_size
 from nodeagent.wording import count
 
+_JSON_ORDER = options_led_by("""
+    name command image gpus gpu_model gpu_memory cpus memory nodes same node hosts labels array
+    replicas env volumes devices ports ulimits shm_size ipc network user workdir entrypoint
+    privileged pull stop_grace stop_signal upload retries timeout priority service
+""")
+
 
 def public_keys(spec: JobSpec) -> dict[str, object]:
     """The job-file keys that differ from their defaults. Sizes are bytes and times seconds."""
-    defaults = _keys(JobSpec(Launch(health=spec.launch.health and HealthCheck())))
-    return {key: value for key, value in _keys(spec).items() if value != defaults[key]}
-
-
-def _keys(spec: JobSpec) -> dict[str, object]:
-    launch, health = spec.launch, spec.launch.health or HealthCheck()
-    return {
-        "name": spec.name,
-        "command": list(launch.command),
-        "image": launch.image,
-        "gpus": "all" if spec.all_gpus else spec.gpus,
-        "gpu_model": spec.gpu_model,
-        "gpu_memory": spec.gpu_memory,
-        "cpus": launch.cpus,
-        "memory": launch.memory,
-        "nodes": spec.nodes,
-        "same": spec.same,
-        "node": spec.node,
-        "hosts": list(spec.hosts),
-        "labels": dict(spec.labels),
-        "array": spec.array,
-        "replicas": spec.replicas,
-        "env": sorted(launch.env),
-        "volumes": [_mount(mount) for mount in launch.mounts],
-        "devices": [f"{item.source}:{item.target}:{item.permissions}" for item in launch.devices],
-        "ports": [_port(port) for port in launch.ports],
-        "ulimits": [f"{limit.name}={limit.soft}:{limit.hard}" for limit in launch.ulimits],
-        "shm_size": launch.shm_size,
-        "ipc": launch.ipc,
-        "network": launch.network,
-        "user": launch.user,
-        "workdir": launch.workdir,
-        "entrypoint": launch.entrypoint,
-        "privileged": launch.privileged,
-        "pull": launch.pull.value,
-        "stop_grace": launch.stop_grace,
-        "stop_signal": launch.stop_signal,
-        "upload": launch.upload,
-        "retries": spec.retries,
-        "timeout": launch.timeout,
-        "priority": spec.priority,
-        "service": spec.service,
-        "update": "at-once" if spec.update_at_once else "rolling",
-        "placement": spec.placement.value,
-        "on_lost": spec.on_lost and spec.on_lost.value,
-        "lost_after": spec.lost_after,
-        "health_cmd": list(health.command),
-        "health_port": health.port,
-        "health_path": health.path,
-        "health_interval": health.interval,
-        "health_timeout": health.timeout,
-        "health_failures": health.failures,
-        "health_start_period": health.start_period,
-    }
-
-
-def _mount(mount: Mount) -> str:
-    return f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}"
-
-
-def _port(port: PublishedPort) -> str:
-    address = f"[{port.host_address}]" if ":" in port.host_address else port.host_address
-    protocol = "" if port.protocol == "tcp" else f"/{port.protocol}"
-    return f"{address and address + ':'}{port.host_port}:{port.container_port}{protocol}"
+    return {option.key: option.shown(spec) for option in _JSON_ORDER if option.is_set(spec)}
 
 
 def describe(spec: JobSpec) -> list[str]:
@@ -85,17 +29,20 @@ def describe(spec: JobSpec) -> list[str]:
         "Runs": f"in a container from {launch.image}" if launch.image else "as a plain process",
         "Each task needs": ", ".join(_needs(spec)),
         "Hosts": ", ".join(_hosts(spec)),
-        "Working folder": launch.workdir,
-        "Environment": ", ".join(sorted(launch.env)),
-        "Volumes": ", ".join(map(_mount, launch.mounts)),
-        "Ports": ", ".join(map(_port, launch.ports)),
+        **_own_rows(spec, "workdir", "env", "volumes", "ports"),
         "Health check": launch.health and _health(launch.health),
-        "Time limit": launch.timeout and format_duration(launch.timeout),
+        **_own_rows(spec, "timeout"),
         "On failure": _on_failure(spec),
-        "On an update": "all tasks are replaced at once" if spec.update_at_once else "",
+        # Rows that have a place above keep it.
+        **_own_rows(spec, *OPTIONS),
         "If its host is lost": _on_lost(spec),
     }
     return [f"{heading}: {text}" for heading, text in rows.items() if text]
+
+
+def _own_rows(spec: JobSpec, *keys: str) -> dict[str, str]:
+    options = (OPTIONS[key] for key in keys)
+    return {it.heading: it.text(it.shown(spec)) for it in options if it.heading and it.is_set(spec)}
 
 
 def _command(words: tuple[str, ...]) -> str:

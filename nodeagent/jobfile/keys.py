@@ -1,157 +1,32 @@
-"""The one table of keys behind `run` flags, job files and the body of POST /v1/jobs."""
+"""From the keys of a job file, the flags of `run` or the body of POST /v1/jobs to a job spec."""
 
 import dataclasses
-import enum
-import posixpath
 import re
-import signal
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-from nodeagent import values
 from nodeagent.codec import Codec
-from nodeagent.jobfile import container, inherit, pairs
-from nodeagent.jobfile.command import command, is_script
+from nodeagent.jobfile import inherit
 from nodeagent.jobfile.conflicts import conflicts
-from nodeagent.jobfile.hosts import host_list
+from nodeagent.jobfile.options import MAX_NAME_LENGTH, OPTIONS
 from nodeagent.jobfile.problems import MAX_PROBLEMS, InvalidJob, KeyProblem, problems_in
-from nodeagent.model.launch import HealthCheck, Launch, Pull
-from nodeagent.model.spec import MAX_TASKS, JobSpec, OnLost, Placement
-from nodeagent.textfile import nearest, shown, shown_key
+from nodeagent.model.launch import HealthCheck, Launch
+from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.textfile import nearest, shown_key
 from nodeagent.values import BadValue
 
 __all__ = [
-    "ALIASES", "KEYS", "MAX_SPEC_BYTES", "InvalidJob", "KeyProblem", "is_unset", "submitted_spec",
-    "to_spec",
+    "ALIASES", "KEYS", "MAX_NAME_LENGTH", "MAX_SPEC_BYTES", "InvalidJob", "KeyProblem", "is_unset",
+    "submitted_spec", "to_spec",
 ]  # fmt: skip
 
 MAX_SPEC_BYTES = 256 * 1024
-MAX_NAME_LENGTH = 128
-MIN_MEMORY = 6 << 20
-"""Docker refuses a lower limit."""
 
 _SPEC = Codec[JobSpec](JobSpec)
 
 
-def _member(choices: type[enum.StrEnum], value: object) -> enum.StrEnum:
-    return choices(values.choice(value, list(choices)))
-
-
-def _between(least: int, most: int) -> Callable[[object], int]:
-    return partial(values.integer, least=least, most=most)
-
-
-def _gpus(value: object) -> int | str:
-    return "all" if values.text(value).strip().lower() == "all" else values.integer(value, 0, 1024)
-
-
-def _name(value: object) -> str:
-    return values.phrase(value, MAX_NAME_LENGTH)
-
-
-def _entrypoint(value: object) -> str:
-    if isinstance(value, list | tuple):
-        if len(value) > 1:
-            raise BadValue("is one program; its arguments go in command")
-        value = value[0]
-    # As in Docker, an empty entrypoint clears the image's own.
-    return "" if value == "" else values.line(value)
-
-
-def _workdir(value: object) -> str:
-    path = posixpath.normpath(values.line(value))
-    if path.partition("/")[0] in ("..", "~"):
-        raise BadValue(f"{shown(path)} must be absolute, or a folder inside the upload")
-    return path
-
-
-def _signal(value: object) -> str:
-    typed = values.line(value, 20)
-    for each in signal.Signals:
-        catchable = each < 32 and each not in (signal.SIGKILL, signal.SIGSTOP)
-        if catchable and typed.upper() in (each.name, each.name[3:], str(each.value)):
-            return each.name
-    raise BadValue(
-        f"must be a signal that a program can catch, such as SIGUSR1, not {shown(typed)}"
-    )
-
-
-def _digest(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch("[0-9a-fA-F]{64}", value):
-        raise BadValue("must be the SHA-256 of an uploaded archive; nodeagentctl uploads a folder")
-    return value.lower()
-
-
-def _env_file(value: object) -> None:
-    raise BadValue("is read by nodeagentctl, not by the agent; send the variables in env")
-
-
-def _url_path(value: object) -> str:
-    path = values.line(value, 1024)
-    if not re.fullmatch("/[!-~]*", path):
-        raise BadValue(f"must be the path of a URL, such as /health, not {shown(path)}")
-    return path
-
-
-KEYS: Mapping[str, Callable[[object], object]] = {
-    "kind": partial(values.choice, choices=("job", "service")),
-    "name": _name,
-    "command": command,
-    "image": container.image,
-    "gpus": _gpus,
-    "gpu_model": _name,
-    "gpu_memory": partial(values.size, least=1 << 20),
-    "cpus": partial(values.number, least=0.01, most=65536),
-    "memory": partial(values.size, least=MIN_MEMORY),
-    "nodes": _between(1, MAX_TASKS),
-    "same": pairs.label_name,
-    "node": _name,
-    "hosts": host_list,
-    "labels": pairs.labels,
-    "array": _between(1, MAX_TASKS),
-    "replicas": _between(1, MAX_TASKS),
-    "env": pairs.environment,
-    "env_file": _env_file,
-    "volumes": container.mounts,
-    "devices": container.devices,
-    "ports": container.ports,
-    "ulimits": container.ulimits,
-    "shm_size": values.size,
-    "ipc": container.ipc,
-    "network": container.network,
-    "user": container.user,
-    "workdir": _workdir,
-    "entrypoint": _entrypoint,
-    "privileged": values.switch,
-    "pull": partial(_member, Pull),
-    "stop_grace": values.duration,
-    "stop_signal": _signal,
-    "upload": _digest,
-    "retries": _between(0, 1000),
-    "timeout": partial(values.duration, least=0.001),
-    "priority": _between(-1_000_000, 1_000_000),
-    "service": values.switch,
-    "update": partial(values.choice, choices=("rolling", "at-once")),
-    "placement": partial(_member, Placement),
-    "on_lost": partial(_member, OnLost),
-    "lost_after": values.duration,
-    "health_cmd": command,
-    "health_port": _between(1, 65535),
-    "health_path": _url_path,
-    "health_interval": partial(values.duration, least=0.05),
-    "health_timeout": partial(values.duration, least=0.05),
-    "health_failures": _between(1, 1000),
-    "health_start_period": values.duration,
-}
-ALIASES = {
-    "label": "labels",
-    "volume": "volumes",
-    "device": "devices",
-    "publish": "ports",
-    "ulimit": "ulimits",
-}
-"""The names of repeatable flags."""
+KEYS = {key: option.read for key, option in OPTIONS.items()}
+ALIASES = {option.flag: key for key, option in OPTIONS.items() if option.flag}
 
 # What other tools call the same thing, where likeness of spelling would point elsewhere.
 _ELSEWHERE = {
@@ -165,7 +40,6 @@ _ELSEWHERE = {
     "mounts": "volumes",
     "restart": "service",
 }
-_FIELDS = {"volumes": "mounts", "health_cmd": "health_command"}
 
 
 def submitted_spec(body: Mapping[str, object]) -> JobSpec:
@@ -216,9 +90,6 @@ def to_spec(document: Mapping[str, object]) -> JobSpec:
     ]
     if problems:
         raise InvalidJob(problems)
-    for key, flag in (("command", "script"), ("health_cmd", "health_script")):
-        if key in job:
-            job[flag] = is_script(document[key])
     return _within_limit(_assemble(job))
 
 
@@ -244,24 +115,18 @@ def _settle_kind(job: dict[str, Any], unreadable: set[str]) -> list[KeyProblem]:
 
 
 def _assemble(job: dict[str, Any]) -> JobSpec:
-    fields = {_FIELDS.get(key, key): value for key, value in job.items()}
-    fields["update_at_once"] = fields.pop("update", None) == "at-once"
-    if fields.get("gpus") == "all":
-        fields |= {"gpus": 0, "all_gpus": True}
+    records: dict[type | None, dict[str, Any]] = {JobSpec: {}, Launch: {}, HealthCheck: {}}
+    for key, value in job.items():
+        option = OPTIONS[key]
+        records[option.record] |= option.store(value) if option.store else {option.field: value}
+    fields, launch, health = records.values()
     if fields.get("nodes", 1) == 1:
         fields.pop("same", None)
         # A gang of one gets torchrun's variables too, unless the job has another shape.
         several = fields.get("array", 1) > 1 or fields.get("replicas", 1) > 1
         if several or fields.get("placement", Placement.ANY) is not Placement.ANY:
             fields.pop("nodes", None)
-
-    def take(record: Any, prefix: str = "") -> dict[str, Any]:
-        names = (field.name for field in dataclasses.fields(record))
-        return {name: fields.pop(prefix + name) for name in names if prefix + name in fields}
-
-    health = take(HealthCheck, "health_")
-    launch = Launch(**take(Launch), health=HealthCheck(**health) if health else None)
-    return JobSpec(launch, **fields)
+    return JobSpec(Launch(**launch, health=HealthCheck(**health) if health else None), **fields)
 
 
 def _within_limit(spec: JobSpec) -> JobSpec:

@@ -41,20 +41,23 @@ def environment(value: object, inherited: Mapping[str, str] | None = None) -> di
 
 
 def variable(name: str, value: object) -> str:
-    start = re.match(r"[\w.-]{0,60}", name)
-    assert start
     if not name:
         raise BadValue("a variable has no name")
     if "=" in name or " " in name or not name.isprintable():
         fault = "has =" if "=" in name else "has a space or an invisible character"
-        raise BadValue(f"the name that starts {start[0]!r} {fault}")
+        raise BadValue(f"the name that starts {_start(name)!r} {fault}")
     try:
         text = values.text(value)
+        if len(f"{name}={text}".encode()) > MAX_VARIABLE_BYTES:
+            raise BadValue("is over 128 KiB, which is the most Linux passes")
     except BadValue as error:
-        raise BadValue(f"the value of {start[0]} {error.message}") from None
-    if len(f"{name}={text}".encode()) > MAX_VARIABLE_BYTES:
-        raise BadValue(f"the value of {start[0]} is over 128 KiB, which is the most Linux passes")
+        raise BadValue(f"the value of {_start(name)} {error.message}") from None
     return text
+
+
+def _start(name: str) -> str:
+    """As much of a name as cannot be a value."""
+    return re.split(r"[^\w.-]", name[:60])[0]
 
 
 def _inherit(name: str, position: int, inherited: Mapping[str, str] | None) -> str:

@@ -51,12 +51,18 @@ class Mount:
     target: str
     read_only: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.source}:{self.target}{':ro' if self.read_only else ''}"
+
 
 @dataclass(frozen=True, slots=True)
 class Device:
     source: str
     target: str
     permissions: str = "rwm"
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.target}:{self.permissions}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +72,11 @@ class PublishedPort:
     protocol: str = "tcp"
     host_address: str = ""
 
+    def __str__(self) -> str:
+        address = f"[{self.host_address}]" if ":" in self.host_address else self.host_address
+        protocol = "" if self.protocol == "tcp" else f"/{self.protocol}"
+        return f"{address and address + ':'}{self.host_port}:{self.container_port}{protocol}"
+
 
 @dataclass(frozen=True, slots=True)
 class Ulimit:
@@ -74,6 +85,9 @@ class Ulimit:
     name: str
     soft: int
     hard: int
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.soft}:{self.hard}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,9 +2,9 @@
 
 import enum
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
-from nodeagent.model.launch import Inherited, Launch
+from nodeagent.model.launch import HealthCheck, Inherited, Launch
 
 MAX_TASKS = 1000
 SERVICE_LOST_AFTER = 10.0
@@ -96,13 +96,28 @@ class JobSpec:
         return SERVICE_LOST_AFTER if self.service else JOB_LOST_AFTER
 
 
+# A job is the same job without a field that is not compared, so such a field needs no level.
+_LATER_FIELDS: dict[type, list[tuple[str, object, int]]] = {
+    type(blank): [
+        (each.name, getattr(blank, each.name), each.metadata["level"])
+        for each in fields(blank)
+        if each.compare and "level" in each.metadata
+    ]
+    for blank in (JobSpec(Launch()), Launch(), HealthCheck())
+}
+
+
 def level_of(spec: JobSpec, inheriting: bool = True) -> int:
     """The feature level that an agent needs in order to honour all of `spec`.
 
-    A release that adds a field raises this for specs that set it, since an older agent would drop
-    the field unseen.
+    An older agent would drop a later field unseen, so each one that is set counts.
     """
-    return 2 if spec.launch.stop_signal or (inheriting and spec.launch.inherited) else 1
+    level = 1
+    for record in (spec, spec.launch, spec.launch.health):
+        for name, default, needed in _LATER_FIELDS.get(type(record), ()):
+            if getattr(record, name) != default and (inheriting or name != "inherited"):
+                level = max(level, needed)
+    return level
 
 
 def at_level_1(launch: Launch) -> Launch:

@@ -1,0 +1,230 @@
+"""Every job option, declared once: its key, flag, help, parser, place in the spec and permission.
+
+A new option is a field in `model/`, with `metadata=since(LEVEL)`, and an entry in `_DECLARED`.
+"""
+
+import enum
+import posixpath
+import re
+import signal
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import partial
+
+from nodeagent import values
+from nodeagent.exec.docker.sources import exposes_docker
+from nodeagent.jobfile import container, pairs
+from nodeagent.jobfile.command import command, is_script
+from nodeagent.jobfile.hosts import host_list
+from nodeagent.jobfile.option import Option
+from nodeagent.model.launch import HealthCheck, Launch, Pull
+from nodeagent.model.spec import MAX_TASKS, JobSpec, OnLost, Placement
+from nodeagent.textfile import shown
+from nodeagent.values import BadValue, format_duration
+
+MAX_NAME_LENGTH = 128
+MIN_MEMORY = 6 << 20
+"""Docker refuses a lower limit."""
+HEAD_STOP_GRACE = 20.0
+"""A move of the head waits for head jobs, and Ray has no head meanwhile."""
+
+
+def _member(choices: type[enum.StrEnum], value: object) -> enum.StrEnum:
+    return choices(values.choice(value, list(choices)))
+
+
+def _between(least: int, most: int) -> Callable[[object], int]:
+    return partial(values.integer, least=least, most=most)
+
+
+def _gpus(value: object) -> int | str:
+    return "all" if values.text(value).strip().lower() == "all" else values.integer(value, 0, 1024)
+
+
+def _command(value: object) -> dict[str, object]:
+    return {"command": command(value), "script": is_script(value)}
+
+
+def _name(value: object) -> str:
+    return values.phrase(value, MAX_NAME_LENGTH)
+
+
+def _entrypoint(value: object) -> str:
+    if isinstance(value, list | tuple):
+        if len(value) > 1:
+            raise BadValue("is one program; its arguments go in command")
+        value = value[0]
+    # As in Docker, an empty entrypoint clears the image's own.
+    return "" if value == "" else values.line(value)
+
+
+def _workdir(value: object) -> str:
+    path = posixpath.normpath(values.line(value))
+    if path.partition("/")[0] in ("..", "~"):
+        raise BadValue(f"{shown(path)} must be absolute, or a folder inside the upload")
+    return path
+
+
+def _signal(value: object) -> str:
+    typed = values.line(value, 20)
+    for each in signal.Signals:
+        catchable = each < 32 and each not in (signal.SIGKILL, signal.SIGSTOP)
+        if catchable and typed.upper() in (each.name, each.name[3:], str(each.value)):
+            return each.name
+    raise BadValue(
+        f"must be a signal that a program can catch, such as SIGUSR1, not {shown(typed)}"
+    )
+
+
+def _digest(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("[0-9a-fA-F]{64}", value):
+        raise BadValue("must be the SHA-256 of an uploaded archive; nodeagentctl uploads a folder")
+    return value.lower()
+
+
+def _env_file(value: object) -> None:
+    raise BadValue("is read by nodeagentctl, not by the agent; send the variables in env")
+
+
+def _url_path(value: object) -> str:
+    path = values.line(value, 1024)
+    if not re.fullmatch("/[!-~]*", path):
+        raise BadValue(f"must be the path of a URL, such as /health, not {shown(path)}")
+    return path
+
+
+def _needs_image(job: Mapping[str, object], given: Set[str]) -> str | None:
+    cause = "applies only to a container; add image, or leave this out"
+    return None if "image" in given else cause
+
+
+def _slow_head_stop(spec: JobSpec) -> Iterator[str]:
+    if spec.placement is Placement.HEAD and spec.launch.stop_grace > HEAD_STOP_GRACE:
+        yield f"placement head and stop_grace above {format_duration(HEAD_STOP_GRACE)}"
+
+
+def _docker_socket(spec: JobSpec) -> list[str]:
+    return [f"volume {each.source}" for each in spec.launch.mounts if exposes_docker(each.source)]
+
+
+def _shared_ipc(spec: JobSpec) -> Iterator[str]:
+    if (mode := spec.launch.ipc) and (mode == "host" or mode.startswith("container:")):
+        yield f"ipc {mode}"
+
+
+def _shared_network(spec: JobSpec) -> Iterator[str]:
+    if (network := spec.launch.network) and network.startswith("container:"):
+        yield f"network {network}"
+
+
+# In the order of `run --help`.
+_DECLARED = (
+    Option("kind", None, partial(values.choice, choices=("job", "service"))),
+    Option("command", Launch, _command, store=dict),
+    Option("name", JobSpec, _name, "NAME", "A name to refer to the job by."),
+    Option("image", Launch, container.image,
+           "IMAGE", "Run in a container from this image. Without it, a plain process."),
+    Option("gpus", JobSpec, _gpus,
+           "N|all", "GPUs for each task. all is for an every-node service.",
+           store=lambda gpus: {"all_gpus": True} if gpus == "all" else {"gpus": gpus},
+           show=lambda spec: "all" if spec.all_gpus else spec.gpus),
+    Option("gpu_model", JobSpec, _name,
+           "WORDS", "Only GPUs whose model has these words, such as A100."),
+    Option("gpu_memory", JobSpec, partial(values.size, least=1 << 20),
+           "SIZE", "Only GPUs with at least this much memory."),
+    Option("cpus", Launch, partial(values.number, least=0.01, most=65536),
+           "N", "CPUs for each task."),
+    Option("memory", Launch, partial(values.size, least=MIN_MEMORY),
+           "SIZE", "Memory for each task, such as 8G."),
+    Option("node", JobSpec, _name, "NAME", "Run on this node."),
+    Option("hosts", JobSpec, host_list,
+           "HOST,...", "Only these hosts, by node name or IP address.", repeatable=True),
+    Option("labels", JobSpec, pairs.labels,
+           "KEY=VALUE", "Only hosts with this label.", flag="label", repeatable=True),
+    Option("nodes", JobSpec, _between(1, MAX_TASKS),
+           "N", "A gang: one task on each of N hosts, started together."),
+    Option("same", JobSpec, pairs.label_name,
+           "LABEL", "Keep a gang within one value of this label."),
+    Option("array", JobSpec, _between(1, MAX_TASKS),
+           "N", "N independent tasks, told apart by NODEAGENT_TASK."),
+    Option("env", Launch, pairs.environment,
+           "NAME[=VALUE]", "Set a variable, or pass on your own.", short="-e", repeatable=True,
+           show=lambda launch: sorted(launch.env), heading="Environment"),
+    Option("env_file", None, _env_file, "FILE", "Read variables from a file.", repeatable=True),
+    Option("upload", Launch, _digest,
+           "DIR", "Send this folder along, less what git ignores, and run in it."),
+    Option("workdir", Launch, _workdir,
+           "DIR", "The working folder, in place of the current one.", short="-w",
+           heading="Working folder"),
+    Option("retries", JobSpec, _between(0, 1000),
+           "N", "Start again after a failure, up to N times."),
+    Option("timeout", Launch, partial(values.duration, least=0.001),
+           "TIME", "Stop an attempt after this long, such as 1h30m.",
+           heading="Time limit", text=format_duration),
+    Option("stop_grace", Launch, values.duration,
+           "TIME", "The time between the stop signal and SIGKILL.", admin=_slow_head_stop),
+    Option("stop_signal", Launch, _signal,
+           "NAME", "The signal that asks it to stop, in place of SIGTERM."),
+    Option("priority", JobSpec, _between(-1_000_000, 1_000_000),
+           "N", "Higher goes first. The default is 0."),
+    Option("service", JobSpec, values.switch, None, "Restart it whenever it ends."),
+    Option("replicas", JobSpec, _between(1, MAX_TASKS), "N", "Copies of a service."),
+    Option("update", JobSpec, partial(values.choice, choices=("rolling", "at-once")),
+           "rolling|at-once", "How an update replaces a service's copies.",
+           store=lambda update: {"update_at_once": update == "at-once"},
+           show=lambda spec: "at-once" if spec.update_at_once else "rolling",
+           heading="On an update", text=lambda _: "all tasks are replaced at once"),
+    Option("placement", JobSpec, partial(_member, Placement),
+           "any|every-node|head", "Where it runs."),
+    Option("on_lost", JobSpec, partial(_member, OnLost),
+           "wait|replace", "What to do when its host goes silent."),
+    Option("lost_after", JobSpec, values.duration,
+           "TIME", "How long a host may be silent before that."),
+    Option("health_cmd", HealthCheck, _command,
+           "COMMAND", "A service's health check: a command beside it.",
+           store=dict, show=lambda check: list(check.command)),
+    Option("health_port", HealthCheck, _between(1, 65535),
+           "PORT", "A service's health check: a port that must answer."),
+    Option("health_path", HealthCheck, _url_path, "PATH", "With --health-port, a path to GET."),
+    Option("health_interval", HealthCheck, partial(values.duration, least=0.05),
+           "TIME", "The time between health checks."),
+    Option("health_timeout", HealthCheck, partial(values.duration, least=0.05),
+           "TIME", "The time that one health check may take."),
+    Option("health_failures", HealthCheck, _between(1, 1000),
+           "N", "Restart after this many failed checks in a row."),
+    Option("health_start_period", HealthCheck, values.duration,
+           "TIME", "The time that a service gets to first pass its check."),
+    Option("volumes", Launch, container.mounts,
+           "SOURCE:TARGET[:ro]", "Mount a folder or a Docker volume.",
+           flag="volume", short="-v", repeatable=True,
+           store=lambda mounts: {"mounts": mounts},
+           show=lambda launch: list(map(str, launch.mounts)),
+           heading="Volumes", conflict=_needs_image, admin=_docker_socket),
+    Option("ports", Launch, container.ports,
+           "HOST:CONTAINER", "Publish a port.", flag="publish", short="-p", repeatable=True,
+           heading="Ports", conflict=_needs_image),
+    Option("devices", Launch, container.devices,
+           "DEVICE", "Pass a device into the container.", flag="device", repeatable=True,
+           conflict=_needs_image, admin=True),
+    Option("ulimits", Launch, container.ulimits,
+           "NAME=SOFT[:HARD]", "Set a resource limit.", flag="ulimit", repeatable=True),
+    Option("shm_size", Launch, values.size, "SIZE", "The size of /dev/shm.", conflict=_needs_image),
+    Option("ipc", Launch, container.ipc,
+           "MODE", "Docker's IPC mode.", conflict=_needs_image, admin=_shared_ipc),
+    Option("network", Launch, container.network,
+           "NAME", "Docker's network. The default is the host's.",
+           conflict=_needs_image, admin=_shared_network),
+    Option("user", Launch, container.user,
+           "USER[:GROUP]", "Run as this user, not as yourself.", admin=True),
+    Option("entrypoint", Launch, _entrypoint,
+           "PROGRAM", "Replace the image's entry point.", conflict=_needs_image),
+    Option("pull", Launch, partial(_member, Pull),
+           "missing|always|never", "When to pull the image.", conflict=_needs_image),
+    Option("privileged", Launch, values.switch,
+           None, "Run a privileged container.", conflict=_needs_image, admin=True),
+)  # fmt: skip
+OPTIONS = {option.key: option for option in _DECLARED}
+
+
+def options_led_by(keys: str) -> list[Option]:
+    """Every option, for output that shows some of them first. A new one need not be named."""
+    return [OPTIONS[key] for key in dict.fromkeys([*keys.split(), *OPTIONS])]
