@@ -9,10 +9,10 @@ from nodeagent.codec import Codec
 from nodeagent.jobfile import inherit
 from nodeagent.jobfile.conflicts import conflicts
 from nodeagent.jobfile.options import MAX_NAME_LENGTH, OPTIONS
-from nodeagent.jobfile.problems import MAX_PROBLEMS, InvalidJob, KeyProblem, problems_in
+from nodeagent.jobfile.problems import InvalidJob, KeyProblem
+from nodeagent.jobfile.schema import Schema, is_unset
 from nodeagent.model.launch import HealthCheck, Launch
 from nodeagent.model.spec import JobSpec, Placement
-from nodeagent.textfile import nearest, shown_key
 from nodeagent.values import BadValue
 
 __all__ = [
@@ -29,7 +29,7 @@ KEYS = {key: option.read for key, option in OPTIONS.items()}
 ALIASES = {option.flag: key for key, option in OPTIONS.items() if option.flag}
 
 # What other tools call the same thing, where likeness of spelling would point elsewhere.
-_ELSEWHERE = {
+_SYNONYMS = {
     **dict.fromkeys(("args", "cmd", "run", "script"), "command"),
     **dict.fromkeys(("environment", "envs"), "env"),
     **dict.fromkeys(("cwd", "working_dir"), "workdir"),
@@ -40,6 +40,14 @@ _ELSEWHERE = {
     "mounts": "volumes",
     "restart": "service",
 }
+
+
+def _misplaced(typed: str) -> str | None:
+    is_variable = re.fullmatch("[A-Z][A-Z0-9_]*", typed) and typed.lower() not in KEYS
+    return "if it is a variable, indent it under env" if is_variable else None
+
+
+_SCHEMA = Schema(KEYS, ALIASES, _SYNONYMS, _misplaced)
 
 
 def submitted_spec(body: Mapping[str, object]) -> JobSpec:
@@ -60,50 +68,17 @@ def to_spec(document: Mapping[str, object]) -> JobSpec:
     """Raises InvalidJob, with every problem that the document has."""
     if not isinstance(document, Mapping):
         raise InvalidJob([KeyProblem("", 'a job is a map of keys, such as {"command": ["true"]}')])
-    job: dict[str, Any] = {}
-    typed_as: dict[str, str] = {}
-    unreadable: set[str] = set()
-    problems: list[KeyProblem] = []
-    for typed, value in document.items():
-        key = ALIASES.get(typed, typed)
-        if len(problems) >= MAX_PROBLEMS:
-            raise InvalidJob(problems)
-        if key not in KEYS:
-            meant = _ELSEWHERE.get(typed) or nearest(str(typed), KEYS, 0.5)
-            unreadable.add(meant or "")
-            problems.append(_unknown(str(typed), meant))
-        elif is_unset(value):
-            continue
-        elif typed_as.setdefault(key, typed) != typed:
-            problems.append(KeyProblem(typed, f"is another name for {typed_as[key]}; use only one"))
-        else:
-            try:
-                job[key] = KEYS[key](value)
-            except BadValue as error:
-                unreadable.add(key)
-                problems += problems_in(typed, error)
+    found = _SCHEMA.validate(document)
+    job, unreadable, problems = found.values, found.unreadable, found.problems
     problems += _settle_kind(job, unreadable)
     problems += [
-        KeyProblem(typed_as.get(key, key), cause)
+        KeyProblem(found.typed_as.get(key, key), cause)
         for key, cause in conflicts(job, unreadable)
         if key not in unreadable
     ]
     if problems:
         raise InvalidJob(problems)
     return _within_limit(_assemble(job))
-
-
-def is_unset(value: object) -> bool:
-    """Null, or the empty list that a repeatable flag gives when it is not used."""
-    return value is None or (isinstance(value, list | tuple | dict) and not value)
-
-
-def _unknown(typed: str, meant: str | None) -> KeyProblem:
-    key = typed if re.fullmatch(r"[\w.-]{1,60}", typed) else shown_key(typed)
-    if re.fullmatch("[A-Z][A-Z0-9_]*", typed) and typed.lower() not in KEYS:
-        return KeyProblem(key, "unknown key; if it is a variable, indent it under env")
-    meant = meant or nearest(typed, KEYS)
-    return KeyProblem(key, f"unknown key; the nearest valid one is {meant}")
 
 
 def _settle_kind(job: dict[str, Any], unreadable: set[str]) -> list[KeyProblem]:

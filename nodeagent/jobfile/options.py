@@ -14,8 +14,8 @@ from nodeagent import values
 from nodeagent.exec.docker.sources import exposes_docker
 from nodeagent.jobfile import container, pairs
 from nodeagent.jobfile.command import command, is_script
+from nodeagent.jobfile.declaration import Option
 from nodeagent.jobfile.hosts import host_list
-from nodeagent.jobfile.option import Option
 from nodeagent.model.launch import HealthCheck, Launch, Pull
 from nodeagent.model.spec import MAX_TASKS, JobSpec, OnLost, Placement
 from nodeagent.textfile import shown
