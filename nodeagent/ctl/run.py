@@ -97,8 +97,10 @@ def _from_shell(launch: Launch, uploads: bool) -> dict[str, object]:
 
     inherited = shell.capture(launch, uploads, os.environ)
     secrets = shell.withheld(launch, os.environ)
-    # Most jobs need none of them, so a script's log gets only those that the job speaks of.
-    if secrets := secrets if sys.stderr.isatty() else shell.mentioned(secrets, launch, inherited):
+    if not sys.stderr.isatty():
+        # Most jobs need none of them, so a script's log gets only those that the job speaks of.
+        secrets = shell.mentioned(secrets, launch, inherited)
+    if secrets:
         remark(f"Not passed on, as they look like secrets: {listed(secrets)}. Use -e NAME.")
     return asdict(inherited)
 

@@ -79,7 +79,7 @@ def _sbatch_keys(lines: list[str]) -> dict[str, str]:
     memory = re.fullmatch(r"([1-9]\d*)([KMGT]?)B?", (asked.mem or "").upper())
     keys = {
         "gpus": gpus,
-        "nodes": nodes > 1 and nodes,
+        "nodes": nodes if nodes > 1 else None,
         "array": _array_size(asked.array or ""),
         "cpus": _count(asked.cpus_per_task) * tasks,
         "memory": memory and memory[1] + (memory[2] or "M"),

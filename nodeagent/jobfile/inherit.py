@@ -18,13 +18,13 @@ _LARGEST = 2**64 - 1
 def read(value: object) -> Inherited:
     """Raises BadValue."""
     given = _map(value, [each.name for each in fields(Inherited)])
-    limits, folder = _map(given.get("limits", {}), SOFT_LIMITS), given.get("folder")
+    limits = _map(given.get("limits", {}), SOFT_LIMITS)
     return Inherited(
         env=pairs.environment(_map(given.get("env", {}))),
         umask=values.integer(given.get("umask", 0o022), 0, 0o777),
         limits={name: values.integer(soft, -1, 2**63 - 1) for name, soft in limits.items()},
         programs=tuple(map(_absolute, _list(given.get("programs", ())))),
-        folder=None if folder is None else "" if folder == "" else _absolute(folder),
+        folder=_folder(given.get("folder")),
         named=tuple(map(_named_path, _list(given.get("named", ())))),
     )
 
@@ -51,6 +51,12 @@ def _list(value: object) -> Sequence[object]:
     if not isinstance(value, list | tuple) or len(value) > MOST_PATHS:
         raise BadValue(f"its programs and named must be lists of at most {MOST_PATHS}")
     return value
+
+
+def _folder(value: object) -> str | None:
+    if value is None:
+        return None
+    return "" if value == "" else _absolute(value)
 
 
 def _absolute(value: object) -> str:

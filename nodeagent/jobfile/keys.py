@@ -84,8 +84,10 @@ def to_spec(document: Mapping[str, object]) -> JobSpec:
 def _settle_kind(job: dict[str, Any], unreadable: set[str]) -> list[KeyProblem]:
     if "kind" in unreadable:
         unreadable.add("service")
-    if job.pop("kind", None) == "service" and not job.setdefault("service", True):
-        return [KeyProblem("service", "is false, but kind is service")]
+    if job.pop("kind", None) == "service":
+        if job.get("service") is False:
+            return [KeyProblem("service", "is false, but kind is service")]
+        job["service"] = True
     return []
 
 

@@ -74,8 +74,9 @@ class PublishedPort:
 
     def __str__(self) -> str:
         address = f"[{self.host_address}]" if ":" in self.host_address else self.host_address
-        protocol = "" if self.protocol == "tcp" else f"/{self.protocol}"
-        return f"{address and address + ':'}{self.host_port}:{self.container_port}{protocol}"
+        prefix = f"{address}:" if address else ""
+        suffix = "" if self.protocol == "tcp" else f"/{self.protocol}"
+        return f"{prefix}{self.host_port}:{self.container_port}{suffix}"
 
 
 @dataclass(frozen=True, slots=True)
