@@ -1,11 +1,14 @@
-"""What stands between a listening socket and aiohttp, so that no caller can exhaust the agent.
+"""aiohttp's server, with the limits that it lacks, so that no caller can exhaust the agent.
 
-- A connection carries one request. aiohttp sees it only once its head is whole.
-- Connections that have not sent a head are bounded in number and in time. The oldest makes room.
-- Requests begin one to a turn of the loop, so heartbeats get their turns in between.
+- Connections that wait for a request are bounded in number and in time. The oldest makes room.
+- A request's head is bounded, and one that is sent early is not parsed before its turn.
+- Requests begin in separate turns of the loop, so heartbeats get their turns in between.
 - Requests in progress are bounded. No user may take more than half, and root's half is extra.
 - Memory that waits on callers, as half a body or an unread answer, has one budget. Beyond it, the
   connection that has gone longest without progress is closed.
+
+A middleware alone cannot do this: it never sees an idle connection, half a head, a queue of
+pipelined requests or an answer that nobody reads.
 """
 
 import asyncio
@@ -14,6 +17,7 @@ import json
 import logging
 import re
 import socket
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import cast
@@ -35,7 +39,6 @@ SHUTDOWN_WITHIN = 0.2
 
 # What may be on its way through the buffers behind an answer that is a stream.
 _STREAM_BYTES = 2**20
-_ACCEPTS_PER_TURN = 16
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 RequestHandler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -43,200 +46,180 @@ RequestHandler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: web.Application, listener: socket.socket, most_requests: int
+    app: web.Application, listener: socket.socket, max_requests: int
 ) -> AsyncIterator[None]:
     """Closes `listener` at the end."""
-    gate = _Gate(listener, most_requests)
+    gate = _Gate(max_requests)
     app.middlewares.insert(0, gate.middleware)
-    libraries = logging.Logger("aiohttp.server", logging.WARNING)
-    libraries.addHandler(_Complaining(gate.complaints))
-    runner = web.AppRunner(app, access_log=None, logger=libraries, auto_decompress=False)
+    app.on_response_prepare.append(_notice_websocket)
+    logger = _BadRequestLog(gate.warnings)
+    runner = web.AppRunner(app, access_log=None, logger=logger, auto_decompress=False)
     await runner.setup()
     assert runner.server is not None
-    gate.open(runner.server)
+    listener.setblocking(False)
+    listener.listen(socket.SOMAXCONN)
+    accepting = asyncio.create_task(gate.accept(listener, runner.server))
     try:
         yield
     finally:
+        asyncio.get_running_loop().remove_reader(listener)
+        accepting.cancel()
+        listener.close()
         gate.close()
         await runner.server.shutdown(SHUTDOWN_WITHIN)
         await runner.cleanup()
 
 
-class _Complaining(logging.Handler):
+class _BadRequestLog(logging.Logger):
     """aiohttp would log a traceback for each request that it cannot parse."""
 
-    def __init__(self, complaints: ThrottledLog) -> None:
-        super().__init__()
-        self._complaints = complaints
+    def __init__(self, warnings: ThrottledLog) -> None:
+        super().__init__("aiohttp.server", logging.WARNING)
+        self._warnings = warnings
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def handle(self, record: logging.LogRecord) -> None:
         cause = record.exc_info[1] if record.exc_info else record.getMessage()
-        self._complaints.warn("dropped a bad HTTP request", cause=repr(cause)[:200])
+        self._warnings.warn("dropped a bad HTTP request", cause=repr(cause)[:200])
 
 
 class _Gate:
-    def __init__(self, listener: socket.socket, most_requests: int) -> None:
-        self.complaints = ThrottledLog()
-        self.scratch = memoryview(bytearray(MAX_HEAD_BYTES))
-        self._listener, self._most_requests = listener, most_requests
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
         self._loop = asyncio.get_running_loop()
-        self._server: web.Server | None = None
-        self._greeting: set[asyncio.Task[object]] = set()
-        # Each of these is in order, oldest first.
-        self._waiting: dict[_Caller, asyncio.TimerHandle] = {}
-        self._ready: dict[_Caller, None] = {}
-        self._holding: dict[_Caller, int] = {}
+        self.warnings = ThrottledLog()
+        self.read_buffer = memoryview(bytearray(MAX_HEAD_BYTES))
+        # Both are in order, oldest first.
+        self._waiting: dict[_Connection, asyncio.TimerHandle] = {}
+        self._holding: dict[_Connection, int] = {}
         self._held_bytes = 0
-        self._admitted: set[_Caller] = set()
+        self._admitted: set[_Connection] = set()
         self._requests_of: Counter[int | None] = Counter()
-        self._admitting = False
+        self._turn = asyncio.Lock()
         self._callers = Callers()
 
-    def open(self, server: web.Server) -> None:
-        self._server = server
-        self._listener.setblocking(False)
-        self._listener.listen(socket.SOMAXCONN)
-        self._listen()
-
-    def close(self) -> None:
-        self._server = None
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
-        self._callers.close()
-        for caller in [*self._waiting, *self._admitted]:
-            caller.transport.close()
-
-    def _listen(self) -> None:
-        if self._server is not None:
-            self._loop.add_reader(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        # While requests queue for their turn, further callers wait in the kernel.
-        for _ in range(_ACCEPTS_PER_TURN if len(self._ready) < _ACCEPTS_PER_TURN else 0):
+    async def accept(self, listener: socket.socket, server: web.Server) -> None:
+        """One at a time, so that a crowd waits in the kernel."""
+        while True:
             try:
-                connection, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
+                accepted, _ = await self._loop.sock_accept(listener)
+                await self._loop.connect_accepted_socket(
+                    lambda: _Connection(self, server()), accepted
+                )
             except OSError as error:
                 # Out of descriptors. The socket stays readable, and would spin the loop.
-                self.complaints.warn("cannot accept HTTP connections", error=str(error))
-                self._loop.remove_reader(self._listener.fileno())
-                self._loop.call_later(1, self._listen)
-                return
-            greeting = self._loop.create_task(self._greet(connection))
-            self._greeting.add(greeting)
-            greeting.add_done_callback(self._greeting.discard)
+                self.warnings.warn("cannot accept HTTP connections", error=str(error))
+                await asyncio.sleep(1)
 
-    async def _greet(self, connection: socket.socket) -> None:
-        try:
-            await self._loop.connect_accepted_socket(lambda: _Caller(self), connection)
-        except OSError:
-            connection.close()
+    def close(self) -> None:
+        self._callers.close()
+        for connection in [*self._waiting, *self._admitted]:
+            connection.transport.close()
 
-    def arrived(self, caller: "_Caller") -> None:
-        self._waiting[caller] = self._loop.call_later(HEAD_WITHIN, caller.transport.abort)
+    def await_request(self, connection: "_Connection") -> None:
+        self._release(connection)
+        self._waiting[connection] = self._loop.call_later(HEAD_WITHIN, connection.transport.close)
         if len(self._waiting) > MAX_WAITING:
-            self.complaints.warn("closing idle HTTP connections", limit=MAX_WAITING)
+            self.warnings.warn("closing idle HTTP connections", limit=MAX_WAITING)
             self._drop(next(iter(self._waiting)))
-
-    def has_head(self, caller: "_Caller") -> None:
-        self._ready[caller] = None
-        if not self._admitting:
-            self._admitting = True
-            self._loop.call_soon(self._admit_one)
-
-    def _admit_one(self) -> None:
-        self._admitting = bool(self._ready)
-        if not self._ready or self._server is None:
-            return
-        self._loop.call_soon(self._admit_one)
-        caller = next(iter(self._ready))
-        self.forget(caller)
-        if not self._has_room_for(caller.uid):
-            self.complaints.warn("refusing HTTP requests, as too many are open", uid=caller.uid)
-            message = "This agent has too many requests open; end some, or ask another node."
-            caller.refuse("429 Too Many Requests", "too_busy", message)
-            return
-        self._admitted.add(caller)
-        self._requests_of[caller.uid] += 1
-        caller.hand_to(self._server())
-
-    def _has_room_for(self, uid: int | None) -> bool:
-        others = len(self._admitted) - self._requests_of[0]
-        within_share = self._requests_of[uid] < self._most_requests // 2
-        return within_share and (uid == 0 or others < self._most_requests)
-
-    def hold(self, caller: "_Caller", size: int) -> None:
-        """Says that `caller` has made progress, and how much memory now waits on it."""
-        self._held_bytes += size - self._holding.pop(caller, 0)
-        if size:
-            self._holding[caller] = size
-        while self._held_bytes > MAX_HELD_BYTES and len(self._holding) > 1:
-            self.complaints.warn("closing stalled HTTP connections", limit=MAX_HELD_BYTES)
-            self._drop(next(iter(self._holding)))
-
-    def _drop(self, caller: "_Caller") -> None:
-        self.forget(caller)
-        caller.transport.abort()
-
-    def forget(self, caller: "_Caller") -> None:
-        if timer := self._waiting.pop(caller, None):
-            timer.cancel()
-        self._ready.pop(caller, None)
-        self._held_bytes -= self._holding.pop(caller, 0)
-        if caller in self._admitted:
-            self._admitted.remove(caller)
-            self._requests_of[caller.uid] -= 1
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: RequestHandler) -> web.StreamResponse:
-        if request.transport is None:
+        connection = _connection_of(request)
+        if not self._admit(connection):
             raise asyncio.CancelledError
-        caller = cast(_Caller, request.transport.get_protocol())
-        caller.begin(request)
-        if caller.peer is not None:
-            caller.identity = await self._callers.identify(caller.peer)
-        response = await handler(request)
-        response.force_close()
-        return response
+        async with self._turn:
+            await asyncio.sleep(0)
+        if connection.peer is not None:
+            connection.identity = await self._callers.identify(connection.peer)
+        return await _connection_of(request).serve(request, handler)
+
+    def _admit(self, connection: "_Connection") -> bool:
+        uid, others = connection.uid, len(self._admitted) - self._requests_of[0]
+        within_share = self._requests_of[uid] < self._max_requests // 2
+        if not (within_share and (uid == 0 or others < self._max_requests)):
+            self.warnings.warn("refusing HTTP requests, as too many are open", uid=uid)
+            message = "This agent has too many requests open; end some, or ask another node."
+            connection.refuse("429 Too Many Requests", "too_busy", message)
+            return False
+        self._release(connection)
+        self._admitted.add(connection)
+        self._requests_of[uid] += 1
+        return True
+
+    def hold(self, connection: "_Connection", size: int) -> None:
+        """Says that `connection` has made progress, and how much memory now waits on it."""
+        self._held_bytes += size - self._holding.pop(connection, 0)
+        if size:
+            self._holding[connection] = size
+        while self._held_bytes > MAX_HELD_BYTES and len(self._holding) > 1:
+            self.warnings.warn("closing stalled HTTP connections", limit=MAX_HELD_BYTES)
+            self._drop(next(iter(self._holding)))
+
+    def forget(self, connection: "_Connection") -> None:
+        self._release(connection)
+        self._held_bytes -= self._holding.pop(connection, 0)
+
+    def _drop(self, connection: "_Connection") -> None:
+        self.forget(connection)
+        connection.transport.abort()
+
+    def _release(self, connection: "_Connection") -> None:
+        """Gives up its place among those that wait, or those that are served."""
+        if timer := self._waiting.pop(connection, None):
+            timer.cancel()
+        if connection in self._admitted:
+            self._admitted.remove(connection)
+            self._requests_of[connection.uid] -= 1
 
 
-class _Caller(asyncio.BufferedProtocol):
-    def __init__(self, gate: _Gate) -> None:
-        self._gate = gate
-        self._early = bytearray()
-        self._head = b""
-        self._body_bytes = 0
-        self._handler: web.RequestHandler | None = None
-        self._request: web.Request | None = None
-        self._stalled = False
+class _Connection(asyncio.BufferedProtocol):
+    """Stands before aiohttp's protocol, and passes it one request at a time."""
+
+    def __init__(self, gate: _Gate, http: web.RequestHandler) -> None:
         self.identity: Owner | Refusal = Refusal("forbidden", "A caller here has no name.")
+        self.is_websocket = False
+        self._gate, self._http = gate, http
+        self._unparsed = bytearray()
+        self._expects_head = True
+        self._request: web.Request | None = None
+        self._body_received = self._body_left = 0
+        self._stalled = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        connection = transport.get_extra_info("socket")
+        accepted = transport.get_extra_info("socket")
         self.peer = (
-            SocketPeer(*credentials(connection)) if connection.family == socket.AF_UNIX else None
+            SocketPeer(*credentials(accepted)) if accepted.family == socket.AF_UNIX else None
         )
         self.uid = self.peer.uid if self.peer else None
-        self._gate.arrived(self)
+        self._http.connection_made(transport)
+        self._gate.await_request(self)
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._gate.scratch
+    def connection_lost(self, error: Exception | None) -> None:
+        self._gate.forget(self)
+        self._request = None
+        self._http.connection_lost(error)
 
-    def buffer_updated(self, nbytes: int) -> None:
-        data = bytes(self._gate.scratch[:nbytes])
-        if self._request is not None:
-            return self._feed(data)
-        seen = max(len(self._early) - 2, 0)
-        self._early += data
-        if end := _END_OF_HEAD.search(self._early, seen, MAX_HEAD_BYTES):
-            self._head, self._early = bytes(self._early[: end.end()]), self._early[end.end() :]
-            self.transport.pause_reading()
-            self._gate.has_head(self)
-        elif len(self._early) >= MAX_HEAD_BYTES:
-            message = f"A request's line and headers may be at most {MAX_HEAD_BYTES >> 10} KiB."
-            self.refuse("431 Request Header Fields Too Large", "too_large", message)
+    async def serve(self, request: web.Request, handler: RequestHandler) -> web.StreamResponse:
+        # Only aiohttp finds where these end, so no request may follow them.
+        is_last = "Transfer-Encoding" in request.headers or "Upgrade" in request.headers
+        self._request, self._body_received = request, 0
+        self._body_left = sys.maxsize if is_last else request.content_length or 0
+        self.resume()
+        response = await handler(request)
+        if self._body_left or not request.content.is_eof():
+            response.force_close()
+        elif task := asyncio.current_task():
+            request.content.read_nowait()  # An unread body would jam aiohttp's flow control.
+            # aiohttp writes the answer in this same task.
+            task.add_done_callback(lambda _: self._answered(response))
+        return response
+
+    def _answered(self, response: web.StreamResponse) -> None:
+        if response.keep_alive and not self.transport.is_closing():
+            self._request, self._expects_head = None, True
+            self._gate.await_request(self)
+            self.resume()
 
     def refuse(self, status: str, code: str, message: str) -> None:
         body = json.dumps({"error": {"code": code, "message": message}})
@@ -244,50 +227,67 @@ class _Caller(asyncio.BufferedProtocol):
         self.transport.write(f"HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}".encode())
         self.transport.close()
 
-    def hand_to(self, handler: web.RequestHandler) -> None:
-        self._handler = handler
-        handler.connection_made(self.transport)
-        handler.data_received(self._head)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._gate.read_buffer
 
-    def begin(self, request: web.Request) -> None:
-        self._request, self._head = request, b""
-        early, self._early = bytes(self._early), bytearray()
+    def buffer_updated(self, nbytes: int) -> None:
+        self._unparsed += self._gate.read_buffer[:nbytes]
+        self._pass_on()
+
+    def resume(self) -> None:
         self.transport.resume_reading()
-        self._feed(early)
+        self._pass_on()
 
-    def _feed(self, data: bytes) -> None:
-        assert self._handler is not None and self._request is not None
-        if not data:
-            return
-        if not self._request.content.is_eof():
-            self._body_bytes += len(data)
-        elif self._request.headers.get("Upgrade", "").lower() != "websocket":
-            return  # A further request, which would only queue.
-        self._handler.data_received(data)
+    def _pass_on(self) -> None:
+        if self._expects_head:
+            if end := _END_OF_HEAD.search(self._unparsed, 0, MAX_HEAD_BYTES):
+                self._expects_head = False
+                self._feed(end.end())
+            elif len(self._unparsed) >= MAX_HEAD_BYTES:
+                message = f"A request's line and headers may be at most {MAX_HEAD_BYTES >> 10} KiB."
+                self.refuse("431 Request Header Fields Too Large", "too_large", message)
+        elif self._expects_body() or self.is_websocket:
+            size = min(self._body_left, len(self._unparsed))
+            self._body_left -= size
+            self._body_received += size
+            self._feed(size)
+            self._account()
+        if len(self._unparsed) >= MAX_HEAD_BYTES:
+            self.transport.pause_reading()
+
+    def _expects_body(self) -> bool:
+        return self._request is not None and not self._request.content.is_eof()
+
+    def _feed(self, size: int) -> None:
+        data, self._unparsed = bytes(self._unparsed[:size]), self._unparsed[size:]
+        self._http.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+        self._stalled = True
+        self._account()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+        self._stalled = False
         self._account()
 
     def _account(self) -> None:
-        assert self._request is not None
-        size = 0 if self._request.content.is_eof() else min(self._body_bytes, MAX_BODY_BYTES)
+        size = min(self._body_received, MAX_BODY_BYTES) if self._expects_body() else 0
         if self._stalled:
             size += self.transport.get_write_buffer_size() + _STREAM_BYTES
         self._gate.hold(self, size)
 
-    def pause_writing(self) -> None:
-        self._stall(True)
 
-    def resume_writing(self) -> None:
-        self._stall(False)
+def _connection_of(request: web.Request) -> _Connection:
+    """Ends the request if its caller has gone."""
+    if request.transport is None or request.transport.is_closing():
+        raise asyncio.CancelledError
+    return cast(_Connection, request.transport.get_protocol())
 
-    def _stall(self, stalled: bool) -> None:
-        self._stalled = stalled
-        if self._handler is not None:
-            self._handler.pause_writing() if stalled else self._handler.resume_writing()
-        if self._request is not None:
-            self._account()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._gate.forget(self)
-        handler, self._handler, self._request = self._handler, None, None
-        if handler is not None:
-            handler.connection_lost(error)
+async def _notice_websocket(request: web.Request, response: web.StreamResponse) -> None:
+    if isinstance(response, web.WebSocketResponse):
+        connection = _connection_of(request)
+        connection.is_websocket = True
+        connection.resume()

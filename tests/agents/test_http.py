@@ -1,7 +1,9 @@
 """The routes, as a script that knows only HTTP uses them."""
 
+import contextlib
 import http.client
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,16 +13,55 @@ from nodeagent.socket_path import short_path
 from tests.agents.rig import lines_of
 
 
-def call(agent, method, path, body=None, headers=()):
+def connect(agent):
     connection = http.client.HTTPConnection("localhost")
+    connection.auto_open = False
     connection.sock = socket.socket(socket.AF_UNIX)
+    connection.sock.settimeout(60)
     with short_path(agent.socket) as name:
         connection.sock.connect(name)
-    with connection.sock:
-        data = json.dumps(body) if isinstance(body, dict | list) else body
-        connection.request(method, path, data, dict(headers))
+    return contextlib.closing(connection)
+
+
+def ask(connection, method, path, body=None, headers=()):
+    data = json.dumps(body) if isinstance(body, dict | list) else body
+    connection.request(method, path, data, dict(headers))
+    response = connection.getresponse()
+    return response.status, json.load(response)
+
+
+def call(agent, method, path, body=None, headers=()):
+    with connect(agent) as connection:
+        return ask(connection, method, path, body, headers)
+
+
+def test_a_connection_carries_one_request_after_another(trio):
+    with connect(trio[1]) as connection:
+        for _ in range(2):
+            assert ask(connection, "GET", "/v1/status")[0] == 200
+            assert ask(connection, "POST", "/v1/jobs", "{" + " " * 300_000 + "}")[0] == 400
+            assert ask(connection, "GET", "/v1/jobs/none")[0] == 404
+        code, answer = ask(connection, "GET", "/v1/status", headers={"Long": "a" * 17_000})
+        assert (code, answer["error"]["code"]) == (431, "too_large")
+
+
+def test_requests_that_are_sent_together_are_answered_in_order(trio):
+    pair = (
+        b"GET /v2 HTTP/1.1\r\nHost: agent\r\n\r\n"
+        b"POST /v1/jobs HTTP/1.1\r\nHost: agent\r\nContent-Length: 4\r\n\r\n{\n\n}"
+    )
+    last = b"GET /v1/status HTTP/1.1\r\nHost: agent\r\nConnection: close\r\n\r\n"
+    with connect(trio[1]) as connection, connection.sock.makefile("rb") as answers:
+        connection.sock.sendall(pair * 200 + last)
+        assert re.findall(rb"HTTP/1.1 (\d+)", answers.read()) == [b"404", b"400"] * 200 + [b"200"]
+
+
+def test_the_answer_says_so_when_it_is_a_connections_last(trio):
+    with connect(trio[1]) as connection:
+        connection.request("POST", "/v1/jobs", iter([b"{", b"}"]))
         response = connection.getresponse()
-        return response.status, json.load(response)
+        assert response.getheader("Connection") == "close"
+        assert json.load(response)["error"]["code"] == "invalid_job"
 
 
 def test_status_has_its_promised_fields(trio):

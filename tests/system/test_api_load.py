@@ -81,8 +81,12 @@ def test_no_caller_exhausts_the_leader_or_causes_an_election(cluster):
         assert peak_mib(leader) - memory < MAX_GROWTH_MIB
 
     with Callers(leader) as callers:
+        # More than may be in progress, since a connection that is kept open holds no place.
+        kept = callers.open(server.MAX_REQUESTS // 2 + 50, get("/v1/none"))
+        assert statuses(kept) == {404}
         idle = callers.open(2500) + callers.open(2500, b"GET /v1/status HTTP/1.1\r\nHost: ag")
         still_serves()
+        assert all(caller.makefile("rb").read().endswith(b"}}") for caller in kept)
         assert {caller.recv(1) for caller in idle[:2500]} == {b""}
         assert len(list(Path(f"/proc/{leader.process.pid}/fd").iterdir())) < gate.MAX_WAITING + 100
 
