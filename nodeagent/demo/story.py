@@ -1,5 +1,6 @@
 """What the demo does, checks and says."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -138,8 +139,6 @@ def _stay_up(cluster: DemoCluster) -> None:
     say("  nodeagentctl status")
     say("  nodeagentctl run -- hostname")
     say(f"  kill -9 {cluster.agents[STANDBY].pid}    # the head's agent")
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         while True:
             signal.pause()
-    except KeyboardInterrupt:
-        return

@@ -65,6 +65,9 @@ class MemberList:
             if member.id not in self.unheard and member is not self.me
         )
 
+    def alive(self) -> list[Member]:
+        return [member for member in self.live.values() if member.state is MemberState.ALIVE]
+
     def absent(self) -> list[Member]:
         return [
             member

@@ -74,11 +74,6 @@ class Membership:
     def forgotten(self) -> tuple[str, ...]:
         return tuple(self._member_list.forgotten)
 
-    @property
-    def health_score(self) -> int:
-        """Lifeguard's local health: 0 when well, and higher the more this node doubts itself."""
-        return self._probes.health_score
-
     def since(self, node_id: str) -> float:
         """When that member's state last changed. Raises KeyError if it is not a member."""
         return self._member_list.since[node_id]

@@ -55,6 +55,7 @@ class Probes:
         self, member_list: MemberList, outbox: GossipOutbox, rng: random.Random, now: float
     ) -> None:
         self.health_score = 0
+        """0 when well, and higher the more this node doubts itself."""
         self.period_ends_at = now
         self._member_list = member_list
         self._outbox = outbox
@@ -83,9 +84,7 @@ class Probes:
     def slow_down_for_joins(self, now: float) -> None:
         if self.health_score < JOIN_BURST_HEALTH_SCORE:
             self.health_score, self._probe = JOIN_BURST_HEALTH_SCORE, None
-            self.period_ends_at = now + self._rng.uniform(
-                0, PROBE_SECONDS * JOIN_BURST_HEALTH_SCORE
-            )
+            self.period_ends_at = now + self._rng.uniform(0, PROBE_SECONDS * self.health_score)
 
     def probe_next(self, node_id: str) -> None:
         if node_id in self._round:
@@ -183,15 +182,10 @@ class Probes:
         self._acquainted.pop(target.id, None)
         if probe.answered or target.id not in self._member_list.live:
             return
-        others = [
-            member
-            for member in self._member_list.live.values()
-            if member.state is MemberState.ALIVE and member.id != target.id
-        ]
+        others = [member for member in self._member_list.alive() if member.id != target.id]
         probe.relayed, probe.asked_others = self._outbox.next_sequence(), bool(others)
-        request = PingRequest(
-            probe.relayed, self._member_list.me.address, target.id, target.address
-        )
+        reply_to = self._member_list.me.address
+        request = PingRequest(probe.relayed, reply_to, target.id, target.address)
         for other in self._rng.sample(others, min(RELAYS, len(others))):
             self._outbox.send(other.address, request)
         if probe.reliable is None:

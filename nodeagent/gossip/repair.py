@@ -9,7 +9,7 @@
 import random
 
 from nodeagent.gossip.member_list import MemberList
-from nodeagent.gossip.members import Member, MemberState
+from nodeagent.gossip.members import Member
 from nodeagent.gossip.outbox import GossipOutbox
 
 DISAGREEMENT_SECONDS = 1.0
@@ -67,9 +67,7 @@ class Repair:
         )
         if disagrees or now - self._exchanged_at >= exchange_seconds(self._member_list.size):
             self._exchanged_at, self._disagreeing_since, self._disagreements = now, None, 0
-            if alive := [
-                m for m in self._member_list.live.values() if m.state is MemberState.ALIVE
-            ]:
+            if alive := self._member_list.alive():
                 self._exchange_with(self._rng.choice(alive))
 
     def _exchange_with(self, member: Member) -> None:

@@ -81,10 +81,6 @@ class Transport:
         await asyncio.sleep(0)  # Sockets that were just accepted reach their owners, and close.
         await self._background.close()
 
-    @property
-    def connection_count(self) -> int:
-        return len(self._handshakes.connections)
-
     def use_keys(self, keys: KeyRing) -> None:
         """Applies to datagrams and new connections. Open connections stay."""
         self._sealer.use_keys(keys)

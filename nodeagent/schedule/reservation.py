@@ -82,9 +82,7 @@ class Reserver:
         first = self._first_under_cap.get(line.owner)
         if first is None or self._queue.first(first) is None:
             return None
-        behind = self._queue.first(line) is None or self._queue_order(first) < self._queue_order(
-            line
-        )
+        behind = self._queue.first(line) is None or self._sort_key(first) < self._sort_key(line)
         return first if behind else None
 
     def lets_in(self, line: Line, ticket: Ticket) -> bool:
@@ -165,7 +163,7 @@ class Reserver:
             return True
         lasting, cap_of = self._rooms.eventual_shares(), self._state.gpu_cap
         capped = [x for x in lines if x.need.total_gpus > 1 and cap_of(x.owner) is not None]
-        for line in sorted(capped, key=self._queue_order):
+        for line in sorted(capped, key=self._sort_key):
             spare = (cap_of(line.owner) or 0) - lasting[line.owner]
             if line.owner not in self._first_under_cap and line.need.total_gpus <= spare:
                 if self._budget.left <= 0:
@@ -174,7 +172,7 @@ class Reserver:
                     self._first_under_cap[line.owner] = line
         return True
 
-    def _queue_order(self, line: Line) -> tuple[int, Ticket | None]:
+    def _sort_key(self, line: Line) -> tuple[int, Ticket | None]:
         return (-line.priority, self._queue.first(line))
 
     def _candidates(self, lines: list[Line]) -> Iterable[Line]:

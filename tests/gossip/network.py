@@ -35,7 +35,9 @@ class Network:
         for number in range(1, size):
             network.join(network.start(f"n{number}"), first)
         network.run_until(network.all_see_all, 25)
-        network.run_until(lambda: not any(node.health_score for node in network.nodes.values()), 10)
+        network.run_until(
+            lambda: not any(node._probes.health_score for node in network.nodes.values()), 10
+        )
         network.run(2)
         network.changes.clear()
         return network

@@ -47,7 +47,7 @@ async def test_a_join_uses_the_address_that_answers_and_leaves_no_connection(hos
     await c.gossip.join([hosts.port().address, c.address, a.address])
     assert [member.id for member in load_peers(tmp_path / "c").members] == ["a", "b"]
     await until(lambda: all_alive(a, b, c))
-    await until(lambda: not any(host.transport.connection_count for host in (a, b, c)))
+    await until(lambda: not any(host.connection_count for host in (a, b, c)))
     assert {member.id for member in b.changes} >= {"a", "c"}
 
 

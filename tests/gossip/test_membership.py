@@ -134,7 +134,7 @@ def test_a_half_connected_node_gets_no_healthy_one_failed(end, seed):
     network = Network.settled(6, seed)
     network.drops = lambda *path: path[end] == "n1"
     network.run(15)
-    assert network.nodes["n1"].health_score > 0
+    assert network.nodes["n1"]._probes.health_score > 0
     network.run(45)
     network.drops = lambda *_: False
     network.run_until(network.all_see_all, 10)

@@ -24,6 +24,10 @@ class Host:
         transport.on_message = lambda *arrival: self.messages.append(arrival)
         transport.on_link_closed = self.closed_links.append
 
+    @property
+    def connection_count(self):
+        return len(self.transport._handshakes.connections)
+
     def send(self, other, payload, bulk=False):
         self.transport.send(other.id, other.address, payload, bulk=bulk)
 

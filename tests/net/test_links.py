@@ -30,7 +30,7 @@ async def test_messages_arrive_in_order_and_answers_share_the_link(hosts):
     await until(lambda: a.messages)
     assert b.messages == [("a", payload) for payload in payloads]
     assert a.messages == [("b", b"answer")]
-    assert a.transport.connection_count == 1
+    assert a.connection_count == 1
 
 
 @with_hosts
@@ -41,7 +41,7 @@ async def test_simultaneous_dials_lose_nothing_and_leave_one_link(hosts):
         b.send(a, bytes([number]))
         await asyncio.sleep(0)
     await until(lambda: len(a.messages) == len(b.messages) == 200)
-    await until(lambda: a.transport.connection_count == b.transport.connection_count == 1)
+    await until(lambda: a.connection_count == b.connection_count == 1)
     assert a.closed_links == b.closed_links == []
 
 
@@ -62,7 +62,7 @@ async def test_an_idle_link_closes_unreported_and_is_dialled_again(hosts, monkey
     monkeypatch.setattr(transport, "SWEEP_SECONDS", 0.01)
     a, b = await linked_pair(hosts)
     monkeypatch.setattr(links, "IDLE_SECONDS", 0)
-    await until(lambda: a.transport.connection_count == b.transport.connection_count == 0)
+    await until(lambda: a.connection_count == b.connection_count == 0)
     a.send(b, b"again")
     await until(lambda: b.messages)
     assert a.closed_links == b.closed_links == []
@@ -82,7 +82,7 @@ async def test_the_heir_to_an_address_gets_nothing_meant_for_its_predecessor(hos
     a, heir = await hosts.start("a"), await hosts.start("heir")
     a.transport.send("dead", heir.address, b"for the dead")
     a.send(heir, b"for the heir")
-    await until(lambda: heir.messages and a.transport.connection_count == 1)
+    await until(lambda: heir.messages and a.connection_count == 1)
     assert heir.messages == [("a", b"for the heir")]
 
 
@@ -120,8 +120,8 @@ async def test_a_dial_that_gets_no_answer_is_abandoned(hosts, monkeypatch):
     monkeypatch.setattr(links, "HELLO_SECONDS", 0.05)
     a, silent = await hosts.start("a"), hosts.port()
     a.transport.send("b", silent.address, b"lost")
-    await until(lambda: a.transport.connection_count == 1)
-    await until(lambda: a.transport.connection_count == 0)
+    await until(lambda: a.connection_count == 1)
+    await until(lambda: a.connection_count == 0)
     monkeypatch.undo()
     b = await hosts.start("b", port=silent)
     a.send(b, b"found")
@@ -169,7 +169,7 @@ async def test_silent_connections_are_bounded_and_keep_no_peer_out(hosts, monkey
     idle = [await asyncio.open_connection(b.address.host, b.address.port) for _ in range(10)]
     a.send(b, b"let me in")
     await until(lambda: b.messages)
-    assert b.transport.connection_count == 4
+    assert b.connection_count == 4
     for _, writer in idle:
         writer.close()
 
@@ -183,4 +183,4 @@ async def test_a_client_that_does_not_speak_tls_is_hung_up_on(hosts, monkeypatch
     writer.write(sent)
     await reader.read()
     writer.close()
-    assert b.transport.connection_count == 0
+    assert b.connection_count == 0

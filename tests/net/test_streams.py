@@ -41,7 +41,7 @@ async def test_frames_keep_their_bounds_and_nothing_stays_open(hosts):
         for frame in (b"", b"\xff" * 4, os.urandom(5 * 2**20)):
             await stream.send(frame)
             assert await stream.receive() == frame
-    await until(lambda: client.transport.connection_count == server.transport.connection_count == 0)
+    await until(lambda: client.connection_count == server.connection_count == 0)
 
 
 @with_hosts

@@ -6,11 +6,10 @@ import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import PurePosixPath
 from typing import Any
 
-from nodeagent.exec.docker.engine import Engine
+from nodeagent.exec.docker.engine import Engine, parse_time
 from nodeagent.exec.docker.given import Given, given_to, stamp_of
 from nodeagent.exec.docker.image_files import ROOT
 from nodeagent.exec.docker.layout import ContainerLayout
@@ -34,20 +33,17 @@ class LayerChanges:
 
 async def find(engine: Engine, container: str) -> LayerChanges | None:
     entry = await engine.call("GET", f"/containers/{container}/json")
-    if entry["State"]["StartedAt"].startswith("0001-"):
+    if (start := parse_time(entry["State"]["StartedAt"])) is None:
         return None
-    started_at = int(datetime.fromisoformat(entry["State"]["StartedAt"]).timestamp())
-    layout = ContainerLayout.of(entry)
+    started_at, layout = int(start), ContainerLayout.of(entry)
     if not layout.is_mounted(layout.top):
         layout = await _resolved(engine, container, layout, layout.top)
     layout, paths = await _in_own_layer(engine, entry, layout)
     paths |= await asyncio.to_thread(_in_volumes, entry, layout, started_at)
     if not paths:
         return None
-    outermost = await asyncio.to_thread(
-        sorted, (it for it in paths if paths.isdisjoint(it.parents))
-    )
-    return LayerChanges(layout, tuple(outermost), started_at)
+    outermost = (path for path in paths if paths.isdisjoint(path.parents))
+    return LayerChanges(layout, tuple(await asyncio.to_thread(sorted, outermost)), started_at)
 
 
 async def _resolved(
@@ -139,7 +135,8 @@ def _listed(
             inside = layout.holds(path)
             if path in above_mounts or not (inside or layout.holds_outside(path)):
                 continue
-            if not inside and (path in layout.mixed or given.get(path, ()) is None):
+            is_given_folder = path in given and given[path] is None
+            if not inside and (path in layout.mixed or is_given_folder):
                 continue  # A folder, whose changes are listed by themselves.
             # One of the image's folders is listed also if a file was only made there and removed.
             if path in given or not (inside or kind == _ADDED):

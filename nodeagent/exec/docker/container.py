@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.results import ContainerResults
 from nodeagent.exec.docker.rights import OwnersRights
 from nodeagent.exec.docker.stop import stop_container, stop_signal
-from nodeagent.exec.docker.survey import ContainerState
+from nodeagent.exec.docker.survey import BY_FORCE, ContainerState
 from nodeagent.exec.docker.unfinished import start_tap
 from nodeagent.exec.docker.upload_links import past_upload_links
 from nodeagent.exec.docker.volumes import Volumes
@@ -65,14 +65,14 @@ class ContainerAttempt(LocalAttempt):
     def __init__(
         self,
         stored: Unsettled,
-        site: ExecContext,
+        context: ExecContext,
         background: Background,
         on_report: Callable[[AttemptReport], None],
         engine: Engine,
     ) -> None:
-        super().__init__(stored, site, background, on_report)
+        super().__init__(stored, context, background, on_report)
         self.engine = engine
-        self.container = survey.container_name(self.assignment.key, site.host)
+        self.container = survey.container_name(self.assignment.key, context.host)
         self.read_disk = asyncio.Event()
         self._ulimits: limits.Ulimits | None = None
         self._results = ContainerResults(self, engine, self.inspect, self._account)
@@ -93,7 +93,7 @@ class ContainerAttempt(LocalAttempt):
             self.running(*last)
         self.read_disk.set()
         try:
-            return await self.patiently(self._advance)
+            return await self.retrying(self._advance)
         except CalledOff as called_off:
             return called_off.outcome
 
@@ -120,16 +120,16 @@ class ContainerAttempt(LocalAttempt):
 
     async def clear_up(self) -> None:
         # One that never ran has only the files that it was given.
-        spare = self._results.saved or self.report.ending is Ending.NOT_STARTED
+        disposable = self._results.saved or self.report.ending is Ending.NOT_STARTED
         with contextlib.suppress(EngineDown, EngineError):
-            if (state := await self.inspect()) and spare:
+            if (state := await self.inspect()) and disposable:
                 await survey.remove_container(self.engine, state.id)
             elif state:
                 await written.remove_unless_written(self.engine, state.id, self.assignment)
             await self._remove_placeholders(state)
         await self._results.remove_earlier()
 
-    async def patiently(self, step: Callable[[], Awaitable[T]]) -> T:
+    async def retrying(self, step: Callable[[], Awaitable[T]]) -> T:
         """Repeats the step until the engine sees it through."""
         said = ""
         while True:
@@ -206,7 +206,7 @@ class ContainerAttempt(LocalAttempt):
     def vanished(self) -> Termination:
         return endings.lost("container_removed", f"The container on {self.host} was removed.")
 
-    async def judge(self, state: ContainerState) -> Termination:
+    async def outcome_of(self, state: ContainerState) -> Termination:
         """How a container that has run came to end."""
         await self.store_output(state.id)
         self.ran(state.started_at or time.time())
@@ -237,12 +237,12 @@ class ContainerAttempt(LocalAttempt):
             await self._start(state.id)
             state = await self.inspect()
         while state and state.running:
-            await self._attend(state)
+            await self._supervise(state)
             if (state := await self.inspect()) and state.running:
                 await asyncio.sleep(_RETRY_SECONDS / 5)
         if state is None or state.started_at is None:
             return self.vanished()
-        return await self.judge(state)
+        return await self.outcome_of(state)
 
     async def _is_prepared(self, state: ContainerState) -> bool:
         return await self.site.disk(self.folder.has, f"prepared-{state.id}")
@@ -250,55 +250,51 @@ class ContainerAttempt(LocalAttempt):
     async def _make_anew(self) -> ContainerState:
         # One that is there may hold half of a checkpoint.
         if earlier := await self.inspect():
-            query = {"force": "1", "v": "1"}
-            await self.engine.call("DELETE", f"/containers/{earlier.id}", query, None, None)
-        return await self._make_container()
-
-    async def _make_container(self) -> ContainerState:
-        launch, site, name = self.launch, self.site, self.launch.image or ""
+            await self.engine.call("DELETE", f"/containers/{earlier.id}", BY_FORCE, seconds=None)
+        launch, context, name = self.launch, self.site, self.launch.image or ""
         await self.await_boot()
         account, admin = await self._account(), self.assignment.owner.admin
-        rights = OwnersRights(site, self.engine, account, self.waiting)
+        rights = OwnersRights(context, account, self.waiting)
         if not admin:
             rights.check_options(launch)
         # A mistyped path should not have to wait for a long pull.
-        volumes = Volumes(site, self.engine, account, admin, self.waiting)
+        volumes = Volumes(context, self.engine, account, admin, self.waiting)
         launch = await volumes.prepare(launch)
         if admin:
-            image = await site.images.ensure(
+            image = await context.images.ensure(
                 name,
                 launch.pull,
-                lambda: site.lookups.patiently(self.waiting, registry_auth, name, account),
+                lambda: context.lookups.patiently(self.waiting, registry_auth, name, account),
                 self.waiting,
             )
         else:
             image = await rights.ensure_image(launch)
             self._check_again = functools.partial(volumes.check_unmoved, launch.mounts)
         if launch.upload:
-            await self.make_work_folder(
-                numeric_user(launch.user or "") or (account.uid, account.gid)
-            )
-            launch = await site.disk(past_upload_links, launch, self.folder.work)
+            ids = numeric_user(launch.user or "") or (account.uid, account.gid)
+            await self.make_work_folder(ids)
+            launch = await context.disk(past_upload_links, launch, self.folder.work)
         if self._ulimits is None:
             known = limits.limits_of(self.engine)
             # A head job's keeper starts it only once.
             guess = known.certain or self.assignment.epoch is None
             self._ulimits = known.choices[0] if guess else ()
-        with self._refused_by_engine():
-            creation = Creation(self, self.engine, account, launch, image, volumes)
+        creation = Creation(self, self.engine, account, launch, image, volumes)
+        try:
             state = await creation.run(self._ulimits, self._request_container)
-        await site.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
+        except EngineError as error:
+            raise CalledOff(request.refused(error.message, self.launch, self.host)) from error
+        await context.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
         return state
 
     async def _request_container(self, body: dict[str, Any]) -> ContainerState:
         self.waiting(None)
         try:
             async with self.site.container_starts:
-                await self.engine.call(
-                    "POST", "/containers/create", {"name": self.container}, body, None
-                )
+                query = {"name": self.container}
+                await self.engine.call("POST", "/containers/create", query, body, seconds=None)
         except EngineError as error:
-            # A conflict is an earlier request of ours, still under way, unless a stranger is there.
+            # A conflict is our earlier request, still under way, unless the container is not ours.
             holder = await survey.inspect(self.engine, self.container, self.site.host)
             if error.status != 409 or (holder and not holder.ours):
                 raise
@@ -310,17 +306,10 @@ class ContainerAttempt(LocalAttempt):
     async def _remove_placeholders(self, last: ContainerState | None) -> None:
         """A container that is kept needs its links."""
         placeholders = Placeholders.of(self.site.host.state_dir, self.name)
-        if await self.site.disk(placeholders.folder.exists) and not (
-            last and await survey.inspect(self.engine, last.id, self.site.host)
-        ):
+        if not await self.site.disk(placeholders.folder.exists):
+            return
+        if last is None or await survey.inspect(self.engine, last.id, self.site.host) is None:
             await self.site.disk(placeholders.remove)
-
-    @contextlib.contextmanager
-    def _refused_by_engine(self) -> Iterator[None]:
-        try:
-            yield
-        except EngineError as error:
-            raise CalledOff(request.refused(error.message, self.launch, self.host)) from error
 
     async def _account(self) -> Account:
         owner = self.assignment.owner
@@ -332,9 +321,7 @@ class ContainerAttempt(LocalAttempt):
         async with self.site.container_starts:
             if self.stop_order:
                 # An earlier agent's request to start it may still be on its way.
-                await self.engine.call(
-                    "DELETE", f"/containers/{container}", {"force": "1", "v": "1"}
-                )
+                await self.engine.call("DELETE", f"/containers/{container}", BY_FORCE)
                 raise CalledOff(endings.never_started(self.host))
             await self.site.disk.finish(write_durably, self.folder.path / "container", b"")
             try:
@@ -353,7 +340,7 @@ class ContainerAttempt(LocalAttempt):
         await survey.remove_container(self.engine, container)
         await self._start((await self.unless_stopped(self.create())).id)
 
-    async def _attend(self, state: ContainerState) -> None:
+    async def _supervise(self, state: ContainerState) -> None:
         """Returns when a running container may have ended."""
         self.saw_running()
         started = await self.site.disk.finish(self._note_start, state.started_at or time.time())

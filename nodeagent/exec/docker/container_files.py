@@ -6,15 +6,24 @@ import io
 import os
 import socket
 import tarfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import PurePosixPath
 from urllib.parse import urlencode
 
-from nodeagent.exec.docker.engine import Engine, EngineError, read_some
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, reaching_engine, read_some
 from nodeagent.exec.transfer import BATCH_BYTES
 
 MAX_BYTES = 4 << 20
 _SILENT_SECONDS = 600.0
+
+
+@contextlib.contextmanager
+def reading_archive(if_cut_short: str) -> Iterator[None]:
+    try:
+        with reaching_engine():
+            yield
+    except (tarfile.TarError, http.client.HTTPException) as error:
+        raise EngineDown(if_cut_short) from error
 
 
 async def read_entry(

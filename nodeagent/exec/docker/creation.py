@@ -7,7 +7,7 @@ from typing import Any
 
 from nodeagent.exec.accounts import Account
 from nodeagent.exec.attempt import LocalAttempt
-from nodeagent.exec.docker import fitting, given, hostname, limits, request
+from nodeagent.exec.docker import adaptation, given, hostname, limits, request
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.groups import GroupCheck
 from nodeagent.exec.docker.identity import group_names
@@ -32,11 +32,11 @@ class Creation:
         image: Image,
         volumes: Volumes,
     ) -> None:
-        self._attempt, self._site, self._engine = attempt, attempt.site, engine
+        self._attempt, self._context, self._engine = attempt, attempt.site, engine
         self._account, self._launch, self._image, self._volumes = account, launch, image, volumes
         self._admin = attempt.assignment.owner.admin
         self._groups = GroupCheck(engine, account, attempt.host)
-        self._placeholders = Placeholders.of(self._site.host.state_dir, attempt.name)
+        self._placeholders = Placeholders.of(self._context.host.state_dir, attempt.name)
 
     async def run(
         self,
@@ -44,42 +44,42 @@ class Creation:
         create: Callable[[dict[str, Any]], Awaitable[ContainerState]],
     ) -> ContainerState:
         """`create` sends the request. Raises Refusal, EngineDown or EngineError."""
-        site, launch, work = self._site, self._launch, self._attempt.folder.work
-        asked = request.all_mounts(launch, site.host.mounts, work)
-        mounts, fit, table = await self._fit(asked)
+        context, launch, work = self._context, self._launch, self._attempt.folder.work
+        asked = request.all_mounts(launch, context.host.mounts, work)
+        mounts, adapted, table = await self._adapt(asked)
         folders = [*self._image.volumes, request.working_folder(launch) or self._image.workdir]
         real = list(mounts.values())
         paths = {it: await self._volumes.is_folder(it) for it in real if it.source.startswith("/")}
         await self._volumes.make_mount_points(real, folders, self._attempt.folder)
         links = {}
-        if fit.layer and table and not table.is_plain:
-            links = await site.disk.finish(self._placeholders.make, paths, table)
+        if adapted.layer and table and not table.is_plain:
+            links = await context.disk.finish(self._placeholders.make, paths, table)
         mounts = {key: replace(it, source=links.get(it, it.source)) for key, it in mounts.items()}
         # What was looked into must be what runs, though its name may move meanwhile.
         launch = replace(launch, image=self._image.id) if table else launch
         assignment = replace(self._attempt.assignment, launch=launch)
-        provisions = await self._provisions(fit, mounts, ulimits)
-        state = await create(request.create_request(assignment, site.host, provisions))
+        prepared = await self._prepare(adapted, mounts, ulimits)
+        state = await create(request.create_request(assignment, context.host, prepared))
 
-        if fit.layer:
-            await fit.layer.unpack(self._engine, state.id, self._account)
+        if adapted.layer:
+            await adapted.layer.unpack(self._engine, state.id, self._account)
         if links:
-            await site.disk.finish(self._placeholders.replace, links)
+            await context.disk.finish(self._placeholders.replace, links)
         await self._volumes.hand_over(real, folders)
         if table and not self._admin and (table.may_hide(GROUP) or not table.is_plain):
             await self._groups.of_container(state.id)
         return state
 
-    async def _fit(
+    async def _adapt(
         self, asked: list[Mount]
-    ) -> tuple[dict[Mount, Mount], fitting.Fitting, MountTable | None]:
+    ) -> tuple[dict[Mount, Mount], adaptation.Adaptation, MountTable | None]:
         attempt, launch, account = self._attempt, self._launch, self._account
-        name = container_name(attempt.assignment.key, self._site.host)
-        needed = await fitting.is_needed(self._engine, self._image, launch, account)
+        name = container_name(attempt.assignment.key, self._context.host)
+        needed = await adaptation.is_needed(self._engine, self._image, launch, account)
         if self._admin and not needed:
-            return {mount: mount for mount in asked}, fitting.Fitting(), None
-        names = await self._site.lookups.patiently(attempt.waiting, group_names, account)
-        own_env = self._site.host.env | launch.env
+            return {mount: mount for mount in asked}, adaptation.Adaptation(), None
+        names = await self._context.lookups.patiently(attempt.waiting, group_names, account)
+        own_env = self._context.host.env | launch.env
         async with look_into(self._engine, self._image.id, name) as files:
             mounts = await past_image_links(files, asked)
             # A new volume that the agent cannot reach is treated like those of the image.
@@ -88,25 +88,25 @@ class Creation:
             table = await MountTable.of(files, set(mounts.values()) - new, image.volumes)
             if not self._admin:
                 await self._groups.of_image(files, replaced=not table.may_hide(GROUP))
-            fit = await fitting.fit(files, image, launch, account, table, own_env, names)
-        return mounts, fit, table
+            adapted = await adaptation.adapt(files, image, launch, account, table, own_env, names)
+        return mounts, adapted, table
 
-    async def _provisions(
-        self, fit: fitting.Fitting, mounts: dict[Mount, Mount], ulimits: limits.Ulimits
+    async def _prepare(
+        self, adapted: adaptation.Adaptation, mounts: dict[Mount, Mount], ulimits: limits.Ulimits
     ) -> request.HostPreparation:
-        attempt, site, account = self._attempt, self._site, self._account
-        defaults = request.default_environment(self._launch, account) | fit.env
+        attempt, context, account = self._attempt, self._context, self._account
+        defaults = request.default_environment(self._launch, account) | adapted.env
         # A home that does not answer must not hold up a container that has no other use for it.
         with contextlib.suppress(Hung):
-            defaults |= await site.lookups(proxy_environment, account, self._engine.socket)
+            defaults |= await context.lookups(proxy_environment, account, self._engine.socket)
         on_hosts_network = request.network_mode(self._launch) == "host"
         return request.HostPreparation(
             account=account,
             env=attempt.task_environment(defaults, self._image.variables),
-            gpu_nodes=await attempt.ask_gpus(site.gpus.device_nodes),
-            shm_size=limits.shared_memory(attempt.assignment, len(site.gpus.gpus)),
+            gpu_nodes=await attempt.ask_gpus(context.gpus.device_nodes),
+            shm_size=limits.shared_memory(attempt.assignment, len(context.gpus.gpus)),
             ulimits=ulimits,
             extra_hosts=await hostname.extra_hosts() if on_hosts_network else [],
             mounts=mounts,
-            given=given.label_of(fit.layer.given.values() if fit.layer else ()),
+            given=given.label_of(adapted.layer.given.values() if adapted.layer else ()),
         )

@@ -96,6 +96,6 @@ def _ask_helper(helper: str, registry: str, account: Account | None) -> dict[str
     user, secret = str(reply.get("Username") or ""), str(reply.get("Secret") or "")
     if not secret:
         return None
-    return (
-        {"identitytoken": secret} if user == "<token>" else {"username": user, "password": secret}
-    )
+    if user == "<token>":
+        return {"identitytoken": secret}
+    return {"username": user, "password": secret}

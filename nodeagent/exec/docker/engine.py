@@ -9,8 +9,11 @@ import base64
 import contextlib
 import json
 import os
+import socket
+import struct
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 import aiohttp
@@ -24,12 +27,13 @@ from nodeagent.exec.threads import Threads
 OLDEST_API = (1, 40)
 """Docker 19.03, the first with GPU requests."""
 PREFERRED_API = (1, 44)
-"""The newest that these requests were written for. An engine that has dropped it sets the pace."""
+"""The newest that these requests were written for. Where it is gone, the oldest left is used."""
 ANSWER_SECONDS = 60.0
 PING_SECONDS = 2.0
 PING_ANSWER_SECONDS = 10.0
 _RECONNECT_SECONDS = 0.5
 _REMEMBERED_EVENTS = 256
+_CREDENTIALS = struct.Struct("iII")
 _CONTAINERD_DOWN = (
     "transport is closing",
     "code = Unavailable",
@@ -61,6 +65,26 @@ def _decoded(data: bytes) -> Any:
         return json.loads(data) if data else None
     except ValueError as error:
         raise EngineDown("its answer was cut short") from error
+
+
+def parse_time(text: str) -> float | None:
+    """None for Go's zero time, which the engine gives for what has not happened."""
+    return None if text.startswith("0001-") else datetime.fromisoformat(text).timestamp()
+
+
+def environment_of(config: Any) -> dict[str, str]:
+    """Of an image's or a container's `Config`."""
+    variables = (variable.partition("=") for variable in config.get("Env") or ())
+    return {name: value for name, _, value in variables}
+
+
+def listener_pid(path: str) -> int:
+    """Of the process that listens on a socket. 0 if it is outside our pid namespace."""
+    with socket.socket(socket.AF_UNIX) as link:
+        link.setblocking(False)
+        link.connect(path)
+        packed = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(packed)[0])
 
 
 def choose_api(newest: str, oldest: str) -> tuple[int, ...]:
@@ -128,7 +152,7 @@ class Engine:
             try:
                 # A request that is bound to fail costs an idle host thirty times as much.
                 if not self.absent or os.path.exists(self.socket):
-                    await self._attend()
+                    await self._stay_connected()
                 detail = "it has stopped"
             except (EngineDown, EngineError, OSError) as error:
                 detail = str(error)
@@ -151,24 +175,28 @@ class Engine:
         """What `docker info` shows. In the newest API, since ours leaves out containerd."""
         return _decoded(await self._fetch("GET", "/info", None, None, seconds)) or {}
 
-    async def image(self, name: str) -> Any:
-        """What `docker image inspect` shows, or None."""
+    async def find(self, path: str) -> Any:
+        """The description of an image, container or volume, or None if there is no such."""
         try:
-            return await self.call("GET", f"/images/{name}/json")
+            return await self.call("GET", path)
         except EngineError as error:
             if error.status == 404:
                 return None
             raise
 
+    async def image(self, name: str) -> Any:
+        return await self.find(f"/images/{name}/json")
+
     async def events_after(self, moment_ns: int, filters: dict[str, list[str]]) -> list[Any]:
         """Of the latest events, which are all that the engine remembers."""
         now_ns = time.time_ns()
         # The clock may have been set back.
-        since, until = (f"{ns // 10**9}.{ns % 10**9:09}" for ns in (min(moment_ns, now_ns), now_ns))
+        since_ns = min(moment_ns, now_ns)
+        since, until = (f"{ns // 10**9}.{ns % 10**9:09}" for ns in (since_ns, now_ns))
         query = {"since": since, "until": until, "filters": json.dumps(filters)}
         data = await self._fetch("GET", self._versioned("/events"), query, None, ANSWER_SECONDS)
         events = filter(None, map(_decoded, data.splitlines()))
-        return [event for event in events if event["timeNano"] > min(moment_ns, now_ns)]
+        return [event for event in events if event["timeNano"] > since_ns]
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -216,7 +244,7 @@ class Engine:
             await self._session.close()
         self._systemd.close()
 
-    async def _attend(self) -> None:
+    async def _stay_connected(self) -> None:
         """Returns or raises when the engine has gone."""
         data = await self._fetch("GET", "/version", None, None, PING_ANSWER_SECONDS)
         try:
@@ -248,33 +276,34 @@ class Engine:
             raise EngineDown(STOPPED)
 
     async def _ping(self) -> None:
-        surveyed = False
+        announced = False
         while True:
             try:
                 await self._fetch("GET", "/_ping", None, None, PING_ANSWER_SECONDS)
-                if not surveyed:
+                if not announced:
                     await self._on_reached()
-                surveyed = True
+                announced = True
                 self._set_fault(None)
             except (EngineDown, EngineError, OSError) as error:
-                surveyed = False
+                announced = False
                 self._set_fault(self._diagnose(str(error)))
             await asyncio.sleep(PING_SECONDS)
 
     def _diagnose(self, detail: str) -> Reason:
-        host, socket = self._host, self.socket
-        if not socket:
+        host, path = self._host, self.socket
+        if not path:
             return Reason("no_docker", f"Docker is not in use on {host}.")
         # An engine removes its socket while it restarts.
-        if not self.version and not os.path.exists(socket):
-            return Reason("no_docker", f"{host} has no Docker engine at {socket}.")
-        if not self.version and not os.access(socket, os.W_OK):
-            return Reason("no_docker", f"The agent on {host} is not allowed to use {socket}.")
+        if not self.version and not os.path.exists(path):
+            return Reason("no_docker", f"{host} has no Docker engine at {path}.")
+        if not self.version and not os.access(path, os.W_OK):
+            return Reason("no_docker", f"The agent on {host} is not allowed to use {path}.")
         return Reason("docker_down", f"Docker on {host} is down: {detail}.")
 
     def _set_fault(self, fault: Reason | None) -> None:
         # Resources are kept in the ledger, so one outage keeps its first words.
-        if not self.tried.is_set() or (fault and fault.code) != (self.fault and self.fault.code):
+        old_code, new_code = (each.code if each else None for each in (self.fault, fault))
+        if not self.tried.is_set() or new_code != old_code:
             self.fault = fault
             self._on_change()
         self.tried.set()

@@ -204,7 +204,7 @@ class ContainerSession:
         missing, first = False, True
         while chunk := await self._next_chunk():
             if first and chunk[1].startswith(_NOT_STARTED) and not (await self._inspect())["Pid"]:
-                # The engine gives its complaint as the command's output, and may exit with 126.
+                # The engine gives its error as the command's output, and may exit with 126.
                 missing = any(words in chunk[1] for words in _NOT_FOUND)
                 chunk = (STDOUT if self._terminal else STDERR, chunk[1])
             first = False
@@ -219,7 +219,8 @@ class ContainerSession:
         while not self._terminal and not size:
             if len(header := await self._receive(8)) < 8:
                 return None
-            stream, size = STDOUT if header[0] == STDOUT else STDERR, int.from_bytes(header[4:])
+            stream = STDOUT if header[0] == STDOUT else STDERR
+            size = int.from_bytes(header[4:])
         data = await self._receive(size)
         return (stream, data) if data else None
 

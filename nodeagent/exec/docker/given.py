@@ -30,9 +30,8 @@ def stamp_of(status: Any) -> tuple[int, float] | None:
 def given_to(entry: Any) -> Given:
     """`entry` is Docker's description of a container."""
     try:
-        stamps = json.loads(
-            zlib.decompress(base64.b64decode(entry["Config"]["Labels"][GIVEN_LABEL]))
-        )
+        label = entry["Config"]["Labels"][GIVEN_LABEL]
     except KeyError:
         return {}
-    return {PurePosixPath(path): stamp and (stamp[0], stamp[1]) for path, stamp in stamps.items()}
+    stamps = json.loads(zlib.decompress(base64.b64decode(label)))
+    return {PurePosixPath(path): (it[0], it[1]) if it else None for path, it in stamps.items()}

@@ -7,6 +7,7 @@ container sees. So both are checked, and neither may be one that the user can ch
 
 import posixpath
 import re
+import stat
 import tarfile
 from dataclasses import dataclass
 
@@ -66,8 +67,9 @@ class GroupCheck:
         raise self._refusal(_NOT_PLAIN)
 
     def _can_change(self, entry: tarfile.TarInfo) -> bool:
-        by_group = entry.gid in (self.account.gid, *self.account.groups) and entry.mode & 0o020
-        return bool(entry.uid == self.account.uid or by_group or entry.mode & 0o002)
+        in_group = entry.gid in (self.account.gid, *self.account.groups)
+        write_bits = stat.S_IWOTH | (stat.S_IWGRP if in_group else 0)
+        return entry.uid == self.account.uid or bool(entry.mode & write_bits)
 
     def _check_names(self, content: bytes) -> None:
         own = {b"%d" % gid for gid in (self.account.gid, *self.account.groups)}

@@ -36,8 +36,8 @@ class GuardedContainerAttempt(ContainerAttempt):
         await self.unless_stopped(self._await_permit(container))
         await super()._start(container)
 
-    async def _attend(self, state: ContainerState) -> None:
-        await first_of(super()._attend(state), self._keep_guarded(state.id))
+    async def _supervise(self, state: ContainerState) -> None:
+        await first_of(super()._supervise(state), self._keep_guarded(state.id))
 
     async def _enforce_stop(self, container: str) -> None:
         await self.stopping.wait()

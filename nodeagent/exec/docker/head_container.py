@@ -27,7 +27,7 @@ class HeadContainerAttempt(ContainerAttempt):
         if await keeper.status() is None and not (self.record.found or self.rebooted):
             self.read_disk.set()
             try:
-                await keeper.start(await self.unless_stopped(self.patiently(self._plan)))
+                await keeper.start(await self.unless_stopped(self.retrying(self._plan)))
             except CalledOff as called_off:
                 if await keeper.withdraw():
                     return called_off.outcome
@@ -47,7 +47,7 @@ class HeadContainerAttempt(ContainerAttempt):
             if status.started_at is not None:
                 self.running(status.started_at, status.started_since_boot)
             self.read_disk.set()
-            return await self.patiently(lambda: self._collect(status))
+            return await self.retrying(lambda: self._collect(status))
         await self.salvage_output()
         return replace(outcome, ended_at=status.ended_at)
 
@@ -97,7 +97,7 @@ class HeadContainerAttempt(ContainerAttempt):
         if state.started_at is None:
             message = f"Docker on {self.host} went down while it was starting the container."
             return endings.lost("docker_restarted", message)
-        outcome = await self.judge(state)
+        outcome = await self.outcome_of(state)
         if status.cause == records.TIMEOUT:
             reason = endings.timed_out(self.launch, self.host)
             return Termination(Ending.KILLED, reason, state.exit_code, state.finished_at)

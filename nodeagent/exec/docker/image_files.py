@@ -6,18 +6,16 @@ An image's id fixes its content, so the answers are kept.
 
 import asyncio
 import contextlib
-import http.client
 import os
 import stat
-import tarfile
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from nodeagent.exec.docker.container_files import MAX_BYTES, members, read_entry
-from nodeagent.exec.docker.engine import Engine, EngineDown, reaching_engine
+from nodeagent.exec.docker.container_files import MAX_BYTES, members, read_entry, reading_archive
+from nodeagent.exec.docker.engine import Engine, environment_of
 from nodeagent.exec.docker.survey import probe_container
 from nodeagent.exec.threads import Threads
 
@@ -32,6 +30,7 @@ _LISTED_ENTRIES, _LISTED_BYTES = 10_000, 256 << 20
 _MOST_FOLDERS, _MOST_FILES, _FILE_BYTES = 200, 50, 64 << 10
 GO_FOLDER, _GO_STICKY, _GO_SPECIAL = 1 << 31, 1 << 20, 0x0F28_0000
 """Bits of Go's FileMode. The last are those of links, devices, pipes and sockets."""
+_CUT_SHORT = "it cut a file of the image short"
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +70,7 @@ class ImageConfig:
 _Key = tuple[str, str]
 _answers: dict[_Key, dict[object, Any]] = {}
 """By engine and image, with the latest used last."""
-_turns = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
+_locks = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
 
 
 def absolute(path: str) -> PurePosixPath:
@@ -80,16 +79,15 @@ def absolute(path: str) -> PurePosixPath:
 
 async def config_of(engine: Engine, image: str) -> ImageConfig:
     config = (await engine.call("GET", f"/images/{image}/json")).get("Config") or {}
-    env = dict(variable.partition("=")[::2] for variable in config.get("Env") or ())
     program = (config.get("Entrypoint") or config.get("Cmd") or [""])[0]
-    return ImageConfig(config.get("User") or "", env, program)
+    return ImageConfig(config.get("User") or "", environment_of(config), program)
 
 
 @contextlib.asynccontextmanager
 async def look_into(engine: Engine, image: str, beside: str) -> AsyncIterator["ImageFiles"]:
     key = engine.socket, image
     # An array's tasks would each make a probe and ask the same.
-    async with _turns.setdefault(key, asyncio.Lock()), contextlib.AsyncExitStack() as held:
+    async with _locks.setdefault(key, asyncio.Lock()), contextlib.AsyncExitStack() as held:
         answers = _answers.pop(key, {})
         _answers[key] = answers if len(answers) < _MOST_ANSWERS else {}
         if len(_answers) > _MOST_IMAGES:
@@ -125,26 +123,26 @@ class ImageFiles:
         real = ROOT
         for name in path.parts[1:]:
             found = await self.status(real / name)
-            real = (found and found.leads_to) or real / name
+            real = found.leads_to if found and found.leads_to else real / name
         return real
 
     async def status(self, path: PurePosixPath) -> File | None:
         """What leads to `path` must be resolved."""
         for folder in reversed(path.parents[:-1]):
-            found = await self._once(self._status, folder)
+            found = await self._cached(self._status, folder)
             if not (found and found.is_folder):
                 return None
-        return await self._once(self._status, path)
+        return await self._cached(self._status, path)
 
     async def read(self, path: PurePosixPath) -> File | None:
         """The small file to which `path` leads."""
         found = await self.status(await self.resolve(path))
-        return await self._once(self._read, found) if found and found.is_small_file else None
+        return await self._cached(self._read, found) if found and found.is_small_file else None
 
     async def listing(self, folder: PurePosixPath) -> ImageListing:
-        return await self._once(self._listing, folder)
+        return await self._cached(self._listing, folder)
 
-    async def _once(self, ask: Callable[[Any], Awaitable[T]], subject: object) -> T:
+    async def _cached(self, ask: Callable[[Any], Awaitable[T]], subject: object) -> T:
         key = ask.__name__, subject
         if key not in self._answers:
             self._probe = self._probe or await self._make_probe()
@@ -156,32 +154,26 @@ class ImageFiles:
         if (found := await self._engine.path_status(self._probe, str(path))) is None:
             return None
         bits, target = found["mode"], found["linkTarget"]
-        kind = stat.S_IFDIR if bits & GO_FOLDER else 0 if bits & _GO_SPECIAL else stat.S_IFREG
-        mode = kind | bits & 0o777 | (stat.S_ISVTX if bits & _GO_STICKY else 0)
+        mode = (bits & 0o777) | (stat.S_ISVTX if bits & _GO_STICKY else 0)
+        if bits & GO_FOLDER:
+            mode |= stat.S_IFDIR
+        elif not bits & _GO_SPECIAL:
+            mode |= stat.S_IFREG
         return File(path, mode, found["size"], leads_to=absolute(target) if target else None)
 
     async def _read(self, file: File) -> File | None:
-        with _whole_answer():
+        with reading_archive(_CUT_SHORT):
             found = await read_entry(self._engine, self._probe, str(file.path))
-        return found and replace(file, mtime=int(found[0].mtime), content=found[1])
+        return replace(file, mtime=int(found[0].mtime), content=found[1]) if found else None
 
     async def _listing(self, folder: PurePosixPath) -> ImageListing:
         with contextlib.closing(Threads("image-files", 1)) as thread:
             return await thread(_list, self._engine, self._probe, folder)
 
 
-@contextlib.contextmanager
-def _whole_answer() -> Iterator[None]:
-    try:
-        with reaching_engine():
-            yield
-    except (tarfile.TarError, http.client.HTTPException) as error:
-        raise EngineDown("it cut a file of the image short") from error
-
-
 def _list(engine: Engine, probe: str, top: PurePosixPath) -> ImageListing:
     folders, files, whole = list[File](), list[File](), True
-    with _whole_answer(), contextlib.closing(members(engine, probe, top)) as entries:
+    with reading_archive(_CUT_SHORT), contextlib.closing(members(engine, probe, top)) as entries:
         for count, (path, member, tar) in enumerate(entries):
             if count >= _LISTED_ENTRIES or member.offset_data + member.size > _LISTED_BYTES:
                 whole = False

@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import socket
-import struct
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from nodeagent.exec.docker.engine import listener_pid
+
 _CONFIG = Path("/etc/containerd/config.toml")
 _DEFAULT_ROOT = "/var/lib/containerd"
 _DATABASE = "/io.containerd.metadata.v1.bolt/meta.db"
-_PEER = struct.Struct("iII")
 
 
 def image_folders(info: Any) -> list[Path]:
@@ -42,11 +41,7 @@ def _containerd_root(address: str, dockers_root: Path) -> Path:
 
 def _root_in_use(address: str) -> Path | None:
     """By the database that it holds open, whichever flag or file chose the place. Needs root."""
-    with socket.socket(socket.AF_UNIX) as link:
-        link.setblocking(False)
-        link.connect(address)
-        pid, _, _ = _PEER.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+    for descriptor in Path(f"/proc/{listener_pid(address)}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             if (path := os.readlink(descriptor)).endswith(_DATABASE):
                 return Path(path.removesuffix(_DATABASE))

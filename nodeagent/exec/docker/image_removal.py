@@ -67,7 +67,8 @@ class ImageRemoval:
             if self.removed == removed_before:
                 with contextlib.suppress(EngineError):
                     while entry := await self._remove_oldest(math.inf, "a pull needs room"):
-                        if (freed := freed + (entry.get("Size") or 0)) >= size:
+                        freed += entry.get("Size") or 0
+                        if freed >= size:
                             break
             return self.removed != removed_before
 

@@ -1,4 +1,4 @@
-"""Having an image on this host for a task: finding it, and pulling it through passing trouble."""
+"""Having an image on this host for a task: finding it, and pulling it through transient faults."""
 
 import asyncio
 import random
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nodeagent import clock
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.docker.credentials import registry_of
-from nodeagent.exec.docker.engine import Engine, EngineError
+from nodeagent.exec.docker.engine import Engine, EngineError, environment_of
 from nodeagent.exec.docker.image_removal import ImageRemoval
 from nodeagent.exec.docker.pull import Cause, PullProgress, cause_of, pull
 from nodeagent.exec.docker.pulled_images import PulledImages
@@ -19,7 +19,7 @@ from nodeagent.model.launch import Pull
 from nodeagent.model.reports import TOO_LITTLE_DISK
 
 PATIENCE_SECONDS = 600.0
-"""How long a registry's passing fault is waited out, with the task's GPUs idle."""
+"""How long a registry's transient fault is waited out, with the task's GPUs idle."""
 ROOM_PATIENCE_SECONDS = 30.0
 """How long the leader has to move a task whose image does not fit."""
 RETRY_SECONDS = 1.0
@@ -64,9 +64,8 @@ class Images:
     def release(self) -> None:
         """Called when a task is no longer starting."""
         if self._given:
-            self._given = {
-                name: self._given[name] for name in self._given.keys() & self._starting()
-            }
+            starting = set(self._starting())
+            self._given = {name: ids for name, ids in self._given.items() if name in starting}
 
     async def find(self, name: str) -> Image | None:
         """What it gives is not removed while the task is starting."""
@@ -86,8 +85,7 @@ class Images:
         self._given.setdefault(name, set()).add(entry["Id"])
         self._pulled.mark_used(entry["Id"], time.time())
         config = entry.get("Config") or {}
-        variables = frozenset(variable.partition("=")[0] for variable in config.get("Env") or ())
-        volumes = tuple(config.get("Volumes") or ())
+        variables, volumes = frozenset(environment_of(config)), tuple(config.get("Volumes") or ())
         return Image(entry["Id"], variables, config.get("WorkingDir") or "", volumes)
 
     async def ensure(
@@ -100,7 +98,7 @@ class Images:
         image = await self.find(name)
         if policy is Pull.ALWAYS or (image is None and policy is not Pull.NEVER):
             say(Reason("pulling", f"{self._host} is pulling {name}."))
-            await self._pull_patiently(name, await find_auth(), say)
+            await self._pull_with_retries(name, await find_auth(), say)
             image = await self.find(name)
         if image is None:
             why = ", and the job does not allow a pull" if policy is Pull.NEVER else ""
@@ -110,7 +108,7 @@ class Images:
     def _wanted(self) -> set[str]:
         return set(filter(is_reference, self._starting())).union(*self._given.values())
 
-    async def _pull_patiently(
+    async def _pull_with_retries(
         self, name: str, auth: str | None, say: Callable[[Reason], None]
     ) -> None:
         failures: dict[Cause, list[float]] = {cause: [] for cause in Cause}
@@ -126,7 +124,7 @@ class Images:
             step = 2 ** (len(times) - 1)
             if cause is Cause.NO_ROOM:
                 await self._await_room(progress.total_bytes * step, removed, refusal, say)
-            elif cause is Cause.PASSING and times[-1] - times[0] < PATIENCE_SECONDS:
+            elif cause is Cause.TRANSIENT and times[-1] - times[0] < PATIENCE_SECONDS:
                 say(Reason("pull_retrying", f"{refusal.message} It will try again."))
                 # A gang's hosts all meet a rate limit at the same moment.
                 pause = min(RETRY_SECONDS * step, _LONGEST_PAUSE_SECONDS)

@@ -21,7 +21,7 @@ from nodeagent.exec.docker.info import remapped_root
 from nodeagent.exec.docker.mount_table import MountTable
 from nodeagent.exec.docker.top_folder import change_top
 
-_KERNELS = tuple(map(PurePosixPath, ("/dev", "/proc", "/sys")))
+_KERNEL_FOLDERS = tuple(map(PurePosixPath, ("/dev", "/proc", "/sys")))
 _OPEN_TO_ALL = tuple(map(PurePosixPath, ("/bin", "/sbin", "/usr")))
 _WRITTEN_IN_A_HOME = (".cache", ".config", ".local")
 _VENV_VERSION = re.compile(rb"^version(?:_info)? *= *(\d+\.\d+)", re.MULTILINE)
@@ -32,16 +32,16 @@ class Layer:
         self._files, self._mounts = files, mounts
         self.given: dict[PurePosixPath, File] = {}
         """These become the owner's."""
-        self.roots: dict[PurePosixPath, File] = {}
+        self.root_owned: dict[PurePosixPath, File] = {}
         self.opens_top = False
 
     def __bool__(self) -> bool:
-        return bool(self.given or self.roots or self.opens_top)
+        return bool(self.given or self.root_owned or self.opens_top)
 
     def set_in_etc(self, path: PurePosixPath, content: bytes) -> None:
         if not self._mounts.covers(path):
-            self.roots[ETC] = File(ETC, stat.S_IFDIR | 0o755)
-            self.roots[path] = File(path, stat.S_IFREG | 0o644, len(content), content=content)
+            self.root_owned[ETC] = File(ETC, stat.S_IFDIR | 0o755)
+            self.root_owned[path] = File(path, stat.S_IFREG | 0o644, len(content), content=content)
 
     def open_top(self) -> None:
         """For new files. It is sticky, so what is there stays."""
@@ -81,13 +81,13 @@ class Layer:
                 await self._give_venv(folder.parent)
         if program.startswith("/"):
             found = await self._files.status(await self._files.resolve(absolute(program)))
-            if found and await self._reach(found.path.parent) and ~found.mode & 0o005:
+            if found and await self._reach(found.path.parent) and not _others_may(0o5, found):
                 self._give(await self._files.read(found.path))
 
     async def unpack(self, engine: Engine, container: str, account: Account) -> None:
         # Such an engine shifts the ids in an archive, so modes stand in for owners.
         remap = await remapped_root(engine) is not None
-        entries = {path: (file, 0, 0) for path, file in self.roots.items()}
+        entries = {path: (file, 0, 0) for path, file in self.root_owned.items()}
         for path, file in self.given.items():
             mode = file.mode | (0o700 if file.is_folder else 0o600)
             ids = (0, 0) if remap else (account.uid, account.gid)
@@ -139,17 +139,23 @@ class Layer:
             if found := await self._files.status(folder):
                 if not found.is_folder:
                     return False
-                if ~found.mode & 0o005:
+                if not _others_may(0o5, found):
                     self._give(found)
         return True
 
     def _give(self, file: File | None) -> None:
-        if file and self._may_change(file.path) and ~file.mode & (7 if file.is_folder else 6):
-            self.given[file.path] = file
+        if file and self._may_change(file.path):
+            needed = 0o7 if file.is_folder else 0o6
+            if not _others_may(needed, file):
+                self.given[file.path] = file
 
     def _may_change(self, path: PurePosixPath) -> bool:
-        reserved = path in (ROOT, ETC, PASSWD, GROUP) or any(map(path.is_relative_to, _KERNELS))
-        return not reserved and not self._mounts.covers(path)
+        virtual = any(map(path.is_relative_to, _KERNEL_FOLDERS))
+        return not (path in (ROOT, ETC, PASSWD, GROUP) or virtual or self._mounts.covers(path))
+
+
+def _others_may(permissions: int, file: File) -> bool:
+    return file.mode & permissions == permissions
 
 
 def for_all(mode: int) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
+from nodeagent.exec.docker.engine import environment_of
 from nodeagent.exec.docker.image_files import ROOT
 
 _SYSTEM = {"bin", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "tmp", "usr", "var"}
@@ -54,7 +55,7 @@ class ContainerLayout:
         bound = (each["Destination"] for each in found if each["Type"] == "bind")
         mounts = _paths((*named, *bound))
         volumes = _paths(each["Destination"] for each in found) - mounts
-        env = dict(it.partition("=")[::2] for it in entry["Config"].get("Env") or ())
+        env = environment_of(entry["Config"])
         home = PurePosixPath(os.path.normpath(env.get("HOME", "/root")))
         top = PurePosixPath(entry["Config"].get("WorkingDir") or "/")
         downloads = _paths(_downloads(env, home)) - {home, *home.parents}
@@ -137,4 +138,4 @@ def _paths(texts: Iterable[str]) -> frozenset[PurePosixPath]:
 
 
 def _is_system(path: PurePosixPath) -> bool:
-    return not _SYSTEM.isdisjoint(path.parts[1:2])
+    return len(path.parts) > 1 and path.parts[1] in _SYSTEM

@@ -1,19 +1,16 @@
 """The shared memory, locked memory and open files of a container whose job asks for none.
 
 An engine that may not raise a limit fails the start, and says so nowhere beforehand. So what it can
-give is read from its process, and if a start fails all the same, the lesson is kept.
+give is read from its process, and if a start fails all the same, that is remembered.
 """
 
 import contextlib
-import os
 import re
-import socket
-import struct
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.exec.docker.engine import Engine
+from nodeagent.exec.docker.engine import Engine, listener_pid
 from nodeagent.exec.host import count_cpus, memory_bytes
 from nodeagent.model.launch import Assignment, Ulimit
 
@@ -21,7 +18,6 @@ _LEAST_SHM = 2 << 30
 """Four workers of a DataLoader hold eight batches, and one of 256 images has 150 MB."""
 _OPEN_FILES, _MODEST_OPEN_FILES = 1 << 20, 1 << 16
 _CAP_SYS_RESOURCE = 24
-_CREDENTIALS = struct.Struct("iII")
 
 Ulimits = tuple[Ulimit, ...]
 
@@ -68,31 +64,22 @@ def _foresee(path: str) -> EngineLimits:
     locked, files, certain = -1, _OPEN_FILES, False
     with contextlib.suppress(OSError, ValueError):
         files = min(files, int(Path("/proc/sys/fs/nr_open").read_text()))
-        process = Path(f"/proc/{_listener(path)}")
+        process = Path(f"/proc/{listener_pid(path)}")  # dockerd, or the systemd that starts it.
         if not (certain := _may_raise_limits(process)):
             table = (process / "limits").read_text()
             locked, most = (_hard_limit(table, row) for row in ("locked memory", "open files"))
             files = min(files, most)
     modest = min(files, _MODEST_OPEN_FILES)
-    best = Ulimit("memlock", locked, locked), Ulimit("nofile", files, files)
-    choices = (best, best[1:], (Ulimit("nofile", modest, modest),), ())
+    memlock, nofile = Ulimit("memlock", locked, locked), Ulimit("nofile", files, files)
+    choices = ((memlock, nofile), (nofile,), (Ulimit("nofile", modest, modest),), ())
     return EngineLimits(list(dict.fromkeys(choices)), certain)
-
-
-def _listener(path: str) -> int:
-    """dockerd, or the systemd that starts it. 0 if it is outside our pid namespace."""
-    with socket.socket(socket.AF_UNIX) as link:
-        link.setblocking(False)
-        link.connect(os.fsencode(path))
-        packed = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(packed)[0])
 
 
 def _may_raise_limits(process: Path) -> bool:
     """The capability counts only in the first user namespace."""
     capabilities = (process / "status").read_text().partition("CapEff:")[2].split()[0]
     first = (process / "uid_map").read_text().split()[-1:] == [str(2**32 - 1)]
-    return first and bool(int(capabilities, 16) >> _CAP_SYS_RESOURCE & 1)
+    return first and bool(int(capabilities, 16) & (1 << _CAP_SYS_RESOURCE))
 
 
 def _hard_limit(table: str, row: str) -> int:

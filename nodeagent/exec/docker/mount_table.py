@@ -36,7 +36,8 @@ async def past_image_links(files: ImageFiles, mounts: Iterable[Mount]) -> dict[M
             path = target if target in (PASSWD, GROUP) else await files.resolve(target)
         taken = path in (ROOT, *asked.values(), *real.values())
         # A bind cannot have a colon, and Docker's answer has U+FFFD for what is not UTF-8.
-        real[target] = target if taken or {":", "\ufffd"} & set(str(path)) else path
+        unusable = ":" in str(path) or "\ufffd" in str(path)
+        real[target] = target if taken or unusable else path
     return {mount: replace(mount, target=str(real[target])) for mount, target in asked.items()}
 
 

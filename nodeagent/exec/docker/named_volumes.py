@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from nodeagent.exec.docker.engine import Engine, EngineError
+from nodeagent.exec.docker.engine import Engine
 
 OWNER_LABEL = "nodeagent.owner"
 SHARED_LABEL = "nodeagent.shared"
@@ -13,11 +13,8 @@ DEFAULT_LABEL = "nodeagent.default"
 
 async def ensure(engine: Engine, name: str, labels: dict[str, str]) -> tuple[Any, bool]:
     """Docker's description of it, and whether it is new and has these labels."""
-    try:
-        return await engine.call("GET", f"/volumes/{name}"), False
-    except EngineError as error:
-        if error.status != 404:
-            raise
+    if volume := await engine.find(f"/volumes/{name}"):
+        return volume, False
     await engine.call("POST", "/volumes/create", body={"Name": name, "Labels": labels})
     # Another user's job may have made it first.
     volume = await engine.call("GET", f"/volumes/{name}")

@@ -79,15 +79,16 @@ class _Copier:
     files: int
     torn: bool = False
     """The last request met a tear."""
-    pace: int = 0
+    last_fresh: int = 0
     """How many frames were new when the last tail was asked for."""
     unfinished: dict[int, Unfinished] = field(default_factory=dict)
-    """The tap's last word."""
+    """The latest from the tap."""
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def follow_tap(self, folder: AttemptFolder, container_id: str) -> None:
         async with contextlib.aclosing(unfinished_lines(folder, container_id, self.disk)) as news:
-            async for self.unfinished in news:
+            async for lines in news:
+                self.unfinished = lines
                 await self._take_early()
         await for_ever()
 
@@ -153,7 +154,7 @@ class _Copier:
         """Tries ever longer tails. If they meet a tear, it gives the longest that does not."""
         replay, short, too_long = self.replay, 0, None
         usable = self._least_tail()
-        tail, first = max(usable or 1, self.pace * 3 // 5), None
+        tail, first = max(usable or 1, self.last_fresh * 3 // 5), None
         while True:
             await self._pass(tail, look_only=usable is None)
             # The engine does not always send its error, but this log is known not to be empty.
@@ -161,7 +162,7 @@ class _Copier:
             if self.torn:
                 too_long = tail
             elif replay.caught_up:
-                self.pace = replay.fresh
+                self.last_fresh = replay.fresh
                 return None
             else:
                 short = tail

@@ -21,7 +21,7 @@ class PrivateImages:
         except FileNotFoundError:
             return True
 
-    def close(self, image: str) -> None:
+    def restrict(self, image: str) -> None:
         (self._path / image).mkdir(0o700, parents=True, exist_ok=True)
         sync_folder(self._path)
 

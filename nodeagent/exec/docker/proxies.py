@@ -16,8 +16,9 @@ _VARIABLES = {
 
 def proxy_environment(owner: Account, socket: str) -> dict[str, str]:
     """Blocks. Only the owner's file counts, since a proxy's address may hold a password."""
-    own = os.environ.get("DOCKER_CONFIG") if owner.uid == os.geteuid() else None
-    folder = own or (owner.home and f"{owner.home}/.docker")
+    folder = f"{owner.home}/.docker" if owner.home else None
+    if owner.uid == os.geteuid():
+        folder = os.environ.get("DOCKER_CONFIG") or folder
     config = read_file(f"{folder}/config.json", owner) if folder else None
     try:
         proxies = json.loads(config or b"{}")["proxies"]

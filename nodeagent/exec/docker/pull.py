@@ -19,7 +19,7 @@ STALLED_SECONDS = 900.0
 class Cause(enum.Enum):
     BAD_NAME = enum.auto()
     NO_ROOM = enum.auto()
-    PASSING = enum.auto()
+    TRANSIENT = enum.auto()
     """A rate limit, a server's error or a broken connection."""
     DENIED = enum.auto()
     MISSING = enum.auto()
@@ -31,7 +31,7 @@ class Cause(enum.Enum):
 _SIGNS = {
     Cause.BAD_NAME: r"invalid reference",
     Cause.NO_ROOM: r"no space left on device|disk quota exceeded",
-    Cause.PASSING: (
+    Cause.TRANSIENT: (
         r"too ?many ?requests|rate limit|rate exceeded|(http|:| to ) (408|429|5\d\d)($|\s)"
         r"|internal server error|bad gateway|unavailable|time-?out|timed out|deadline exceeded"
         r"|connection reset|broken pipe|\beof\b|stream error|goaway|server misbehaving"
@@ -63,7 +63,7 @@ class PullProgress:
         """Compressed, of the layers whose download has begun."""
         return sum(max(sizes) for sizes in self._layers.values())
 
-    def hear(self, event: Any) -> None:
+    def update(self, event: Any) -> None:
         layer, status = event.get("id", ""), event.get("status", "")
         detail = event.get("progressDetail") or {}
         total = self._layers.get(layer, (0, 0))[1]
@@ -87,24 +87,22 @@ async def pull(
 ) -> None:
     """Cancelling this closes the connection, upon which the engine gives up the pull."""
     repository, tag = split_reference(name)
-    query, headers = (
-        {"fromImage": repository, "tag": tag},
-        {"X-Registry-Auth": auth} if auth else {},
-    )
+    query = {"fromImage": repository, "tag": tag}
+    headers = {"X-Registry-Auth": auth} if auth else {}
     rest, due = b"", clock.now() + PROGRESS_SECONDS / 4
     try:
         async with (
-            asyncio.timeout(STALLED_SECONDS) as patience,
+            asyncio.timeout(STALLED_SECONDS) as timeout,
             engine.stream("POST", "/images/create", query, headers) as body,
         ):
             while chunk := await read_some(body):
-                patience.reschedule(asyncio.get_running_loop().time() + STALLED_SECONDS)
+                timeout.reschedule(asyncio.get_running_loop().time() + STALLED_SECONDS)
                 *lines, rest = (rest + chunk).split(b"\n")
                 for event in map(json.loads, filter(bytes.strip, lines)):
                     failure = event.get("error") or (event.get("errorDetail") or {}).get("message")
                     if failure:
                         raise EngineError(500, failure)
-                    progress.hear(event)
+                    progress.update(event)
                 if clock.now() >= due:
                     report()
                     due = clock.now() + PROGRESS_SECONDS

@@ -15,14 +15,13 @@ import os
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import structlog
 
 from nodeagent.codec import Codec, Malformed
-from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, parse_time
 from nodeagent.exec.docker.references import as_listed, split_reference
 from nodeagent.exec.threads import Threads
 from nodeagent.files import write_durably
@@ -43,15 +42,14 @@ class PulledImage:
     """When our last pull of it had ended, on the wall clock, which the engine shares."""
 
     def accounts_for(self, entry: Any) -> bool:
-        """Whether the engine's description of it shows no one else's hand."""
+        """Whether the engine's description of it shows that no one else has named it."""
         return set(names_of(entry)) <= set(self.names) and not self.was_tagged_since(entry)
 
     def was_tagged_since(self, entry: Any) -> bool:
         # With the containerd store a pull sets this time too, and so does losing the last tag.
-        moment = entry.get("RepoTags") and (entry.get("Metadata") or {}).get("LastTagTime")
-        if not moment or moment.startswith("0001-"):
-            return False
-        return datetime.fromisoformat(moment).timestamp() > self.pulled_at
+        text = (entry.get("Metadata") or {}).get("LastTagTime")
+        tagged_at = parse_time(text) if text and entry.get("RepoTags") else None
+        return tagged_at is not None and tagged_at > self.pulled_at
 
 
 _CODEC = Codec[PulledImage](PulledImage)
@@ -67,11 +65,11 @@ class _Pulls:
 
     under_way: int = 0
     succeeded: int = 0
-    heard: int = 0
+    events: int = 0
 
     @property
-    def had_company(self) -> bool:
-        return self.heard > self.under_way + self.succeeded
+    def someone_else_pulled(self) -> bool:
+        return self.events > self.under_way + self.succeeded
 
 
 class PulledImages:
@@ -81,7 +79,7 @@ class PulledImages:
         self._images: dict[str, PulledImage] = {}
         self._used_at: dict[str, float] = {}
         self._pulls: dict[str, _Pulls] = {}
-        self._heard_until_ns = 10**9
+        self._read_until_ns = 10**9
         self._changing = asyncio.Lock()
 
     def __len__(self) -> int:
@@ -120,9 +118,9 @@ class PulledImages:
     async def catch_up(self) -> None:
         """Takes in what has happened in the engine since the last call."""
         async with self._changing:
-            for event in await self._engine.events_after(self._heard_until_ns, _EVENTS):
-                await self._hear(event)
-                self._heard_until_ns = event["timeNano"]
+            for event in await self._engine.events_after(self._read_until_ns, _EVENTS):
+                await self._apply_event(event)
+                self._read_until_ns = event["timeNano"]
 
     @contextlib.asynccontextmanager
     async def pulling(self, name: str) -> AsyncIterator[None]:
@@ -141,7 +139,7 @@ class PulledImages:
                 await self.catch_up()
                 async with self._changing:
                     if entry := await self._engine.image(name):
-                        await self._settle(name, entry, before, takes_a_tag)
+                        await self._record_pull(name, entry, before, takes_a_tag)
             pulls.succeeded += 1
         finally:
             pulls.under_way -= 1
@@ -154,26 +152,29 @@ class PulledImages:
         listed = await self._engine.call("GET", "/images/json", {"all": "1"}) or ()
         async with self._changing:
             entry = await self._engine.image(name)
-            image = entry and self._images.get(entry["Id"])
+            image = self._images.get(entry["Id"]) if entry else None
             # Our pull is about to cover that trace.
             if image and name not in self._pulls and image.was_tagged_since(entry):
                 await self._give_up(entry["Id"], name)
                 image = None
-        return {each["Id"] for each in listed}, bool(entry) and not (image and name in image.names)
+        named_by_us = image is not None and name in image.names
+        return {each["Id"] for each in listed}, bool(entry) and not named_by_us
 
-    async def _settle(
+    async def _record_pull(
         self, name: str, entry: Any, before: set[str] | None, takes_a_tag: bool
     ) -> None:
         image, known = entry["Id"], self._images.get(entry["Id"])
-        if self._pulls[name].had_company:
+        if self._pulls[name].someone_else_pulled:
             return await self._give_up(image, name)
         if known is None and (before is None or image in before):
             return
         repository = split_reference(name)[0]
         names = {each for each in names_of(entry) if each.startswith(f"{repository}@")}
         # Whoever had that tag must go on finding an image under it.
-        names |= set() if takes_a_tag else {name}
-        names |= set(known.names if known else ())
+        if not takes_a_tag:
+            names.add(name)
+        if known:
+            names.update(known.names)
         self._images[image] = record = PulledImage(tuple(sorted(names)), time.time())
         self._used_at[image] = record.pulled_at
         # The task need not wait for the sync. The one thread keeps writes in their order.
@@ -190,10 +191,10 @@ class PulledImages:
         with contextlib.suppress(OSError):
             os.utime(self._folder / image, (at, at))
 
-    async def _hear(self, event: Any) -> None:
+    async def _apply_event(self, event: Any) -> None:
         action, actor, at = event["Action"], event["Actor"], event["timeNano"] / 1e9
         if action == "pull" and (pulls := self._pulls.get(as_listed(actor["ID"]))):
-            pulls.heard += 1
+            pulls.events += 1
         elif not self._images:
             return
         elif action == "destroy":

@@ -19,8 +19,10 @@ from nodeagent.model.reports import Ending
 
 WORKSPACE = "/workspace"
 NVIDIA_EXTRAS = (
-    *("NVIDIA_IMEX_CHANNELS", "NVIDIA_NVSWITCH"),
-    *("NVIDIA_MIG_CONFIG_DEVICES", "NVIDIA_MIG_MONITOR_DEVICES"),
+    "NVIDIA_IMEX_CHANNELS",
+    "NVIDIA_NVSWITCH",
+    "NVIDIA_MIG_CONFIG_DEVICES",
+    "NVIDIA_MIG_MONITOR_DEVICES",
 )
 """For each, NVIDIA's runtime adds devices that reach beyond the task's own GPUs."""
 DOCKERS_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/sbin/docker-init")
@@ -55,13 +57,12 @@ def default_environment(launch: Launch, account: Account) -> dict[str, str]:
 
 
 def create_request(
-    assignment: Assignment, host: HostSettings, provisions: HostPreparation
+    assignment: Assignment, host: HostSettings, prepared: HostPreparation
 ) -> dict[str, Any]:
-    account, env = provisions.account, provisions.env
-    launch = assignment.launch
+    account, launch = prepared.account, assignment.launch
     gpus = ",".join(assignment.gpus)
     # CUDA images say `all`, which an engine whose default runtime is NVIDIA's obeys.
-    env = env | {"NVIDIA_VISIBLE_DEVICES": gpus or "void"}
+    env = prepared.env | {"NVIDIA_VISIBLE_DEVICES": gpus or "void"}
     if launch.privileged:
         # It has every device node, whatever it asked for.
         env["CUDA_VISIBLE_DEVICES"] = gpus
@@ -73,7 +74,7 @@ def create_request(
         "Env": [*(f"{name}={value}" for name, value in env.items()), *unset],
         "User": launch.user or f"{account.uid}:{account.gid}",
         "WorkingDir": working_folder(launch),
-        "Labels": labels(assignment, host) | {GIVEN_LABEL: provisions.given},
+        "Labels": labels(assignment, host) | {GIVEN_LABEL: prepared.given},
         "StopTimeout": round(launch.stop_grace),
         "ExposedPorts": {f"{port.container_port}/{port.protocol}": {} for port in launch.ports},
         "HostConfig": {
@@ -83,14 +84,14 @@ def create_request(
             "Privileged": launch.privileged,
             # Else `userns-remap` would bar the host's network, and give files to no user.
             "UsernsMode": "host",
-            "ExtraHosts": provisions.extra_hosts,
+            "ExtraHosts": prepared.extra_hosts,
             "IpcMode": launch.ipc or "",
             # Else a setuid program or a file's capabilities would make its user root.
             **({} if admin else {"SecurityOpt": ["no-new-privileges"], "CapDrop": ["ALL"]}),
             **_network(launch),
-            **_storage(assignment, host.mounts, provisions.mounts),
-            **_devices(assignment, provisions.gpu_nodes),
-            **_limits(launch, provisions),
+            **_storage(assignment, host.mounts, prepared.mounts),
+            **_devices(assignment, prepared.gpu_nodes),
+            **_limits(launch, prepared),
         },
     }
     if launch.command:
@@ -138,26 +139,17 @@ def _storage(
     assignment: Assignment, defaults: tuple[Mount, ...], given: dict[Mount, Mount]
 ) -> dict[str, Any]:
     """Docker makes a missing source of `Binds` as root, and refuses one of `Mounts`."""
-    binds, existing = [], []
+    binds, mounts = [], []
     for asked, mount in given.items():
-        trusted = asked in defaults or (
-            assignment.owner.admin and asked in assignment.launch.mounts
-        )
+        asked_by_admin = assignment.owner.admin and asked in assignment.launch.mounts
+        trusted = asked_by_admin or asked in defaults
         # If a link of ours is lost with the state folder, Docker can still copy the results out.
         may_be_made = trusted or mount.source != asked.source or not mount.source.startswith("/")
         if may_be_made and ":" not in mount.source:
             binds.append(f"{mount.source}:{mount.target}:{'ro' if mount.read_only else 'rw'}")
         else:
-            existing.append(mount)
-    mounts = [
-        {
-            "Type": "bind",
-            "Source": mount.source,
-            "Target": mount.target,
-            "ReadOnly": mount.read_only,
-        }
-        for mount in existing
-    ]
+            paths = {"Source": mount.source, "Target": mount.target}
+            mounts.append({"Type": "bind", **paths, "ReadOnly": mount.read_only})
     return {"Binds": binds, "Mounts": mounts}
 
 
@@ -181,13 +173,13 @@ def _devices(assignment: Assignment, gpu_nodes: list[str]) -> dict[str, Any]:
     }
 
 
-def _limits(launch: Launch, provisions: HostPreparation) -> dict[str, Any]:
-    ulimits = (*provisions.ulimits, *launch.ulimits)
+def _limits(launch: Launch, prepared: HostPreparation) -> dict[str, Any]:
+    ulimits = (*prepared.ulimits, *launch.ulimits)
     return {
         "NanoCpus": round(min(max(launch.cpus, 0.01), count_cpus()) * 1e9) if launch.cpus else 0,
         "Memory": launch.memory or 0,
         "MemorySwap": launch.memory or 0,
-        "ShmSize": provisions.shm_size,
+        "ShmSize": prepared.shm_size,
         "Ulimits": [
             {"Name": limit.name, "Soft": limit.soft, "Hard": limit.hard}
             for limit in {limit.name: limit for limit in ulimits}.values()

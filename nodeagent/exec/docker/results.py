@@ -101,7 +101,7 @@ class ContainerResults:
             return
         attempt = self._attempt
         try:
-            await self._copy_out_patiently(work)
+            await self._copy_out_with_retries(work)
             self.saved = True
         except (EngineDown, EngineError, OSError, Refusal) as error:
             self._failed = True
@@ -131,7 +131,7 @@ class ContainerResults:
                     user = source.folder.uid, source.folder.gid
                     await self._attempt.handover(user).release(source)
 
-    async def _copy_out_patiently(self, work: WorkFolders) -> None:
+    async def _copy_out_with_retries(self, work: WorkFolders) -> None:
         attempt, give_up_at = self._attempt, math.inf
         upload = self._assignment.launch.upload
         if await attempt.site.disk(attempt.folder.has, "copied"):

@@ -6,34 +6,25 @@ An image that came with a colleague's login is pulled again, so that its registr
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.accounts import Account
 from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker import request
 from nodeagent.exec.docker.credentials import registry_auth
-from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.images import Image
 from nodeagent.exec.docker.private_images import PrivateImages
 from nodeagent.model.launch import Launch, Pull
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 _LOWEST_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
 
 
 class OwnersRights:
     def __init__(
-        self,
-        site: ExecContext,
-        engine: Engine,
-        account: Account,
-        waiting: Callable[[Reason | None], None],
+        self, context: ExecContext, account: Account, waiting: Callable[[Reason | None], None]
     ) -> None:
-        self._site, self._engine, self._account = site, engine, account
-        self._host, self._waiting = site.host.name, waiting
+        self._context, self._account = context, account
+        self._host, self._waiting = context.host.name, waiting
 
     def check_options(self, launch: Launch) -> None:
         for name in request.NVIDIA_EXTRAS:
@@ -53,18 +44,22 @@ class OwnersRights:
                 )
 
     async def ensure_image(self, launch: Launch) -> Image:
-        site, uid, name, policy = self._site, self._account.uid, launch.image or "", launch.pull
-        private, own_login = PrivateImages(site.host.state_dir), False
+        context, uid = self._context, self._account.uid
+        name, policy = launch.image or "", launch.pull
+        private, own_login = PrivateImages(context.host.state_dir), False
+
+        async def auth_of(account: Account) -> str | None:
+            return await context.lookups.patiently(self._waiting, registry_auth, name, account)
 
         async def find_auth() -> str | None:
             nonlocal own_login
-            auth = await self._patiently(registry_auth, name, self._account)
-            homeless = replace(self._account, home=None)
-            own_login = bool(auth) and auth != await self._patiently(registry_auth, name, homeless)
+            auth = await auth_of(self._account)
+            # With no home to look in, what is found is the agent's own login.
+            own_login = bool(auth) and auth != await auth_of(replace(self._account, home=None))
             return auth
 
-        before = await site.images.find(name)
-        if before and not await site.disk(private.allows, before.id, uid):
+        before = await context.images.find(name)
+        if before and not await context.disk(private.allows, before.id, uid):
             if policy is Pull.NEVER:
                 raise Refusal(
                     "pull_denied",
@@ -74,11 +69,8 @@ class OwnersRights:
             policy = Pull.ALWAYS
         elif before and policy is not Pull.ALWAYS:
             return before
-        image = await site.images.ensure(name, policy, find_auth, self._waiting)
+        image = await context.images.ensure(name, policy, find_auth, self._waiting)
         if own_login and image != before:
-            await site.disk.finish(private.close, image.id)
-        await site.disk.finish(private.admit, image.id, uid)
+            await context.disk.finish(private.restrict, image.id)
+        await context.disk.finish(private.admit, image.id, uid)
         return image
-
-    async def _patiently(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return await self._site.lookups.patiently(self._waiting, work, *arguments)

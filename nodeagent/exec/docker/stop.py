@@ -56,5 +56,6 @@ async def stop_container(attempt: "ContainerAttempt", container: str) -> None:
         # The engine's own count is in whole seconds, and holds if the agent dies.
         by_engine = attempt.act(container, "stop", {"t": str(math.ceil(left))})
         ours = signal_programs(*begun) if begun else for_ever()
-        if await first_of(by_engine, ours, asyncio.sleep(left)):
+        engine_stopped_it = await first_of(by_engine, ours, asyncio.sleep(left)) == 0
+        if not engine_stopped_it:
             await attempt.act(container, "kill")

@@ -1,4 +1,4 @@
-"""Which containers are this agent's, and how each of them stands.
+"""Which containers are this agent's, and the state of each.
 
 Its labels say whose a container is and hold its assignment, less the environment, so it can be
 adopted with no record on disk.
@@ -9,16 +9,17 @@ import contextlib
 import json
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 
 import structlog
 
 from nodeagent.codec import Codec
-from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, parse_time
 from nodeagent.exec.folder import name_of
 from nodeagent.exec.host import HostSettings
 from nodeagent.model.launch import Assignment, AttemptKey
 
+BY_FORCE = {"force": "1", "v": "1"}
+"""The query that removes a container even if it runs, with its anonymous volumes."""
 _AGENT = "nodeagent.agent"
 _ASSIGNMENT = "nodeagent.assignment"
 _CODEC = Codec[Assignment](Assignment)
@@ -68,29 +69,25 @@ async def list_own_containers(engine: Engine, host: HostSettings) -> list[tuple[
 
 
 async def inspect(engine: Engine, name: str, host: HostSettings) -> ContainerState | None:
-    try:
-        entry = await engine.call("GET", f"/containers/{name}/json")
-    except EngineError as error:
-        if error.status == 404:
-            return None
-        raise
+    if (entry := await engine.find(f"/containers/{name}/json")) is None:
+        return None
     state = entry["State"]
     return ContainerState(
         entry["Id"],
         (entry["Config"].get("Labels") or {}).get(_AGENT) == host.identity,
         state["Running"],
-        _moment(state["StartedAt"]),
-        _moment(state["FinishedAt"]),
+        parse_time(state["StartedAt"]),
+        parse_time(state["FinishedAt"]),
         state["ExitCode"],
         state["OOMKilled"],
     )
 
 
 async def remove_container(engine: Engine, container: str) -> None:
-    """With its anonymous volumes. If the engine is down, its next survey does it."""
+    """If the engine is down, that is done when it is back."""
     try:
         with contextlib.suppress(EngineDown):
-            await engine.call("DELETE", f"/containers/{container}", {"force": "1", "v": "1"})
+            await engine.call("DELETE", f"/containers/{container}", BY_FORCE)
     except EngineError as error:
         if error.status not in (404, 409):
             log.warning("container_not_removed", container=container[:12], error=error.message)
@@ -107,7 +104,3 @@ async def probe_container(engine: Engine, image: str, beside: str) -> AsyncItera
         yield name
     finally:
         await remove_container(engine, name)
-
-
-def _moment(text: str) -> float | None:
-    return None if text.startswith("0001-") else datetime.fromisoformat(text).timestamp()

@@ -51,7 +51,7 @@ class Unfinished:
 
 
 async def start_tap(
-    site: ExecContext,
+    context: ExecContext,
     engine: Engine,
     folder: AttemptFolder,
     launch: Launch,
@@ -68,11 +68,11 @@ async def start_tap(
     command += [str(signal), str(launch.stop_grace)]
     try:
         async with asyncio.timeout(_READY_WITHIN_SECONDS):
-            if await site.disk(_is_listening, folder, name):
+            if await context.disk(_is_listening, folder, name):
                 return
-            await site.disk(folder.remove, name)
-            await start_detached(site, f"{folder.path.name}-{name}", launch, command)
-            while not await site.disk(folder.has, name):
+            await context.disk(folder.remove, name)
+            await start_detached(context, f"{folder.path.name}-{name}", launch, command)
+            while not await context.disk(folder.has, name):
                 await asyncio.sleep(_LOOK_EVERY_SECONDS)
     except (OSError, Refusal) as error:
         log.warning("tap_not_started", attempt=folder.path.name, error=repr(error))

@@ -21,9 +21,7 @@ _MAX_LINKS = 40
 
 
 def past_upload_links(launch: Launch, work: Path) -> Launch:
-    """Blocks. Raises Refusal."""
-    if not launch.upload:
-        return launch
+    """For a launch with an upload. Blocks, and raises Refusal."""
     targets = {PurePosixPath(mount.target) for mount in launch.mounts}
     mounts = tuple(replace(it, target=_resolved(it.target, work, targets)) for it in launch.mounts)
     if len({PurePosixPath(mount.target) for mount in mounts}) < len(targets):

@@ -15,7 +15,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.accounts import Account, is_folder
@@ -31,9 +31,6 @@ from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.lookups import run_child
 from nodeagent.model.launch import Launch, Mount
 
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
 _NVIDIA_DEVICES = "/var/run/nvidia-container-devices"
 """NVIDIA's runtime can be set to take a volume below this for a request for a GPU."""
 
@@ -41,14 +38,14 @@ _NVIDIA_DEVICES = "/var/run/nvidia-container-devices"
 class Volumes:
     def __init__(
         self,
-        site: ExecContext,
+        context: ExecContext,
         engine: Engine,
         account: Account,
         admin: bool,
         waiting: Callable[[Reason | None], None],
     ) -> None:
-        self._site, self._engine, self._account, self._admin = site, engine, account, admin
-        self._waiting = waiting
+        self._context, self._engine, self._account, self._admin = context, engine, account, admin
+        self._disk, self._lookups, self._waiting = context.disk, context.lookups, waiting
         self._agent = replace(account, uid=os.geteuid(), gid=os.getegid())
         self._own: dict[str, Path] = {}
         """The owner's named volumes, and where Docker keeps them."""
@@ -65,10 +62,10 @@ class Volumes:
                 await self._make_for_admin(mount)
             elif mount.source.startswith("/"):
                 mount = replace(mount, source=await self._source(mount.source, FOLDER))
-            elif all(mount.source != each.source for each in self._site.host.mounts):
+            elif all(mount.source != each.source for each in self._context.host.mounts):
                 await self._claim(mount, launch)
             mounts.append(mount)
-        for mount in request.mounts_by_target(launch, self._site.host.mounts).values():
+        for mount in request.mounts_by_target(launch, self._context.host.mounts).values():
             if mount not in launch.mounts:
                 await self._make_default(mount)
         return replace(launch, mounts=tuple(mounts))
@@ -79,30 +76,30 @@ class Volumes:
             return True
         # NFS may shut root out, and the host's own volumes may lie where the owner cannot look.
         for account in dict.fromkeys((self._account, self._agent)):
-            if await self._patiently(is_folder, mount.source, account):
+            if await self._lookups.patiently(self._waiting, is_folder, mount.source, account):
                 return True
         return False
 
     async def check_unmoved(self, mounts: tuple[Mount, ...]) -> None:
         """Docker follows links when it starts a container, which may be long after it was made."""
         for source in (mount.source for mount in mounts if mount.source.startswith("/")):
-            if not self._admin and await self._source(source, NOTHING) != source:
+            if await self._source(source, NOTHING) != source:
                 raise self._refusal(source, "it became a link while the task was starting")
 
     async def make_mount_points(
         self, mounts: list[Mount], folders: list[str], attempt: AttemptFolder
     ) -> None:
         """`mounts` are as Docker gets them, and it would also make `folders`."""
-        for mount in () if self._admin else mounts:
+        for mount in mounts:
             asks_for_gpus = str(absolute(mount.target)).startswith(_NVIDIA_DEVICES)
-            if asks_for_gpus and mount not in self._site.host.mounts:
+            if asks_for_gpus and not self._admin and mount not in self._context.host.mounts:
                 raise self._refusal(f"a volume at {mount.target}", "ask for GPUs with gpus")
         async for outer, inside, make in self._mount_points(mounts, folders):
             path = os.path.join(outer.source, inside)
             if outer.source == str(attempt.work):
                 # It is the task's own, and its user need not be the owner.
                 with contextlib.suppress(OSError):
-                    await self._site.disk.finish(_make_in_upload, attempt, inside, make == FOLDER)
+                    await self._disk.finish(_make_in_upload, attempt, inside, make == FOLDER)
             elif outer.source.startswith("/") and (self._account.uid or not self._admin):
                 try:
                     await self._real_path(path, make, self._account)
@@ -114,7 +111,7 @@ class Volumes:
 
     async def hand_over(self, mounts: list[Mount], folders: list[str]) -> None:
         """For a container that is made. An empty volume then has the image's files and owners."""
-        disk, account = self._site.slow, self._account
+        disk, account = self._context.slow, self._account
         for top in self._shared:
             await disk(os.chmod, top, 0o1777)
         for top in self._own.values():
@@ -163,7 +160,7 @@ class Volumes:
             volume = await self._named(mount, {DEFAULT_LABEL: ""})
             if DEFAULT_LABEL in (volume.get("Labels") or {}) and not os.geteuid():
                 with contextlib.suppress(OSError):
-                    if await self._site.disk(named_volumes.is_empty, volume["Mountpoint"]):
+                    if await self._disk(named_volumes.is_empty, volume["Mountpoint"]):
                         self._shared.append(Path(volume["Mountpoint"]))
 
     async def _exists(self, path: str) -> bool:
@@ -205,7 +202,7 @@ class Volumes:
         if OWNER_LABEL in labels:
             raise self._refusal(what, f"it is {labels[OWNER_LABEL]}'s; choose another name")
         with contextlib.suppress(OSError):
-            found = await self._site.disk(os.stat, path)
+            found = await self._disk(os.stat, path)
             if found.st_uid == account.uid or found.st_gid in account.groups:
                 return
         remedy = f"an admin can hand it over with `chown {account.name} {path}`"
@@ -221,13 +218,10 @@ class Volumes:
         return volume
 
     async def _real_path(self, path: str, make: str, account: Account) -> str:
-        return await self._patiently(_real_path, path, make, account)
-
-    async def _patiently(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return await self._site.lookups.patiently(self._waiting, work, *arguments)
+        return await self._lookups.patiently(self._waiting, _real_path, path, make, account)
 
     def _refusal(self, what: str, cause: str) -> Refusal:
-        name, host = self._account.name, self._site.host.name
+        name, host = self._account.name, self._context.host.name
         return Refusal(
             "volume_not_allowed", f"A job of {name} cannot mount {what} on {host}: {cause}."
         )
@@ -235,7 +229,8 @@ class Volumes:
 
 def _make_in_upload(attempt: AttemptFolder, path: str, is_folder: bool) -> None:
     """It must not be a result, or `cp` would put an empty file over the one mounted there."""
-    if (added := make_inside(attempt.work, path, is_folder)) and (old := attempt.read_manifest()):
+    added = make_inside(attempt.work, path, is_folder)
+    if added and (old := attempt.read_manifest()):
         attempt.write_manifest(replace(old, originals=old.originals | added))
 
 

@@ -4,7 +4,6 @@ It is copied out as the task's results. A container whose files could not be is 
 """
 
 import contextlib
-import http.client
 import os
 import stat
 import tarfile
@@ -14,8 +13,8 @@ from pathlib import PurePosixPath
 import structlog
 
 from nodeagent.exec.docker.changes import LayerChanges, find
-from nodeagent.exec.docker.container_files import members
-from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, reaching_engine
+from nodeagent.exec.docker.container_files import members, reading_archive
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.info import remapped_root
 from nodeagent.exec.docker.survey import remove_container
 from nodeagent.exec.folder import name_of, outside_folder
@@ -42,11 +41,8 @@ async def batches(
 
 
 def _next_of(pieces: Iterator[TreeRecord]) -> TreeRecord | None:
-    try:
-        with reaching_engine():
-            return next(pieces, None)
-    except (tarfile.TarError, http.client.HTTPException) as error:
-        raise EngineDown("Docker cut the copy short") from error
+    with reading_archive("Docker cut the copy short"):
+        return next(pieces, None)
 
 
 def _pieces(

@@ -16,7 +16,7 @@ _DOCKERS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True, slots=True)
-class Fitting:
+class Adaptation:
     env: dict[str, str] = field(default_factory=dict)
     """Defaults, which the host and the job override."""
     layer: Layer | None = None
@@ -24,12 +24,12 @@ class Fitting:
 
 async def is_needed(engine: Engine, image: Image, launch: Launch, account: Account) -> bool:
     """With `user`, and for root in an image made for root, Docker's own way is right."""
-    if launch.user or account.uid:
-        return not launch.user
-    return not identity.is_root(await config_of(engine, image.id))
+    if launch.user:
+        return False
+    return account.uid != 0 or not identity.is_root(await config_of(engine, image.id))
 
 
-async def fit(
+async def adapt(
     files: ImageFiles,
     image: Image,
     launch: Launch,
@@ -37,15 +37,16 @@ async def fit(
     mounts: MountTable,
     own_env: dict[str, str],
     group_names: dict[int, str],
-) -> Fitting:
+) -> Adaptation:
     """`own_env` is what the host and the job set."""
     config, layer = await files.config(), Layer(files, mounts)
     passwd = await _content(files, PASSWD)
     user = identity.image_user(config, passwd)
     if not account.uid:
-        return Fitting({"HOME": user.home} if user.home and "HOME" not in image.variables else {})
+        env = {"HOME": user.home} if user.home and "HOME" not in image.variables else {}
+        return Adaptation(env)
     if not mounts.allows_unpacking:
-        return Fitting({} if "HOME" in image.variables else {"HOME": "/tmp"})
+        return Adaptation({} if "HOME" in image.variables else {"HOME": "/tmp"})
     env = {"HOME": config.env.get("HOME") or user.home or f"/home/{account.name}"}
     home = own_env.get("HOME") or env["HOME"]
     # pip installs commands there when it cannot write beside Python.
@@ -66,7 +67,7 @@ async def fit(
     # Elsewhere than in the working folder, a checkpoint would be saved and then go unseen.
     if not working_folder.strip("/"):
         layer.open_top()
-    return Fitting(env, layer)
+    return Adaptation(env, layer)
 
 
 async def _content(files: ImageFiles, path: PurePosixPath) -> bytes:
