@@ -74,9 +74,11 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         def own_failure() -> int:
+            if ctx.invoked_subcommand not in _PASS_ON_EXIT_CODES:
+                return 1
             from nodeagent.ctl.follow import OWN_FAILURE
 
-            return OWN_FAILURE if ctx.invoked_subcommand in _PASS_ON_EXIT_CODES else 1
+            return OWN_FAILURE
 
         try:
             return super().invoke(ctx)

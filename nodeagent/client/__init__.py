@@ -1,9 +1,4 @@
-"""The Python client of the HTTP API. docs/client.md is its guide.
-
-client = Client()
-job = client.submit(command=["python", "train.py"], gpus=1)
-code, output = job.wait(), job.logs()
-"""
+"""The Python client of the HTTP API. Start with `Client`; docs/client.md is the guide."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -32,6 +32,7 @@ def download(
     attempt: int | None,
     path: str,
     destination: str,
+    timeout: float | None = None,
 ) -> list[Caveat]:
     """Copies `path` from a task's folder."""
     target = route(
@@ -39,7 +40,7 @@ def download(
     )
     # os.umask can read it only by changing it, under the feet of other threads.
     umask = int(re.findall(rb"\nUmask:\s*(\d+)", Path("/proc/self/status").read_bytes())[0], 8)
-    with client.open("GET", target, timeout=None) as response:
+    with client.open("GET", target, timeout=timeout) as response:
         batches = _batches(client, response)
         first = next(batches)
         is_folder = isinstance(top := first.pieces[0], Entry) and stat.S_ISDIR(top.mode)

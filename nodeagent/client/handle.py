@@ -18,6 +18,9 @@ from nodeagent.client.logs import LogReader, logged_tasks
 from nodeagent.client.records import JobInfo
 from nodeagent.errors import Refusal
 
+COPY_STALLED_AFTER = 600.0
+"""The agent may walk millions of files before it sends the next."""
+
 log = logging.getLogger("nodeagent.client")
 
 
@@ -90,6 +93,7 @@ class JobHandle:
 
     def cancel(self) -> JobInfo:
         """Asks the job to stop, and does not wait for that. One that has ended stays as it is."""
+        # The key tells the connection that asking twice does no harm.
         ask = partial(self._connection.post, route("jobs", self.id, "cancel"), key=self.id)
         return JobInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
 
@@ -103,7 +107,7 @@ class JobHandle:
         from nodeagent.client.download import download
 
         paths = os.fspath(path), os.fspath(destination)
-        fetch = partial(download, self._connection, self.id, task, None, *paths)
+        fetch = partial(download, self._connection, self.id, task, None, *paths, COPY_STALLED_AFTER)
         caveats = self._connection.retrying(fetch, log.warning)
         for caveat in caveats:
             log.warning(f"{caveat.message}.")

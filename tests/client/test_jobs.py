@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from nodeagent.client import Client, Refusal
+from nodeagent.client.connection import AgentConnection
 from nodeagent.client.preparation import JobPreparer
 from nodeagent.client.submission import JobSender
 from tests.agents.rig import Cluster
@@ -60,6 +61,16 @@ def test_a_job_gives_its_code_its_output_and_its_record(client, agent):
     status = client.status()
     assert (status.cluster, status.quorum, status.head.name) == ("test", True, "n1")
     assert info.tasks[0].gpus[0] in [gpu.uuid for gpu in status.nodes[0].gpus]
+
+
+def test_a_job_from_start_to_end_takes_one_connection(client, monkeypatch):
+    connect, made = AgentConnection._connect, []
+    monkeypatch.setattr(AgentConnection, "_connect", lambda it: made.append(it) or connect(it))
+    job = client.submit(command=["echo", "hello"])
+    assert (job.wait(), job.logs(), job.cancel().state) == (0, "hello\n", "succeeded")
+    refusal_of(client.job, "absent")
+    assert client.jobs() and client.status().quorum
+    assert len(made) == 1
 
 
 def test_a_process_inherits_what_it_would_from_run(client, agent, tmp_path, monkeypatch, caplog):
