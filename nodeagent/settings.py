@@ -14,7 +14,7 @@ from nodeagent import values
 from nodeagent.document.from_toml import Decimal, TomlDocument, parse_toml
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import container, pairs
-from nodeagent.jobfile.problems import MAX_PROBLEMS, problems_in, spelled
+from nodeagent.jobfile.problems import MAX_PROBLEMS, KeyProblem, located, problems_in
 from nodeagent.jobfile.schema import Schema
 from nodeagent.model.launch import Mount
 from nodeagent.net.address import DEFAULT_PORT, Address
@@ -213,21 +213,18 @@ def _read_file(path: Path, faults: list[str]) -> dict[str, object]:
     except BadText as error:
         faults.append(error.at(path))
         return {}
-    found = list(_misplaced(document))
-    misplaced_lines = {line for line, _ in found}
+    assert isinstance(document.value, dict)
     parsers = {name: partial(_read, name, base=path.parent) for name in _READERS}
     schema = Schema(parsers, synonyms={"mounts": "volumes"}, noun="setting")
     settings = schema.validate(document.value)
-    typed = {spelled(key): key for key in document.value}
-    for problem in settings.problems:
-        line = document.line(typed[problem.key], problem.entry)
-        if line not in misplaced_lines:
-            found.append((line, str(problem)))
-    faults += [f"{path}:{line}: {cause}" for line, cause in sorted(found)[:MAX_PROBLEMS]]
+    misplaced = list(_misplaced(document))
+    places = {(each.key, each.entry) for each in misplaced}
+    others = [each for each in settings.problems if (each.key, each.entry) not in places]
+    faults += located(misplaced + others, document, path)[:MAX_PROBLEMS]
     return settings.values
 
 
-def _misplaced(document: TomlDocument) -> Iterator[tuple[int, str]]:
+def _misplaced(document: TomlDocument) -> Iterator[KeyProblem]:
     """A setting added at the end of the file would silently become a label or a variable."""
     for table, key in document.below_header:
         if table not in ("labels", "env") or key.isupper():
@@ -237,7 +234,7 @@ def _misplaced(document: TomlDocument) -> Iterator[tuple[int, str]]:
         if meant:
             advice = f'move it above the first [table], or write "{key}" to keep it in {table}'
             cause = f"{key}: the setting {meant} has no effect below [{table}]; {advice}"
-            yield document.line(table, key), cause
+            yield KeyProblem(table, cause, key)
 
 
 def _with_defaults(given: dict[str, Any], own_socket: bool, environ: Mapping[str, str]) -> Settings:

@@ -1,7 +1,7 @@
 """Text files as editors save them, and the wording of complaints about what they hold."""
 
-import codecs
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,14 +14,7 @@ ODD_SPACES = "\u00a0\u2007\u2009\u202f\u3000"
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 CURLY_QUOTE_ADVICE = "has curly quotes; retype them as straight ones"
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_LINE_END = re.compile(r"\r{0,2}\n|\r")
+_LINE_END = re.compile(r"\r\r\n|\r\n?")
 
 
 class BadText(Exception):
@@ -60,28 +53,19 @@ def read_text(path: Path) -> str:
     return text
 
 
-def decode(data: bytes) -> str:
-    """The text, with no byte order mark and with LF line ends."""
-    encoding = _encoding(data)
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, as text with no byte order mark and with LF line ends."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
-        line = len(_LINE_END.findall(data[: error.start].decode(encoding))) + 1
+        before = _LINE_END.sub("\n", error.object[: error.start].decode(error.encoding, errors))
+        line = line_at(before, len(before))
         raise BadText(line, "this is not valid Unicode text; save the file as UTF-8") from None
     # A mark lands at the start of a later line when files are joined with cat.
-    text = re.sub("(?m)^\ufeff+", "", _LINE_END.sub("\n", text)).removesuffix("\x1a")
+    text = _LINE_END.sub("\n", text).replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
     if "\0" in text:
         raise BadText(line_at(text, text.index("\0")), "has a NUL byte, so it is not a text file")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if re.match(rb"([^\0]\0){2}", data):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[^\0]){2}", data) else "utf-8"
 
 
 def line_at(text: str, offset: int) -> int:

@@ -1,92 +1,74 @@
-"""JSON with line numbers. Comments and trailing commas, which editors allow, are accepted."""
+"""JSON, with the comments and trailing commas that editors allow."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
 
-from nodeagent.document.tree import Document, Tally, Trail, Value
-from nodeagent.textfile import CURLY_QUOTE_ADVICE, CURLY_QUOTES, BadText
+from nodeagent.document.tree import MAX_VALUES, TOO_DEEP, Document, Value, check_limits
+from nodeagent.textfile import CURLY_QUOTE_ADVICE, CURLY_QUOTES, BadText, shown_key
 
-_GAP = re.compile(r"(?:\s+|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
-_STRING = re.compile(r'"(?:[^"\\\n]+|\\.)*+"')
-_BARE = re.compile(r"true|false|null|-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+# An atomic group, because `*+` after a group can match wrongly in Debian 12's Python 3.11.2.
+# What is never closed matches too, or it would be scanned again from each mark in it.
+_STRING = r'"(?>(?:[^"\\\n]+|\\.)*)"?'
+_COMMENT_OR_ODD_SPACE = re.compile(rf"(?s:/\*.*?\*/)|//.*|[^\S\n ]|({_STRING}|/\*(?s:.*))")
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+_ADVICE = {
+    "Expecting value": "expected a value; text goes in double quotes",
+    "Expecting property name": "expected a key in double quotes",
+    "Expecting ':'": "expected a colon after the key",
+    "Expecting ','": "expected a comma or a closing bracket",
+    "Extra data": "expected the end of the file",
+    "Invalid \\": "has an unknown escape; write a backslash as \\\\",
+    "Invalid control": "has a double quote that is not closed on the same line",
+    "Unterminated": "has a double quote that is not closed on the same line",
+}
 
 
-def parse_json(text: str, last_wins: bool = False) -> Document:
-    return _Parser(text, last_wins).document()
-
-
-class _Parser:
-    def __init__(self, text: str, last_wins: bool) -> None:
-        self._text = text
-        self._offset = 0
-        self._line = 1
-        self._tally = Tally(last_wins)
-
-    def document(self) -> Document:
-        value = self._value(()) if self._peek() else None
-        if self._peek():
-            raise self._expected("the end of the file")
-        return self._tally.document(value)
-
-    def _peek(self) -> str:
-        gap = _GAP.match(self._text, self._offset)
-        assert gap
-        self._line += gap[0].count("\n")
-        self._offset = gap.end()
-        return self._text[self._offset : self._offset + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self._offset += found
-        return found
-
-    def _expected(self, what: str) -> BadText:
-        found = self._peek()
-        if not found:
-            return BadText(self._text.rstrip().count("\n") + 1, f"ends where JSON needs {what}")
-        if found in CURLY_QUOTES:
-            return BadText(self._line, CURLY_QUOTE_ADVICE)
-        return BadText(self._line, f"is not valid JSON: expected {what}")
-
-    def _value(self, trail: Trail) -> Value:
-        first = self._peek()
-        self._tally.value(trail, self._line)
-        if self._take("["):
-            return [self._value((*trail, index)) for index in self._entries("]")]
-        if self._take("{"):
-            return dict(self._member(trail) for _ in self._entries("}"))
-        if first == '"':
-            return self._string()
-        bare = _BARE.match(self._text, self._offset)
-        if not bare:
-            raise self._expected("a value; text goes in double quotes")
-        self._offset = bare.end()
-        return None if bare[0] == "null" else bare[0]
-
-    def _entries(self, closer: str) -> Iterator[int]:
-        index = 0
-        while not self._take(closer):
-            yield index
-            index += 1
-            if not self._take(",") and self._peek() != closer:
-                raise self._expected(f"a comma or {closer}")
-
-    def _member(self, trail: Trail) -> tuple[str, Value]:
-        if self._peek() != '"':
-            raise self._expected("a key in double quotes")
-        key = self._string()
-        inner = self._tally.key(trail, key, self._line)
-        if not self._take(":"):
-            raise self._expected("a colon after the key")
-        return key, self._value(inner)
-
-    def _string(self) -> str:
-        quoted = _STRING.match(self._text, self._offset)
-        if not quoted:
-            raise BadText(self._line, "has a double quote that is not closed on the same line")
-        self._offset = quoted.end()
+def parse_json(text: str, most_values: int = MAX_VALUES) -> Document:
+    """Fast, for a request's body: it finds no lines. Numbers stay text. Raises BadText."""
+    try:
         try:
-            return str(json.loads(quoted[0], strict=False))
-        except ValueError:
-            raise BadText(self._line, "has an unknown escape; write a backslash as \\\\") from None
+            value: Value = _DECODER.decode(text)
+        except json.JSONDecodeError:
+            # Looking for comments takes longer than parsing, and programs send none.
+            value = _DECODER.decode(standard_json(text))
+    except RecursionError:
+        raise BadText(None, TOO_DEEP) from None
+    check_limits(value, most_values)
+    return Document(value)
+
+
+def standard_json(text: str) -> str:
+    """The same values on the same lines, as the standard spells them. Raises BadText."""
+    text = _COMMENT_OR_ODD_SPACE.sub(_blanked, text)
+    text = _TRAILING_COMMA.sub(_blanked, text).rstrip() or "null"
+    try:
+        json.loads(text, parse_int=str)
+    except RecursionError:
+        raise BadText(None, TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        if text.startswith(tuple(CURLY_QUOTES), error.pos):
+            raise BadText(error.lineno, CURLY_QUOTE_ADVICE) from None
+        advice = (said for words, said in _ADVICE.items() if error.msg.startswith(words))
+        raise BadText(error.lineno, f"is not valid JSON: {next(advice, error.msg)}") from None
+    return text
+
+
+def _blanked(match: re.Match[str]) -> str:
+    """A string stays, with its control characters escaped. Of the rest only line ends do."""
+    if string := match[1]:
+        return re.sub("[\x01-\x1f\x7f]", lambda control: f"\\u{ord(control[0]):04x}", string)
+    return " " + "\n" * match[0].count("\n")
+
+
+def _object(pairs: list[tuple[str, Value]]) -> dict[str, Value]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadText(None, f"{shown_key(key)} is given twice")
+    return members
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=str
+)

@@ -2,10 +2,9 @@
 
 import re
 import tomllib
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from nodeagent.document.tree import MAX_DEPTH, TOO_DEEP, Tally, Trail
+from nodeagent.document.tree import MAX_DEPTH, TOO_DEEP, Document, KeyPath, check_limits
 from nodeagent.textfile import CURLY_QUOTE_ADVICE, CURLY_QUOTES, ODD_SPACES, BadText, line_at
 
 # Atomic groups, because `*+` after a group can match wrongly in Debian 12's Python 3.11.2.
@@ -44,14 +43,9 @@ class Decimal(str):
 
 
 @dataclass(frozen=True, slots=True)
-class TomlDocument:
-    value: dict[str, Any] = field(default_factory=dict, repr=False)
-    lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+class TomlDocument(Document):
     below_header: tuple[tuple[str, str], ...] = ()
     """The table and name of each unquoted key that follows a [table] header."""
-
-    def line(self, key: str, entry: object = None) -> int:
-        return self.lines.get((key, str(entry))) or self.lines.get((key,), 1)
 
 
 def parse_toml(text: str) -> TomlDocument:
@@ -67,8 +61,8 @@ def parse_toml(text: str) -> TomlDocument:
         raise _explain(text, str(error)) from None
     except RecursionError:
         raise BadText(None, TOO_DEEP) from None
-    _count(value, (), Tally(last_wins=False))
-    lines: dict[tuple[str, ...], int] = {}
+    check_limits(value)
+    lines: dict[KeyPath, int] = {}
     below_header = []
     table: tuple[str, ...] = ()
     line, counted = 1, 0
@@ -76,24 +70,17 @@ def parse_toml(text: str) -> TomlDocument:
         dotted = match["table"] or match["key"]
         if not dotted:
             continue
-        trail = tuple(part.strip("\"'") for part in re.findall(_KEY, dotted))
+        path = tuple(part.strip("\"'") for part in re.findall(_KEY, dotted))
         if match["table"]:
-            table = trail
+            table = path
         else:
-            if table and trail == (dotted,):
+            if table and path == (dotted,):
                 below_header.append((table[0], dotted))
-            trail = table + trail
+            path = table + path
         line, counted = line + text.count("\n", counted, match.start()), match.start()
         for length in (1, 2):
-            lines.setdefault(trail[:length], line)
-    return TomlDocument(value, lines, tuple(below_header))
-
-
-def _count(value: object, trail: Trail, tally: Tally) -> None:
-    tally.value(trail, line=0)
-    if isinstance(value, dict | list):
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _count(item, (*trail, step), tally)
+            lines.setdefault(path[:length], line)
+    return TomlDocument(value, lines, below_header=tuple(below_header))
 
 
 def _explain(text: str, said: str) -> BadText:

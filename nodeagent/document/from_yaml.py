@@ -1,4 +1,4 @@
-"""YAML with line numbers, built from PyYAML's events so that nothing is guessed or executed."""
+"""YAML with line numbers, from the nodes that PyYAML composes. Nothing is guessed or executed."""
 
 import bisect
 import re
@@ -6,10 +6,25 @@ from typing import Any
 
 import yaml
 
-from nodeagent.document.tree import MAX_REPEATS, Document, Tally, Trail, Value
-from nodeagent.textfile import CURLY_QUOTE_ADVICE, CURLY_QUOTES, ODD_SPACES, BadText, line_at
+from nodeagent.document.tree import MAX_DEPTH, MAX_VALUES, TOO_DEEP, Document, KeyPath, Value
+from nodeagent.textfile import (
+    CURLY_QUOTE_ADVICE,
+    CURLY_QUOTES,
+    MAX_FILE_BYTES,
+    ODD_SPACES,
+    BadText,
+    line_at,
+    shown_key,
+)
 
-_NULLS = ("", "~", "null", "Null", "NULL")
+MAX_REPEATS = 100
+MAX_CHARACTERS = 2 * MAX_FILE_BYTES
+
+_TOO_LARGE = (
+    f"holds more than {MAX_VALUES} values or {MAX_CHARACTERS // 1024} KiB of text, "
+    "counting each use of an alias"
+)
+_NULL = "tag:yaml.org,2002:null"
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq")}
 _TO_SPACE = str.maketrans(dict.fromkeys(ODD_SPACES, " "))
 _QUOTE_IT = "put the value in quotes"
@@ -33,12 +48,12 @@ _BLAME_THE_OPENING = ("simple key", "quoted scalar", "flow sequence", "flow mapp
 
 def parse_yaml(text: str, last_wins: bool = False) -> Document:
     try:
-        return _Builder(text, ODD_SPACES, last_wins).document()
+        return _parse(text, ODD_SPACES, last_wins)
     except BadText:
         if "\t" not in text:
             raise
     _check_tabs(text)
-    return _Builder(text, ODD_SPACES + "\t", last_wins).document()
+    return _parse(text, ODD_SPACES + "\t", last_wins)
 
 
 def _check_tabs(text: str) -> None:
@@ -53,7 +68,42 @@ def _check_tabs(text: str) -> None:
             above = indent
 
 
-class _Scanner(yaml.SafeLoader):
+def _parse(text: str, blanks: str, last_wins: bool) -> Document:
+    try:
+        composer = _Composer(text, blanks)
+        root = composer.only_document()
+    except yaml.reader.ReaderError as error:
+        cause = f"has the control character U+{error.character:04X}"
+        raise BadText(line_at(text, error.position), cause) from None
+    except yaml.MarkedYAMLError as error:
+        raise _explain(text, error) from None
+    except (ValueError, OverflowError):
+        # PyYAML lets chr() and int() fail on an escape such as "\UFFFFFFFF".
+        cause = "has an escape or a number that is out of range"
+        raise BadText(composer.get_mark().line + 1, cause) from None
+    builder = _Builder(last_wins)
+    value = builder.value(root, ()) if root else None
+    return Document(value, builder.lines, builder.repeats)
+
+
+def _explain(text: str, error: yaml.MarkedYAMLError) -> BadText:
+    said = f"{error.context} {error.problem}"
+    at_opening = any(words in said for words in _BLAME_THE_OPENING) and "escape" not in said
+    mark = error.context_mark if at_opening else error.problem_mark
+    assert mark
+    above = text.split("\n")[mark.line - 1] if mark.line else ""
+    if "mapping values" in said and re.match(r"\s*\w+[:=]\S", above):
+        return BadText(mark.line, "expected 'key: value', with a space after the colon")
+    causes = (cause for words, cause in _CAUSES if words in said)
+    return BadText(mark.line + 1, next(causes, f"is not valid YAML; if this is text, {_QUOTE_IT}"))
+
+
+def _line(item: Any) -> int:
+    """Of a node or an event."""
+    return int(item.start_mark.line) + 1
+
+
+class _Composer(yaml.BaseLoader):
     """Finds structure in a copy where `blanks` are spaces, and takes content from the original.
 
     So a tab or a non-breaking space separates and indents, yet survives in quotes and blocks.
@@ -61,108 +111,88 @@ class _Scanner(yaml.SafeLoader):
 
     def __init__(self, text: str, blanks: str) -> None:
         self._original = text + "\0"
+        self._line_ends = [match.start() for match in re.finditer("\n", text.rstrip())]
+        self._nodes = 0
+        self._depth = 0
         super().__init__(text.translate(str.maketrans(dict.fromkeys(blanks, " "))))
 
     def prefix(self, length: int = 1) -> str:
         return self._original[self.pointer : self.pointer + length]
 
+    def get_mark(self) -> yaml.Mark:
+        # PyYAML's own count also breaks at U+2028 and U+0085, which editors do not.
+        line = bisect.bisect_left(self._line_ends, self.index)
+        return yaml.Mark("", self.index, line, self.column, None, 0)
+
+    def only_document(self) -> yaml.Node | None:
+        found = None
+        documents = 0
+        while self.check_node():
+            node = self.get_node()
+            assert node
+            documents += 1
+            if documents > MAX_REPEATS:
+                raise BadText(_line(node), f"has more than {MAX_REPEATS} lines of ---; remove them")
+            if node.tag != _NULL:
+                if found:
+                    cause = "starts a second document; give each a file of its own"
+                    raise BadText(_line(node), cause)
+                found = node
+        return found
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        self._nodes += 1
+        if self._nodes > 2 * MAX_VALUES:  # Keys are nodes too.
+            raise BadText(_line(event), _TOO_LARGE)
+        if self._depth > MAX_DEPTH:
+            raise BadText(_line(event), TOO_DEEP)
+        if isinstance(event, yaml.AliasEvent):
+            # A node that has not ended would hold itself.
+            if event.anchor not in self.anchors or not self.anchors[event.anchor].end_mark:
+                raise BadText(_line(event), f"has a * that names no earlier anchor; {_QUOTE_IT}")
+        elif event.tag is not None and event.tag not in _TAGS:
+            cause = f"has a value that starts with !, which is a tag; {_QUOTE_IT}"
+            raise BadText(_line(event), cause)
+        else:
+            # YAML lets an anchor's name be used again, and PyYAML does not.
+            self.anchors.pop(event.anchor, None)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
+_Composer.add_implicit_resolver(_NULL, re.compile(r"(~|null|Null|NULL|)\Z"), None)
+
 
 class _Builder:
-    def __init__(self, text: str, blanks: str, last_wins: bool) -> None:
-        self._text = text
-        self._blanks = blanks
-        self._line_ends = [match.start() for match in re.finditer("\n", text.rstrip())]
-        self._tally = Tally(last_wins)
-        self._anchors: dict[str, Value] = {}
-        self._scanner: Any = None
+    """Turns nodes into values. An alias is the anchor's node again, so it counts each time."""
 
-    def document(self) -> Document:
-        try:
-            self._scanner = _Scanner(self._text, self._blanks)
-            return self._tally.document(self._only_document())
-        except yaml.reader.ReaderError as error:
-            cause = f"has the control character U+{error.character:04X}"
-            raise BadText(line_at(self._text, error.position), cause) from None
-        except yaml.MarkedYAMLError as error:
-            raise self._explain(error) from None
-        except (ValueError, OverflowError):
-            # PyYAML lets chr() and int() fail on an escape such as "\UFFFFFFFF".
-            line = self._line(self._scanner.get_mark())
-            raise BadText(line, "has an escape or a number that is out of range") from None
+    def __init__(self, last_wins: bool) -> None:
+        self.lines: dict[KeyPath, int] = {}
+        self.repeats: list[BadText] = []
+        self._most_repeats = MAX_REPEATS if last_wins else 0
+        self._values = 0
+        self._characters = 0
 
-    def _line(self, mark: Any) -> int:
-        # PyYAML's own count also breaks at U+2028 and U+0085, which editors do not.
-        return bisect.bisect_left(self._line_ends, mark.index) + 1
-
-    def _explain(self, error: yaml.MarkedYAMLError) -> BadText:
-        said = f"{error.context} {error.problem}"
-        at_opening = any(words in said for words in _BLAME_THE_OPENING) and "escape" not in said
-        line = self._line(error.context_mark if at_opening else error.problem_mark)
-        lines = self._text.split("\n")
-        if "mapping values" in said and line > 1 and re.match(r"\s*\w+[:=]\S", lines[line - 2]):
-            return BadText(line - 1, "expected 'key: value', with a space after the colon")
-        causes = (cause for words, cause in _CAUSES if words in said)
-        return BadText(line, next(causes, f"is not valid YAML; if this is text, {_QUOTE_IT}"))
-
-    def _only_document(self) -> Value:
-        value: Value = None
-        documents = 0
-        while not isinstance(event := self._scanner.get_event(), yaml.StreamEndEvent):
-            documents += isinstance(event, yaml.DocumentStartEvent)
-            if documents > MAX_REPEATS:
-                cause = f"has more than {MAX_REPEATS} lines of ---; remove them"
-                raise BadText(self._line(event.start_mark), cause)
-            if not isinstance(event, yaml.NodeEvent) or _is_null(event):
-                continue
-            if value is not None:
-                cause = "starts a second document; give each a file of its own"
-                raise BadText(self._line(event.start_mark), cause)
-            value = self._value(event, ())
-        return value
-
-    def _value(self, event: Any, trail: Trail) -> Value:
-        line = self._line(event.start_mark)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise BadText(line, f"has a * that names no earlier anchor; {_QUOTE_IT}")
-            return self._copy(self._anchors[event.anchor], trail, line)
-        if event.tag is not None and event.tag not in _TAGS:
-            raise BadText(line, f"has a value that starts with !, which is a tag; {_QUOTE_IT}")
-        self._tally.value(trail, line, getattr(event, "value", ""))
-        value: Value
-        if isinstance(event, yaml.ScalarEvent):
-            value = None if _is_null(event) else self._scalar(event)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = []
-            while not isinstance(item := self._scanner.get_event(), yaml.SequenceEndEvent):
-                value.append(self._value(item, (*trail, len(value))))
-        else:
-            value = self._mapping(trail)
-        if event.anchor is not None:
-            self._anchors[event.anchor] = value
-        return value
-
-    def _scalar(self, event: yaml.ScalarEvent) -> str:
-        text: str = event.value
-        if event.style == '"':
-            # An escaped surrogate pair is one character, as in JSON.
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-        if event.style:
-            return text
-        if text.startswith(tuple(CURLY_QUOTES)):
-            raise BadText(self._line(event.start_mark), CURLY_QUOTE_ADVICE)
-        return text.translate(_TO_SPACE)
-
-    def _mapping(self, trail: Trail) -> dict[str, Value]:
+    def value(self, node: yaml.Node, path: KeyPath) -> Value:
+        line = self.lines.setdefault(path, _line(node))
+        self._values += 1
+        if len(path) > MAX_DEPTH:
+            raise BadText(line, TOO_DEEP)
+        if self._values > MAX_VALUES:
+            raise BadText(line, _TOO_LARGE)
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == _NULL else self._text(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
-        while not isinstance(event := self._scanner.get_event(), yaml.MappingEndEvent):
-            line = self._line(event.start_mark)
-            if not isinstance(event, yaml.ScalarEvent):
-                raise BadText(line, f"has a key that is not text; if this is a value, {_QUOTE_IT}")
-            key = self._scalar(event)
-            value = self._value(self._scanner.get_event(), self._tally.key(trail, key, line))
-            if key != "<<" or event.style:
+        for key, (key_node, value_node) in self._members(node).items():
+            line = self.lines[*path, key] = _line(key_node)
+            value = self.value(value_node, (*path, key))
+            if key != "<<" or key_node.style:
                 own[key] = value
                 continue
             for source in value if isinstance(value, list) else [value]:
@@ -171,18 +201,32 @@ class _Builder:
                 merged = source | merged
         return merged | own
 
-    def _copy(self, value: Value, trail: Trail, line: int) -> Value:
-        self._tally.value(trail, line, value if isinstance(value, str) else "")
-        if isinstance(value, list):
-            return [self._copy(item, (*trail, index), line) for index, item in enumerate(value)]
-        if isinstance(value, dict):
-            return {
-                key: self._copy(item, self._tally.key(trail, key, line), line)
-                for key, item in value.items()
-            }
-        return value
+    def _members(self, mapping: yaml.Node) -> dict[str, tuple[yaml.ScalarNode, yaml.Node]]:
+        members: dict[str, tuple[yaml.ScalarNode, yaml.Node]] = {}
+        for key_node, value_node in mapping.value:
+            line = _line(key_node)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise BadText(line, f"has a key that is not text; if this is a value, {_QUOTE_IT}")
+            key = self._text(key_node)
+            if key in members:
+                first = _line(members[key][0])
+                repeat = BadText(line, f"{shown_key(key)} is given twice, first on line {first}")
+                if len(self.repeats) == self._most_repeats:
+                    raise repeat
+                self.repeats.append(repeat)
+            members[key] = key_node, value_node
+        return members
 
-
-def _is_null(event: yaml.Event) -> bool:
-    plain = isinstance(event, yaml.ScalarEvent) and not event.style and event.tag is None
-    return plain and getattr(event, "value", None) in _NULLS
+    def _text(self, node: yaml.ScalarNode) -> str:
+        text: str = node.value
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            raise BadText(_line(node), _TOO_LARGE)
+        if node.style == '"':
+            # An escaped surrogate pair is one character, as in JSON.
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if node.style:
+            return text
+        if text.startswith(tuple(CURLY_QUOTES)):
+            raise BadText(_line(node), CURLY_QUOTE_ADVICE)
+        return text.translate(_TO_SPACE)

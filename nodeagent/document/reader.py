@@ -1,9 +1,8 @@
 """Reads a YAML or JSON file, whichever it is."""
 
-import contextlib
 from pathlib import Path
 
-from nodeagent.document.from_json import parse_json
+from nodeagent.document.from_json import standard_json
 from nodeagent.document.tree import Document
 from nodeagent.textfile import BadText, InvalidFile, read_text
 
@@ -20,18 +19,22 @@ def read_document(path: Path, text: str | None = None) -> Document:
     """`text` is for a caller that has read the file, which may be a pipe. Raises InvalidFile."""
     text = read_source(path) if text is None else text
     try:
-        return parse_json(text) if path.suffix.lower() == ".json" else parse_document(text)
+        return parse_document(text, is_json=path.suffix.lower() == ".json")
     except BadText as error:
         raise InvalidFile([error.at(path)]) from None
 
 
-def parse_document(text: str, last_wins: bool = False) -> Document:
+def parse_document(text: str, last_wins: bool = False, is_json: bool = False) -> Document:
     """Raises BadText, for a repeated key too unless `last_wins`."""
-    if text.lstrip().startswith("{"):
-        # Not all JSON is YAML 1.1, but what fails as JSON may still be YAML in braces.
-        with contextlib.suppress(BadText):
-            return parse_json(text, last_wins)
     # PyYAML is slow to import, and most commands read no file.
     from nodeagent.document.from_yaml import parse_yaml
 
+    if is_json or text.lstrip().startswith("{"):
+        try:
+            # With these escapes JSON is YAML, whose parser keeps lines.
+            text = standard_json(text).encode("ascii", "backslashreplace").decode()
+        except BadText:
+            # What fails as JSON may still be YAML in braces.
+            if is_json:
+                raise
     return parse_yaml(text, last_wins)

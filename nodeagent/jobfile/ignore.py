@@ -15,11 +15,14 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec, Pattern
 
 from nodeagent.errors import Refusal
-from nodeagent.jobfile.ignorefile import MAX_PATTERN, read_patterns
-from nodeagent.textfile import BadText, decode
+from nodeagent.textfile import MAX_FILE_BYTES, BadText, decode
 
-# pathspec lets a pattern that matches a folder match its contents too, so `!src` would bring back
-# src/a.log. Ending both pattern and path with a character that no name holds prevents that.
+MAX_LINES = 10_000
+MAX_PATTERN = 4096
+"""A longer pattern is longer than any path, and matches nothing."""
+# pathspec lets a pattern that matches a folder match its contents too, so it misreads `*` with
+# `!*/` and `!*.py`, and `data/**` with `!data/.gitkeep`. Ending both pattern and path with a
+# character that no name holds prevents that.
 _END = "\0"
 ANY_NAME = "nodeagent-any-name"
 """Rules that ignore this ignore everything."""
@@ -59,17 +62,23 @@ class IgnoreRules:
         return False
 
 
-def _read(file: Path, folder: Path) -> Iterator[_Rule]:
-    if not file.is_file():
-        return
-    data = read_patterns(file)
+def read_patterns(file: Path) -> list[str]:
+    """The lines of a file of patterns, whether git's or rsync's."""
+    with file.open("rb") as opened:
+        data = opened.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES or len(data.splitlines()) > MAX_LINES:
+        limit = f"{MAX_FILE_BYTES // 1024} KiB or {MAX_LINES} lines"
+        raise Refusal("upload_unreadable", f"{file}: is larger than the limit of {limit}")
     try:
-        data = decode(data).encode()
+        text = decode(data, errors="surrogateescape")
     except BadText as error:
-        if b"\0" in data:
-            raise Refusal("upload_unreadable", error.at(file)) from None
-    # To git, patterns and names are bytes in no particular encoding, whatever the locale.
-    for line in re.split("\r?\n", os.fsdecode(data)):
+        raise Refusal("upload_unreadable", error.at(file)) from None
+    # Patterns are compared with names as bytes, in no particular encoding, whatever the locale.
+    return os.fsdecode(text.encode(errors="surrogateescape")).split("\n")
+
+
+def _read(file: Path, folder: Path) -> Iterator[_Rule]:
+    for line in read_patterns(file) if file.is_file() else ():
         yield from _rules(line, os.path.join(folder, ""))
 
 

@@ -10,10 +10,10 @@ from nodeagent.document.reader import read_document
 from nodeagent.document.tree import Document
 from nodeagent.jobfile import pairs
 from nodeagent.jobfile.cautions import cautions
-from nodeagent.jobfile.envfile import read_env_file
-from nodeagent.jobfile.keys import ALIASES, KEYS, MAX_NAME_LENGTH, is_unset, to_spec
+from nodeagent.jobfile.keys import ALIASES, KEYS, MAX_NAME_LENGTH, to_spec
 from nodeagent.jobfile.pitfalls import pitfalls
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem, located, problems_in
+from nodeagent.jobfile.schema import is_unset
 from nodeagent.model.spec import JobSpec
 from nodeagent.textfile import InvalidFile
 from nodeagent.values import BadValue
@@ -61,9 +61,8 @@ def job_file_from(parsed: Document, path: Path, environ: Mapping[str, str] = os.
         problems += pitfalls(document, spec, local_folder(spec, upload), as_flags=False)
     if problems:
         raise InvalidFile(located(problems, parsed, path))
-    return JobFile(
-        document, upload, spec, located(cautions(parsed.value, spec, base), parsed, path)
-    )
+    warnings = located(cautions(parsed.value, spec, base), parsed, path)
+    return JobFile(document, upload, spec, warnings)
 
 
 def resolve(
@@ -82,7 +81,7 @@ def resolve(
 
 def draft_spec(document: Mapping[str, object], upload: Path | None) -> JobSpec:
     """`to_spec` for a resolved document whose folder is not packed yet, and so has no digest."""
-    spec = to_spec({**document, "upload": upload and "0" * 64})
+    spec = to_spec({**document, "upload": "0" * 64 if upload else None})
     return replace(spec, launch=replace(spec.launch, upload=None))
 
 
@@ -107,7 +106,8 @@ def _resolve(
         try:
             if is_unset(value):
                 # Kept only if unknown, so that a mistyped key is refused even with no value.
-                resolved |= {} if key in KEYS or key in ALIASES else {key: None}
+                if key not in KEYS and key not in ALIASES:
+                    resolved[key] = None
             elif key == "env":
                 own = pairs.environment(value, environ)
             elif key == "env_file":
@@ -160,6 +160,9 @@ class _Paths:
 
 
 def _read_env_files(value: object, paths: _Paths, into: dict[str, str]) -> Iterator[KeyProblem]:
+    # dotenv is slow to import, and most jobs have no env file.
+    from nodeagent.jobfile.envfile import read_env_file
+
     if len(_listed(value)) > MAX_ENV_FILES:
         raise BadValue(f"names more than {MAX_ENV_FILES} files")
     for index, entry in enumerate(_listed(value)):

@@ -294,12 +294,13 @@ def yaml_document(data, folder):
 
 @parser(json.dumps(SERVICE, indent=1), '// a\n[-1.5e3, null, /* b */ {"c": [],},]')
 def json_document(data, folder):
-    """Where Python's own parser reads the text too, they agree."""
+    """Where Python's own parser reads the text too, they agree, for a body and for a file."""
     text = textfile.decode(data)
     ours = parse_json(text).value
     with contextlib.suppress(ValueError):
-        theirs = json.loads(text, parse_int=str, parse_float=str)
-        assert ours == theirs or "true" in text or "false" in text
+        assert ours == json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    from_file = parse_document(text, is_json=True).value
+    assert ours == from_file or "true" in text or "false" in text
 
 
 @parser(SETTINGS, "[[a.'b']]\nc = [[1979-05-27T07:32:00Z, inf], '''d''']\n")
@@ -331,9 +332,8 @@ def pool_file(data, folder):
     if file.is_pool(document := read_document(path)):
         spec = file.pool_file_from(document, path).spec
         assert spec.least <= spec.most <= len(spec.hosts)
-        assert (
-            cluster_messages.WISH.decode(cluster_messages.WISH.encode(SetPool(spec))).spec == spec
-        )
+        codec = cluster_messages.COMMAND
+        assert codec.decode(codec.encode(SetPool(spec))).spec == spec
         assert file.describe(spec) and json.dumps(file.public_keys(spec))
 
 

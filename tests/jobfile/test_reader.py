@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from nodeagent.document.from_json import parse_json
 from nodeagent.document.reader import parse_document
 from nodeagent.jobfile.envfile import read_env_file
 from nodeagent.jobfile.keys import InvalidJob, to_spec
@@ -56,6 +57,10 @@ SAVED = {
     "bom": YAML.encode("utf-8-sig"),
     "utf-16": YAML.encode("utf-16"),
     "utf-16 with no mark": YAML.encode("utf-16-be"),
+    "utf-32": YAML.encode("utf-32"),
+    "line ends converted twice": YAML.replace("\n", "\r\r\n"),
+    "two files joined": YAML.replace("env:", "\ufeffenv:").encode("utf-8-sig"),
+    "an anchor's name used again": YAML.replace(": ubuntu", ": &a ubuntu").replace("007", "&a 007"),
     "tab indents": YAML.replace("  ", "\t"),
     "tabs after colons and values": YAML.replace(": ", ":\t").replace("\n", "\t\n"),
     "non-breaking spaces": YAML.replace(" ", "\xa0"),
@@ -100,6 +105,8 @@ def test_tabs_inside_a_script_survive_tab_indentation(read):
         ("command: a\nenv:\n  A: !hunter2\n", 3, "in quotes"),
         ("command: a\nenv:\n  A: !hunter2!x\n", 3, "in quotes"),
         ("command: a\nenv:\n  - A=1\n  - UNSET\n", 4, "UNSET has no value"),
+        ("name: a\ncommand: ! grep a b\n", 2, "in quotes"),
+        ("# a\u2028# b\ncommand: a\ngpus: x\n", 3, "whole number"),
         ('command: a\nname: "\\UFFFFFFFF"\n', 2, "out of range"),
         ("command: a\nupload: missing\n", 2, "not a folder"),
         ("command: a\nname: \x07\n", 2, "U+0007"),
@@ -115,8 +122,48 @@ def test_an_error_has_the_line_and_the_cause(errors, content, line, cause):
 
 def test_broken_json_is_not_reread_as_yaml(errors):
     assert errors('{\n"command": [1 2]}', "a.json") == [
-        "a.json:2: is not valid JSON: expected a comma or ]"
+        "a.json:2: is not valid JSON: expected a comma or a closing bracket"
     ]
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        ('"gpus": "x"}', "gpus: must be a whole number"),
+        ('"command": "b"}', "twice, first on line 3"),
+        ('"name": \u201cx\u201d}', "curly quotes"),
+        ('"name": "C:\\data"}', "unknown escape"),
+        ('"name": "x\n}', "not closed on the same line"),
+        ('/* "gpus": 1\n}', "a key in double quotes"),
+        ("gpus: 1}", "a key in double quotes"),
+        ('"gpus": 1\n\n', "closing bracket"),
+    ],
+)
+def test_an_error_in_json_has_its_line_below_comments(errors, last, cause):
+    (error,) = errors(f'{{ /* a\n"b" */\n\t"command": "a", // c\n  {last}', "a.json")
+    assert error.startswith("a.json:4: ") and cause in error
+
+
+@pytest.mark.parametrize("parse", [parse_json, parse_document])
+@pytest.mark.parametrize("end", ["}", ",\xa0/* last */ }"])
+def test_a_json_string_is_kept_whatever_it_holds(parse, end):
+    text = "http://a /* b */ ,] # \t\x7f \x85 \u2028 \xa0\xe9\U0001f600"
+    document = parse(f'{{"a":"{text}","b":["\\ud83d\\ude00\\/",1.10,null],"<<":"~"{end}')
+    assert document.value == {"a": text, "b": ["\U0001f600/", "1.10", None], "<<": "~"}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ('{"env": {"A": 1, "B": 2, "B": 3}}', "'B' is given twice"),
+        ("[" * 34 + "]" * 34, "nested more than 32"),
+        (json.dumps([[0] * 100] * 100), "more than 10000 values"),
+    ],
+    ids=["repeat", "deep", "large"],
+)
+def test_a_body_has_the_limits_of_a_file(body, cause):
+    with pytest.raises(BadText, match=cause):
+        parse_json(body)
 
 
 def test_files_built_to_exhaust_the_reader_are_refused(errors):
@@ -186,6 +233,31 @@ def test_env_files_are_read_as_people_write_them(tmp_path):
     assert read_env_file(tmp_path / "e", {"MINE": "m"}) == wanted
 
 
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        (r'"C:\bin\a"', r"C:\bin\a"),
+        (r'"C:\\new\\"', "C:\\new\\"),
+        (r"'\\server\new\'", "\\\\server\\new\\"),
+        (r"\\server\new", r"\\server\new"),
+        (r'"pa\$\$word ${HOME}"', "pa$$word ${HOME}"),
+        ('"one \\\ntwo"', "one two"),
+        (r"""'{"a": "\"b\""}'""", r'{"a": "\"b\""}'),
+        (" # to be filled in", ""),
+        ("#fff", "#fff"),
+    ],
+)
+def test_an_env_value_keeps_its_backslashes_and_dollars(tmp_path, typed, value):
+    (tmp_path / "e").write_text(f"A={typed}\nB='1'\nC=\"2\"\n")
+    assert read_env_file(tmp_path / "e", {"HOME": "/"}) == {"A": value, "B": "1", "C": "2"}
+
+
+def test_blank_lines_count_toward_the_line_of_an_env_error(tmp_path):
+    (tmp_path / "e").write_text("A=1\n\n \n$env:B=2\n")
+    with pytest.raises(InvalidFile, match="/e:4: expected NAME=VALUE"):
+        read_env_file(tmp_path / "e", {})
+
+
 @pytest.mark.parametrize("bad", ["hunter2", 'B="hunter2', "B='a'hunter2", "=hunter2", "B=\u201cx"])
 def test_a_bad_env_line_is_named_but_not_shown(tmp_path, bad):
     (tmp_path / "e").write_text(f"A='1\n2'\n{bad}\n")
@@ -194,6 +266,6 @@ def test_a_bad_env_line_is_named_but_not_shown(tmp_path, bad):
     assert "hunter2" not in caught.value.errors[0].partition(":3: ")[2]
 
 
-def test_yaml_is_imported_only_to_read_a_file():
-    check = "import sys, nodeagent.jobfile.reader; sys.exit('yaml' in sys.modules)"
+def test_yaml_and_dotenv_are_imported_only_to_read_a_file():
+    check = "import sys, nodeagent.jobfile.reader; assert not {'yaml', 'dotenv'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", check], check=True)

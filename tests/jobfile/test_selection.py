@@ -210,6 +210,22 @@ def test_an_ignore_file_that_git_cannot_read_still_counts(tmp_path, saved):
     assert names(folder) == {".gitignore", "a.py", "out/tracked"}
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"*\n!*/\n!*.py\n!.git*\n",
+        b"data/**\n!data/**/\n!data/**/*.py\n!data/.gitkeep\n",
+        b"# caf\xe9\r\n*.csv\r\n",
+        "*.csv\r\n".encode("utf-16"),
+    ],
+)
+def test_common_rules_hold_in_no_repository(tmp_path, saved):
+    kept = {"a.py", "data/.gitkeep", "data/set/b.py"}
+    folder = fill(tmp_path / "project", dict.fromkeys((*kept, "data/set/c.csv"), ""))
+    (folder / ".gitignore").write_bytes(saved)
+    assert names(folder) == {".gitignore", *kept}
+
+
 @pytest.mark.parametrize("in_repository", [True, False])
 def test_any_rules_leave_out_what_git_would(tmp_path, in_repository):
     prefixes = ["", "a/", "a/b/", "a/b/a/", "b/"]

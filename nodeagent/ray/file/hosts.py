@@ -80,7 +80,7 @@ def _host_list(entry: Section) -> list[tuple[Section, str]]:
     for item in entry.items():
         text = item.read(lambda value: filled(" ".join(values.text(value).split()))) or ""
         for word in text.replace(",", " ").split():
-            name = Section(item.remarks, item.trail, word).read(host)
+            name = Section(item.remarks, item.path, word).read(host)
             if name and _same(name) in found:
                 item.warn(f"{name} is listed twice, and counts once")
             elif name:

@@ -30,5 +30,7 @@ def is_cluster_text(text: str) -> bool:
     except BadText:
         keys = set(re.findall(r'(?m)^[ \t{]*"?(\w+)"?[ \t]*:', text))
     found = keys.intersection(_RAY_KEYS)
-    # One such key beside a job's own is a mistake in a job file.
-    return len(found) > bool(keys & {"command", "image", "kind"})
+    if keys & {"command", "image", "kind"}:
+        # One such key beside a job's own is a mistake in a job file.
+        return len(found) > 1
+    return bool(found)

@@ -47,7 +47,7 @@ class ReadRole:
 def read_node_types(top: Section) -> NodeTypes:
     section = top["available_node_types"]
     types = section.members()
-    nothing = Section(top.remarks, section.trail, None)
+    nothing = Section(top.remarks, section.path, None)
     for each in types.values():
         each.check_keys(keys.NODE_TYPE, keys.NODE_TYPE_IGNORED)
         each["docker"].check_keys(keys.NODE_TYPE_DOCKER, {})

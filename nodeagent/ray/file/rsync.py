@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.jobfile.ignorefile import MAX_PATTERN, read_patterns
+from nodeagent.jobfile.ignore import MAX_PATTERN, read_patterns
 
 _PIECE = re.compile(r"(?s)\*+|\[[!^]?+\]?+(?>(?:\[:\w+:\]|\\.|[^\]])*)\]|\\?.")
 _STAR, _DEEP = "[^/]*", "(?:.*)"
@@ -55,8 +55,7 @@ class Filter:
         rules = list(self._rules)
         for file in (folder / each for each in self._ignore_files):
             if os.path.isfile(file):
-                text = os.fsdecode(read_patterns(file).removeprefix(b"\xef\xbb\xbf"))
-                for line in re.split("[\r\n]", text):
+                for line in read_patterns(file):
                     if line and line[0] not in "#;":
                         rules += _rules(line, name, excludes=True)
         return Filter(tuple(rules), self._ignore_files)

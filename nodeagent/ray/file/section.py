@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from nodeagent import values
-from nodeagent.document.tree import Document, Trail, Value
+from nodeagent.document.tree import Document, KeyPath, Value
 from nodeagent.jobfile.problems import MAX_PROBLEMS, spelled
 from nodeagent.jobfile.schema import Schema
 from nodeagent.textfile import shown
@@ -34,19 +34,19 @@ class Section:
     """A place in the file, and what is there: None where that is nothing."""
 
     remarks: Remarks = field(repr=False, compare=False)
-    trail: Trail
+    path: KeyPath
     value: Value = field(repr=False, compare=False)
 
     @property
     def key(self) -> str:
         steps = (
-            f"[{step + 1}]" if isinstance(step, int) else f".{spelled(step)}" for step in self.trail
+            f"[{step + 1}]" if isinstance(step, int) else f".{spelled(step)}" for step in self.path
         )
         return "".join(steps).removeprefix(".")
 
     @property
     def line(self) -> int:
-        return self.remarks.document.line(*self.trail)
+        return self.remarks.document.line(*self.path)
 
     @property
     def place(self) -> str:
@@ -66,7 +66,7 @@ class Section:
 
     def __getitem__(self, key: str) -> "Section":
         inner = self.value.get(key) if isinstance(self.value, dict) else None
-        return Section(self.remarks, (*self.trail, key), inner)
+        return Section(self.remarks, (*self.path, key), inner)
 
     def read(self, reader: Callable[[object], T]) -> T | None:
         """None where the value is missing, blank or refused."""
@@ -83,7 +83,7 @@ class Section:
     def items(self) -> list["Section"]:
         """A list's items, less the blank ones. A single value is a list of one."""
         if isinstance(self.value, list):
-            items = (Section(self.remarks, (*self.trail, n), v) for n, v in enumerate(self.value))
+            items = (Section(self.remarks, (*self.path, n), v) for n, v in enumerate(self.value))
             return [item for item in items if item.given]
         if isinstance(self.value, dict):
             if self.value:
