@@ -46,11 +46,11 @@ class ArchiveMember:
     path: Path
 
 
-class _Full(Exception):
+class _TooLarge(Exception):
     pass
 
 
-class _Meter:
+class _HashingWriter:
     """Hashes and counts what passes through, up to the limit."""
 
     def __init__(self, into: BinaryIO) -> None:
@@ -61,7 +61,7 @@ class _Meter:
     def write(self, data: bytes) -> int:
         self.size += len(data)
         if self.size > MAX_UPLOAD_BYTES:
-            raise _Full
+            raise _TooLarge
         self.hash.update(data)
         self._into.write(data)
         return len(data)
@@ -135,10 +135,10 @@ def _link_to_original(script: ArchiveMember) -> None:
 def write(members: list[ArchiveMember], into: BinaryIO, what: str, advice: str) -> Packed:
     """`what` and `advice` are for the Refusal that it may raise."""
     ordered = sorted(members, key=lambda each: os.fsencode(each.header.name).split(b"/"))
-    meter = _Meter(into)
+    writer = _HashingWriter(into)
     try:
-        _write(ordered, meter)
-    except _Full:
+        _write(ordered, writer)
+    except _TooLarge:
         files = (each for each in ordered if each.header.isfile())
         largest = ", ".join(
             f"{each.path} ({each.header.size / 2**20:.1f} MiB)".removeprefix(f"{what}/")
@@ -150,7 +150,7 @@ def write(members: list[ArchiveMember], into: BinaryIO, what: str, advice: str) 
     except OSError as error:
         raise _unreadable(error, what) from error
     kept = sum(not each.header.isdir() for each in members)
-    return Packed(meter.hash.hexdigest(), meter.size, kept)
+    return Packed(writer.hash.hexdigest(), writer.size, kept)
 
 
 def _unreadable(error: OSError, what: str) -> Refusal:
@@ -158,9 +158,9 @@ def _unreadable(error: OSError, what: str) -> Refusal:
     return Refusal("upload_unreadable", f"cannot pack {cause}")
 
 
-def _write(members: list[ArchiveMember], meter: _Meter) -> None:
+def _write(members: list[ArchiveMember], writer: _HashingWriter) -> None:
     with (
-        gzip.GzipFile("", "wb", 6, meter, mtime=0) as zipped,
+        gzip.GzipFile("", "wb", 6, writer, mtime=0) as zipped,
         tarfile.TarFile(None, "w", zipped, tarfile.GNU_FORMAT) as archive,
     ):
         for each in members:

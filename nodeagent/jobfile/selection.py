@@ -123,14 +123,14 @@ class _Folder:
 
     def entries(self) -> Iterator[tuple[str, Path, os.stat_result, IgnoreRules | None]]:
         rules = self.rules
-        if rules and _is_lost_on_git(self.path / ".gitignore"):
+        if rules and _is_unreadable_to_git(self.path / ".gitignore"):
             rules = rules.entering(self.path)
         for path, status in _entries(self.path):
             ignored = rules and rules.ignores(str(path), stat.S_ISDIR(status.st_mode))
             yield self.prefix + path.name, path, status, None if ignored else rules
 
 
-def _is_lost_on_git(file: Path) -> bool:
+def _is_unreadable_to_git(file: Path) -> bool:
     """Windows PowerShell's `>` writes UTF-16, in which git finds no pattern and says nothing."""
     if not os.path.isfile(file) or not os.access(file, os.R_OK):
         return False

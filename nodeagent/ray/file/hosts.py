@@ -70,7 +70,7 @@ def read_users(entry: Section) -> tuple[str, ...]:
     return tuple(sorted({name for _, some in entry.read_items(names) for name in some}))
 
 
-def _same(name: str) -> str:
+def _canonical(name: str) -> str:
     return name.lower().removesuffix(".")
 
 
@@ -81,10 +81,10 @@ def _host_list(entry: Section) -> list[tuple[Section, str]]:
         text = item.read(lambda value: filled(" ".join(values.text(value).split()))) or ""
         for word in text.replace(",", " ").split():
             name = Section(item.remarks, item.path, word).read(host)
-            if name and _same(name) in found:
+            if name and _canonical(name) in found:
                 item.warn(f"{name} is listed twice, and counts once")
             elif name:
-                found[_same(name)] = item, name
+                found[_canonical(name)] = item, name
     return list(found.values())
 
 
@@ -126,7 +126,7 @@ def _listed_hosts(top: Section) -> Hosts:
     head = top["provider"]["head_ip"].read(host)
     workers = []
     for item, name in _host_list(top["provider"]["worker_ips"]):
-        if head and _same(name) == _same(head):
+        if head and _canonical(name) == _canonical(head):
             item.warn(f"{name} is also head_ip, and counts once: as the head's host")
         else:
             workers.append(name)
@@ -165,14 +165,14 @@ def _joined_hosts(top: Section, worker_types: list[Section]) -> Hosts:
 def read_standbys(entry: Section, hosts: Hosts) -> tuple[str, ...] | None:
     if not entry.given:
         return None
-    workers = {_same(name): name for name in hosts.workers}
+    workers = {_canonical(name): name for name in hosts.workers}
     standbys = []
     for item, name in _host_list(entry):
         if hosts.head is None:
             standbys.append(name)
-        elif _same(name) in workers:
-            standbys.append(workers[_same(name)])
-        elif _same(name) != _same(hosts.head):
+        elif _canonical(name) in workers:
+            standbys.append(workers[_canonical(name)])
+        elif _canonical(name) != _canonical(hosts.head):
             choices = f"those are {listed(hosts.workers)}" if workers else "there are none"
             item.refuse(f"{name} is not one of the hosts that get a worker; {choices}")
     return tuple(standbys)

@@ -109,7 +109,9 @@ def _flags(words: list[str]) -> dict[str, str]:
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
-            flags[flag] = value if equals else "" if following.startswith("--") else following
+            if not equals and not following.startswith("--"):
+                value = following
+            flags[flag] = value
     return flags
 
 

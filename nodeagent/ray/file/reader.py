@@ -110,9 +110,10 @@ def _plan(top: Section) -> RayPlan:
     _warn_of_takeover(top, plan)
     _warn_of_bare_worker(top, plan)
     minutes = top["idle_timeout_minutes"].read(_span)
+    idle_seconds = None if minutes is None else 60 * minutes
     return replace(
         plan,
-        idle_timeout=types.worker["idle_timeout_s"].read_or(_span, minutes and 60 * minutes),
+        idle_timeout=types.worker["idle_timeout_s"].read_or(_span, idle_seconds),
         drain_timeout=own["drain_timeout"].read_or(values.duration, plan.drain_timeout),
         own_ports_from=_own_ports(own["ports_from"], taken, plan.own_ports_from),
     )

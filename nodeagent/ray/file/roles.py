@@ -131,15 +131,14 @@ def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
         for name, entry in node_type["labels"].members().items()
         if _is_text(entry, name)
     }
-    container, gpus = _container(top["docker"], which, node_type["docker"])
-    counts = {"CPU": ray_start.count("--num-cpus"), "GPU": ray_start.count("--num-gpus")}
-    counts |= {
-        name: node_type["resources"][name].read(amount) for name in counts.keys() & resources
-    }
+    container, gpus_in_options = _container(top["docker"], which, node_type["docker"])
+    cpus, gpus = ray_start.count("--num-cpus"), ray_start.count("--num-gpus")
+    if "CPU" in resources:
+        cpus = node_type["resources"]["CPU"].read(amount)
+    if "GPU" in resources:
+        gpus = node_type["resources"]["GPU"].read(amount)
     role = NodeRole(planned, _planned(setup), container, resources, labels)
-    return ReadRole(
-        role, ray_start, counts["CPU"], gpus if counts["GPU"] is None else counts["GPU"]
-    )
+    return ReadRole(role, ray_start, cpus, gpus_in_options if gpus is None else gpus)
 
 
 def _is_text(entry: Section, name: str) -> bool:

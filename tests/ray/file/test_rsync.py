@@ -33,8 +33,9 @@ def test_the_first_match_wins():
     assert Filter.of(["*.log", "+ a.log"], []).excludes("/a.log", False)
 
 
-def test_an_ignore_file_is_anchored_to_its_folder_and_brings_nothing_back(tmp_path):
-    (tmp_path / ".gitignore").write_bytes(b"\xef\xbb\xbf/out\r\n#note\r\n*.log\r\n!a.log\r\n")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_ignore_file_is_anchored_to_its_folder_and_brings_nothing_back(tmp_path, encoding):
+    (tmp_path / ".gitignore").write_bytes("/out\r\n#note\r\n*.log\r\n!a.log\r\n".encode(encoding))
     rules = Filter.of([], [".gitignore"]).entering(tmp_path, "/sub")
     names = ["/sub/out", "/sub/deep/out", "/sub/#note", "/sub/a.log"]
     assert [name for name in names if rules.excludes(name, False)] == ["/sub/out", "/sub/a.log"]
