@@ -25,6 +25,7 @@ from unittest import mock
 import msgpack
 
 from nodeagent import frames, textfile, values
+from nodeagent.client.connection import AgentConnection
 from nodeagent.cluster import messages as cluster_messages
 from nodeagent.cluster.recovery import copy_of
 from nodeagent.codec import Codec, Malformed
@@ -257,6 +258,7 @@ def log_frame(kind, offset, body):
 )
 def log_frames(data, folder):
     client = mock.Mock(path="agent.sock", open=lambda *_, **__: io.BytesIO(data))
+    client.lost = functools.partial(AgentConnection.lost, client)
     with mock.patch.multiple(log_copy, _put=len, remark=len):
         log_copy.LogCopy(client, "job", 0, 1, tag=True).run(follow=False)
 
