@@ -6,13 +6,12 @@ import signal
 
 import structlog
 
-from nodeagent import __version__, clock
+from nodeagent import __version__, features
 from nodeagent.api.server import serve
 from nodeagent.background import Background
 from nodeagent.daemon import interpreter, machine
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.folder import Identity, StateFolder
-from nodeagent.daemon.seat import Seat
 from nodeagent.daemon.systemd import Supervisor
 from nodeagent.daemon.worker import Worker
 from nodeagent.election.lease import Mode
@@ -44,12 +43,13 @@ async def run(settings: Settings) -> int:
     identity = _own_identity(folder, settings)
     async with contextlib.AsyncExitStack() as parts:
         port = parts.enter_context(contextlib.closing(Port.open(settings.bind)))
-        worker = Worker(settings, background)
+        enabled = features.features(settings)
+        worker = Worker(settings, enabled, background)
         parts.push_async_callback(worker.executor.close)
         parts.push_async_callback(background.close)
         await worker.recover()
-        enrolment = Enrolment(settings, folder, port, worker, background)
-        parts.push_async_callback(_close_seat, enrolment)
+        enrolment = Enrolment(settings, folder, port, worker, enabled, background)
+        parts.push_async_callback(_close_runtime, enrolment)
         if settings.metrics_bind is not None:
             from nodeagent.api.monitoring import serve_monitoring
 
@@ -60,7 +60,8 @@ async def run(settings: Settings) -> int:
             await enrolment.rejoin(identity)
         if settings.token_file is not None:
             background.spawn(enrolment.follow_token_file(settings.token_file))
-        await parts.enter_async_context(serve(enrolment, worker.executor, background))
+        routes = features.routes(enrolment, worker.executor)
+        await parts.enter_async_context(serve(enrolment, routes, background))
         log.info(
             "started",
             node=settings.name,
@@ -80,19 +81,17 @@ async def run(settings: Settings) -> int:
             log.critical("stopping on an internal error; jobs go on", exc_info=trace)
             return 1
         supervisor.tell("STOPPING=1")
-        seat, for_good = enrolment.seat, await supervisor.host_is_stopping()
-        if seat is not None:
-            await seat.part(Mode.RESIGNED if for_good else Mode.EXTENDED)
-        if seat is not None and for_good:
+        runtime, for_good = enrolment.runtime, await supervisor.host_is_stopping()
+        if runtime is not None:
+            await runtime.hand_over(Mode.RESIGNED if for_good else Mode.EXTENDED)
+        if runtime is not None and for_good:
             await supervisor.outlast_jobs()
-            await _report_endings(seat, worker)
+            # Unreported, the tasks that were stopped stay `unknown` until the host is back.
+            await runtime.cluster.watch(
+                lambda: not worker.reconciler.attempts, REPORT_ENDINGS_WITHIN
+            )
         log.info("stopped with the host" if for_good else "stopped; jobs go on")
         return 0
-
-
-async def _report_endings(seat: Seat, worker: Worker) -> None:
-    """Unreported, the tasks that a shutdown has stopped stay `unknown` until the host is back."""
-    await seat.driver.changed.until(lambda: not worker.reconciler.attempts, REPORT_ENDINGS_WITHIN)
 
 
 def _own_identity(folder: StateFolder, settings: Settings) -> Identity | None:
@@ -108,21 +107,21 @@ def _own_identity(folder: StateFolder, settings: Settings) -> Identity | None:
     return identity
 
 
-async def _close_seat(enrolment: Enrolment) -> None:
-    if enrolment.seat is not None:
-        await enrolment.seat.close()
+async def _close_runtime(enrolment: Enrolment) -> None:
+    if enrolment.runtime is not None:
+        await enrolment.runtime.close()
 
 
 def _status_line(enrolment: Enrolment, worker: Worker) -> str:
-    seat = enrolment.seat
-    if seat is None:
+    if not enrolment.joined:
         return enrolment.token_file_fault or "Waiting for nodeagentctl init or join"
+    cluster = enrolment.services().cluster
     tasks = sum(report.phase is not Phase.ENDED for report in worker.reconciler.attempts.values())
-    head = seat.name_of(seat.node.follower.summary.lease.node)
-    if seat.driver.leader is None:
-        standing = "No quorum"
-    elif epoch := seat.node.holder.acting(clock.now()):
-        standing = f"Head (epoch {epoch})"
+    head = cluster.summary.lease.node
+    if cluster.leader is None:
+        role = "No quorum"
+    elif epoch := cluster.acting_epoch:
+        role = f"Head (epoch {epoch})"
     else:
-        standing = f"Head is {head}" if head else "No head"
-    return f"{standing}; {count(len(seat.peers_up()) + 1, 'node')} up; {count(tasks, 'task')} here"
+        role = f"Head is {cluster.peers.name_of(head)}" if head else "No head"
+    return f"{role}; {count(len(cluster.peers.up()) + 1, 'node')} up; {count(tasks, 'task')} here"

@@ -2,7 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+from nodeagent.errors import Refusal
+
+T = TypeVar("T")
 
 
 class Background:
@@ -17,6 +21,21 @@ class Background:
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task
+
+    async def see_through(self, work: Coroutine[Any, Any, T]) -> T:
+        """Goes on if the caller is cancelled, for a change whose half is worse than its whole."""
+
+        async def outcome() -> tuple[T] | Refusal:
+            try:
+                return (await work,)
+            except Refusal as refusal:
+                return refusal
+
+        result = await asyncio.shield(self.spawn(outcome()))
+        if isinstance(result, Refusal):
+            raise result
+        value: T = result[0]
+        return value
 
     def child(self) -> "Background":
         """A group that fails to the same owner, and is closed on its own."""

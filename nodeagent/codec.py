@@ -7,17 +7,22 @@ These rules let neighbouring releases share a wire and a disk:
 - Unknown fields are ignored.
 - A union of records is `[class name, record]`, so a released class keeps its name.
 - An enum travels as its value.
+- A feature adds members to an `OpenUnion`, and fields to a record that has `Extensions`, by
+  defining them. So whatever reads the ledger must have imported `nodeagent.features`.
 """
 
+import abc
+import collections
 import dataclasses
 import enum
 import functools
+import inspect
 import io
 import math
 import types
 import typing
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgpack
 
@@ -40,6 +45,54 @@ def stored_as(key: str) -> dict[str, str]:
 def key_of(field: "dataclasses.Field[Any]") -> str:
     key: str = field.metadata.get("key", field.name)
     return key
+
+
+class OpenUnion(abc.ABC):
+    """As a type hint, a subclass of this is the union of all records that derive from it."""
+
+    __slots__ = ()
+    STORED_AS: ClassVar[str]
+    """For a member that was released under another name."""
+    members: ClassVar[dict[str, type]]
+
+    def __init_subclass__(cls) -> None:
+        if OpenUnion in cls.__bases__:
+            cls.members = {}
+            return
+        name = vars(cls).get("STORED_AS", cls.__name__)
+        # `dataclass` makes a class a second time to give it slots.
+        if cls.members.get(name, cls).__module__ != cls.__module__:
+            raise NotEncodable(f"two records are stored as {name}")
+        cls.members[name] = cls
+
+
+Extensions = dict[str, Any]
+"""The type of a record's field `extensions`, whose items are encoded as further fields."""
+EXTENSIONS: dict[type, dict[str, "Extension[Any]"]] = {}
+
+
+class Extensible(Protocol):
+    @property
+    def extensions(self) -> Extensions: ...
+
+
+class Extension(Generic[T]):
+    """A field that a feature adds to a record of the core's."""
+
+    def __init__(self, record: type, key: str, hint: object, default: T, level: int = 1) -> None:
+        """In the ledger, it must stay at its default below that feature level."""
+        self.key, self.hint, self.default, self.level = key, hint, default, level
+        EXTENSIONS.setdefault(record, {})[key] = self
+
+    def of(self, holder: Extensible) -> T:
+        value: T = holder.extensions.get(self.key, self.default)
+        return value
+
+    def put(self, holder: Extensible, value: T) -> None:
+        if value == self.default:
+            holder.extensions.pop(self.key, None)
+        else:
+            holder.extensions[self.key] = value
 
 
 class Codec(Generic[T]):
@@ -94,15 +147,23 @@ def _pack_by_item(hint: Any, value: Any, packer: Any, out: io.BytesIO) -> None:
         for item in value:
             out.write(packer.pack(write(item)))
     elif dataclasses.is_dataclass(hint):
-        hints = typing.get_type_hints(hint)
-        items = [(field, getattr(value, field.name)) for field in dataclasses.fields(hint)]
-        items = [(field, item) for field, item in items if item != _default_of(field)]
+        items = list(_items_of(value))
         out.write(packer.pack_map_header(len(items)))
-        for field, item in items:
-            out.write(packer.pack(key_of(field)))
-            _pack_by_item(hints[field.name], item, packer, out)
+        for key, item_hint, item in items:
+            out.write(packer.pack(key))
+            _pack_by_item(item_hint, item, packer, out)
     else:
         out.write(packer.pack(_converters(hint)[0](value)))
+
+
+def _items_of(record: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The key, type and value of each field that is not at its default."""
+    hints = typing.get_type_hints(type(record))
+    for field in fields_of(type(record)):
+        if (item := getattr(record, field.name)) != _default_of(field):
+            yield key_of(field), hints[field.name], item
+    for key, item in sorted(getattr(record, "extensions", {}).items()):
+        yield key, EXTENSIONS[type(record)][key].hint, item
 
 
 def _unpack_by_item(hint: Any, unpacker: Any) -> Any:
@@ -112,13 +173,22 @@ def _unpack_by_item(hint: Any, unpacker: Any) -> Any:
     if not (isinstance(hint, type) and dataclasses.is_dataclass(hint)):
         return _converters(hint)[1](unpacker.unpack())
     hints, values = typing.get_type_hints(hint), {}
-    names = {key_of(field): field.name for field in dataclasses.fields(hint)}
+    names, added = (
+        {key_of(field): field.name for field in fields_of(hint)},
+        EXTENSIONS.get(hint, {}),
+    )
     for _ in range(unpacker.read_map_header()):
-        if name := names.get(unpacker.unpack()):
-            values[name] = _unpack_by_item(hints[name], unpacker)
+        if (key := unpacker.unpack()) in names:
+            values[names[key]] = _unpack_by_item(hints[names[key]], unpacker)
+        elif key in added:
+            values.setdefault("extensions", {})[key] = _unpack_by_item(added[key].hint, unpacker)
         else:
             unpacker.skip()
     return hint(**values)
+
+
+def fields_of(record: type) -> list["dataclasses.Field[Any]"]:
+    return [field for field in dataclasses.fields(record) if field.name != "extensions"]
 
 
 def _default_of(field: "dataclasses.Field[Any]") -> Any:
@@ -165,6 +235,8 @@ def _converters(hint: Any) -> _Pair:
         )
     if isinstance(hint, type) and issubclass(hint, enum.Enum):
         return (lambda member: member.value), hint
+    if isinstance(hint, type) and OpenUnion in hint.__bases__:
+        return _tagged((hint,))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _record(hint)
     raise NotEncodable(f"{hint!r} has no encoding")
@@ -186,19 +258,25 @@ def _union(choices: tuple[Any, ...]) -> _Pair:
 
 
 def _tagged(records: tuple[type, ...]) -> _Pair:
-    by_name = {record.__name__: _converters(record) for record in records}
-    if len(by_name) != len(records):
+    fixed = {record.__name__: record for record in records if OpenUnion not in record.__bases__}
+    still_open = [vars(record)["members"] for record in records if OpenUnion in record.__bases__]
+    if len(fixed) + len(still_open) != len(records):
         raise NotEncodable(f"two of {records!r} share a name")
 
+    @functools.cache
+    def member(name: str) -> _Pair:
+        record = collections.ChainMap(fixed, *still_open).get(name)
+        if record is None or inspect.isabstract(record):
+            raise Malformed(f"unknown kind {str(name)[:40]!r}")
+        return _converters(record)
+
     def write(value: Any) -> Any:
-        name = type(value).__name__
-        return name, by_name[name][0](value)
+        name = getattr(value, "STORED_AS", type(value).__name__)
+        return name, member(name)[0](value)
 
     def read(value: Any) -> Any:
         name, body = _expect(list, value)
-        if name not in by_name:
-            raise Malformed(f"unknown kind {str(name)[:40]!r}")
-        return by_name[name][1](body)
+        return member(name)[1](body)
 
     return write, read
 
@@ -206,7 +284,7 @@ def _tagged(records: tuple[type, ...]) -> _Pair:
 def _record(record: type) -> _Pair:
     hints = typing.get_type_hints(record)
     writers, readers = [], {}
-    for field in dataclasses.fields(record):
+    for field in fields_of(record):
         name, key, hint = field.name, key_of(field), hints[field.name]
         write_field, read_field = _converters(hint)
         writers.append((name, key, _default_of(field), write_field))
@@ -227,6 +305,22 @@ def _record(record: type) -> _Pair:
                 name, as_is, read_field = readers[key]
                 values[name] = item if type(item) is as_is else read_field(item)
         return record(**values)
+
+    return _with_extensions(record, write, read) if "extensions" in hints else (write, read)
+
+
+def _with_extensions(record: type, write_own: _Convert, read_own: _Convert) -> _Pair:
+    added = EXTENSIONS.setdefault(record, {})
+
+    def write(value: Any) -> Any:
+        items = sorted(value.extensions.items())
+        return write_own(value) | {key: _converters(added[key].hint)[0](it) for key, it in items}
+
+    def read(plain: Any) -> Any:
+        value = read_own(plain)
+        for key in added.keys() & plain.keys():
+            value.extensions[key] = _converters(added[key].hint)[1](plain[key])
+        return value
 
     return write, read
 

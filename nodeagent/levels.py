@@ -20,7 +20,7 @@ def since(level: int) -> dict[str, int]:
 
 
 def level_needed(command: object) -> int:
-    """A command that older levels lack says so in a class variable."""
+    """A command that older levels lack says so in a class variable, unless it is the lease's."""
     return getattr(command, "LEVEL", 1)
 
 

@@ -58,6 +58,7 @@ def reset(config: Path | None, state_dir: str | None) -> None:
 
     Its running jobs go on, and are found again.
     """
+    from nodeagent import features  # noqa: F401 - the ledger that is kept has their records
     from nodeagent.daemon.folder import StateFolder
     from nodeagent.daemon.superseded import keep_before_reset
     from nodeagent.settings import load_settings

@@ -3,13 +3,14 @@
 import dataclasses
 import enum
 import re
-import typing
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from nodeagent import features  # noqa: F401
 from nodeagent.levels import LEVEL, level_needed, since
 from nodeagent.state.replica import Record, SnapshotState
 from tests import release
+from tests.test_released_records import arguments_of, name_of, stored_fields
 
 RENAMED = {"Image": "SnapshotState", "Frozen": "FrozenState", "Annals": "FrozenEventLog"}
 RENAMED |= {"Seat": "Allocation"}
@@ -21,10 +22,10 @@ def is_new(level):
 
 def without_level(hint, known, place=""):
     """What `hint` may hold that is neither `known` nor within something that has a new level."""
-    arguments = [each for each in typing.get_args(hint) if each is not ...]
+    arguments = arguments_of(hint)
     is_union = sum(map(dataclasses.is_dataclass, arguments)) > 1
     for each in arguments:
-        if not is_union or (line := f"{place} may be {each.__name__}") in known:
+        if not is_union or (line := f"{place} may be {name_of(each)}") in known:
             yield from without_level(each, known, place)
         # The leader asks only the command itself for its level.
         elif not (place.endswith("Record.command") and is_new(level_needed(each))):
@@ -32,11 +33,10 @@ def without_level(hint, known, place=""):
     if isinstance(hint, enum.EnumType):
         yield from {f"{hint.__name__} may be {member.value}" for member in hint} - known
     elif dataclasses.is_dataclass(hint):
-        hints = typing.get_type_hints(hint)
-        for each in dataclasses.fields(hint):
-            if (place := f"{hint.__name__}.{each.name}") in known:
-                yield from without_level(hints[each.name], known, place)
-            elif not is_new(each.metadata.get("level", 1)):
+        for key, inner, _, level in stored_fields(hint):
+            if (place := f"{name_of(hint)}.{key}") in known:
+                yield from without_level(inner, known, place)
+            elif not is_new(level):
                 yield place
 
 

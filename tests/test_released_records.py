@@ -8,12 +8,14 @@ a union's member, so any other may be renamed there as in the code.
 import dataclasses
 import enum
 import importlib
+import inspect
 import pkgutil
+import types
 import typing
 from pathlib import Path
 
 import nodeagent
-from nodeagent.codec import Codec, key_of
+from nodeagent.codec import EXTENSIONS, Codec, OpenUnion, fields_of, key_of
 from nodeagent.daemon.calls import Service
 
 RELEASED = Path(__file__).with_name("released_records.txt")
@@ -27,9 +29,42 @@ def encoded_types():
                 yield from (each._hint for each in held if isinstance(each, Codec))
 
 
+def arguments_of(hint):
+    """What a union, a list or a map may hold."""
+    if isinstance(hint, type) and OpenUnion in hint.__bases__:
+        return [each for each in hint.members.values() if is_ours(each)]
+    arguments = [each for each in typing.get_args(hint) if each is not ...]
+    if isinstance(hint, types.UnionType):
+        return [inner for each in arguments for inner in _members(each)]
+    return arguments
+
+
+def _members(hint):
+    return arguments_of(hint) if OpenUnion in getattr(hint, "__bases__", ()) else [hint]
+
+
+def is_ours(record):
+    return record.__module__.startswith("nodeagent.") and not inspect.isabstract(record)
+
+
+def name_of(record):
+    return getattr(record, "STORED_AS", record.__name__)
+
+
+def stored_fields(record):
+    """The key, type, default and level of each, with those that features have added."""
+    hints = typing.get_type_hints(record)
+    for field in fields_of(record):
+        made = field.default_factory is not dataclasses.MISSING
+        default = field.default_factory() if made else field.default
+        yield key_of(field), hints[field.name], default, field.metadata.get("level", 1)
+    for each in EXTENSIONS.get(record, {}).values():
+        yield each.key, each.hint, each.default, each.level
+
+
 def shape(hint, place, lines):
     """Adds the lines for `hint` and all that it holds, and returns a short name for it."""
-    arguments = [each for each in typing.get_args(hint) if each is not ...]
+    arguments = arguments_of(hint)
     if sum(map(dataclasses.is_dataclass, arguments)) > 1:
         lines.update(f"{place} may be {shape(each, place, lines)}" for each in arguments)
         return "union"
@@ -37,18 +72,15 @@ def shape(hint, place, lines):
         inner = ",".join(shape(each, place, lines) for each in arguments)
         return f"{({tuple: 'list', dict: 'map'}).get(typing.get_origin(hint), 'either')}[{inner}]"
     if issubclass(hint, enum.Enum):
-        lines.update(f"{hint.__name__} may be {member.value}" for member in hint)
+        lines.update(f"{name_of(hint)} may be {member.value}" for member in hint)
     elif dataclasses.is_dataclass(hint):
-        hints = typing.get_type_hints(hint)
-        for field in dataclasses.fields(hint):
-            place = f"{hint.__name__}.{key_of(field)}"
-            lines.add(f"{place}: {shape(hints[field.name], place, lines)}{default_of(field)}")
-    return hint.__name__
+        for key, inner, default, _ in stored_fields(hint):
+            place = f"{name_of(hint)}.{key}"
+            lines.add(f"{place}: {shape(inner, place, lines)}{default_of(default)}")
+    return name_of(hint)
 
 
-def default_of(field):
-    made = field.default_factory is not dataclasses.MISSING
-    default = field.default_factory() if made else field.default
+def default_of(default):
     if default is dataclasses.MISSING:
         return ""
     return f" = {'its defaults' if dataclasses.is_dataclass(default) else default}"
@@ -56,7 +88,7 @@ def default_of(field):
 
 def current():
     lines = set()
-    for hint in encoded_types():
+    for hint in list(encoded_types()):
         members = typing.get_args(hint)
         shape(hint, f"what may be {members[0].__name__}" if members else "", lines)
     return lines

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from aiohttp import web
 
+from nodeagent.api.routes import Route
+from nodeagent.model.permissions import ANYONE
+
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("text.js", "views.js", "log.js", "main.js")
 
 
-def dashboard_routes() -> list[web.RouteDef]:
-    return [web.get("/v1/dashboard", _page)]
+def dashboard_routes() -> list[Route]:
+    return [Route("GET", "/v1/dashboard", ANYONE, _page)]
 
 
 async def _page(request: web.Request) -> web.Response:

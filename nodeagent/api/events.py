@@ -3,16 +3,20 @@
 from aiohttp import web
 
 from nodeagent.api import requests, shapes
+from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.queries import EVENTS, ListEvents
+from nodeagent.model.permissions import ANYONE
 
 
 class EventRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
         self._enrolment = enrolment
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/v1/events", self._events)]
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/events", ANYONE, self._events),
+        ]
 
     async def _events(self, request: web.Request) -> web.Response:
         query = ListEvents(
@@ -20,5 +24,5 @@ class EventRoutes:
             last=requests.number(request.query, "last"),
             wait=requests.switch(request.query, "wait"),
         )
-        events = await self._enrolment.require_seat().reader.read(EVENTS, query)
+        events = await self._enrolment.services().cluster.query(EVENTS, query)
         return web.json_response([shapes.event(each) for page in events for each in page.events])

@@ -11,17 +11,18 @@ from aiohttp import web
 
 from nodeagent.api import requests, shapes
 from nodeagent.api.rights import require_rights
+from nodeagent.api.routes import Route
 from nodeagent.api.streaming import streamed
-from nodeagent.api.wishes import ask
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.queries import JOB, JOBS, REPEAT, FindRepeat, GetJob, ListJobs
-from nodeagent.daemon.seat import Seat
+from nodeagent.daemon.services import Services
 from nodeagent.daemon.upload_folder import CHUNK_BYTES
 from nodeagent.errors import Reason, Refusal
 from nodeagent.jobfile.keys import submitted_spec
 from nodeagent.model.launch import Owner
+from nodeagent.model.permissions import ANYONE
 from nodeagent.model.spec import JobSpec, at_level_1
-from nodeagent.state.apply import require_owner
 from nodeagent.state.commands import Cancel, Submit
 from nodeagent.state.views import JobView
 
@@ -34,16 +35,16 @@ _HOPELESS = {
 
 class JobRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
-        self._seat = enrolment.require_seat
+        self._services = enrolment.services
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get("/v1/jobs", self._list),
-            web.post("/v1/jobs", self._submit),
-            web.post("/v1/apply", self._submit),
-            web.post("/v1/uploads", self._upload),
-            web.get(requests.JOB_PATH, self._show),
-            web.post(requests.JOB_PATH + "/cancel", self._cancel),
+            Route("GET", "/v1/jobs", ANYONE, self._list),
+            Route("POST", "/v1/jobs", Submit.PERMISSION, self._submit),
+            Route("POST", "/v1/apply", Submit.PERMISSION, self._submit),
+            Route("POST", "/v1/uploads", ANYONE, self._upload),
+            Route("GET", requests.JOB_PATH, ANYONE, self._show),
+            Route("POST", requests.JOB_PATH + "/cancel", Cancel.PERMISSION, self._cancel),
         ]
 
     async def _list(self, request: web.Request) -> web.StreamResponse:
@@ -53,14 +54,14 @@ class JobRoutes:
             in_parts=True,
         )
         headers = {"Content-Type": "application/json; charset=utf-8"}
-        return await streamed(request, _listing(self._seat(), query), headers)
+        return await streamed(request, _listing(self._services().cluster, query), headers)
 
     async def _show(self, request: web.Request) -> web.Response:
         # The answer names its job and changes nothing, so picking one of several does no harm.
         newest = not requests.switch(request.query, "unique")
         text, after = request.match_info["job"], request.query.get("after")
         query = GetJob(text, requests.caller(request), after, newest)
-        (view,) = await self._seat().reader.read(JOB, query)
+        (view,) = await self._services().cluster.query(JOB, query)
         return web.json_response(shapes.job(view, with_revision=True))
 
     async def _submit(self, request: web.Request) -> web.Response:
@@ -69,36 +70,36 @@ class JobRoutes:
             raise Refusal("invalid_job", "name: is needed, to find the job again at the next apply")
         await require_rights(request, spec)
         try:
-            return await submitted(self._seat(), request, spec, by_name)
+            return await submitted(self._services(), request, spec, by_name)
         except Refusal as refusal:
             if refusal.code != "agent_too_old" or spec.launch.inherited is None:
                 raise
         # Every `run` inherits, and an upgrade must not stop them all.
         spec = replace(spec, launch=at_level_1(spec.launch))
         warning = "until every host is upgraded, a job does not get your umask or variables"
-        return await submitted(self._seat(), request, spec, by_name, [warning])
+        return await submitted(self._services(), request, spec, by_name, [warning])
 
     async def _upload(self, request: web.Request) -> web.Response:
         chunks = request.content.iter_chunked(CHUNK_BYTES)
-        digest = await self._seat().uploads.store(chunks, requests.caller(request).name)
+        digest = await self._services().uploads.store(chunks, requests.caller(request).name)
         return web.json_response({"upload": digest}, status=201)
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        seat, caller = self._seat(), requests.caller(request)
-        (view,) = await seat.reader.read(JOB, GetJob(request.match_info["job"], caller))
+        cluster, caller = self._services().cluster, requests.caller(request)
+        (view,) = await cluster.query(JOB, GetJob(request.match_info["job"], caller))
         if view.ended_at is not None:
-            require_owner(view.id, view.owner, caller, "cancel it")
+            Cancel.PERMISSION.require_on(view.id, view.owner, caller)
             return web.json_response(shapes.job(view, with_revision=True) | {"action": "unchanged"})
-        answer = await ask(seat, Cancel(view.id, caller))
+        answer = await cluster.submit(Cancel(view.id, caller))
         shape = shapes.job(answer.job or view, with_revision=True)
         return web.json_response(shape | {"action": answer.outcome.action})
 
 
-async def _listing(seat: Seat, query: ListJobs) -> AsyncGenerator[bytes, None]:
+async def _listing(cluster: Cluster, query: ListJobs) -> AsyncGenerator[bytes, None]:
     """One JSON list, in parts, since the history is far larger than the agent's memory."""
     opening, comma = b"[", b""
     while True:
-        pages, texts = await seat.reader.read(JOBS, query), []
+        pages, texts = await cluster.query(JOBS, query), []
         for page in pages:
             texts += [json.dumps(shapes.job(view)) for view in page.jobs]
             await asyncio.sleep(0)  # A long list must not hold up heartbeats.
@@ -112,34 +113,36 @@ async def _listing(seat: Seat, query: ListJobs) -> AsyncGenerator[bytes, None]:
 
 
 async def submitted(
-    seat: Seat,
+    services: Services,
     request: web.Request,
     spec: JobSpec,
     by_name: bool = False,
     warnings: Sequence[str] = (),
 ) -> web.Response:
-    owner = requests.caller(request)
+    cluster, owner = services.cluster, requests.caller(request)
     job_id = _job_id(owner, key := request.headers.get("Idempotency-Key"))
-    if key and (earlier := await _made_earlier(seat, job_id, owner, spec)):
+    if key and (earlier := await _made_earlier(cluster, job_id, owner, spec)):
         shape = shapes.job(earlier, with_revision=True)
         return web.json_response(shape | {"action": "unchanged", "warnings": []})
     if spec.launch.upload is not None:
-        await seat.uploads.spread(spec.launch.upload, seat.voters, seat.peers_up(), owner.name)
-    answer = await ask(seat, Submit(job_id, owner, spec, by_name))
+        await services.uploads.spread(spec.launch.upload, owner.name)
+    answer = await cluster.submit(Submit(job_id, owner, spec, by_name))
     view, action = answer.job, answer.outcome.action
     if view is None:
-        (view,) = await seat.reader.read(JOB, GetJob(answer.outcome.job or job_id, owner))
+        (view,) = await cluster.query(JOB, GetJob(answer.outcome.job or job_id, owner))
     shape = shapes.job(view, with_revision=True)
     shape |= {"action": action, "warnings": [*warnings, *_warnings(view.reason)]}
     return web.json_response(shape, status=201 if action == "created" else 200)
 
 
-async def _made_earlier(seat: Seat, job_id: str, owner: Owner, spec: JobSpec) -> JobView | None:
+async def _made_earlier(
+    cluster: Cluster, job_id: str, owner: Owner, spec: JobSpec
+) -> JobView | None:
     """The ledger takes an id once, but only the history knows a job that ended long ago."""
-    leader = seat.directory.overview.host(seat.driver.leader)
+    leader = cluster.peers.last_overview.host(cluster.leader)
     if leader is not None and leader.facts.level < 2:
         return None
-    replies = await seat.reader.from_leader(REPEAT, FindRepeat(Submit(job_id, owner, spec)))
+    replies = await cluster.query_leader(REPEAT, FindRepeat(Submit(job_id, owner, spec)))
     return replies[0] if replies else None
 
 

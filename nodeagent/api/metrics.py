@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 
-from nodeagent import __version__, clock
-from nodeagent.daemon.seat import Seat
+from nodeagent import __version__
+from nodeagent.daemon.feature import Gauge
+from nodeagent.daemon.services import Services
 from nodeagent.daemon.status import Status
 from nodeagent.daemon.worker import Worker
 from nodeagent.gossip.members import MemberState
 from nodeagent.model.reports import GpuUse, Phase
-from nodeagent.pools.plan_input import HostPhase
-from nodeagent.ray.orders import Part
 from nodeagent.settings import Settings
 from nodeagent.state.views import State
 
@@ -49,9 +48,6 @@ HELP = {
     "cluster_jobs": "Jobs by state. Finished ones count while the history keeps them.",
     "cluster_problems": "Problems in status, by code.",
     "cluster_warnings": "Warnings in status, by code.",
-    "cluster_pool_hosts": "A pool's hosts by state, and how many it wants.",
-    "cluster_ray_head_ready": "Whether Ray's head is ready. Absent with no Ray cluster.",
-    "cluster_ray_workers": "Ray's workers, ready and wanted.",
 }
 
 
@@ -61,10 +57,13 @@ class Scrape:
 
     def put(self, name: str, value: float | None, /, **labels: str) -> None:
         if value is not None:
-            full = f"nodeagent_{name}"
-            if name not in self._gauges:
-                self._gauges[name] = Metric(full, HELP[name], "gauge")
-            self._gauges[name].add_sample(full, labels, value)
+            self._add(Gauge(name, HELP[name], value, labels))
+
+    def _add(self, gauge: Gauge) -> None:
+        name = f"nodeagent_{gauge.name}"
+        if name not in self._gauges:
+            self._gauges[name] = Metric(name, gauge.help, "gauge")
+        self._gauges[name].add_sample(name, dict(gauge.labels), gauge.value)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges.values()
@@ -104,28 +103,27 @@ class Scrape:
         for uuid, job in {uuid: each.key.job for each in live for uuid in each.gpus}.items():
             put("gpu_job", 1, gpu=uuid, job_id=job)
 
-    def add_seat(self, seat: Seat | None, can_commit: bool) -> None:
+    def add_roles(self, services: Services | None, can_commit: bool) -> None:
         put = self.put
-        put("quorum", seat is not None and seat.driver.leader is not None and can_commit)
-        put("head", seat is not None and seat.node.holder.acting(clock.now()) is not None)
-        put("leader", seat is not None and seat.node.leader is not None)
-        put("voter", seat is not None and seat.id in seat.voters)
-        if seat is not None:
-            put("ledger_write_seconds", seat.node.raft.outbox.pace.seconds(clock.now()))
-            put("ledger_short_of_room", seat.driver.short_of_room)
+        if services is None:
+            for name in ("quorum", "head", "leader", "voter"):
+                put(name, False)
+            return
+        cluster, ledger = services.cluster, services.status.ledger_health()
+        put("quorum", cluster.leader is not None and can_commit)
+        put("head", cluster.acting_epoch is not None)
+        put("leader", ledger.leads)
+        put("voter", cluster.node_id in cluster.peers.voters)
+        put("ledger_write_seconds", ledger.write_seconds)
+        put("ledger_short_of_room", ledger.short_of_room)
         # A restarted agent has 0 until it has heard, which would look like a change of head.
-        put("head_epoch", (seat.node.follower.summary.lease.epoch or None) if seat else None)
+        put("head_epoch", cluster.summary.lease.epoch or None)
 
     def add_cluster(self, status: Status) -> None:
         put, overview, assessment = self.put, status.overview, status.assessment
         for host in (view.host for view in overview.hosts if not view.host.left):
             up = not host.silent and status.states[host.id] is not MemberState.FAILED
-            put("cluster_node_up", None if overview.is_retiring(host) else up, node=host.name)
-        for pool in overview.pools:
-            put("cluster_pool_hosts", pool.wanted, pool=pool.name, state="wanted")
-            for standing in HostPhase:
-                number = len(pool.having(standing))
-                put("cluster_pool_hosts", number, pool=pool.name, state=standing.value)
+            put("cluster_node_up", None if host.name in status.retiring else up, node=host.name)
         put("cluster_bearable_failures", assessment.bearable_failures)
         put("cluster_standbys", len(assessment.standbys))
         for state in State:
@@ -133,8 +131,6 @@ class Scrape:
         for name, remarks in (("problems", assessment.problems), ("warnings", assessment.warnings)):
             for code, number in Counter(remark.code for remark in remarks).items():
                 put(f"cluster_{name}", number, code=code)
-        if status.ray is not None:
-            workers = status.ray.of(Part.WORKER)
-            put("cluster_ray_head_ready", status.ray.head is not None)
-            put("cluster_ray_workers", sum(each.ready for each in workers), state="ready")
-            put("cluster_ray_workers", len(workers), state="wanted")
+        for share in status.features:
+            for gauge in share.gauges:
+                self._add(gauge)

@@ -14,7 +14,6 @@ from nodeagent.api.gate import serving
 from nodeagent.api.metrics import CONTENT_TYPE, Scrape
 from nodeagent.api.server import errors
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.status import status_of
 from nodeagent.daemon.worker import Worker
 from nodeagent.errors import Refusal
 from nodeagent.net.address import Address
@@ -64,12 +63,17 @@ class _Routes:
         return web.Response(body=self._scraped, headers={"Content-Type": CONTENT_TYPE})
 
     async def _scrape(self) -> bytes:
-        scrape, settings, seat = Scrape(), self._enrolment.settings, self._enrolment.seat
+        scrape, settings = Scrape(), self._enrolment.settings
+        services = self._enrolment.services() if self._enrolment.joined else None
         scrape.add_host(settings, self._worker, healthy=not self._faults())
-        status = await status_of(seat) if seat and seat.node.leader else None
+
+        def leads() -> bool:
+            return services is not None and services.status.ledger_health().leads
+
+        status = await services.status.read() if services and leads() else None
         # A leader that can commit nothing has no quorum, and is the one who can say why.
-        scrape.add_seat(seat, can_commit=status is None or status.overview.leader is not None)
-        if seat is not None and status is not None and seat.node.leader is not None:
+        scrape.add_roles(services, can_commit=status is None or status.overview.leader is not None)
+        if status is not None and leads():
             scrape.add_cluster(status)
         return await asyncio.to_thread(scrape.render, settings)
 
@@ -77,16 +81,16 @@ class _Routes:
         return self._verdict(self._faults())
 
     async def head(self, request: web.Request) -> web.Response:
-        seat = self._enrolment.seat
-        return self._verdict([] if seat and seat.node.holder.acting(clock.now()) else ["not_head"])
+        acting = self._enrolment.joined and self._enrolment.services().cluster.acting_epoch
+        return self._verdict([] if acting else ["not_head"])
 
     def _verdict(self, faults: list[str]) -> web.Response:
         shape = {"ok": not faults, "node": self._enrolment.settings.name, "faults": faults}
         return web.json_response(shape, status=503 if faults else 200)
 
     def _faults(self) -> list[str]:
-        if (seat := self._enrolment.seat) is None:
+        if not self._enrolment.joined:
             return ["no_cluster"]
-        beat = seat.node.follower.beat
-        reasons = filter(None, (beat.refusal if beat else None, seat.driver.disk_fault))
-        return ["no_quorum"] * (seat.driver.leader is None) + [each.code for each in reasons]
+        cluster = self._enrolment.services().cluster
+        faults = [reason.code for reason in (cluster.refusal, cluster.disk_fault) if reason]
+        return faults if cluster.leader else ["no_quorum", *faults]

@@ -7,25 +7,27 @@ from aiohttp import web
 from nodeagent import frames
 from nodeagent.api import requests
 from nodeagent.api.log_answer import copy_log, framed_parts, plain_parts
+from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.logs import ReadLog
 from nodeagent.daemon.queries import ATTEMPT, GetAttempt
 from nodeagent.errors import Refusal
+from nodeagent.model.permissions import LOOK_INSIDE
 
 CHECK_CALLER_EVERY = 1.0
 
 
 class OutputRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
-        self._seat = enrolment.require_seat
+        self._services = enrolment.services
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get(requests.JOB_PATH + "/logs", self._logs, allow_head=False),
+            Route("GET", requests.JOB_PATH + "/logs", LOOK_INSIDE, self._logs, streams=True),
         ]
 
     async def _logs(self, request: web.Request) -> web.StreamResponse:
-        seat, query = self._seat(), _attempt_query(request)
+        services, query = self._services(), _attempt_query(request)
         follow, framed, timestamps = (
             requests.switch(request.query, name) for name in ("follow", "framed", "timestamps")
         )
@@ -35,11 +37,11 @@ class OutputRoutes:
             lines = requests.number(request.query, "lines")
         if tail is not None and lines is not None:
             raise Refusal("bad_request", "Give either tail, which counts bytes, or lines.")
-        (place,) = await seat.reader.read(ATTEMPT, query)
+        (place,) = await services.cluster.query(ATTEMPT, query)
         response = web.StreamResponse(headers={frames.LOG_OPTIONS_HEADER: "lines, timestamps"})
         response.content_type = "application/octet-stream"
         wanted = ReadLog(place.report.key, offset, follow, tail, timestamps)
-        log = seat.logs.read(query, place, wanted, lines)
+        log = services.logs.read(query, place, wanted, lines)
         if framed:
             parts = framed_parts(log, timestamps)
         else:

@@ -10,19 +10,20 @@ from typing import IO
 
 from aiohttp import web
 
-from nodeagent.api import requests, shapes
+from nodeagent.api import shapes
+from nodeagent.api.routes import Route
 from nodeagent.api.streaming import streamed
-from nodeagent.api.wishes import to_the_end
 from nodeagent.background import Background
 from nodeagent.daemon import backup_file
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.history.copying import export
 from nodeagent.daemon.recovery import plan_recovery, recover
 from nodeagent.daemon.recovery_service import BACKUP, GetBackup
-from nodeagent.daemon.seat import Seat
 from nodeagent.errors import Refusal
 from nodeagent.history.records import Rows
 from nodeagent.history.store import path_in
+from nodeagent.model.permissions import admins
 
 
 class RecoveryRoutes:
@@ -30,18 +31,19 @@ class RecoveryRoutes:
         self._enrolment, self._background = enrolment, background
         self._recovering = asyncio.Lock()
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/v1/backup", self._backup), web.post("/v1/recover", self._recover)]
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/backup", admins("make a backup"), self._backup),
+            Route("POST", "/v1/recover", admins("recover a cluster"), self._recover),
+        ]
 
     async def _backup(self, request: web.Request) -> web.StreamResponse:
-        requests.require_admin(request, "make a backup")
-        seat = self._enrolment.require_seat()
-        ledger = [piece.data for piece in await seat.reader.read(BACKUP, GetBackup())]
-        headers = {"Nodeagent-Quorum": "false" if seat.driver.leader is None else "true"}
-        return await streamed(request, backup_file.write(ledger, _history(seat)), headers)
+        cluster = self._enrolment.services().cluster
+        ledger = [piece.data for piece in await cluster.query(BACKUP, GetBackup())]
+        headers = {"Nodeagent-Quorum": "false" if cluster.leader is None else "true"}
+        return await streamed(request, backup_file.write(ledger, _history(cluster)), headers)
 
     async def _recover(self, request: web.Request) -> web.Response:
-        requests.require_admin(request, "recover a cluster")
         state_dir, confirmed = self._enrolment.settings.state_dir, request.query.get("confirm")
         async with _spooled(request, state_dir) as file:
             backup = await asyncio.to_thread(backup_file.read_ledger, file) if file else None
@@ -61,13 +63,13 @@ class RecoveryRoutes:
                         await recover(self._enrolment, plan, backup)
                     return web.json_response(shapes.recovery(plan, done=confirmed is not None))
 
-            return await to_the_end(self._background, work())
+            return await self._background.see_through(work())
 
 
-def _history(seat: Seat) -> AsyncGenerator[Rows, None]:
-    keeping = {seat.id, *seat.history_peers()}
-    holders = [node for node in seat.voters if node in keeping] or [seat.id]
-    return export(seat.calls, sorted(holders, key=lambda node: node != seat.driver.leader))
+def _history(cluster: Cluster) -> AsyncGenerator[Rows, None]:
+    keeping = {cluster.node_id, *cluster.peers.with_history()}
+    holders = [node for node in cluster.peers.voters if node in keeping] or [cluster.node_id]
+    return export(cluster.calls, sorted(holders, key=lambda node: node != cluster.leader))
 
 
 @contextlib.asynccontextmanager

@@ -50,11 +50,6 @@ def caller(request: web.Request) -> Owner:
     return found
 
 
-def require_admin(request: web.Request, deed: str) -> None:
-    if not caller(request).admin:
-        raise Refusal("forbidden", f"Only an admin may {deed}; try again with sudo.")
-
-
 async def body(request: web.Request, *keys: str) -> Mapping[str, object]:
     """A JSON object whose numbers and booleans are still the text that was sent.
 

@@ -13,13 +13,14 @@ from aiohttp import web
 
 from nodeagent import frames
 from nodeagent.api import requests, shapes
+from nodeagent.api.routes import Route
 from nodeagent.api.streaming import cut_short
-from nodeagent.api.wishes import ask
 from nodeagent.codec import Codec
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Data, Entry
+from nodeagent.model.permissions import ANYONE, COPY_RESULTS
 from nodeagent.state.commands import Erase
 from nodeagent.state.views import JobView, TaskView
 from nodeagent.wording import listed
@@ -30,14 +31,14 @@ _BATCH: Codec[Batch] = Codec(Batch)
 
 class ResultRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
-        self._seat = enrolment.require_seat
+        self._services = enrolment.services
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get("/v1/results", self._list),
-            web.get(requests.JOB_PATH + "/results", self._list),
-            web.delete(requests.JOB_PATH + "/results", self._remove),
-            web.get(requests.JOB_PATH + "/files", self._files, allow_head=False),
+            Route("GET", "/v1/results", ANYONE, self._list),
+            Route("GET", requests.JOB_PATH + "/results", COPY_RESULTS, self._list),
+            Route("DELETE", requests.JOB_PATH + "/results", Erase.PERMISSION, self._remove),
+            Route("GET", requests.JOB_PATH + "/files", COPY_RESULTS, self._files, streams=True),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
@@ -45,7 +46,9 @@ class ResultRoutes:
         if "job" in request.match_info:
             _, job, found, misses = await self._locate(request)
         else:
-            found, misses = await self._seat().results.locate(ListFolders(requests.caller(request)))
+            found, misses = await self._services().results.locate(
+                ListFolders(requests.caller(request))
+            )
         rows = []
         for start in range(0, len(found), PAGE):
             rows += [json.dumps(shapes.result(place)) for place in found[start : start + PAGE]]
@@ -62,7 +65,7 @@ class ResultRoutes:
         place = _choose(access.job, job, found, misses, rank or 0, number)
         response = web.StreamResponse()
         response.content_type = "application/octet-stream" if framed else "application/x-tar"
-        batches = self._seat().results.read(access, place, path or None)
+        batches = self._services().results.read(access, place, path or None)
         task = _task_of(job, rank or 0)
         if task and not path and place.folder.key.number == task.attempt and (kept := _kept(task)):
             batches = _with_caveat(batches, Caveat(kept, missing=True))
@@ -86,8 +89,12 @@ class ResultRoutes:
         return response
 
     async def _remove(self, request: web.Request) -> web.Response:
-        seat, caller, text = self._seat(), requests.caller(request), request.match_info["job"]
-        access, job = await seat.results.find_job(text, caller, "remove its results")
+        services, caller, text = (
+            self._services(),
+            requests.caller(request),
+            request.match_info["job"],
+        )
+        access, job = await services.results.find_job(text, caller, Erase.PERMISSION)
         if job is not None and text != job.name and len(text) < SHORTEST_ID:
             message = f"{text!r} is too short to delete by; give more of the id, as in {job.id}."
             raise Refusal("ambiguous_job", message)
@@ -95,13 +102,13 @@ class ResultRoutes:
             message = f"Job {job.id} has not ended; `nodeagentctl cancel {job.id}` stops it."
             raise Refusal("not_ended", message)
         # The hosts come first, since the room that they make may be what the ledger lacks.
-        removed, misses = await seat.results.remove(access, job)
+        removed, misses = await services.results.remove(access, job)
         _require_known(text, job, bool(removed), misses)
         problems = [refusal.message for refusal in misses.refused.values()]
         if misses.silent:
             problems.append(f"{_silence(misses)}, and may still have results or logs of it.")
         try:
-            await ask(seat, Erase(access.job, caller))
+            await services.cluster.submit(Erase(access.job, caller))
         except Refusal as refusal:
             problems.append(f"The job's record still has its logs' last lines: {refusal.message}")
         return web.json_response(
@@ -118,10 +125,10 @@ class ResultRoutes:
         self, request: web.Request, rank: int | None = None
     ) -> tuple[Access, JobView | None, list[Located], Misses]:
         """The folders of task `rank`, or if it has none those of every task."""
-        results, caller = self._seat().results, requests.caller(request)
+        results, caller = self._services().results, requests.caller(request)
         text, no_quorum = request.match_info["job"], None
         try:
-            access, job = await results.find_job(text, caller, "copy its results")
+            access, job = await results.find_job(text, caller, COPY_RESULTS)
         except Refusal as refusal:
             if refusal.code != "no_quorum":
                 raise

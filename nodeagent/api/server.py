@@ -5,7 +5,7 @@ import errno
 import grp
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 import structlog
@@ -21,14 +21,11 @@ from nodeagent.api.output import OutputRoutes
 from nodeagent.api.recovery import RecoveryRoutes
 from nodeagent.api.requests import MAX_BODY_BYTES
 from nodeagent.api.results import ResultRoutes
+from nodeagent.api.routes import Route
 from nodeagent.api.sessions import SessionRoutes
 from nodeagent.background import Background
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.doctor.routes import DoctorRoutes
 from nodeagent.errors import Refusal
-from nodeagent.exec.executor import Executor
-from nodeagent.pools.routes import PoolRoutes
-from nodeagent.ray.routes import RayRoutes
 from nodeagent.socket_path import short_path
 
 MAX_REQUESTS = 1024
@@ -86,24 +83,28 @@ async def errors(request: web.Request, handler: RequestHandler) -> web.StreamRes
         return _error(500, "internal", "The agent failed on this request; its log has the cause.")
 
 
+def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
+    return [
+        *JobRoutes(enrolment).routes(),
+        *ClusterRoutes(enrolment, background).routes(),
+        *EventRoutes(enrolment).routes(),
+        *KeyRoutes(enrolment, background).routes(),
+        *OutputRoutes(enrolment).routes(),
+        *RecoveryRoutes(enrolment, background).routes(),
+        *ResultRoutes(enrolment).routes(),
+        *SessionRoutes(enrolment).routes(),
+        *dashboard_routes(),
+    ]
+
+
 @contextlib.asynccontextmanager
 async def serve(
-    enrolment: Enrolment, executor: Executor, background: Background
+    enrolment: Enrolment, feature_routes: Iterable[Route], background: Background
 ) -> AsyncIterator[None]:
     settings = enrolment.settings
     app = web.Application(middlewares=[errors], client_max_size=MAX_BODY_BYTES)
-    app.add_routes(ClusterRoutes(enrolment, background).routes())
-    app.add_routes(EventRoutes(enrolment).routes())
-    app.add_routes(DoctorRoutes(enrolment, executor).routes())
-    app.add_routes(dashboard_routes())
-    app.add_routes(JobRoutes(enrolment).routes())
-    app.add_routes(KeyRoutes(enrolment, background).routes())
-    app.add_routes(OutputRoutes(enrolment).routes())
-    app.add_routes(PoolRoutes(enrolment).routes())
-    app.add_routes(RayRoutes(enrolment).routes())
-    app.add_routes(RecoveryRoutes(enrolment, background).routes())
-    app.add_routes(ResultRoutes(enrolment).routes())
-    app.add_routes(SessionRoutes(enrolment).routes())
+    for route in (*core_routes(enrolment, background), *feature_routes):
+        route.add_to(app)
     async with serving(app, _listen(settings.socket, settings.group), MAX_REQUESTS):
         try:
             yield

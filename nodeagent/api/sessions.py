@@ -10,11 +10,13 @@ from aiohttp import WSMsgType, web
 
 from nodeagent import frames, values
 from nodeagent.api import requests
+from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.queries import ATTEMPT, GetAttempt
 from nodeagent.daemon.sessions import Opening, node_of
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
+from nodeagent.model.permissions import LOOK_INSIDE
 from nodeagent.model.reports import Phase
 from nodeagent.net.streams import LinkError, Stream
 
@@ -24,19 +26,19 @@ FROZEN_AFTER = 15.0
 
 class SessionRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
-        self._seat = enrolment.require_seat
+        self._services = enrolment.services
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get(requests.JOB_PATH + "/exec", self._exec, allow_head=False),
-            web.get("/v1/sessions/{token}", self._resume, allow_head=False),
+            Route("GET", requests.JOB_PATH + "/exec", LOOK_INSIDE, self._exec, streams=True),
+            Route("GET", "/v1/sessions/{token}", LOOK_INSIDE, self._resume, streams=True),
         ]
 
     async def _exec(self, request: web.Request) -> web.StreamResponse:
-        seat, parameters, caller = self._seat(), request.query, requests.caller(request)
+        services, parameters, caller = self._services(), request.query, requests.caller(request)
         rank, number = (requests.number(parameters, name) for name in ("task", "attempt"))
         query = GetAttempt(request.match_info["job"], caller, rank or 0, number)
-        (place,) = await seat.reader.read(ATTEMPT, query)
+        (place,) = await services.cluster.query(ATTEMPT, query)
         key = place.report.key
         if place.report.phase is not Phase.RUNNING:
             raise Refusal("not_running", f"Task {key.rank} of job {key.job} is not running.")
@@ -57,14 +59,18 @@ class SessionRoutes:
         if not relay.is_websocket:
             # A plain GET tells the caller whether the WebSocket would be accepted.
             return web.json_response({"job": key.job, "rank": key.rank, "node": place.host})
-        return await relay.run(lambda: seat.sessions.open(place.node, opening))
+        return await relay.run(lambda: services.sessions.open(place.node, opening))
 
     async def _resume(self, request: web.Request) -> web.StreamResponse:
-        seat, token, user = self._seat(), request.match_info["token"], requests.caller(request).name
-        relay = _Relay(request, seat.host_name(node_of(token)), held=True)
+        services, token, user = (
+            self._services(),
+            request.match_info["token"],
+            requests.caller(request).name,
+        )
+        relay = _Relay(request, services.cluster.peers.name_of(node_of(token)), held=True)
         if not relay.is_websocket or not node_of(token):
             raise Refusal("bad_request", "This is a WebSocket, and takes a SESSION frame's token.")
-        return await relay.run(lambda: seat.sessions.resume(token, user))
+        return await relay.run(lambda: services.sessions.resume(token, user))
 
 
 class _Relay:

@@ -11,35 +11,30 @@ from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.model.reports import GpuUse, Written
 from nodeagent.net.address import Address
-from nodeagent.pools import plan_input
-from nodeagent.pools.views import MachineView, PoolView
-from nodeagent.ray.orders import Part
-from nodeagent.ray.problems import notes_of
-from nodeagent.ray.report import PartStatus, RayReport
 from nodeagent.state.events import Event
 from nodeagent.state.views import JobView, State
 
 JsonObject = dict[str, object]
 
 
-def _time(seconds: float | None) -> str | None:
+def timestamp(seconds: float | None) -> str | None:
     if seconds is None:
         return None
     moment = datetime.fromtimestamp(seconds, UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _reason(reason: Reason | None, since: float | None) -> JsonObject | None:
+def timed_reason(reason: Reason | None, since: float | None) -> JsonObject | None:
     if reason is None:
         return None
-    return {"code": reason.code, "message": reason.message, "since": _time(since)}
+    return {"code": reason.code, "message": reason.message, "since": timestamp(since)}
 
 
 def _problem(problem: Problem) -> JsonObject:
     return {
         "code": problem.code,
         "message": problem.message,
-        "since": _time(problem.since),
+        "since": timestamp(problem.since),
         "node": problem.node,
     }
 
@@ -47,7 +42,7 @@ def _problem(problem: Problem) -> JsonObject:
 def event(event: Event) -> JsonObject:
     return {
         "id": event.id,
-        "at": _time(event.at),
+        "at": timestamp(event.at),
         "code": event.code,
         "message": event.message,
         "node": event.node,
@@ -59,9 +54,9 @@ def recovery(plan: RecoveryPlan, done: bool) -> JsonObject:
     return {
         "recovered": done,
         "plan": plan.id,
-        "cluster": plan.copy.image.name,
+        "cluster": plan.copy.snapshot.name,
         "source": plan.holder,
-        "as_of": _time(plan.as_of),
+        "as_of": timestamp(plan.as_of),
         "lost_changes": plan.lost_changes,
         "running": plan.running,
         "waiting": plan.waiting,
@@ -78,10 +73,10 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
         "owner": view.owner,
         "state": view.state.value,
         "exit_code": view.exit_code,
-        "reason": _reason(view.reason, view.since),
-        "submitted_at": _time(view.submitted_at),
-        "started_at": _time(view.started_at),
-        "ended_at": _time(view.ended_at),
+        "reason": timed_reason(view.reason, view.since),
+        "submitted_at": timestamp(view.submitted_at),
+        "started_at": timestamp(view.started_at),
+        "ended_at": timestamp(view.ended_at),
         "command": view.command,
         "image": view.image,
         "service": view.service,
@@ -97,8 +92,8 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
                 "exit_code": task.exit_code,
                 "gpus": task.gpus,
                 "ready": task.ready,
-                "reason": _reason(task.reason, task.since),
-                "restarted": _reason(task.restarted, task.since),
+                "reason": timed_reason(task.reason, task.since),
+                "restarted": timed_reason(task.restarted, task.since),
                 "results": task.results and _task_results(task.results),
             }
             for task in view.tasks
@@ -125,7 +120,7 @@ def result(place: Located) -> JsonObject:
         "node": place.peer.host,
         **_written(folder.written),
         "in_use": folder.in_use,
-        "ended_at": _time(folder.ended_at),
+        "ended_at": timestamp(folder.ended_at),
     }
 
 
@@ -142,8 +137,6 @@ def unjoined(node: str, problems: list[Problem]) -> JsonObject:
         "jobs": dict.fromkeys(State, 0),
         "work_known": False,
         "gpu_caps": {},
-        "pools": [],
-        "ray": None,
         "problems": [_problem(problem) for problem in problems],
         "warnings": [],
     }
@@ -156,7 +149,7 @@ def status(node: str, status: Status) -> JsonObject:
     named = head and {
         "name": head.name,
         "epoch": overview.lease.epoch,
-        "since": _time(overview.head_since),
+        "since": timestamp(overview.head_since),
     }
     return unjoined(node, assessment.problems) | {
         "cluster": overview.name,
@@ -169,8 +162,7 @@ def status(node: str, status: Status) -> JsonObject:
         "jobs": {state.value: overview.jobs.get(state, 0) for state in State},
         "work_known": status.work_known,
         "gpu_caps": overview.gpu_caps,
-        "pools": [pool(view) for view in overview.pools],
-        "ray": status.ray and _ray(status.ray),
+        **{key: value for share in status.features for key, value in share.json.items()},
         "warnings": [_problem(warning) for warning in assessment.warnings],
     }
 
@@ -197,7 +189,7 @@ def _node(view: HostView, status: Status) -> JsonObject:
                 "model": gpu.model,
                 "memory_mib": gpu.memory_mib,
                 "healthy": gpu.healthy and resources.gpu_fault is None,
-                "fault": _reason(gpu.fault or resources.gpu_fault, host.changed_at),
+                "fault": timed_reason(gpu.fault or resources.gpu_fault, host.changed_at),
                 "job": view.holders.get(gpu.uuid),
                 "foreign": view.foreign.get(gpu.uuid),
                 "use_percent": use.get(gpu.uuid, GpuUse("")).percent,
@@ -211,77 +203,9 @@ def _node(view: HostView, status: Status) -> JsonObject:
 def node_in_full(host: Host, status: Status, jobs: list[JobView]) -> JsonObject:
     view = next(view for view in status.overview.hosts if view.host is host)
     remarks = status.assessment.problems + status.assessment.warnings
-    pools = status.overview.pools
-    own = (_machine(m) | {"pool": p.name} for p in pools for m in p.machines if m.name == host.name)
     return _node(view, status) | {
-        "pool": next(own, None),
+        **{k: v for share in status.features for k, v in share.node_json(host.name).items()},
         "head": status.overview.leader is not None and status.overview.lease.node == host.id,
         "problems": [_problem(remark) for remark in remarks if remark.node == host.name],
         "jobs": [job(each) for each in jobs],
-    }
-
-
-def pool(view: PoolView) -> JsonObject:
-    numbers = {standing.value: len(view.having(standing)) for standing in plan_input.HostPhase}
-    return {"name": view.name, "min": view.least, "max": view.most, "wanted": view.wanted} | {
-        **numbers,
-        "reason": _reason(view.reason, view.since),
-        "hosts": [_machine(machine) for machine in view.machines],
-    }
-
-
-def _machine(machine: MachineView) -> JsonObject:
-    fault = machine.fault
-    return {
-        "name": machine.name,
-        "ip": machine.ip or None,
-        "state": machine.standing.value,
-        "since": _time(machine.since),
-        "wanted": machine.wanted,
-        "note": machine.note or None,
-        "fault": fault
-        and {"code": fault.reason.code, "message": fault.reason.message, "output": fault.output},
-    }
-
-
-def _ray(report: RayReport) -> JsonObject:
-    workers = report.of(Part.WORKER)
-    return {
-        "name": report.name,
-        "ready": all(each.ready and not each.failed for each in report.standings),
-        "head": report.head,
-        "standbys": report.standbys,
-        "workers": {"ready": sum(each.ready for each in workers), "wanted": len(workers)},
-        "address": report.address,
-        "dashboard": report.dashboard,
-    }
-
-
-def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
-    hosts: dict[str, list[PartStatus]] = {}
-    for standing in report.standings:
-        hosts.setdefault(standing.host, []).append(standing)
-    return _ray(report) | {
-        "off": report.resting,
-        "settled": all(each.ready or each.failed for each in report.standings),
-        "notes": [note.message for note in notes_of(report)],
-        "hosts": [
-            {
-                "host": host,
-                "joined": parts[0].joined,
-                "ready": all(each.ready and not each.failed for each in parts),
-                "failed": any(each.failed for each in parts),
-                "parts": [
-                    {
-                        "part": each.part.value,
-                        "ready": each.ready,
-                        "failed": each.failed,
-                        **(_reason(each.reason, each.since) or {}),
-                        "output": each.output if with_output else (),
-                    }
-                    for each in parts
-                ],
-            }
-            for host, parts in hosts.items()
-        ],
     }

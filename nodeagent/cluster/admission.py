@@ -10,7 +10,7 @@ from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.model.launch import AttemptKey
-from nodeagent.state.commands import Register
+from nodeagent.state.host_commands import Register
 from nodeagent.wording import count
 
 

@@ -1,17 +1,14 @@
 """What is wrong with the cluster, and how many more failures it can bear."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from nodeagent.cluster.overview import HostView, Overview, Problem
 from nodeagent.cluster.voter_health import BEHIND
-from nodeagent.pools.plan_input import HostPhase
-from nodeagent.pools.views import MachineView, PoolView, faults_among
 from nodeagent.wording import count, listed
 
 _DISK_FAULTS = ("disk_fault", "disk_full", "disk_stalled")
 DISK_CODES = (*_DISK_FAULTS, "disk_slow")
-_QUOTED_LINES, _QUOTED_CHARACTERS = 3, 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +19,8 @@ class Assessment:
     standbys: list[str]
 
 
-def assess(overview: Overview, reachable: Set[str]) -> Assessment:
-    """`reachable` holds the nodes that are known to be up."""
+def assess(overview: Overview, reachable: Set[str], retiring: Set[str] = frozenset()) -> Assessment:
+    """`reachable` has the ids of nodes known to be up, `retiring` the names of those going off."""
     hosts = [view for view in overview.hosts if not view.host.left]
     # A full disk can vote only for as long as the ledger's own room lasts.
     unsure = {view.host.id for view in hosts if view.no_vote or _has_disk_fault(view)}
@@ -33,14 +30,13 @@ def assess(overview: Overview, reachable: Set[str]) -> Assessment:
         view.host.name
         for view in hosts
         if view.host.facts.head_priority
-        and not overview.is_retiring(view.host)
+        and view.host.name not in retiring
         and view.host.id in reachable
         and view.host.id != overview.lease.node
     ]
     problems = list(_head_problems(overview, hosts)) if overview.leader else []
-    problems += [problem for pool in overview.pools for problem in _pool_problems(pool)]
     for view in hosts:
-        if not overview.is_retiring(view.host):
+        if view.host.name not in retiring:
             problems += _host_problems(view, overview, reachable)
     warnings = [
         Problem(notice.code, notice.message, node=view.host.name)
@@ -54,8 +50,6 @@ def assess(overview: Overview, reachable: Set[str]) -> Assessment:
         if view.no_vote and view.no_vote.code == BEHIND
     ]
     warnings += _level_warnings(overview, hosts) if overview.leader else ()
-    warnings += [warning for pool in overview.pools for warning in _pool_warnings(pool)]
-    warnings += [Problem(remark.code, remark.message) for remark in overview.pool_remarks]
     if overview.leader and not (spare_votes and standbys):
         warnings.insert(0, Problem("no_failover", _no_failover(len(hosts), spare_votes)))
     return Assessment([*problems, *overview.job_problems], warnings, spare_votes, standbys)
@@ -78,38 +72,6 @@ def _level_warnings(overview: Overview, hosts: list[HostView]) -> Iterator[Probl
         yield Problem("upgrade_unfinished", f"{message}; upgrade it.")
 
 
-def _pool_problems(pool: PoolView) -> Iterator[Problem]:
-    if pool.reason is not None and pool.reason.code in ("failing", "short"):
-        ready = f"{len(pool.having(HostPhase.READY))} of {count(pool.wanted, 'host')}"
-        message = f"The pool {pool.name} has {ready}: {pool.reason.message}."
-        message += _last_words(pool.machines)
-        yield Problem(f"pool_{pool.reason.code}", message, pool.since)
-    stuck = [m for m in pool.machines if m.fault and m.fault.reason.code == "stop_failed"]
-    for fault in faults_among(stuck):
-        message = f"The pool {pool.name} cannot stop {fault}.{_last_words(stuck)}"
-        yield Problem("pool_stop_failed", message, pool.since)
-
-
-def _last_words(machines: Iterable[MachineView]) -> str:
-    """Only an admin's overview has any."""
-    for machine in machines:
-        if machine.fault and (words := " / ".join(machine.fault.output[-_QUOTED_LINES:])):
-            return f" Last output for {machine.name}: {words[-_QUOTED_CHARACTERS:]}"
-    return ""
-
-
-def _pool_warnings(pool: PoolView) -> Iterator[Problem]:
-    if pool.reason is None or pool.reason.code != "failing":
-        failed = [m for m in pool.machines if m.fault and m.fault.reason.code != "stop_failed"]
-        for fault in faults_among(failed):
-            message = f"The pool {pool.name} does without {fault}.{_last_words(failed)}"
-            yield Problem("pool_host_failed", message)
-    for lacks in dict.fromkeys(machine.lacks for machine in pool.machines if machine.lacks):
-        who = listed(machine.name for machine in pool.machines if machine.lacks == lacks)
-        message = f"The pool {pool.name} finds less than its shape on {who}: {listed(lacks)}."
-        yield Problem("pool_shape", message)
-
-
 def _no_failover(hosts: int, spare_votes: int) -> str:
     if hosts < 3:
         return "Failover needs three hosts, two of them eligible as head."
@@ -127,7 +89,9 @@ def cannot_commit(overview: Overview) -> str | None:
     leader_unable = any(view.no_vote and view.host.id == overview.leader for view in views)
     if len(overview.voters) - len(unable) >= need and not leader_unable:
         return None
-    needs = "its leader and " * leader_unable + f"{need} of {count(len(overview.voters), 'voter')}"
+    needs = f"{need} of {count(len(overview.voters), 'voter')}"
+    if leader_unable:
+        needs = f"its leader and {needs}"
     return f"The cluster has no quorum: {listed(unable)} cannot vote, and it needs {needs}"
 
 

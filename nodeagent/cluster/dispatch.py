@@ -23,9 +23,9 @@ from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phas
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state import lifecycle
 from nodeagent.state.adoption import may_adopt
-from nodeagent.state.apply import without_host
-from nodeagent.state.commands import Accounted, Evict, GiveUp, Observe, Place, SetSilent
+from nodeagent.state.commands import Evict, GiveUp, Observe, Place, without_host
 from nodeagent.state.fit import Presence
+from nodeagent.state.host_commands import Accounted, SetSilent
 
 CLAIM_WITHIN = 1.0
 REPEAT_ORDER_AFTER = 0.5
@@ -116,7 +116,7 @@ class Dispatch:
         for report in running:
             if report.key not in live:
                 foreign |= dict.fromkeys(report.gpus, f"attempt {report.key}")
-        epoch = self._term.replica.lease.epoch if self.head_in_office == contact.node else None
+        epoch = self._term.state.lease.epoch if self.head_in_office == contact.node else None
         return Presence(True, epoch, foreign, contact.report.condition.disk_fault is not None)
 
     # Reports and orders.
@@ -219,7 +219,7 @@ class Dispatch:
 
     def _watch_head_job(self, contact: Contact, attempt: Attempt) -> None:
         """A head job follows the lease, however long its host has or has not been silent."""
-        lease, key = self._term.replica.lease, attempt.key
+        lease, key = self._term.state.lease, attempt.key
         in_force = (lease.node, lease.epoch) == (attempt.node, attempt.epoch)
         unstarted = contact.report is not None and key not in contact.attempts
         if in_force and lease.move is None:

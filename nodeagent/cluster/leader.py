@@ -17,10 +17,11 @@ from nodeagent.cluster.messages import (
     Pulse,
     Report,
     Request,
+    Requestable,
     Summary,
     ToLeader,
-    Wish,
 )
+from nodeagent.cluster.planner import CapacityPlanner
 from nodeagent.cluster.reachability import STALLED_AFTER, Findings
 from nodeagent.cluster.roles import Roles
 from nodeagent.cluster.term import Term
@@ -29,14 +30,14 @@ from nodeagent.election.lease import Grant, Renew, Tenure
 from nodeagent.errors import Reason
 from nodeagent.levels import LEVEL
 from nodeagent.model.jobs import Attempt, Job, Task
-from nodeagent.pools.commands import Switch
-from nodeagent.pools.forecast import Forecast
-from nodeagent.pools.inventory import Inventory
-from nodeagent.pools.plan import ScalePlan
+from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.schedule.reasons import Explainer
-from nodeagent.state.commands import Forget, Outcome, Place, RaiseLevel, Register, Submit
+from nodeagent.state.cluster_commands import RaiseLevel, VotersChanged
+from nodeagent.state.command import Command, Outcome
+from nodeagent.state.commands import Place, Submit
 from nodeagent.state.fit import Need
-from nodeagent.state.replica import REMEMBERED_REQUESTS, Record, Seated
+from nodeagent.state.host_commands import Forget, Register
+from nodeagent.state.replica import REMEMBERED_REQUESTS, Record
 from nodeagent.state.views import Viewer
 from nodeagent.wording import listed
 
@@ -52,42 +53,38 @@ _URGENT = attrgetter("voters", "lease", "resign", "recovering")
 
 
 class Leader:
-    def __init__(self, term: Term, peers: Set[str], rng: random.Random, now: float) -> None:
+    def __init__(
+        self,
+        term: Term,
+        peers: Set[str],
+        planner: type[CapacityPlanner],
+        rng: random.Random,
+        now: float,
+    ) -> None:
         """`peers` is kept up to date with the nodes that gossip believes alive."""
         self.term, self._peers = term, peers
         self.roles, self.dispatch = Roles(term, now), Dispatch(term, rng, now)
         self.losses = Losses(term)
-        self.began_at, self.inventory = now, Inventory(term, self.dispatch.scheduler)
-        self.plan: ScalePlan | Reason = Reason("planning", "the head is about to look at the pools")
-        """The latest for the pools, or why there is none."""
+        self.began_at, self.planner = now, planner(term, self.dispatch.scheduler)
         self._summary = Summary()
         self._beat_at = self._review_at = self._awake_at = now
-        self._forecast: Forecast | None = None
         self._askers: dict[str, str] = {}
         self._refused: dict[str, Reason] = {}
         self._answers_due: list[str] = []
 
     def viewer(self, now: float) -> Viewer:
-        explainer, forecast = Explainer(self.dispatch.scheduler, now), self.forecast()
+        explainer = Explainer(self.dispatch.scheduler, now)
 
         def waiting(job: Job, task: Task) -> Reason:
-            reason = explainer.waiting(job, task)
-            return forecast.amend(Need.of(job.spec_of(task.version), task), reason)
+            need = Need.of(job.spec_of(task.version), task)
+            return self.planner.amend(need, explainer.waiting(job, task))
 
-        has_pools = bool(self.term.replica.fleet.pools)
         return Viewer(
             self.term.state,
-            waiting if has_pools else explainer.waiting,
+            waiting,
             self._why_starting,
             lambda node: self.losses.evidence.is_up(node, STALLED_AFTER, now),
         )
-
-    def forecast(self) -> Forecast:
-        """Kept while nothing that it rests on has changed, since every submission asks."""
-        fleet, state = self.term.replica.fleet, self.term.state
-        if self._forecast is None or not self._forecast.rests_on(fleet, self.plan):
-            self._forecast = Forecast(fleet, state, self.plan)
-        return self._forecast
 
     def _why_starting(self, attempt: Attempt) -> Reason | None:
         contact = self.term.contacts.get(attempt.node)
@@ -137,22 +134,22 @@ class Leader:
 
     def applied(self, index: int, record: Record | None, now: float) -> None:
         self.term.applied(index)
-        if record is None or isinstance(record.command, Seated):
+        if record is None or isinstance(record.command, VotersChanged):
             self._review_at = now
         elif isinstance(record.command, Grant | Tenure):
-            self.roles.grantor.applied(record.command, self.term.replica.lease, now)
+            self.roles.grantor.applied(record.command, self.term.state.lease, now)
         elif isinstance(record.command, Place):
             self.dispatch.scheduler.close_offer(record.command, now)
-            self.inventory.placed(record.command)
+            self.planner.placed(record.command)
         elif isinstance(record.command, Register):
             self._void_rivals(record.command.facts.name, now)
         elif record.request in self._askers:
             self._answers_due.append(record.request)
-        # A late pulse would otherwise register it again from its last report.
-        if record and isinstance(record.command, Forget | Switch):
-            state = self.term.state
-            for node in state.changed_hosts & (self.term.contacts.keys() - state.hosts.keys()):
-                self.term.void_contact(node, now)
+        # A late pulse would otherwise register a forgotten host again from its last report.
+        if record and record.request is not None:
+            for node in self.term.state.changed_hosts - self.term.state.hosts.keys():
+                if node in self.term.contacts:
+                    self.term.void_contact(node, now)
 
     def _void_rivals(self, name: str, now: float) -> None:
         """A late word from what a host was before a wipe must not take the name back."""
@@ -209,11 +206,11 @@ class Leader:
             self._summary = new = Summary(
                 index=term.replica.applied,
                 voters=term.raft.log.roster_at(term.replica.applied).voters,
-                lease=term.replica.lease,
+                lease=term.state.lease,
                 resign=resign,
                 hosts_version=term.state.hosts_version,
                 recovering=term.state.recovery is not None,
-                name=term.replica.name,
+                name=term.state.name,
                 hosts=sum(1 for _ in term.state.members()),
                 whole_history=whole,
             )
@@ -272,8 +269,10 @@ class Leader:
     def _hosts_below(self, level: int) -> list[str]:
         return [host.name for host in self.term.state.members() if host.facts.level < level]
 
-    def _objection(self, command: Wish, now: float) -> Reason | None:
+    def _objection(self, command: Requestable, now: float) -> Reason | None:
         """What only the leader can know, and so is no part of applying the command."""
+        if isinstance(command, Command) and command.PERMISSION is LEADER_ONLY:
+            return Reason("forbidden", "Only the leader may propose that.")
         if isinstance(command, Forget) and not command.force:
             return self.losses.why_not_forget(command.node, now)
         return self._no_room_for(command) if isinstance(command, Submit) else None

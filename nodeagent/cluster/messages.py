@@ -12,9 +12,7 @@ from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import AttemptReport, GpuUse, Progress
-from nodeagent.pools.commands import PoolCommand
-from nodeagent.state.commands import Outcome, UserCommand
-from nodeagent.state.replica import Rotated
+from nodeagent.state.command import Command, Outcome
 from nodeagent.state.views import JobView
 
 
@@ -138,7 +136,7 @@ class Greeting:
     """Says nothing but its envelope's generation. It also answers any message of an earlier one."""
 
 
-Wish = UserCommand | Move | Rotated | PoolCommand
+Requestable = Command | Move
 ToLeader = Report | Pulse | Claim | Findings | Request | Renew
 Message = RaftMessage | ToLeader | Beat | Offer | Orders | Answer | Renewed | Greeting
 
@@ -149,5 +147,5 @@ class Envelope:
     generation: int = FIRST_GENERATION
 
 
-COMMAND: Codec[Wish] = Codec(Wish)
+COMMAND: Codec[Requestable] = Codec(Requestable)
 ENVELOPE: Codec[Envelope] = Codec(Envelope)

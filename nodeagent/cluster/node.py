@@ -16,6 +16,7 @@ from nodeagent.cluster.contacts import ANSWERS_WITHIN
 from nodeagent.cluster.follower import Follower
 from nodeagent.cluster.leader import Leader
 from nodeagent.cluster.messages import Answer, Beat, Envelope, Greeting, Message, Offer, ToLeader
+from nodeagent.cluster.planner import CapacityPlanner
 from nodeagent.cluster.requests import Requests
 from nodeagent.cluster.term import Term
 from nodeagent.election.holder import LeaseHolder
@@ -24,9 +25,8 @@ from nodeagent.exec.reconciler import Action, Orders, Reconciler
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.records import Snapshot, Stored, Write
 from nodeagent.model.hosts import Facts
-from nodeagent.model.jobs import Job
-from nodeagent.state.commands import Erase
-from nodeagent.state.replica import IMAGE, Replica, SnapshotState
+from nodeagent.model.jobs import Erasure, Job
+from nodeagent.state.replica import SNAPSHOT, Replica, SnapshotState
 
 MAX_APPLIED_IN_A_STEP = 256
 SNAPSHOT_AFTER_ENTRIES = 4096
@@ -42,6 +42,7 @@ class NodeEnvironment:
     rng: random.Random
     wall_clock: Callable[[], float]
     port_is_free: Callable[[int], bool]
+    planner: type[CapacityPlanner] = CapacityPlanner
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +50,10 @@ class Compaction:
     """A snapshot that is yet to be encoded, which is too slow for the event loop."""
 
     header: Snapshot
-    image: SnapshotState
+    state: SnapshotState
 
     def encode(self) -> Snapshot:
-        return replace(self.header, state=IMAGE.encode(self.image))
+        return replace(self.header, state=SNAPSHOT.encode(self.state))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,7 @@ class Step:
     compaction: Compaction | None
     restoration: Restoration | None
     changed_jobs: set[str]
-    for_history: list[Job | Erase]
+    for_history: list[Job | Erasure]
     """To be stored before the next snapshot, which may no longer have them."""
     superseded: Stored | None
     """The ledger that this step's write does away with."""
@@ -319,9 +320,11 @@ class Node:
             if self.leader is not None:
                 self.leader.applied(entry.index, record, now)
         if self.leader is None and self.raft.established and self.replica.applied == log.commit:
-            wall_clock = self._environment.wall_clock
-            term = Term(self.generation, self.raft, self.replica, self._send, wall_clock)
-            self.leader = Leader(term, self._peers, self._environment.rng, now)
+            environment = self._environment
+            term = Term(
+                self.generation, self.raft, self.replica, self._send, environment.wall_clock
+            )
+            self.leader = Leader(term, self._peers, environment.planner, environment.rng, now)
 
     def _work(self, now: float) -> None:
         follower, state = self.follower, self.replica.state
@@ -349,7 +352,7 @@ class Node:
         self._compacting, self._bytes_since_snapshot = self.generation, 0
         term = log.term_at(index)
         assert term is not None
-        return Compaction(Snapshot(index, term, log.roster_at(index)), self.replica.image())
+        return Compaction(Snapshot(index, term, log.roster_at(index)), self.replica.freeze())
 
     def _restoration(self) -> Restoration | None:
         snapshot = self.raft.log.snapshot

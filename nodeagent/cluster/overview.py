@@ -6,17 +6,15 @@ from dataclasses import dataclass, field
 from nodeagent.cluster import voter_health
 from nodeagent.cluster.leader import Leader
 from nodeagent.cluster.node import Node
+from nodeagent.codec import Extensions
 from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Job
 from nodeagent.model.reports import GpuUse
-from nodeagent.pools.plan import ScalePlan
-from nodeagent.pools.plan_input import HostPhase
-from nodeagent.pools.views import PoolView, pool_views, remarks_on_ray
-from nodeagent.schedule.reasons import never_fits
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.feasibility import never_fits
 from nodeagent.state.lifecycle import how_it_ended
 from nodeagent.state.views import State, Viewer, final_state
 
@@ -61,19 +59,13 @@ class Overview:
     job_problems: tuple[Problem, ...] = ()
     services: int = 0
     generation: int = FIRST_GENERATION
-    pools: tuple[PoolView, ...] = ()
-    pool_remarks: tuple[Reason, ...] = ()
     level: int = 1
     """The ledger's feature level."""
+    extensions: Extensions = field(default_factory=dict)
 
     @property
     def freshness(self) -> tuple[int, int]:
         return (self.generation, self.index)
-
-    def is_retiring(self, host: Host) -> bool:
-        """Its pool is switching it off, so its silence is no news."""
-        going = (each for pool in self.pools for each in pool.having(HostPhase.STOPPING))
-        return host.draining and any(each.name == host.name for each in going)
 
     def host(self, node: str | None) -> Host | None:
         return next((view.host for view in self.hosts if view.host.id == node), None)
@@ -89,16 +81,14 @@ def viewer_of(node: Node, now: float) -> Viewer:
 def overview_of(node: Node, with_work: bool, now: float) -> Overview:
     replica, state, leader = node.replica, node.replica.state, node.leader
     renewed_at = leader.roles.grantor.renewed_at if leader else None
-    plan = leader.plan if leader else Reason("no_quorum", "nothing is switched without quorum")
-    planned = replica.fleet.pools and with_work
     return Overview(
-        name=replica.name,
+        name=state.name,
         index=replica.applied,
         leader=node.id if leader else None,
         voters=node.raft.log.roster.voters,
-        lease=replica.lease,
-        head_since=replica.head_since,
-        head_renewing=renewed_at is not None and now - renewed_at < replica.lease.seconds / 2,
+        lease=state.lease,
+        head_since=state.head_since,
+        head_renewing=renewed_at is not None and now - renewed_at < state.lease.seconds / 2,
         hosts=tuple(
             _host_view(host, state, leader, now) if with_work else HostView(host)
             for host in sorted(state.hosts.values(), key=lambda host: host.name)
@@ -108,8 +98,6 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         services=len(state.services),
         generation=node.generation,
         level=state.level,
-        pools=pool_views(replica.fleet, state, plan) if with_work else (),
-        pool_remarks=tuple(remarks_on_ray(plan)) if isinstance(plan, ScalePlan) and planned else (),
         job_problems=tuple(_job_problems(state, leader)[:MAX_JOB_PROBLEMS]) if with_work else (),
     )
 
@@ -166,7 +154,7 @@ def _job_problems(state: ClusterState, leader: Leader | None) -> list[Problem]:
         for line in scheduler.queue.lines()[:MAX_JOB_PROBLEMS]:
             ticket = scheduler.queue.first(line)
             if ticket and (never := never_fits(line.need, scheduler.rooms)):
-                reason = leader.forecast().amend(line.need, never)
+                reason = leader.planner.amend(line.need, never)
                 if reason.code == never.code:
                     message = f"Job {ticket.job} {reason.message}."
                     problems.append(

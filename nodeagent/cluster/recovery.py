@@ -8,17 +8,17 @@
 
 import random
 from collections.abc import Iterable, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from nodeagent.codec import stored_as
 from nodeagent.election.lease import Lease
 from nodeagent.ledger.records import Ballot, Roster, Snapshot, Stored
 from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import AttemptKey
 from nodeagent.state.adoption import may_adopt
-from nodeagent.state.apply import apply
 from nodeagent.state.cluster_state import ClusterState, Recovery
-from nodeagent.state.commands import Register
-from nodeagent.state.replica import IMAGE, Replica, SnapshotState
+from nodeagent.state.host_commands import Register
+from nodeagent.state.replica import SNAPSHOT, Replica, SnapshotState
 
 # The lost voters may have named heads that no survivor has heard of.
 SKIPPED_EPOCHS = 1000
@@ -29,7 +29,7 @@ _RANDOM_BITS = 24
 class LedgerCopy:
     generation: int
     index: int
-    image: SnapshotState
+    snapshot: SnapshotState = field(metadata=stored_as("image"))
 
 
 def copy_of(stored: Stored) -> LedgerCopy:
@@ -37,7 +37,7 @@ def copy_of(stored: Stored) -> LedgerCopy:
     replica = Replica(stored.snapshot)
     for entry in stored.entries:
         replica.apply(entry)
-    return LedgerCopy(stored.generation, replica.applied, replica.image())
+    return LedgerCopy(stored.generation, replica.applied, replica.freeze())
 
 
 def next_generation(known: int, at: float, rng: random.Random) -> int:
@@ -58,21 +58,21 @@ def rebuild(
     at: float,
 ) -> Stored:
     """A ledger whose only voter is `me`. `hosts` and `epoch` are what survivors know of."""
-    replica = Replica(Snapshot(state=IMAGE.encode(copy.image)))
-    state, event_log = replica.state, replica.event_log
+    replica = Replica(Snapshot(state=SNAPSHOT.encode(copy.snapshot)))
+    state, event_log = replica.state, replica.state.event_log
     event_log.now, event_log.vacancy = at, "the cluster was recovered"
     for facts in hosts:
         if facts.id not in state.hosts:
-            apply(state, Register(facts), at)
+            Register(facts).change(state, at)
     for host in list(state.members()):
         since = None if host.id in present else host.silent_since or at
         state.put_host(replace(host, silent_since=since))
     awaited = tuple(sorted(host.id for host in state.members()))
     state.recovery = Recovery(state.submissions, awaited, at) if awaited else None
-    replica.lease = Lease(replica.lease.seconds, max(replica.lease.epoch, epoch) + SKIPPED_EPOCHS)
-    replica.head_since = at
+    state.lease = Lease(state.lease.seconds, max(state.lease.epoch, epoch) + SKIPPED_EPOCHS)
+    state.head_since = at
     event_log.note("recovered", f"The cluster was recovered from {source}")
-    snapshot = Snapshot(copy.index + 1, 1, Roster((me,)), IMAGE.encode(replica.image()))
+    snapshot = Snapshot(copy.index + 1, 1, Roster((me,)), SNAPSHOT.encode(replica.freeze()))
     return Stored(Ballot(1, me), snapshot, (), snapshot.index, generation)
 
 

@@ -9,11 +9,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nodeagent.cluster.messages import COMMAND, Answer, Message, Request, Wish
+from nodeagent.cluster.messages import COMMAND, Answer, Message, Request, Requestable
 from nodeagent.errors import Reason
-from nodeagent.levels import level_needed
-from nodeagent.model.spec import level_of
-from nodeagent.state.commands import Outcome, Submit
+from nodeagent.state.command import Command, Outcome
 
 GIVE_UP_AFTER = 10.0
 # nodeagentctl waits 45 s for an answer.
@@ -39,8 +37,8 @@ class Requests:
         self._open: dict[str, _Open] = {}
         self.answers: list[Answer] = []
 
-    def add(self, request_id: str, command: Wish, now: float) -> None:
-        level = level_of(command.spec) if isinstance(command, Submit) else level_needed(command)
+    def add(self, request_id: str, command: Requestable, now: float) -> None:
+        level = command.level() if isinstance(command, Command) else 1
         request = Request(request_id, level, COMMAND.encode(command))
         self._open[request_id] = _Open(
             request, now + GIVE_UP_AFTER, now + GIVE_UP_ON_A_LEADER_AFTER

@@ -25,7 +25,7 @@ class Roles:
     def __init__(self, term: Term, now: float) -> None:
         self._term, self._raft, self._state = term, term.raft, term.state
         self.grantor = Grantor(
-            term.replica.lease,
+            term.state.lease,
             lambda command: term.propose(command, command),
             term.raft.send_heartbeats,
             now,
@@ -36,11 +36,11 @@ class Roles:
     def candidates(self, now: float) -> Iterator[Candidate]:
         if now < self._canvass_until and len(self._state.hosts) > 1:
             return
-        move = self._term.replica.lease.move
+        move = self._state.lease.move
         for host in self._state.members():
             contact, priority = self._term.contact(host.id, now), host.facts.head_priority
             fresh = contact.silent_for(now) < 1.5 * BEAT_EVERY and contact.available(now)
-            going = self._term.replica.fleet.is_retiring(host.name)
+            going = self._state.is_retiring(host.name)
             if priority and fresh and not going and contact.report is not None:
                 condition = voter_health.condition_of(self._term, host.id)
                 yield Candidate(
@@ -56,19 +56,19 @@ class Roles:
 
     def head_in_office(self, now: float) -> str | None:
         """The head, while it is renewing and means to stay."""
-        lease = self._term.replica.lease
+        lease = self._state.lease
         renewing = now - self.grantor.renewed_at < lease.seconds / 2
         return lease.node if renewing and not lease.extended and lease.move is None else None
 
     def head_may_resign(self) -> bool:
-        lease = self._term.replica.lease
+        lease = self._state.lease
         if lease.move is None or lease.node is None:
             return False
         return all(attempt.epoch is None for attempt in self._state.live_on(lease.node).values())
 
     def review(self, stopping: bool, now: float) -> None:
         self._review_head(now)
-        raft, nodes = self._raft, self._standings(now)
+        raft, nodes = self._raft, self._voter_statuses(now)
         if not raft.may_change_roster or not nodes:
             return
         if successor := self._successor(nodes, stopping, now):
@@ -80,7 +80,7 @@ class Roles:
             self._term.change_roster(roster, now)
 
     def _review_head(self, now: float) -> None:
-        lease = self._term.replica.lease
+        lease = self._state.lease
         head = self._state.hosts.get(lease.node or "")
         if head is None or lease.move is not None:
             return
@@ -99,17 +99,17 @@ class Roles:
             if node in left and progress.round and now - progress.heard_at < FOLLOWS_WITHIN
         }
 
-    def _standings(self, now: float) -> dict[str, VoterStatus]:
-        raft, head = self._raft, self._term.replica.lease.node
+    def _voter_statuses(self, now: float) -> dict[str, VoterStatus]:
+        raft, head = self._raft, self._state.lease.node
         assert raft.replication is not None
-        nodes, fleet = {}, self._term.replica.fleet
+        nodes = {}
         for host in self._state.members():
             contact = self._term.contact(host.id, now)
             progress = raft.replication.followers.get(host.id)
             lag = raft.log.commit - progress.match if progress and progress.match else math.inf
-            # A host that its pool is about to stop gives up its vote, and is given none.
-            going, voter = fleet.is_retiring(host.name), host.id in raft.log.roster.voters
-            lasting = fleet.pool_of(host.name) is None
+            # A host that is about to be switched off gives up its vote, and is given none.
+            going, voter = self._state.is_retiring(host.name), host.id in raft.log.roster.voters
+            lasting = not self._state.may_be_switched_off(host.name)
             too_old = host.facts.level < self._term.level
             # Finished jobs must outlive the voter that it replaces.
             copying = not voter and bool(contact.report and contact.report.condition.lacks_history)
@@ -119,7 +119,7 @@ class Roles:
             )
             # A full disk can still vote for a while, so it is better than none.
             soundness = (able, condition.disk_fault is None)
-            wishes = (host.id == head, not host.draining, host.facts.head_priority, lasting)
+            merits = (host.id == head, not host.draining, host.facts.head_priority, lasting)
             nodes[host.id] = VoterStatus(
                 present=contact.available(now)
                 and able
@@ -131,7 +131,7 @@ class Roles:
                 or (host.silent and not contact.answers(now) and not voter),
                 caught_up=lag <= CAUGHT_UP_WITHIN_ENTRIES and not copying,
                 too_old=too_old,
-                preference=(*soundness, *wishes),
+                preference=(*soundness, *merits),
             )
         return nodes
 
@@ -169,6 +169,4 @@ class Roles:
         if reply is None or reply.applying:
             return False
         majority = -roster.agreed(lambda voter: -voter_health.write_seconds(term, voter, now))
-        return (
-            HAND_OVER_WRITES * max(reply.write_seconds, majority) < term.replica.lease.seconds / 2
-        )
+        return HAND_OVER_WRITES * max(reply.write_seconds, majority) < term.state.lease.seconds / 2

@@ -7,7 +7,8 @@ from nodeagent.cluster.messages import Message
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.records import Roster
 from nodeagent.levels import at_level, level_needed
-from nodeagent.state.replica import RECORD, AnyCommand, Record, Replica, Seated
+from nodeagent.state.cluster_commands import VotersChanged
+from nodeagent.state.replica import RECORD, AnyCommand, Record, Replica
 
 
 class Term:
@@ -51,7 +52,7 @@ class Term:
 
     def change_roster(self, roster: Roster, now: float) -> None:
         same_voters = roster.voters == self.raft.log.roster.voters
-        record = Record(Seated(roster.voters), self.wall_clock())
+        record = Record(VotersChanged(roster.voters), self.wall_clock())
         self.raft.change_roster(roster, now, b"" if same_voters else RECORD.encode(record))
 
     def append_proposals(self) -> None:

@@ -28,7 +28,7 @@ _BACKUP: Codec[Backup] = Codec(Backup, large=True)
 
 
 def pack(cluster_id: str, copy: LedgerCopy, at: float) -> bytes:
-    body = _BACKUP.encode(Backup(cluster_id, at, copy.image.state.level, copy))
+    body = _BACKUP.encode(Backup(cluster_id, at, copy.snapshot.state.level, copy))
     return b"nodeagent backup %d\n%b%b" % (FORMAT, hashlib.sha256(body).digest(), body)
 
 

@@ -11,7 +11,7 @@ import structlog
 
 from nodeagent import clock
 from nodeagent.background import Background
-from nodeagent.cluster.messages import ENVELOPE, Answer, Envelope, Wish
+from nodeagent.cluster.messages import ENVELOPE, Answer, Envelope, Requestable
 from nodeagent.cluster.node import Compaction, Node, Restoration, Step
 from nodeagent.daemon.fence import Fence
 from nodeagent.daemon.notifier import Notifier
@@ -20,10 +20,9 @@ from nodeagent.exec.reconciler import Action
 from nodeagent.ledger.messages import InstallSnapshot, SnapshotPiece
 from nodeagent.ledger.records import Snapshot, Stored, Write
 from nodeagent.ledger.store import Store
-from nodeagent.model.jobs import Job
+from nodeagent.model.jobs import Erasure, Job
 from nodeagent.net.address import Address
 from nodeagent.net.transport import Transport
-from nodeagent.state.commands import Erase
 
 RETRY_WRITE_AFTER = 1.0
 RETRY_SNAPSHOT_AFTER = 10.0
@@ -47,7 +46,7 @@ class Driver:
         self.node = node
         self.changed, self.jobs_changed = Notifier(), Notifier()
         """`changed` fires when the leader, or what it says of the cluster or of us, changes."""
-        self.on_step: Callable[[list[Job | Erase]], None] = lambda for_history: None
+        self.on_step: Callable[[list[Job | Erasure]], None] = lambda for_history: None
         self.before_snapshot: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         """Returns once all that `on_step` was given is on disk."""
         self._store, self._transport, self._address_of = store, transport, address_of
@@ -93,7 +92,7 @@ class Driver:
         while self.node.leader is None:
             await self.changed.wait()
 
-    async def ask(self, command: Wish) -> Answer:
+    async def ask(self, command: Requestable) -> Answer:
         request = secrets.token_hex(8)
         self._asking[request] = self._loop.create_future()
         self.node.requests.add(request, command, clock.now())

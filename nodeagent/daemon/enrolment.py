@@ -11,12 +11,13 @@ from pathlib import Path
 
 import structlog
 
-from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.daemon import machine
+from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.folder import FORMAT, Identity, StateFolder
 from nodeagent.daemon.overview_cache import OverviewCache
-from nodeagent.daemon.seat import Seat
+from nodeagent.daemon.runtime import Runtime
+from nodeagent.daemon.services import Services
 from nodeagent.daemon.worker import Worker
 from nodeagent.election.lease import Mode
 from nodeagent.errors import Refusal
@@ -31,7 +32,8 @@ from nodeagent.net.streams import LinkError
 from nodeagent.net.token import JoinToken
 from nodeagent.net.transport import Port, Transport
 from nodeagent.settings import Settings
-from nodeagent.state.replica import RECORD, Found, Record
+from nodeagent.state.cluster_commands import Found
+from nodeagent.state.replica import RECORD, Record
 from nodeagent.textfile import BadText, read_text
 
 ADMISSION_WITHIN = 15.0
@@ -50,18 +52,26 @@ class Enrolment:
         folder: StateFolder,
         port: Port,
         worker: Worker,
+        features: Sequence[Feature],
         background: Background,
     ) -> None:
         self.settings, self._folder, self._port = settings, folder, port
-        self._worker, self._background = worker, background
+        self._worker, self.features, self._background = worker, features, background
         self._turn = asyncio.Lock()
-        self.seat: Seat | None = None
+        self.runtime: Runtime | None = None
         self.token_file_fault: str | None = None
 
-    def require_seat(self) -> Seat:
-        if self.seat is None:
+    @property
+    def joined(self) -> bool:
+        return self.runtime is not None
+
+    def services(self) -> Services:
+        return self.require_runtime().services
+
+    def require_runtime(self) -> Runtime:
+        if self.runtime is None:
             raise Refusal("no_cluster", self.no_cluster())
-        return self.seat
+        return self.runtime
 
     def no_cluster(self) -> str:
         remedy = "run `nodeagentctl init` to found one, or `nodeagentctl join TOKEN`"
@@ -94,7 +104,7 @@ class Enrolment:
             log.error("rejoining as a new node", reason=refusal.message)
             identity = replace(identity, node_id=secrets.token_hex(8))
             ledger = await asyncio.to_thread(self._replace_ledger, identity)
-        self.seat = await self._sit(identity, ledger, peers)
+        self.runtime = await self._start(identity, ledger, peers)
 
     def _replace_ledger(self, identity: Identity) -> tuple[Store, Stored]:
         """The new id is stored first, so that the old one never meets an empty ledger."""
@@ -109,70 +119,72 @@ class Enrolment:
     async def found(self, name: str, lease_seconds: float) -> bool:
         """False if this node is already in a cluster."""
         async with self._turn:
-            if self.seat is not None:
+            if self.runtime is not None:
                 return False
             identity = self._identity(secrets.token_hex(8), KeyRing.generate())
             command = RECORD.encode(Record(Found(name, lease_seconds), time.time()))
-            self.seat = seat = await self._begin(identity, founding(identity.node_id, command), ())
-            log.info("founded the cluster", cluster=name)
-        await self._admission(seat)
-        if self.settings.head_priority:
-            await seat.driver.changed.until(
-                lambda: seat.node.holder.acting(clock.now()) is not None, 5.0
+            self.runtime = runtime = await self._begin(
+                identity, founding(identity.node_id, command), ()
             )
+            log.info("founded the cluster", cluster=name)
+        await self._admission(runtime)
+        if self.settings.head_priority:
+            await runtime.cluster.watch(lambda: runtime.cluster.acting_epoch is not None, 5.0)
         return True
 
-    async def restore(self, cluster_id: str, ledger_for: Callable[[str], Stored]) -> Seat:
+    async def restore(self, cluster_id: str, ledger_for: Callable[[str], Stored]) -> Runtime:
         """Founds the cluster anew, with a new key and a ledger made for this node's id."""
         async with self._turn:
-            if self.seat is not None:
+            if self.runtime is not None:
                 raise Refusal("other_cluster", f"{self.settings.name} has just joined a cluster.")
             identity = self._identity(cluster_id, KeyRing.generate().successor(time.time()))
             stored = await asyncio.to_thread(ledger_for, identity.node_id)
-            self.seat = await self._begin(identity, stored.in_place_of_all(), ())
-            return self.seat
+            self.runtime = await self._begin(identity, stored.in_place_of_all(), ())
+            return self.runtime
 
     async def join(self, token: JoinToken) -> bool:
         """False if this node is already in that cluster, and has that key or a later one."""
         async with self._turn:
-            if (seat := self.seat) is None:
+            if (runtime := self.runtime) is None:
                 await self._enter(token)
                 return True
-            if seat.cluster_id != token.cluster_id:
+            if runtime.cluster.id != token.cluster_id:
                 raise Refusal(
                     "other_cluster",
                     f"{self.settings.name} is already in another cluster; "
                     "run `nodeagentctl leave` first or, if that cluster is gone, stop the "
                     "agent and run `nodeagent reset`.",
                 )
-            if later_key := token.serial > seat.keys.ring.serial:
-                await self._take_key(seat, token)
-            elif seat.driver.leader is None:
-                await seat.gossip.join(token.addresses)
-            await self._admission(seat)
+            if later_key := token.serial > runtime.services.keys.ring.serial:
+                await self._take_key(runtime, token)
+            elif runtime.cluster.leader is None:
+                await runtime.gossip.join(token.addresses)
+            await self._admission(runtime)
             return later_key
 
     async def _enter(self, token: JoinToken) -> None:
         identity = self._identity(token.cluster_id, KeyRing((token.key,), token.serial))
-        self.seat = seat = await self._begin(identity, None, token.addresses)
+        self.runtime = runtime = await self._begin(identity, None, token.addresses)
         try:
-            await self._admission(seat)
+            await self._admission(runtime)
         except Refusal as refusal:
             if refusal.code != "no_quorum":
-                await self._withdraw(seat, left=False)
+                await self._withdraw(runtime, left=False)
             raise
-        await _three_voters(seat)
+        await _three_voters(runtime)
         log.info("joined the cluster")
 
-    async def _take_key(self, seat: Seat, token: JoinToken) -> None:
+    async def _take_key(self, runtime: Runtime, token: JoinToken) -> None:
         ring = KeyRing((token.key,), token.serial)
-        await self._try_key(seat, ring, token.addresses)
-        await seat.keys.take(ring)
-        await seat.gossip.join(token.addresses)
+        await self._try_key(runtime, ring, token.addresses)
+        await runtime.services.keys.take(ring)
+        await runtime.gossip.join(token.addresses)
 
-    async def _try_key(self, seat: Seat, ring: KeyRing, addresses: Sequence[Address]) -> None:
+    async def _try_key(self, runtime: Runtime, ring: KeyRing, addresses: Sequence[Address]) -> None:
         """A member gives up its key only for one that works."""
-        trial = Transport(self._port, seat.cluster_id, seat.id, ring, self._background)
+        trial = Transport(
+            self._port, runtime.cluster.id, runtime.cluster.node_id, ring, self._background
+        )
         failures = []
         try:
             for address in addresses:
@@ -187,33 +199,37 @@ class Enrolment:
         cause = failures[0].message if failures else "The token has no address."
         raise Refusal(code, f"{cause} {self.settings.name} keeps its key; get a new token.")
 
-    async def leave(self, seat: Seat) -> None:
+    async def leave(self) -> None:
         """Call it once the ledger has recorded that this node leaves."""
         async with self._turn:
-            follower = seat.node.follower
-            await seat.part(Mode.RESIGNED)
-            if not await seat.driver.changed.until(
-                lambda: seat.id not in follower.summary.voters, LEAVE_WITHIN
+            if (runtime := self.runtime) is None:
+                return
+            await runtime.hand_over(Mode.RESIGNED)
+            if not await runtime.cluster.watch(
+                lambda: runtime.cluster.node_id not in runtime.cluster.summary.voters, LEAVE_WITHIN
             ):
                 raise Refusal(
                     "still_voting",
                     f"{self.settings.name} takes no more work, but its vote has yet to move to "
                     "another host; run `nodeagentctl leave` again.",
                 )
-            if self.seat is seat:
-                await self._withdraw(seat, left=True)
-                log.info("left the cluster")
+            await self._withdraw(runtime, left=True)
+            log.info("left the cluster")
 
     async def token(self) -> str:
-        seat = self.require_seat()
-        peers = [address for node in seat.peers_up() if (address := seat.address_of(node))]
+        runtime = self.require_runtime()
+        peers = [
+            address
+            for node in runtime.cluster.peers.up()
+            if (address := runtime.cluster.peers.address_of(node))
+        ]
         if not peers and self.settings.advertise is None:
             # No peer has shown yet which of this host's networks is the cluster's.
             peers = await asyncio.to_thread(own_addresses, self._port.address, ())
             peers = [address for address in peers if not address.host.startswith("127.")]
-        addresses = tuple(dict.fromkeys([seat.address, *peers]))[:ADDRESSES_IN_A_TOKEN]
-        ring = seat.keys.ring
-        return JoinToken(seat.cluster_id, ring.primary, addresses, ring.serial).encode()
+        addresses = tuple(dict.fromkeys([runtime.address, *peers]))[:ADDRESSES_IN_A_TOKEN]
+        ring = runtime.services.keys.ring
+        return JoinToken(runtime.cluster.id, ring.primary, addresses, ring.serial).encode()
 
     async def follow_token_file(self, path: Path) -> None:
         """Never returns, since the file, the cluster or a new key may come at any time."""
@@ -226,7 +242,7 @@ class Enrolment:
                     cause = error.at(path) if isinstance(error, BadText) else error.message
                     fault = f"Cannot join with the token in {path}. {cause}"
                     # A member needs no token, and people remove the file once it has served.
-                    needed = self.seat is None or self.seat.transport.meets_other_keys
+                    needed = self.runtime is None or self.runtime.meets_other_keys
                     if needed and fault != self.token_file_fault:
                         log.warning("cannot join from the token file", reason=cause)
                     self.token_file_fault = fault if needed else None
@@ -235,14 +251,14 @@ class Enrolment:
     async def _use_token(self, token: JoinToken) -> None:
         """Unlike `join`, it does not bring back a host that has left."""
         async with self._turn:
-            if (seat := self.seat) is None:
+            if (runtime := self.runtime) is None:
                 if not await asyncio.to_thread(lambda: self._folder.has_left):
                     await self._enter(token)
-            elif token.cluster_id != seat.cluster_id:
+            elif token.cluster_id != runtime.cluster.id:
                 raise Refusal("other_cluster", "It is for another cluster.")
-            elif token.serial > seat.keys.ring.serial:
-                await self._take_key(seat, token)
-            elif seat.transport.meets_other_keys:
+            elif token.serial > runtime.services.keys.ring.serial:
+                await self._take_key(runtime, token)
+            elif runtime.meets_other_keys:
                 message = f"It has no later key than {self.settings.name}; put a new token there."
                 raise Refusal("wrong_key", message)
 
@@ -252,7 +268,7 @@ class Enrolment:
 
     async def _begin(
         self, identity: Identity, first: Write | None, peers: Sequence[Address]
-    ) -> Seat:
+    ) -> Runtime:
         def create_ledger() -> tuple[Store, Stored]:
             self._folder.clear()
             store = Store.create(self._folder.ledger)
@@ -266,18 +282,18 @@ class Enrolment:
             ledger = await asyncio.to_thread(create_ledger)
         except (OSError, sqlite3.Error) as error:
             raise Refusal("disk_fault", f"Cannot write in {self._folder.path} ({error}).") from None
-        seat = await self._sit(identity, ledger, peers)
+        runtime = await self._start(identity, ledger, peers)
         if peers:
             try:
-                await seat.gossip.join(peers)
+                await runtime.gossip.join(peers)
             except BaseException:
-                await self._withdraw(seat, left=False)
+                await self._withdraw(runtime, left=False)
                 raise
-        return seat
+        return runtime
 
-    async def _sit(
+    async def _start(
         self, identity: Identity, ledger: tuple[Store, Stored], peers: Sequence[Address]
-    ) -> Seat:
+    ) -> Runtime:
         bind = self._port.address
         address = self.settings.advertise or (route_source(bind, peers) if peers else None)
         if address is None and peers:
@@ -285,36 +301,32 @@ class Enrolment:
             known = OverviewCache(self._folder.overview).overview.host(identity.node_id)
             address = Address(known.facts.ip, bind.port) if known else None
         address = address or (await asyncio.to_thread(own_addresses, bind, peers))[0]
-        seat = Seat(
+        runtime = Runtime(
             self.settings, self._folder, identity, ledger, self._port, address,
-            self._worker, self._background,
+            self._worker, self.features, self._background,
         )  # fmt: skip
-        await seat.start()
-        return seat
+        await runtime.start()
+        return runtime
 
-    async def _admission(self, seat: Seat) -> None:
-        follower = seat.node.follower
-
+    async def _admission(self, runtime: Runtime) -> None:
         def decided() -> bool:
-            return follower.beat is not None and (
-                follower.beat.admitted or bool(follower.beat.refusal)
-            )
+            return bool(runtime.cluster.admitted or runtime.cluster.refusal)
 
-        if not await seat.driver.changed.until(decided, ADMISSION_WITHIN, notified=True):
+        if not await runtime.driver.changed.until(decided, ADMISSION_WITHIN, notified=True):
             raise Refusal(
                 "no_quorum",
                 f"{self.settings.name} has the cluster's key, but no leader has admitted it yet; "
-                f"that happens by itself once the cluster has quorum and can reach {seat.address}. "
-                "If the hosts that it knows are lost first, run `nodeagentctl join` again with a "
-                "new token.",
+                "that happens by itself once the cluster has quorum and can reach "
+                f"{runtime.address}. If the hosts that it knows are lost first, run "
+                "`nodeagentctl join` again with a new token.",
             )
-        if follower.beat is not None and (refusal := follower.beat.refusal):
+        if refusal := runtime.cluster.refusal:
             raise Refusal(refusal.code, refusal.message)
 
-    async def _withdraw(self, seat: Seat, left: bool) -> None:
-        self.seat = None
-        await seat.gossip.leave()
-        await seat.close()
+    async def _withdraw(self, runtime: Runtime, left: bool) -> None:
+        self.runtime = None
+        await runtime.gossip.leave()
+        await runtime.close()
         try:
             await asyncio.to_thread(self._folder.clear, left)
         except OSError as error:
@@ -325,10 +337,9 @@ class Enrolment:
             ) from None
 
 
-async def _three_voters(seat: Seat) -> None:
+async def _three_voters(runtime: Runtime) -> None:
     """One voter becomes three by way of two, and two bear no failure, not even a restart."""
-    follower = seat.node.follower
-    if len(seat.peers_up()) >= 2:
-        await seat.driver.changed.until(
-            lambda: len(follower.summary.voters) >= 3, VOTERS_WITHIN, notified=True
+    if len(runtime.cluster.peers.up()) >= 2:
+        await runtime.driver.changed.until(
+            lambda: len(runtime.cluster.summary.voters) >= 3, VOTERS_WITHIN, notified=True
         )

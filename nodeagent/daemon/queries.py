@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from nodeagent import clock
 from nodeagent.cluster.lookup import AttemptLocation
+from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import Overview
 from nodeagent.codec import Codec
 from nodeagent.daemon.calls import Calls, Reply, Service
@@ -29,6 +30,12 @@ WAIT_FOR_VOTERS = 1.0
 class LedgerQuery:
     stale: bool = False
     """An answer from a node that does not lead is wanted too."""
+
+    def answerer(self, node: Node) -> Node:
+        """The node, as long as it may answer."""
+        if node.leader is None and not self.stale:
+            raise Refusal("not_leader", "That node no longer leads.")
+        return node
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import Overview, overview_of, viewer_of
 from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.history.local import History
 from nodeagent.daemon.history.lookup import find, finished_since, ledger_has_last, place_of
 from nodeagent.daemon.queries import (
@@ -38,9 +39,9 @@ from nodeagent.daemon.queries import (
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
 from nodeagent.model.jobs import Job
+from nodeagent.model.permissions import LOOK_INSIDE
 from nodeagent.model.reports import TAIL_BYTES, AttemptReport
 from nodeagent.net.turns import Turns
-from nodeagent.state.apply import require_owner, require_same
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.views import JobView
 
@@ -53,9 +54,11 @@ LOOKS_AT_JOBS_PER_PASS = 2
 
 
 class QueryService:
-    def __init__(self, driver: Driver, history: History, calls: Calls) -> None:
-        self._driver, self._history = driver, history
+    def __init__(self, driver: Driver, history: History, features: Sequence[Feature]) -> None:
+        self._driver, self._history, self._features = driver, history, features
         self._looks = Turns(LOOKS_AT_JOBS_PER_PASS)
+
+    def serve(self, calls: Calls) -> None:
         calls.serve(OVERVIEW, self._overview)
         calls.serve(JOBS, self._jobs)
         calls.serve(JOB, self._job)
@@ -64,12 +67,12 @@ class QueryService:
         calls.serve(EVENTS, self._events)
 
     def _node(self, query: LedgerQuery) -> Node:
-        if self._driver.node.leader is None and not query.stale:
-            raise Refusal("not_leader", "That node no longer leads.")
-        return self._driver.node
+        return query.answerer(self._driver.node)
 
     async def _overview(self, query: GetOverview) -> AsyncGenerator[Overview, None]:
         overview = overview_of(self._node(query), query.with_work, clock.now())
+        for feature in self._features if query.with_work else ():
+            feature.extend(overview, self._driver.node)
         if query.with_work and overview.index:
             # The history has all that the ledger still counts, but for the last moment's.
             counts = Counter(overview.jobs) | Counter(self._history.counts)
@@ -162,13 +165,13 @@ class QueryService:
         with contextlib.suppress(Refusal):
             job = job or await self._history.read(lambda store: store.get(submit.job))
         if job is not None:
-            require_same(job, submit)
+            submit.require_same(job)
             yield viewer_of(self._node(query), clock.now()).job(job)
 
     async def _attempt(self, query: GetAttempt) -> AsyncGenerator[AttemptLocation, None]:
         state = self._node(query).replica.state
         job = await find(state, self._history, query.job, query.caller, query.log_from is not None)
-        require_owner(job.id, job.owner.name, query.caller, "look inside it")
+        LOOK_INSIDE.require_on(job.id, job.owner.name, query.caller)
         place = find_attempt(job, query.rank, query.number)
         # A host that was reset has a new id, and still has its logs.
         if place.node not in state.hosts and (host := state.host_named(place.host)):
@@ -179,7 +182,7 @@ class QueryService:
     async def _events(self, query: ListEvents) -> AsyncGenerator[Events, None]:
         # Without a leader the wait is short, so that the caller soon looks for one again.
         give_up_at = clock.now() + (1 if query.stale else MAX_WAIT_FOR_CHANGE) * query.wait
-        while (event_log := self._node(query).replica.event_log).last_id <= query.after:
+        while (event_log := self._node(query).replica.state.event_log).last_id <= query.after:
             if clock.now() >= give_up_at:
                 return
             await asyncio.sleep(LOOK_FOR_EVENTS_EVERY)

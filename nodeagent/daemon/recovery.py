@@ -13,7 +13,6 @@ from nodeagent.cluster.recovery import LedgerCopy, next_generation, rebuild
 from nodeagent.daemon import backups
 from nodeagent.daemon.backups import Backup
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.queries import OVERVIEW, GetOverview
 from nodeagent.daemon.recovery_service import (
     BACKUP,
     LEDGER_INFO,
@@ -21,7 +20,7 @@ from nodeagent.daemon.recovery_service import (
     GetLedgerInfo,
     LedgerInfo,
 )
-from nodeagent.daemon.seat import Seat
+from nodeagent.daemon.runtime import Runtime
 from nodeagent.errors import Refusal
 from nodeagent.ledger.records import Stored
 from nodeagent.model.hosts import Facts
@@ -60,7 +59,7 @@ class RecoveryPlan:
 
 
 async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> RecoveryPlan:
-    if enrolment.seat is None and backup is not None:
+    if not enrolment.joined and backup is not None:
         warning = (
             f"{enrolment.settings.name} is in no cluster, so the recovered one gets a new key, "
             "and each other host must join it again. If one of them still has its state, run "
@@ -70,24 +69,26 @@ async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> Recovery
         )
         plan = _plan(backup.copy, None, backup.made_at, (), (), enrolment.settings.name)
         return replace(plan, warnings=(warning,))
-    seat = enrolment.require_seat()
-    if backup is not None and backup.cluster_id != seat.cluster_id:
+    runtime = enrolment.require_runtime()
+    if backup is not None and backup.cluster_id != runtime.cluster.id:
         raise Refusal(
             "other_cluster",
-            f"The backup is of another cluster than the one that {seat.settings.name} is in; to "
-            "restore it here, stop the agent, run `nodeagent reset`, and start it again.",
+            f"The backup is of another cluster than the one that {enrolment.settings.name} is in; "
+            "to restore it here, stop the agent, run `nodeagent reset`, and start it again.",
         )
-    survivors = await _survivors(seat)
-    # Among equal copies, the plan and the deed must name the same.
-    best = max(survivors, key=lambda s: (s.freshness, s.facts.id == seat.id, s.facts.name))
+    survivors = await _survivors(runtime)
+    # Among equal copies, the plan and the recovery must name the same.
+    best = max(
+        survivors, key=lambda s: (s.freshness, s.facts.id == runtime.cluster.node_id, s.facts.name)
+    )
     _require_lost_quorum(survivors, best)
     if backup is not None:
         copy, holder, as_of = backup.copy, None, backup.made_at
     elif best.last_index:
-        pieces = await seat.calls.gather(best.facts.id, BACKUP, GetBackup(stale=True))
+        pieces = await runtime.cluster.calls.gather(best.facts.id, BACKUP, GetBackup(stale=True))
         data = b"".join(piece.data for piece in pieces)
         copy = (await asyncio.to_thread(backups.unpack, data)).copy
-        holder, as_of = best.facts.name, copy.image.changed_at
+        holder, as_of = best.facts.name, copy.snapshot.changed_at
     else:
         raise Refusal(
             "no_copy",
@@ -95,10 +96,10 @@ async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> Recovery
             "backup, `nodeagent reset` every host and found a new cluster, which adopts the tasks "
             "that still run.",
         )
-    overview, age = seat.directory.overview, (copy.generation, copy.index)
+    overview, age = runtime.cluster.peers.last_overview, (copy.generation, copy.index)
     later = overview.hosts if overview.freshness > age else ()
     hosts = [view.host.facts for view in later if not view.host.left]
-    plan = _plan(copy, holder, as_of, survivors, hosts, seat.settings.name)
+    plan = _plan(copy, holder, as_of, survivors, hosts, enrolment.settings.name)
     if best.last_index and (best.generation, best.last_index) > age:
         warning = f"{best.facts.name} has a later copy than the backup; leave --from out to use it."
         return replace(plan, warnings=(warning,))
@@ -113,7 +114,7 @@ def _plan(
     later_hosts: Iterable[Facts],
     own_name: str,
 ) -> RecoveryPlan:
-    state = ClusterState(copy.image.state)
+    state = ClusterState(copy.snapshot.state)
     hosts = (*(each.facts for each in survivors), *later_hosts)
     present = {own_name, *(each.facts.name for each in survivors)}
     missing = {facts.name: 0 for facts in hosts}
@@ -135,20 +136,25 @@ def _plan(
     )
 
 
-async def _survivors(seat: Seat) -> tuple[LedgerInfo, ...]:
-    if await seat.reader.from_leader(OVERVIEW, GetOverview(with_work=False)):
+async def _survivors(runtime: Runtime) -> tuple[LedgerInfo, ...]:
+    if await runtime.cluster.overview(with_work=False):
         raise Refusal(
             "has_quorum",
             "The cluster has quorum, so there is nothing to recover; give up a lost host with "
             "`nodeagentctl node forget`.",
         )
-    nodes = {seat.id, *seat.gossip.membership.members, *seat.node.replica.state.hosts}
-    nodes |= {view.host.id for view in seat.directory.overview.hosts}
-    answers, failures = await seat.calls.ask_each(nodes, LEDGER_INFO, GetLedgerInfo())
+    nodes = {
+        runtime.cluster.node_id,
+        *runtime.cluster.peers.members,
+        *runtime.driver.node.replica.state.hosts,
+    }
+    nodes |= {view.host.id for view in runtime.cluster.peers.last_overview.hosts}
+    answers, failures = await runtime.cluster.calls.ask_each(nodes, LEDGER_INFO, GetLedgerInfo())
     if others := [node for node, failure in failures.items() if failure.code == "wrong_key"]:
+        names = listed(sorted(map(runtime.cluster.peers.name_of, others)))
         raise Refusal(
             "wrong_key",
-            f"An agent with another key runs at {listed(sorted(map(seat.host_name, others)))}. If "
+            f"An agent with another key runs at {names}. If "
             "the key was rotated, join this host with a new token; if not, switch that one off.",
         )
     return tuple(answers.values())
@@ -185,26 +191,26 @@ async def recover(enrolment: Enrolment, plan: RecoveryPlan, backup: Backup | Non
 
     if not survivors:
         assert backup is not None
-        seat = await enrolment.restore(backup.cluster_id, ledger_for)
+        runtime = await enrolment.restore(backup.cluster_id, ledger_for)
     else:
-        seat = enrolment.require_seat()
+        runtime = enrolment.require_runtime()
         await asyncio.sleep(max(each.head_for for each in survivors))
-        stored = await asyncio.to_thread(ledger_for, seat.id)
-        if seat.driver.leader is not None or seat.node.generation > known:
+        stored = await asyncio.to_thread(ledger_for, runtime.cluster.node_id)
+        if runtime.driver.leader is not None or runtime.driver.node.generation > known:
             raise Refusal("has_quorum", "A leader has just turned up, so nothing was changed.")
-        seat.driver.begin_generation(stored)
+        runtime.driver.begin_generation(stored)
     log.warning("recovering the cluster", source=plan.holder or "a backup")
-    news, node = seat.driver.changed, seat.node
+    cluster, node = runtime.cluster, runtime.driver.node
     if (
-        not await news.until(lambda: node.leader is not None, LEAD_WITHIN)
-        and not seat.driver.leader
+        not await cluster.watch(lambda: node.leader is not None, LEAD_WITHIN)
+        and not runtime.driver.leader
     ):
-        cause = seat.driver.disk_fault.message if seat.driver.disk_fault else "See its log."
+        cause = runtime.driver.disk_fault.message if runtime.driver.disk_fault else "See its log."
         raise Refusal("disk_fault", f"The recovery is not on disk yet, and goes on. {cause}")
 
     def all_have_reported() -> bool:
         state = node.replica.state
         awaited = {host.name for host in state.members() if state.awaits(host.id)}
-        return awaited <= plan.missing.keys() and seat.id in state.hosts
+        return awaited <= plan.missing.keys() and runtime.cluster.node_id in state.hosts
 
-    await news.until(all_have_reported, REPORTS_WITHIN)
+    await cluster.watch(all_have_reported, REPORTS_WITHIN)

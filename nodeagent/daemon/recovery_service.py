@@ -1,4 +1,4 @@
-"""What each node gives to a backup or a recovery: its standing, its ledger and its old results."""
+"""What each node gives to a backup or a recovery: its ledger, its age, and old results."""
 
 import asyncio
 import time
@@ -12,7 +12,6 @@ from nodeagent.daemon import backups
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.queries import LedgerQuery, LedgerReader
-from nodeagent.errors import Refusal
 from nodeagent.exec.store import AttemptStore
 from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import AttemptKey
@@ -72,14 +71,16 @@ LACKING = Service("lacking", FindLacking, Lacking)
 
 
 class RecoveryService:
-    def __init__(self, cluster_id: str, state_dir: Path, driver: Driver, calls: Calls) -> None:
+    def __init__(self, cluster_id: str, state_dir: Path, driver: Driver) -> None:
         self._cluster_id, self._attempts, self._driver = cluster_id, AttemptStore(state_dir), driver
         self._node = driver.node
-        calls.serve(LEDGER_INFO, self._testify)
+
+    def serve(self, calls: Calls) -> None:
+        calls.serve(LEDGER_INFO, self._ledger_info)
         calls.serve(BACKUP, self._back_up)
         calls.serve(LACKING, self._lacking)
 
-    async def _testify(self, question: GetLedgerInfo) -> AsyncGenerator[LedgerInfo, None]:
+    async def _ledger_info(self, question: GetLedgerInfo) -> AsyncGenerator[LedgerInfo, None]:
         node, log, summary = self._node, self._node.raft.log, self._node.follower.summary
         yield LedgerInfo(
             facts=node.follower.facts,
@@ -88,18 +89,13 @@ class RecoveryService:
             last_index=log.last_index,
             voters=log.roster.voters,
             heard_index=summary.index,
-            epoch=max(node.holder.epoch, summary.lease.epoch, node.replica.lease.epoch),
+            epoch=max(node.holder.epoch, summary.lease.epoch, node.replica.state.lease.epoch),
             head_for=max(node.holder.deadline - clock.now(), 0.0),
             has_leader=self._driver.leader is not None,
         )
 
-    def _require_lead(self, query: LedgerQuery) -> None:
-        if self._node.leader is None and not query.stale:
-            raise Refusal("not_leader", "That node no longer leads.")
-
     async def _back_up(self, query: GetBackup) -> AsyncGenerator[BackupChunk, None]:
-        self._require_lead(query)
-        stored = self._node.stored(committed_only=not query.stale)
+        stored = query.answerer(self._node).stored(committed_only=not query.stale)
         data = await asyncio.to_thread(
             lambda: backups.pack(self._cluster_id, copy_of(stored), time.time())
         )
@@ -107,8 +103,7 @@ class RecoveryService:
             yield BackupChunk(data[start : start + PIECE_BYTES])
 
     async def _lacking(self, query: FindLacking) -> AsyncGenerator[Lacking, None]:
-        self._require_lead(query)
-        state = self._node.replica.state
+        state = query.answerer(self._node).replica.state
         yield Lacking(tuple(key for key in query.keys if lacks_result(state, key)))
 
     async def recall_results(self, reader: LedgerReader) -> None:

@@ -19,9 +19,10 @@ from nodeagent.exec.index import WorkFolder
 from nodeagent.exec.transfer import Batch
 from nodeagent.model.hosts import Host
 from nodeagent.model.launch import AttemptKey, Owner
+from nodeagent.model.permissions import COPY_RESULTS, Permission
 from nodeagent.model.reports import Written
 from nodeagent.net.streams import LinkError
-from nodeagent.state.apply import require_owner
+from nodeagent.state.commands import Erase
 from nodeagent.state.views import JobView
 
 T = TypeVar("T")
@@ -114,10 +115,12 @@ class Results:
         self, worker: Worker, calls: Calls, reader: LedgerReader, hosts: Callable[[], list[Host]]
     ) -> None:
         self._calls, self._reader, self._hosts = calls, reader, hosts
-        _OwnResults(worker, calls)
+        _OwnResults(worker).serve(calls)
         worker.executor.peers = self
 
-    async def find_job(self, text: str, caller: Owner, deed: str) -> tuple[Access, JobView | None]:
+    async def find_job(
+        self, text: str, caller: Owner, permission: Permission
+    ) -> tuple[Access, JobView | None]:
         """A job whose record has gone, or is out of reach on a full disk, is known by its id."""
         try:
             (view,) = await self._reader.read(JOB, GetJob(text, caller))
@@ -125,7 +128,7 @@ class Results:
             if refusal.code not in ("no_such_job", "disk_fault"):
                 raise
             return Access(text, caller), None
-        require_owner(view.id, view.owner, caller, deed)
+        permission.require_on(view.id, view.owner, caller)
         return Access(view.id, caller, view.owner), view
 
     async def locate(
@@ -219,9 +222,11 @@ def _possible_hosts(peers: list[HandoverPeer], job: JobView | None) -> Iterable[
 class _OwnResults:
     """This node's side, as the one that is asked."""
 
-    def __init__(self, worker: Worker, calls: Calls) -> None:
+    def __init__(self, worker: Worker) -> None:
         self._executor, self._host = worker.executor, worker.name
         self._work, self._archive = worker.executor.work, worker.executor.archive
+
+    def serve(self, calls: Calls) -> None:
         calls.serve(LIST, self._answering(self._list))
         calls.serve(READ, self._answering(self._read))
         calls.serve(REMOVE, self._answering(self._remove))
@@ -246,7 +251,7 @@ class _OwnResults:
     async def _list(self, question: ListFolders) -> AsyncGenerator[FolderPage, None]:
         if access := question.access:
             folders = await self._work.of_job(access.job, question.rank)
-            _require_rights(access, {folder.owner.name for folder in folders}, "copy its results")
+            _require_rights(access, {folder.owner.name for folder in folders}, COPY_RESULTS)
             yield self._page(folders)
             return
         caller = question.caller
@@ -257,7 +262,7 @@ class _OwnResults:
         folder = await self._work.named(question.name)
         if folder is None or folder.key.job != question.access.job:
             raise self._gone()
-        _require_rights(question.access, {folder.owner.name}, "copy its results")
+        _require_rights(question.access, {folder.owner.name}, COPY_RESULTS)
         async with contextlib.aclosing(self._work.export(folder, question.path)) as batches:
             async for batch in batches:
                 yield batch
@@ -266,7 +271,7 @@ class _OwnResults:
         job, work = access.job, self._work
         folders = await work.of_job(job)
         owners = {it.owner.name for it in folders} | await work.reads(self._archive.owners_of, job)
-        _require_rights(access, owners, "remove its results")
+        _require_rights(access, owners, Erase.PERMISSION)
         if self._executor.is_running(job):
             raise Refusal("not_ended", f"A task of job {job} is still running on {self._host}.")
         if not (owners or access.owner or access.caller.admin):
@@ -311,6 +316,6 @@ class _OwnResults:
         return FolderPage(tuple(map(view, folders)))
 
 
-def _require_rights(access: Access, owners: set[str], deed: str) -> None:
+def _require_rights(access: Access, owners: set[str], permission: Permission) -> None:
     for owner in [access.owner] if access.owner else sorted(owners):
-        require_owner(access.job, owner, access.caller, deed)
+        permission.require_on(access.job, owner, access.caller)

@@ -6,18 +6,18 @@
 """
 
 import asyncio
+import contextlib
 import time
 from dataclasses import dataclass, replace
 
 from nodeagent import clock
 from nodeagent.cluster.overview import Overview
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.key_store import KEY, ChangeKey, KeyStep
-from nodeagent.daemon.queries import OVERVIEW, GetOverview
-from nodeagent.daemon.seat import Seat
-from nodeagent.daemon.status import why_no_quorum
+from nodeagent.daemon.services import Services
 from nodeagent.errors import Refusal
 from nodeagent.net.streams import LinkError
-from nodeagent.state.replica import Rotated
+from nodeagent.state.cluster_commands import Rotated
 
 # Long enough for the leader to miss a host that has only just gone.
 STEP_WITHIN = 10.0
@@ -33,61 +33,64 @@ class Rotation:
     """They have the new key, but may still accept the old one."""
 
 
-async def rotate(seat: Seat) -> Rotation:
-    ring = seat.keys.ring.successor(time.time())
+async def rotate(services: Services) -> Rotation:
+    cluster, ring = services.cluster, services.keys.ring.successor(time.time())
     change = ChangeKey(KeyStep.ACCEPT, ring.primary, ring.serial)
     nodes: set[str] = set()
     try:
-        nodes = set(_members(await _overview(seat)))
-        holders = await _everywhere(seat, nodes, change)
+        nodes = set(_members(await _overview(cluster)))
+        holders = await _everywhere(cluster, nodes, change)
     except Refusal as refusal:
-        await seat.calls.ask_each(nodes, KEY, replace(change, step=KeyStep.ABANDON))
+        await cluster.calls.ask_each(nodes, KEY, replace(change, step=KeyStep.ABANDON))
         raise Refusal(refusal.code, f"{refusal.message} The key was not changed.") from None
     try:
-        holders = await _everywhere(seat, holders, replace(change, step=KeyStep.USE))
-        overview = await _overview(seat, with_pools=True)
+        holders = await _everywhere(cluster, holders, replace(change, step=KeyStep.USE))
+        overview = await _overview(cluster)
+        shares = (await services.status.read()).features
     except Refusal as refusal:
         rest = "Both keys work for now; run `nodeagentctl key rotate` again in a minute."
         raise Refusal(refusal.code, f"{refusal.message} {rest}") from None
     retire = replace(change, step=KeyStep.RETIRE, holders=tuple(sorted(holders)))
-    _, failures = await seat.calls.ask_each(holders, KEY, retire)
+    _, failures = await cluster.calls.ask_each(holders, KEY, retire)
     names = _members(overview)
     rotated = sorted(name for node, name in names.items() if node in holders)
-    pooled = (machine.name for pool in overview.pools for machine in pool.machines)
-    missed = sorted({*names.values(), *pooled}.difference(rotated))
-    await seat.driver.ask(Rotated(tuple(missed)))
-    return Rotation(rotated, missed, sorted(map(seat.host_name, failures)))
+    switchable = (name for share in shares for name in share.switchable)
+    missed = sorted({*names.values(), *switchable}.difference(rotated))
+    with contextlib.suppress(Refusal):  # Only the event would be missing.
+        await cluster.submit(Rotated(tuple(missed)))
+    return Rotation(rotated, missed, sorted(map(cluster.peers.name_of, failures)))
 
 
-async def rotate_by_hand(seat: Seat) -> Rotation:
+async def rotate_by_hand(services: Services) -> Rotation:
     """Only this host gets the key, so it never travels under the old one."""
-    await seat.keys.take(seat.keys.ring.successor(time.time()))
+    cluster, keys = services.cluster, services.keys
+    await keys.take(keys.ring.successor(time.time()))
     # Gossip may know of a newcomer before the overview does.
-    nodes = {*_members(seat.directory.overview), *seat.peers_up()} - {seat.id}
-    return Rotation([seat.settings.name], sorted(set(map(seat.host_name, nodes))), [])
+    nodes = {*_members(cluster.peers.last_overview), *cluster.peers.up()} - {cluster.node_id}
+    return Rotation([cluster.facts.name], sorted(set(map(cluster.peers.name_of, nodes))), [])
 
 
 def _members(overview: Overview) -> dict[str, str]:
     return {view.host.id: view.host.name for view in overview.hosts if not view.host.left}
 
 
-async def _overview(seat: Seat, with_pools: bool = False) -> Overview:
-    if replies := await seat.reader.from_leader(OVERVIEW, GetOverview(with_work=with_pools)):
-        return replies[0]
-    raise Refusal("no_quorum", f"{await why_no_quorum(seat)}.")
+async def _overview(cluster: Cluster) -> Overview:
+    if overview := await cluster.overview(with_work=False):
+        return overview
+    raise Refusal("no_quorum", f"{await cluster.why_no_quorum()}.")
 
 
-async def _everywhere(seat: Seat, nodes: set[str], change: ChangeKey) -> set[str]:
+async def _everywhere(cluster: Cluster, nodes: set[str], change: ChangeKey) -> set[str]:
     """Returns those that did it. The rest are off."""
     done: set[str] = set()
     give_up_at = clock.now() + STEP_WITHIN
     while True:
-        replies, failures = await seat.calls.ask_each(nodes - done, KEY, change)
+        replies, failures = await cluster.calls.ask_each(nodes - done, KEY, change)
         done |= replies.keys()
         for failure in failures.values():
             if not isinstance(failure, LinkError):
                 raise failure
-        hosts = [view.host for view in (await _overview(seat)).hosts] if failures else []
+        hosts = [view.host for view in (await _overview(cluster)).hosts] if failures else []
         up = [host for host in hosts if host.id in failures and not (host.silent or host.left)]
         if not up:
             return done

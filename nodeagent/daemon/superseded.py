@@ -52,4 +52,4 @@ def _cluster_id(folder: StateFolder) -> str:
 
 def _write(path: Path, cluster_id: str, stored: Stored) -> None:
     copy = copy_of(stored)
-    write_durably(path, backups.pack(cluster_id, copy, copy.image.changed_at))
+    write_durably(path, backups.pack(cluster_id, copy, copy.snapshot.changed_at))

@@ -10,7 +10,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ import structlog
 
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.peers import Peers
 from nodeagent.daemon.queries import OVERVIEW, GetOverview, LedgerQuery, LedgerReader
 from nodeagent.daemon.upload_folder import Sender, UploadFolder, is_draft
 from nodeagent.errors import Refusal
@@ -73,11 +74,9 @@ class _NotFound(Refusal):
 
 
 class Uploads:
-    def __init__(
-        self, folder: Path, me: str, calls: Calls, sources: Callable[[], list[str]]
-    ) -> None:
+    def __init__(self, folder: Path, me: str, calls: Calls, peers: Peers) -> None:
         self._folder, self._me, self._calls = UploadFolder(folder), me, calls
-        self._sources = sources
+        self._peers = peers
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._senders: dict[str, str] = {}
         """Of the uploads that were sent to this host, or for a new job."""
@@ -100,10 +99,8 @@ class Uploads:
             raise await self._verdict(digest, missing) from None
         return self._folder.path_of(digest)
 
-    async def spread(
-        self, digest: str, voters: Iterable[str], others: Iterable[str], sender: str = ""
-    ) -> None:
-        """Returns once a majority of `voters` have it, and also a second host if there is one."""
+    async def spread(self, digest: str, sender: str = "") -> None:
+        """Returns once a majority of voters have it, and also a second host if there is one."""
         await self._obtain(digest)
         refusals = []
 
@@ -115,8 +112,8 @@ class Uploads:
                 return False
             return True
 
-        voters = list(voters)
-        targets = voters if voters != [self._me] else [self._me, *list(others)[:1]]
+        voters = list(self._peers.voters)
+        targets = voters if voters != [self._me] else [self._me, *self._peers.up()[:1]]
         asked = [asyncio.ensure_future(keeps(node)) for node in targets]
 
         def have_majority() -> bool:
@@ -194,7 +191,7 @@ class Uploads:
         async with self._fetching.setdefault(digest, asyncio.Lock()):
             if await self._folder.use(digest):
                 return
-            for node in dict.fromkeys(filter(None, [hint, *self._sources()])):
+            for node in dict.fromkeys(filter(None, [hint, *self._peers.up()])):
                 if node == self._me:
                     continue
                 if copied := await self._copy_from(node, digest, sender):

@@ -1,6 +1,6 @@
 """This host as a place where tasks run. It is there before a cluster is joined, and after."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import structlog
 
 from nodeagent.background import Background
 from nodeagent.daemon import machine
+from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.fence import Fence
 from nodeagent.errors import Refusal
 from nodeagent.exec.distributed import default_variables
@@ -17,16 +18,16 @@ from nodeagent.exec.reconciler import Action, Reconciler, Settle, Start, StopTas
 from nodeagent.exec.scripts import with_shells
 from nodeagent.model.launch import Assignment, Stamp
 from nodeagent.model.reports import AttemptReport, Phase
-from nodeagent.ray.host import runnable
-from nodeagent.ray.orders import orders_of
 from nodeagent.settings import Settings
 
 log = structlog.get_logger()
 
 
 class Worker:
-    def __init__(self, settings: Settings, background: Background) -> None:
-        self._settings, self.name = settings, settings.name
+    def __init__(
+        self, settings: Settings, features: Sequence[Feature], background: Background
+    ) -> None:
+        self._features, self.name = features, settings.name
         host = HostSettings(
             name=settings.name,
             state_dir=settings.state_dir,
@@ -76,8 +77,9 @@ class Worker:
 
     def _completed(self, assignment: Assignment, own_ip: str) -> Assignment:
         """With what only this host can fill in."""
-        if orders_of(assignment.launch) is not None:
-            return runnable(assignment, self._settings)
+        for feature in self._features:
+            if completed := feature.complete(assignment):
+                return completed
         taken = {each.defaults.get("MASTER_PORT", "") for each in self.executor.assignments}
         defaults = default_variables(assignment, own_ip, taken)
         return replace(assignment, launch=with_shells(assignment.launch), defaults=defaults)

@@ -30,7 +30,8 @@ def check_cluster(status: Status, down: Mapping[str, str]) -> Iterator[Finding]:
     yield from or_else("cluster", _standing(status, down), standing)
 
     # Gossip may not have missed a host yet.
-    assessment = assess(overview, {host.id for host in hosts if host.name not in down})
+    up = {host.id for host in hosts if host.name not in down}
+    assessment = assess(overview, up, status.retiring)
     standbys = [name for name in assessment.standbys if name in status.assessment.standbys]
     bearable = (
         f"It can bear the loss of {assessment.bearable_failures} of its "

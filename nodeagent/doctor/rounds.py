@@ -3,8 +3,7 @@
 import asyncio
 
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.seat import Seat
-from nodeagent.daemon.status import status_of
+from nodeagent.daemon.services import Services
 from nodeagent.doctor.cluster_checks import check_cluster
 from nodeagent.doctor.findings import Finding, Level, warning
 from nodeagent.doctor.host import examine_host
@@ -21,8 +20,8 @@ from nodeagent.wording import listed
 
 async def diagnose(enrolment: Enrolment, executor: Executor, all_paths: bool) -> list[Finding]:
     """Problems first. A host that is in no cluster is examined alone."""
-    if enrolment.seat is not None:
-        findings = await _diagnose_cluster(enrolment.seat, all_paths)
+    if enrolment.joined:
+        findings = await _diagnose_cluster(enrolment.services(), all_paths)
     else:
         checkup = await examine_host(enrolment.settings, executor)
         message = f"{checkup.name} is in no cluster, so only it was examined."
@@ -32,20 +31,20 @@ async def diagnose(enrolment: Enrolment, executor: Executor, all_paths: bool) ->
     return sorted(findings, key=lambda finding: list(Level).index(finding.level))
 
 
-async def _diagnose_cluster(seat: Seat, all_paths: bool) -> list[Finding]:
-    status = await status_of(seat)
+async def _diagnose_cluster(services: Services, all_paths: bool) -> list[Finding]:
+    cluster, status = services.cluster, await services.status.read()
     hosts = {view.host.id: view.host.facts for view in status.overview.hosts if not view.host.left}
-    hosts.setdefault(seat.id, seat.node.follower.facts)
+    hosts.setdefault(cluster.node_id, cluster.facts)
     addresses = {
-        node: seat.address_of(node) or Address(facts.ip, facts.port)
+        node: cluster.peers.address_of(node) or Address(facts.ip, facts.port)
         for node, facts in hosts.items()
     }
     # Only this host tries those that gossip has given up.
     peers = {n: a for n, a in addresses.items() if status.states.get(n) is not MemberState.FAILED}
-    peers[seat.id] = addresses[seat.id]
-    chosen = choose_paths(seat.id, hosts, peers, all_paths)
+    peers[cluster.node_id] = addresses[cluster.node_id]
+    chosen = choose_paths(cluster.node_id, hosts, peers, all_paths)
 
-    answers = await survey(seat.calls, chosen)
+    answers = await survey(cluster.calls, chosen)
     checkups = {n: a for n, a in answers.items() if isinstance(a, Checkup)}
     missing = {n: a for n, a in answers.items() if isinstance(a, str)}
 
@@ -69,7 +68,7 @@ async def _diagnose_cluster(seat: Seat, all_paths: bool) -> list[Finding]:
             findings.append(warning("cluster", "not_examined", message, remedy, skipped))
         if any(each != peers for each in chosen.values()):
             message = (
-                f"Each host tried {hosts[seat.id].name} and four others; `nodeagentctl doctor "
+                f"Each host tried {cluster.facts.name} and four others; `nodeagentctl doctor "
                 "--all-paths` tries every pair."
             )
             findings.append(Finding("cluster", Level.OK, "some_paths", message))

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from aiohttp import web
 
 from nodeagent.api import requests
+from nodeagent.api.routes import Route
 from nodeagent.api.shapes import JsonObject
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.exec.executor import Executor
+from nodeagent.model.permissions import ANYONE
 
 
 class DoctorRoutes:
@@ -16,8 +18,10 @@ class DoctorRoutes:
         self._enrolment, self._executor = enrolment, executor
         self._running: dict[bool, asyncio.Task[JsonObject]] = {}
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/v1/doctor", self._doctor)]
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/doctor", ANYONE, self._doctor),
+        ]
 
     async def _doctor(self, request: web.Request) -> web.Response:
         """A run puts every host to work, so callers who overlap share one."""

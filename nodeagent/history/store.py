@@ -15,9 +15,8 @@ from pathlib import Path
 
 from nodeagent.errors import newer_format
 from nodeagent.history.records import HistoryCursor, HistoryRow, Rows, Version, job_in
-from nodeagent.model.jobs import Job
+from nodeagent.model.jobs import Erasure, Job
 from nodeagent.state import lifecycle
-from nodeagent.state.commands import Erase
 
 FORMAT = 1
 KEPT_SECONDS = 90 * 24 * 3600
@@ -97,7 +96,7 @@ class HistoryStore:
 
     # Writing.
 
-    def apply(self, changes: Iterable[Job | Erase]) -> None:
+    def apply(self, changes: Iterable[Job | Erasure]) -> None:
         with self._database:
             for change in changes:
                 if isinstance(change, Job):

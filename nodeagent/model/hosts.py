@@ -1,5 +1,6 @@
 """Hosts as the ledger records them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -54,3 +55,16 @@ class Host:
     def allowed_by(self, hosts: Collection[str]) -> bool:
         """`hosts` is a job's list of names and addresses. An empty one allows every host."""
         return not hosts or self.facts.name in hosts or self.facts.ip in hosts
+
+
+class HostProvider(ABC):
+    """A feature's record of the hosts that it switches on and off. They go by name."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def manages(self, host: str) -> bool: ...
+
+    @abstractmethod
+    def is_retiring(self, host: str) -> bool:
+        """It is about to be switched off."""

@@ -148,3 +148,11 @@ class Job:
 
     def with_task(self, task: Task) -> "Job":
         return replace(self, tasks=(*self.tasks[: task.rank], task, *self.tasks[task.rank + 1 :]))
+
+
+@dataclass(frozen=True, slots=True)
+class Erasure:
+    """Someone's word that a finished job's results and logs are to go."""
+
+    job: str
+    by: Owner

@@ -1,29 +1,122 @@
-"""The changes that the ledger applies to pools."""
+"""The pools' record in the ledger, and the commands that change it.
 
-from dataclasses import dataclass
+- A switch counts only for the turn that it was decided in, so two leaders cannot both launch.
+- What makes a stop safe is checked again here, and from then on the host is draining, so that no
+  work can land on it.
+- A host that is off is forgotten. It is then no silent host, and joins again like any other.
+"""
 
-from nodeagent.pools.records import Fault, PoolSpec, Power, RayOffer, RayTerms, Run
+from dataclasses import dataclass, replace
+
+from nodeagent.codec import Extension
+from nodeagent.errors import Refusal
+from nodeagent.model.hosts import Host
+from nodeagent.model.permissions import admins
+from nodeagent.pools.hosts import fault_of, work_on
+from nodeagent.pools.records import (
+    MAX_HOSTS,
+    MAX_POOLS,
+    RETIRING,
+    Fault,
+    Fleet,
+    Machine,
+    Pool,
+    PoolSpec,
+    Power,
+    RayOffer,
+    RayTerms,
+    Run,
+)
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import Command, Outcome
+from nodeagent.state.host_commands import Drain, Forget, Resume
+from nodeagent.state.replica import SnapshotState
+
+FLEET = Extension(SnapshotState, "fleet", Fleet, Fleet())
+_OUTDATED = "The host has changed since that was decided."
+_VERBS = {
+    Power.STARTING: "starts",
+    Power.ON: "takes on",
+    Power.DRAINING: "drains",
+    Power.STOPPING: "stops",
+    Power.OFF: "has stopped",
+}
 
 
 @dataclass(frozen=True, slots=True)
-class SetPool:
+class SetPool(Command):
+    PERMISSION = admins("apply a pool")
     spec: PoolSpec
 
+    def apply(self, state: ClusterState, at: float) -> Outcome:
+        spec, pools = self.spec, FLEET.of(state).pools
+        self._require_room([pool for name, pool in pools.items() if name != spec.name])
+        old = pools.get(spec.name)
+        known = dict(old.machines) if old else {}
+        machines = {}
+        for name in spec.hosts:
+            power = Power.ON if state.host_named(name) else Power.OFF
+            # The clock keeps turns apart from those of an earlier pool with this host.
+            machine = known.pop(name, None) or Machine(name, power, at, int(at * 1000))
+            if old and old.spec.shape != spec.shape:
+                machine = replace(machine, facts=None, ray=None)
+            run = None if machine.power is Power.OFF else machine.run
+            machines[name] = replace(machine, run=run, fault=None, failures=0)
+        for machine in known.values():
+            _let_go(state, machine, at)
+        _put_pool(state, Pool(spec, machines))
+        if old is not None and old.spec == spec:
+            return Outcome("unchanged")
+        action = "created" if old is None else "updated"
+        state.event_log.note("pool_applied", f"The pool {spec.name} was {action}")
+        return Outcome(action)
+
+    def _require_room(self, others: list[Pool]) -> None:
+        for other in others:
+            if taken := other.machines.keys() & self.spec.hosts:
+                message = f"{min(taken)} is in the pool {other.spec.name}, and can be in only one."
+                raise Refusal("host_in_pool", message)
+        hosts = len(self.spec.hosts) + sum(len(other.machines) for other in others)
+        if len(others) >= MAX_POOLS or hosts > MAX_HOSTS:
+            limits = f"{MAX_POOLS} pools, with {MAX_HOSTS} hosts in all"
+            raise Refusal("too_large", f"A cluster may have at most {limits}.")
+
 
 @dataclass(frozen=True, slots=True)
-class DropPool:
+class DropPool(Command):
+    PERMISSION = admins("remove a pool")
     name: str
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        fleet = FLEET.of(state)
+        pools = dict(fleet.pools)
+        if self.name not in pools:
+            message = f"There is no pool named {self.name!r}; `nodeagentctl status` lists them."
+            raise Refusal("no_such_pool", message)
+        for machine in pools.pop(self.name).machines.values():
+            _let_go(state, machine, at)
+        FLEET.put(state, replace(fleet, pools=pools))
+        state.event_log.note("pool_removed", f"The pool {self.name} was removed")
+
 
 @dataclass(frozen=True, slots=True)
-class SetRayTerms:
+class SetRayTerms(Command):
+    PERMISSION = admins("start or change a Ray cluster")
     terms: RayTerms
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        # The file may now give its workers other resources.
+        for pool, machine in list(FLEET.of(state).machines()):
+            if machine.ray is not None:
+                _put_machine(state, pool.spec.name, replace(machine, ray=None))
+        FLEET.put(state, replace(FLEET.of(state), ray=self.terms))
+
 
 @dataclass(frozen=True, slots=True)
-class Switch:
+class Switch(Command):
     """Begins a machine's next turn. Its command runs only once this is committed."""
 
+    PERMISSION = admins("switch a pool's host")
     host: str
     turn: int
     to: Power
@@ -31,12 +124,83 @@ class Switch:
     fault: Fault | None = None
     ray: RayOffer | None = None
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        pool, machine = _in_turn(state, self.host, self.turn)
+        if (host := state.host_named(self.host)) is not None:
+            if not self._is_safe(state, machine, host):
+                raise Refusal("outdated", _OUTDATED)
+            if self.to is Power.OFF:
+                Forget(host.id).change(state, host, at)
+            elif self.to in RETIRING:
+                Drain(host.id).change(state, host, at)
+            elif machine.power in RETIRING:
+                Resume(host.id).change(state, host, at)
+        _put_machine(state, pool, self._switched(machine, host, at))
+        text = f"The pool {pool} {_VERBS[self.to]} {self.host}"
+        why = f": {self.why}" if self.why else ""
+        state.event_log.note(f"pool_{self.to}", text + why, self.host)
+
+    def _is_safe(self, state: ClusterState, machine: Machine, host: Host) -> bool:
+        if self.to is Power.ON:
+            return True
+        if host.draining and machine.power not in RETIRING:
+            return False
+        if self.to is Power.STARTING or (self.to is Power.OFF and not host.silent):
+            return host.silent
+        if self.to is Power.STOPPING and machine.power is Power.ON and not host.silent:
+            return False
+        in_doubt = state.recovery is not None
+        return not (in_doubt or host.id == state.lease.node or work_on(state, host))
+
+    def _switched(self, machine: Machine, host: Host | None, at: float) -> Machine:
+        well = host is not None and not host.silent and fault_of(host) is None
+        came_up = self.to is Power.ON and machine.power not in RETIRING and well
+        stop_failed = machine.fault is not None and machine.fault.reason.code == "stop_failed"
+        if self.fault is not None:
+            machine = replace(machine, fault=self.fault, failures=machine.failures + 1)
+        elif came_up or (self.to is Power.OFF and stop_failed):
+            machine = replace(machine, fault=None, failures=0)
+        if host is not None:
+            facts = host.facts if well else machine.facts
+            machine = replace(machine, ip=host.facts.ip, facts=facts)
+        ray = self.ray or machine.ray
+        run = machine.run if self.to is Power.OFF and machine.run and machine.run.failure else None
+        return replace(machine, power=self.to, since=at, turn=machine.turn + 1, run=run, ray=ray)
+
 
 @dataclass(frozen=True, slots=True)
-class Ran:
+class Ran(Command):
+    """How the start or stop command of a turn has ended."""
+
+    PERMISSION = Switch.PERMISSION
     host: str
     turn: int
     run: Run
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        pool, machine = _in_turn(state, self.host, self.turn)
+        _put_machine(state, pool, replace(machine, run=self.run))
 
-PoolCommand = SetPool | DropPool | SetRayTerms | Switch | Ran
+
+def _in_turn(state: ClusterState, host: str, turn: int) -> tuple[str, Machine]:
+    """The machine, and its pool's name."""
+    pool = FLEET.of(state).pool_of(host)
+    if pool is None or pool.machines[host].turn != turn:
+        raise Refusal("outdated", _OUTDATED)
+    return pool.spec.name, pool.machines[host]
+
+
+def _let_go(state: ClusterState, machine: Machine, at: float) -> None:
+    """One whose stop command has begun stays drained, since it may go at any moment."""
+    if machine.power is Power.DRAINING and (host := state.host_named(machine.name)):
+        Resume(host.id).change(state, host, at)
+
+
+def _put_machine(state: ClusterState, pool_name: str, machine: Machine) -> None:
+    pool = FLEET.of(state).pools[pool_name]
+    _put_pool(state, replace(pool, machines=pool.machines | {machine.name: machine}))
+
+
+def _put_pool(state: ClusterState, pool: Pool) -> None:
+    fleet = FLEET.of(state)
+    FLEET.put(state, replace(fleet, pools=fleet.pools | {pool.spec.name: pool}))

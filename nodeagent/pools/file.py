@@ -16,8 +16,7 @@ from nodeagent.jobfile.hosts import host_list
 from nodeagent.jobfile.keys import KEYS as JOB_KEYS
 from nodeagent.jobfile.problems import MAX_PROBLEMS, KeyProblem, located
 from nodeagent.jobfile.schema import Schema
-from nodeagent.pools.apply import MAX_HOSTS
-from nodeagent.pools.records import PoolSpec, Shape
+from nodeagent.pools.records import MAX_HOSTS, PoolSpec, Shape
 from nodeagent.textfile import InvalidFile, shown
 from nodeagent.values import BadValue, format_duration, format_size
 from nodeagent.wording import count, listed

@@ -6,8 +6,8 @@ from nodeagent.pools.plan import ScalePlan
 from nodeagent.pools.plan_input import HostPhase
 from nodeagent.pools.records import Fleet
 from nodeagent.pools.views import MachineView, account_for, pool_views
-from nodeagent.schedule.reasons import describe, never_fits
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.feasibility import describe, never_fits
 from nodeagent.state.fit import Need, Obstacle, Presence, Room, could_ever_run, obstacle
 from nodeagent.wording import listed
 

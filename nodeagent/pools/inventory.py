@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from nodeagent.cluster.term import Term
 from nodeagent.model.hosts import Host
+from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import (
     awaited_folders,
     expected_hosts,
@@ -38,11 +39,11 @@ class Inventory:
     def placed(self, place: Place) -> None:
         """A short task may come and go between two looks."""
         job = self._state.jobs.get(place.seats[0].key.job)
-        if job is not None and self._term.replica.fleet.pools and not is_fixture(job.spec):
+        if job is not None and FLEET.of(self._state).pools and not is_fixture(job.spec):
             self._placed.update(seat.node for seat in place.seats)
 
     def inputs(self, now: float) -> PlanInput:
-        state, fleet, rooms = self._state, self._term.replica.fleet, self._scheduler.rooms
+        state, fleet, rooms = self._state, FLEET.of(self._state), self._scheduler.rooms
         hosts, fixtures = {host.name: host for host in state.hosts.values()}, fixtures_of(state)
         expected = {host.name: host for host in expected_hosts(fleet, state)}
         self._clocks = {key: each for key, each in self._clocks.items() if key[0] in expected}
@@ -89,7 +90,7 @@ class Inventory:
         if host is None:
             return PlanHost(name, None, room)
         term, tasks, office = self._term, work_on(self._state, host), None
-        if host.id == term.replica.lease.node:
+        if host.id == term.state.lease.node:
             office = "is the head"
         elif self._state.recovery is not None:
             office = "may have work that the recovery has yet to find"

@@ -24,6 +24,7 @@ from nodeagent.pools.plan_input import (
 from nodeagent.pools.records import RayOffer
 from nodeagent.pools.turns import may_resume, rest_left
 from nodeagent.schedule import placement
+from nodeagent.state.feasibility import by_label
 from nodeagent.state.fit import Need, Room, obstacle
 
 _COUNTED = (HostPhase.READY, HostPhase.FAULTY, HostPhase.STARTING)
@@ -142,7 +143,7 @@ class Packing:
     def _seat_gang(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
         usable = (self._slots[name].room for name in self._unused)
         fitting = [room for room in usable if obstacle(need, room) is None]
-        groups = [{room.host.name for room in rooms} for rooms in placement.by_label(need, fitting)]
+        groups = [{room.host.name for room in rooms} for rooms in by_label(need, fitting)]
 
         def to_start(group: set[str]) -> tuple[int, int, int]:
             sites = [self._slots[name].site for name in group]

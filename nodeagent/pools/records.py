@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nodeagent.errors import Reason
-from nodeagent.model.hosts import Facts
+from nodeagent.model.hosts import Facts, HostProvider
+
+MAX_POOLS = 32
+MAX_HOSTS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,9 @@ class Power(enum.StrEnum):
     STOPPING = "stopping"
 
 
+RETIRING = (Power.DRAINING, Power.STOPPING)
+
+
 @dataclass(frozen=True, slots=True)
 class Run:
     """How a start or stop command ended."""
@@ -103,7 +109,7 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class Fleet(HostProvider):
     pools: dict[str, Pool] = field(default_factory=dict)
     ray: RayTerms | None = None
 
@@ -117,5 +123,8 @@ class Fleet:
         pool = self.pool_of(host)
         return pool.machines[host].power if pool else None
 
+    def manages(self, host: str) -> bool:
+        return self.pool_of(host) is not None
+
     def is_retiring(self, host: str) -> bool:
-        return self.power_of(host) in (Power.DRAINING, Power.STOPPING)
+        return self.power_of(host) in RETIRING

@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nodeagent.cluster.messages import Answer, Wish
-from nodeagent.daemon.queries import OVERVIEW, GetOverview
-from nodeagent.daemon.seat import Seat
-from nodeagent.daemon.status import why_no_quorum
+from nodeagent.daemon.services import Services
 from nodeagent.election.lease import Move
 from nodeagent.errors import Refusal
 from nodeagent.model.hosts import Host
@@ -26,7 +23,6 @@ from nodeagent.state.commands import Cancel, Submit
 
 CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0
-Ask = Callable[[Wish], Awaitable[Answer]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,23 +38,23 @@ def no_ray_cluster() -> Refusal:
 
 
 class Changes:
-    def __init__(self, seat: Seat, caller: Owner, ask: Ask) -> None:
-        self._seat, self._caller, self._ask = seat, caller, ask
+    def __init__(self, services: Services, caller: Owner) -> None:
+        self._cluster, self._uploads, self._caller = services.cluster, services.uploads, caller
 
     async def _look(self) -> tuple[Ray, list[Host], str | None]:
         """The Ray cluster, the hosts and the head's name."""
-        reader = self._seat.reader
-        rays = await reader.from_leader(RAY, GetRay(with_report=True))
-        overviews = await reader.from_leader(OVERVIEW, GetOverview(with_work=False))
-        if not rays or not overviews:
-            raise Refusal("no_quorum", f"{await why_no_quorum(self._seat)}; nothing was changed.")
-        overview = overviews[0]
+        rays = await self._cluster.query_leader(RAY, GetRay(with_report=True))
+        overview = await self._cluster.overview(with_work=False)
+        if not rays or overview is None:
+            raise Refusal(
+                "no_quorum", f"{await self._cluster.why_no_quorum()}; nothing was changed."
+            )
         head = overview.host(overview.lease.node)
         hosts = [view.host for view in overview.hosts if not view.host.left]
         return rays[0], hosts, head.name if head else None
 
     async def apply(self, plan: RayPlan, upload: str | None, names: Mapping[str, str]) -> Applied:
-        seat, (ray, hosts, head) = self._seat, await self._look()
+        ray, hosts, head = await self._look()
         everyone = ray.hosts_of(Part.FORWARDER)
         before = (
             RayLayout(everyone[0], everyone[1:], ray.hosts_of(Part.REDIS)) if everyone else None
@@ -67,23 +63,23 @@ class Changes:
         cluster = cluster_for(plan, ray.cluster)
         specs = specs_for(plan, cluster, layout, upload)
         if upload is not None:
-            await seat.uploads.spread(upload, seat.voters, seat.peers_up())
+            await self._uploads.spread(upload)
         if ray.report is None or (ray.report.head is None and _has_failed(ray)):
-            await self._seat_first_head(host_meant(layout.head, hosts), head)
+            await self._place_first_head(host_meant(layout.head, hosts), head)
         running = {service.name: service for service in ray.services if not service.cancelled}
         actions = {}
         for spec in specs:
             assert spec.name is not None
             old = running.pop(spec.name, None)
             submit = Submit(secrets.token_hex(6), old.owner if old else self._caller, spec, True)
-            actions[spec.name] = (await self._ask(submit)).outcome.action
+            actions[spec.name] = (await self._cluster.submit(submit)).outcome.action
         for name, service in running.items():
-            await self._ask(Cancel(service.job, self._caller))
+            await self._cluster.submit(Cancel(service.job, self._caller))
             actions[name] = "cancelled"
         least, idle = plan.min_workers, plan.idle_timeout
         terms = RayTerms(cluster.instance, layout.workers, least, idle, plan.worker_cpus)
         if terms != ray.terms or set(actions.values()) != {"unchanged"}:
-            await self._ask(SetRayTerms(terms))
+            await self._cluster.submit(SetRayTerms(terms))
         if ray.cluster is None:
             await self._refuse_if_mixed()
         failed = {each.host for each in ray.report.standings if each.failed} if ray.report else ()
@@ -97,20 +93,19 @@ class Changes:
             message = "A cluster.yaml was applied elsewhere at the same time; apply yours again."
             raise Refusal("applied_twice", message)
 
-    async def _seat_first_head(self, first: Host | None, head: str | None) -> None:
+    async def _place_first_head(self, first: Host | None, head: str | None) -> None:
         if first is None or first.name == head:
             return
-        follower = self._seat.node.follower
         # Where it cannot be head, another standby will be.
         with contextlib.suppress(Refusal):
-            await self._ask(Move(first.id))
-            await self._seat.driver.changed.until(
-                lambda: follower.summary.lease.node == first.id, MOVED_WITHIN
+            await self._cluster.submit(Move(first.id))
+            await self._cluster.watch(
+                lambda: self._cluster.summary.lease.node == first.id, MOVED_WITHIN
             )
 
     async def _nudge(self, host: Host) -> None:
         with contextlib.suppress(Refusal):
-            await self._seat.calls.gather(host.id, NUDGE, Nothing())
+            await self._cluster.calls.gather(host.id, NUDGE, Nothing())
 
     async def take_down(self, name: str | None) -> tuple[str, dict[str, str | None]]:
         """The cluster's name, and for each host None, or why it did not confirm."""
@@ -122,7 +117,7 @@ class Changes:
             message = f"The Ray cluster here is {running}, not {name}, so it was left running."
             raise Refusal("ray_cluster_exists", message)
         for service in reversed(ray.services):
-            await self._ask(Cancel(service.job, self._caller))
+            await self._cluster.submit(Cancel(service.job, self._caller))
         nodes = {node for service in ray.services for node in service.nodes}
         words = set(ray.hosts_of(Part.FORWARDER))
         asked = [host for host in hosts if host.id in nodes or {host.name, host.facts.ip} & words]
@@ -135,7 +130,7 @@ class Changes:
             return f"it is not answering; {later}"
         try:
             async with asyncio.timeout(CONFIRM_WITHIN):
-                await self._seat.calls.gather(host.id, SWEEP, Nothing())
+                await self._cluster.calls.gather(host.id, SWEEP, Nothing())
         except TimeoutError:
             return f"Ray has not stopped there within {CONFIRM_WITHIN:g} s, and is still stopping"
         except Refusal as refusal:

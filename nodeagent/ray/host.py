@@ -13,14 +13,13 @@ import structlog
 import nodeagent
 from nodeagent import clock
 from nodeagent.daemon import machine
-from nodeagent.daemon.calls import Calls, Service
+from nodeagent.daemon.calls import Service
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
-from nodeagent.daemon.overview_cache import OverviewCache
-from nodeagent.daemon.queries import LedgerReader
 from nodeagent.errors import Refusal
 from nodeagent.model.launch import Assignment, AttemptKey
 from nodeagent.model.reports import Phase, Progress
-from nodeagent.net.address import Address
+from nodeagent.pools.commands import FLEET
 from nodeagent.ray import orders
 from nodeagent.ray.folder import Board, Outlook, RayFolder
 from nodeagent.ray.leading import RAY, GetRay
@@ -49,11 +48,11 @@ SWEEP = Service("ray.sweep", Nothing, Nothing)
 """Answers once nothing of a cluster that was taken down is left on this host."""
 
 
-def runnable(assignment: Assignment, settings: Settings) -> Assignment:
+def runnable(assignment: Assignment, settings: Settings) -> Assignment | None:
     """A part runs on the agent's own Python and code, and as its user unless it is a driver."""
     launch = assignment.launch
     if (told := orders.orders_of(launch)) is None:
-        return assignment
+        return None
     program = (sys.executable, "-P", "-m", "nodeagent.ray.parts")
     env = {
         orders.FOLDER_VARIABLE: str(settings.state_dir.resolve() / "ray"),
@@ -71,17 +70,9 @@ def runnable(assignment: Assignment, settings: Settings) -> Assignment:
 
 
 class RayHost:
-    def __init__(
-        self,
-        settings: Settings,
-        driver: Driver,
-        calls: Calls,
-        reader: LedgerReader,
-        directory: OverviewCache,
-        address_of: Callable[[str], Address | None],
-    ) -> None:
-        self._settings, self._driver, self._reader = settings, driver, reader
-        self._directory, self._address_of = directory, address_of
+    def __init__(self, settings: Settings, driver: Driver, cluster: Cluster) -> None:
+        self._settings, self._driver, self._cluster = settings, driver, cluster
+        calls = cluster.calls
         self._folder = RayFolder(settings.state_dir / "ray")
         self._boot_id = machine.boot_id(settings)
         self._told = self._folder.outlook()
@@ -139,7 +130,7 @@ class RayHost:
         return boards, bool(instances)
 
     def _outlook(self) -> Outlook:
-        node, overview = self._driver.node, self._directory.overview
+        node, overview = self._driver.node, self._cluster.peers.last_overview
         facts, lease, beat = node.follower.facts, node.follower.summary.lease, node.follower.beat
         outlook = replace(
             self._told,
@@ -149,9 +140,9 @@ class RayHost:
             draining=beat.draining if beat else None,
             standby_ips=self._standby_ips,
             acting=False,
-            has_pools=bool(node.replica.fleet.pools),
+            has_pools=bool(FLEET.of(node.replica.state).pools),
         )
-        address = self._address_of(lease.node) if lease.node else None
+        address = self._cluster.peers.address_of(lease.node) if lease.node else None
         if address is None:
             # An agent that has only just started knows of no head, and must not cut off a good one.
             return outlook
@@ -181,7 +172,7 @@ class RayHost:
             unused = set(instances) - {instance for instance, _ in self._boards}
             if not (unused or Part.REDIS in parts):
                 return
-            if not (replies := await self._reader.from_leader(RAY, GetRay())):
+            if not (replies := await self._cluster.query_leader(RAY, GetRay())):
                 return
             ray, facts = replies[0], self._driver.node.follower.facts
             self._standby_ips = ray.standby_ips

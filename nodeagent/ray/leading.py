@@ -11,12 +11,13 @@ from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.election.lease import Move
-from nodeagent.errors import Refusal
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Attempt
 from nodeagent.model.launch import Owner
 from nodeagent.model.reports import Progress, Resources
+from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import expected_hosts
+from nodeagent.pools.planner import planner_of
 from nodeagent.pools.records import RayTerms
 from nodeagent.ray import services
 from nodeagent.ray.layout import host_meant
@@ -85,7 +86,7 @@ def ray_of(node: Node, with_report: bool) -> Ray:
         for service in found
         for job in [service.job]
     )  # fmt: skip
-    fleet = node.replica.fleet
+    fleet = FLEET.of(state)
     pooled = tuple(map(_in_brief, expected_hosts(fleet, state))) if with_report else ()
     if not wanted:
         leaving = found[0].orders.cluster.name if found else None
@@ -109,8 +110,9 @@ def _reporter(node: Node) -> Reporter:
         said = contact.report.condition.progress if contact and contact.report else ()
         return next((progress for progress in said if progress.key == attempt.key), None)
 
-    viewer, head = viewer_of(node, clock.now()), node.replica.lease.node
-    pools = node.leader.forecast().views if node.leader else ()
+    viewer, head = viewer_of(node, clock.now()), node.replica.state.lease.node
+    planner = planner_of(node)
+    pools = planner.forecast().views if planner else ()
     machines = [machine for pool in pools for machine in pool.machines]
     return Reporter(viewer, progress_of, head, time.time(), machines)
 
@@ -121,15 +123,13 @@ class Leading:
         calls.serve(RAY, self._answer)
 
     async def _answer(self, query: GetRay) -> AsyncGenerator[Ray, None]:
-        if self._driver.node.leader is None and not query.stale:
-            raise Refusal("not_leader", "That node no longer leads.")
-        yield ray_of(self._driver.node, query.with_report)
+        yield ray_of(query.answerer(self._driver.node), query.with_report)
 
     async def keep_head_fit(self) -> None:
         while True:
             await self._driver.pause_until_leading(REVIEW_EVERY)
             node = self._driver.node
-            state, lease = node.replica.state, node.replica.lease
+            state, lease = node.replica.state, node.replica.state.lease
             head = state.hosts.get(lease.node or "")
             if node.leader is None or head is None or lease.move is not None:
                 continue

@@ -1,70 +1,64 @@
 """Routes for the Ray cluster."""
 
 import asyncio
-import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from aiohttp import web
 
 from nodeagent import values
-from nodeagent.api import requests, shapes
+from nodeagent.api import requests
 from nodeagent.api.jobs import submitted
-from nodeagent.api.rights import require_ray_user
-from nodeagent.api.wishes import ask
+from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.status import why_no_quorum
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.keys import to_spec
+from nodeagent.model.permissions import ANYONE, admins, require_among
 from nodeagent.ray.changes import Changes, no_ray_cluster
 from nodeagent.ray.drivers import driver_spec
 from nodeagent.ray.leading import RAY, GetRay
 from nodeagent.ray.orders import RayCluster
 from nodeagent.ray.report import RayReport
+from nodeagent.ray.status import ray_in_full
 
 
 class RayRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
-        self._seat = enrolment.require_seat
+        self._services = enrolment.services
         self._changing = asyncio.Lock()
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get("/v1/ray", self._show),
-            web.put("/v1/ray", self._apply),
-            web.delete("/v1/ray", self._take_down),
-            web.get("/v1/ray/token", self._token),
-            web.post("/v1/ray/drivers", self._drive),
+            Route("GET", "/v1/ray", ANYONE, self._show),
+            Route("PUT", "/v1/ray", admins("start or change a Ray cluster"), self._apply),
+            Route("DELETE", "/v1/ray", admins("take a Ray cluster down"), self._take_down),
+            Route("GET", "/v1/ray/token", ANYONE, self._token),
+            Route("POST", "/v1/ray/drivers", ANYONE, self._drive),
         ]
 
     async def _running(self) -> tuple[RayCluster, RayReport, tuple[str, ...]]:
-        seat = self._seat()
-        replies = await seat.reader.from_leader(RAY, GetRay(with_report=True))
+        cluster = self._services().cluster
+        replies = await cluster.query_leader(RAY, GetRay(with_report=True))
         if not replies:
-            raise Refusal("no_quorum", f"{await why_no_quorum(seat)}, so Ray has no head.")
+            raise Refusal("no_quorum", f"{await cluster.why_no_quorum()}, so Ray has no head.")
         if replies[0].cluster is None or replies[0].report is None:
             raise no_ray_cluster()
         return replies[0].cluster, replies[0].report, replies[0].users
 
-    def _changes(self, request: web.Request, deed: str) -> Changes:
-        requests.require_admin(request, deed)
-        seat = self._seat()
-        return Changes(seat, requests.caller(request), functools.partial(ask, seat))
-
     async def _show(self, request: web.Request) -> web.Response:
         _, report, _ = await self._running()
-        return web.json_response(shapes.ray_in_full(report, requests.caller(request).admin))
+        return web.json_response(ray_in_full(report, requests.caller(request).admin))
 
     async def _token(self, request: web.Request) -> web.Response:
-        (ray,) = await self._seat().reader.read(RAY, GetRay())
+        (ray,) = await self._services().cluster.query(RAY, GetRay())
         if ray.cluster is None:
             raise no_ray_cluster()
-        require_ray_user(request, ray.users, "have Ray's token")
+        _require_user(request, ray.users, "have Ray's token")
         return web.json_response({"token": ray.cluster.token})
 
     async def _apply(self, request: web.Request) -> web.Response:
         from nodeagent.ray.file.reader import parse_cluster_file
 
-        changes = self._changes(request, "start or change a Ray cluster")
+        changes = Changes(self._services(), requests.caller(request))
         body = await requests.body(request, "text", "upload", "nodes")
         text = requests.field(body, "text", values.text) or ""
         plan = (await asyncio.to_thread(parse_cluster_file, text)).plan
@@ -78,7 +72,7 @@ class RayRoutes:
         return web.json_response({"name": plan.name, "changes": made, "warnings": applied.warnings})
 
     async def _take_down(self, request: web.Request) -> web.Response:
-        changes = self._changes(request, "take a Ray cluster down")
+        changes = Changes(self._services(), requests.caller(request))
         name, answers = await changes.take_down(request.query.get("name"))
         confirmed = [node for node, why in answers.items() if why is None]
         others = [{"node": node, "message": why} for node, why in answers.items() if why]
@@ -89,9 +83,19 @@ class RayRoutes:
             request, to_spec, "command", "env", "name", "node", "upload"
         )
         cluster, report, users = await self._running()
-        require_ray_user(request, users, "run a driver in Ray")
+        _require_user(request, users, "run a driver in Ray")
         spec, warnings = driver_spec(command, cluster, report)
-        return await submitted(self._seat(), request, spec, warnings=warnings)
+        return await submitted(self._services(), request, spec, warnings=warnings)
+
+
+def _require_user(request: web.Request, users: Collection[str], action: str) -> None:
+    caller = requests.caller(request)
+    require_among(
+        caller,
+        users,
+        f"Only admins and the users that the cluster.yaml names may {action}; ask an admin to "
+        f"add `nodeagent: {{users: [{caller.name}]}}` to it and apply it again.",
+    )
 
 
 def _names(value: object) -> dict[str, str]:

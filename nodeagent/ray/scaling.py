@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Refusal
+from nodeagent.pools.commands import FLEET
 from nodeagent.pools.plan_input import PlanHost, PlanInput
 from nodeagent.ray.elastic import with_ray
 from nodeagent.ray.leading import ray_of, wanted_services
@@ -40,21 +41,26 @@ RELEASE = Service("ray.release", Release, Released)
 class Scaling:
     def __init__(self, driver: Driver, calls: Calls) -> None:
         self._driver, self._calls = driver, calls
+        self._load = Load()
 
-    async def load(self) -> Load:
+    async def refresh(self) -> None:
+        self._load = await self._ask_load()
+
+    async def _ask_load(self) -> Load:
         node = self._driver.node
-        cluster, head = ray_of(node, with_report=False).cluster, node.replica.lease.node
+        cluster, head = ray_of(node, with_report=False).cluster, node.replica.state.lease.node
         if cluster is not None and head is not None:
             with contextlib.suppress(Refusal, TimeoutError):
                 async with asyncio.timeout(ASK_WITHIN):
                     return (await self._calls.gather(head, LOAD, GetLoad(cluster.instance)))[0]
         return Load(unknown="Ray has no head")
 
-    def added_to(self, inputs: PlanInput, load: Load) -> PlanInput:
+    def added_to(self, inputs: PlanInput) -> PlanInput:
         node = self._driver.node
         if (report := ray_of(node, with_report=True).report) is None:
             return inputs
-        return with_ray(inputs, wanted_services(node), report, node.replica.fleet.ray, load)
+        terms = FLEET.of(node.replica.state).ray
+        return with_ray(inputs, wanted_services(node), report, terms, self._load)
 
     async def release(self, site: PlanHost) -> bool:
         """Work may have landed there since Ray's load was read."""

@@ -1,9 +1,9 @@
 """Choosing among the hosts that a task fits on."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from nodeagent.state.feasibility import by_label
 from nodeagent.state.fit import Need, Room, obstacle
 
 Rank = tuple[object, ...]
@@ -30,20 +30,6 @@ def choose(need: Need, rooms: Iterable[Room], rank: Callable[[Room], Rank]) -> l
         return (worst_first, len(group), group[0].host.name)
 
     return min(options, key=merit)[: need.nodes] if options else None
-
-
-def enough(need: Need, rooms: Collection[Room]) -> bool:
-    """Whether `choose` would find some."""
-    if need.same is None or len(rooms) < need.nodes:
-        return len(rooms) >= need.nodes
-    return any(len(group) >= need.nodes for group in by_label(need, rooms))
-
-
-def by_label(need: Need, rooms: Iterable[Room]) -> list[list[Room]]:
-    groups: defaultdict[str | None, list[Room]] = defaultdict(list)
-    for room in rooms:
-        groups[room.host.facts.labels.get(need.same) if need.same else None].append(room)
-    return list(groups.values())
 
 
 def pick_gpus(need: Need, room: Room) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from nodeagent.schedule.fit_cache import Budget, FitCache
 from nodeagent.schedule.queue import Line, Queue, Ticket
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.feasibility import enough
 from nodeagent.state.fit import Need, Room, obstacle
 
 MAX_REMEMBERED_NEEDS = 256
@@ -213,7 +214,7 @@ class Reserver:
     def _feasible_rooms(self, line: Line) -> Mapping[str, Room]:
         """Hosts are reserved only if waiting for their jobs to end is sure to be enough."""
         rooms = self._eventual.fitting(line.need)
-        if placement.enough(line.need, rooms.values()):
+        if enough(line.need, rooms.values()):
             return rooms
         self._infeasible.add(line)
         return {}

@@ -24,6 +24,7 @@ from nodeagent.schedule.reservation import Reservation, Reserver
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.commands import Allocation, Place
+from nodeagent.state.feasibility import enough
 from nodeagent.state.fit import Obstacle, Presence, Room, obstacle
 
 MAX_LOOKS_IN_A_PASS = 2000
@@ -156,7 +157,7 @@ class Scheduler:
             self._held_back.add(line)
             return None
         job, fitting = self.state.jobs[ticket.job], self._reserver.fitting(line, ticket)
-        if not placement.enough(need, fitting.values()):
+        if not enough(need, fitting.values()):
             if len(self._reserver.free.fitting(need)) >= need.nodes:
                 self._held_back.add(line)
             return None

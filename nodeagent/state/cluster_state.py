@@ -1,19 +1,22 @@
-"""Hosts and jobs as the ledger has them, with the indexes that keep each look-up cheap."""
+"""The cluster as the ledger has it, with the indexes that keep each look-up cheap."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
+from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.levels import since
-from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.hosts import Host, HostProvider
+from nodeagent.model.jobs import Attempt, Erasure, Job
 from nodeagent.model.launch import AttemptKey
-from nodeagent.state.commands import EVERY_OWNER, Erase
+from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import LedgerUsage
 from nodeagent.wording import listed
 
+EVERY_OWNER = "*"
 # The latest finished jobs stay here, up to this many attempts or bytes. All are kept on disk.
 HISTORY_ATTEMPTS = 5000
 HISTORY_BYTES = 16 * 2**20
@@ -30,7 +33,7 @@ class Recovery:
 
 @dataclass(frozen=True, slots=True)
 class FrozenState:
-    """All of a ClusterState. Its records never change, so another thread may encode it."""
+    """A ClusterState's hosts and jobs. They never change, so another thread may encode it."""
 
     hosts: tuple[Host, ...] = ()
     jobs: tuple[Job, ...] = ()
@@ -44,6 +47,10 @@ class FrozenState:
 class ClusterState:
     def __init__(self, frozen: FrozenState | None = None) -> None:
         frozen = frozen or FrozenState()
+        self.name, self.lease, self.head_since = "", Lease(), 0.0
+        self.event_log = EventLog(FrozenEventLog(), 0.0)
+        self.extensions: dict[str, Any] = {}
+        """The features' records. Each is replaced whole, and never changed."""
         self.hosts: dict[str, Host] = {host.id: host for host in frozen.hosts}
         self.gpu_caps = dict(frozen.gpu_caps)
         self.submissions, self.hosts_version = frozen.submissions, frozen.hosts_version
@@ -60,9 +67,8 @@ class ClusterState:
         self.changed_jobs: set[str] = set()
         self.changed_hosts: set[str] = set()
         self.changed_tenants: set[str] = set()
-        self.for_history: list[Job | Erase] = []
+        self.for_history: list[Job | Erasure] = []
         """Finished jobs and erasures that have yet to be handed to the history on disk."""
-        self.on_task_change: Callable[[Job, Task, Task], None] = lambda job, before, after: None
         for job in frozen.jobs:
             self.put_job(job)
 
@@ -101,6 +107,15 @@ class ClusterState:
     def host_named(self, name: str) -> Host | None:
         return next((host for host in self.hosts.values() if host.name == name), None)
 
+    def is_retiring(self, name: str) -> bool:
+        return any(provider.is_retiring(name) for provider in self._providers())
+
+    def may_be_switched_off(self, name: str) -> bool:
+        return any(provider.manages(name) for provider in self._providers())
+
+    def _providers(self) -> Iterator[HostProvider]:
+        return (record for record in self.extensions.values() if isinstance(record, HostProvider))
+
     def live_on(self, node: str) -> dict[AttemptKey, Attempt]:
         return self._live.get(node, {})
 
@@ -132,7 +147,7 @@ class ClusterState:
                 self._index(job, before.attempts if before else (), -1)
                 self._index(job, after.attempts, +1)
                 if before is not None:
-                    self.on_task_change(job, before, after)
+                    self.event_log.task_changed(job, before, after)
         self.usage.update(old, job)
         if not job.ended:
             self._unretire(job.id)

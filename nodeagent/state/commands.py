@@ -1,85 +1,136 @@
-"""The changes that the ledger applies to hosts and jobs."""
+"""The commands that change a job.
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+This is where a GPU is given to one attempt only, and a task to one host only.
+"""
 
-from nodeagent.errors import Reason
-from nodeagent.levels import since
-from nodeagent.model.hosts import Facts
-from nodeagent.model.jobs import Rendezvous
+from dataclasses import dataclass, replace
+
+from nodeagent.errors import Reason, Refusal
+from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import Attempt, Erasure, Job, Rendezvous, Stage, Task
 from nodeagent.model.launch import AttemptKey, Owner
-from nodeagent.model.reports import AttemptReport
-from nodeagent.model.spec import JobSpec
+from nodeagent.model.permissions import ANYONE, LEADER_ONLY, owners
+from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phase
+from nodeagent.model.spec import JobSpec, level_of
+from nodeagent.state import lifecycle, services
+from nodeagent.state.adoption import adopt, may_adopt
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import Command, Outcome
+from nodeagent.state.feasibility import never_fits
+from nodeagent.state.fit import Need, Presence, Room
 
-EVERY_OWNER = "*"
+MAX_UNFINISHED_JOBS = {1: 50_000, 2: 60_000}
+"""By feature level. `quotas.py` keeps any one owner from taking them all."""
+_UNFIT_HOST = {
+    "no_nvidia_runtime": 1, "gpu_lost": 1, "unknown_user": 1, "agent_not_root": 1, "no_room": 2,
+    "no_workdir": 2, "no_environment": 2,
+}  # fmt: skip
+"""Failures to start that another host may not have, each with the feature level that added it."""
+_UNFIT_FOR_EVERY_TASK = ("no_workdir", "no_environment")
+"""Most hosts may lack a submitter's files, and a sweep must not try each task on each of them."""
 
 
 @dataclass(frozen=True, slots=True)
-class Submit:
+class Submit(Command):
+    PERMISSION = ANYONE
     job: str
     owner: Owner
     spec: JobSpec
     by_name: bool = False
     """`apply`: an unfinished job of this owner and name is kept or updated, not doubled."""
 
+    def level(self) -> int:
+        return level_of(self.spec)
+
+    def apply(self, state: ClusterState, at: float) -> Outcome:
+        spec = self.spec
+        if job := state.jobs.get(self.job):
+            self.require_same(job)
+            return Outcome("unchanged", job.id)
+        if job := self._namesake(state):
+            return self._update(state, job, at)
+        if len(state.unfinished) >= (most := MAX_UNFINISHED_JOBS[state.level]):
+            raise Refusal(
+                "queue_full",
+                f"The cluster already has {most} unfinished jobs; wait or cancel some.",
+            )
+        job = Job(self.job, self.owner, spec, state.submissions + 1, at)
+        job = services.resize(job, state.members(), at)
+        if not job.tasks and not spec.service and (never := _never_fits(state, Need.of(spec))):
+            message = f"This every-node job would have no task: it {never.message}."
+            raise Refusal("no_matching_host", message)
+        state.submissions += 1
+        state.put_job(job)
+        return Outcome("created", job.id)
+
+    def require_same(self, job: Job) -> None:
+        if (job.spec, job.owner.name) != (self.spec, self.owner.name):
+            raise Refusal("key_reused", f"That Idempotency-Key made job {job.id}, which differs.")
+
+    def _namesake(self, state: ClusterState) -> Job | None:
+        if self.spec.name is None or not (self.by_name or self.spec.service):
+            return None
+        jobs = (state.unfinished if self.by_name else state.services).values()
+        wanted = (self.spec.name, self.owner.name, None)
+        found = [job for job in jobs if (job.spec.name, job.owner.name, job.cancelled) == wanted]
+        return max(found, key=lambda job: (job.spec.service, job.order), default=None)
+
+    def _update(self, state: ClusterState, job: Job, at: float) -> Outcome:
+        spec = self.spec
+        if not self.by_name:
+            raise Refusal(
+                "name_in_use",
+                f"You already have a service named {spec.name} ({job.id}); "
+                "update it with `apply`, or cancel it first.",
+            )
+        if job.spec == spec and job.halted is None:
+            return Outcome("unchanged", job.id)
+        updated = services.update(job, spec)
+        # Hosts may be listed before they join.
+        awaited = not any(host.allowed_by(spec.hosts) for host in state.members())
+        need = Need.of(replace(spec, hosts=()) if awaited else spec)
+        if any(job.live_attempts()) and (never := _never_fits(state, need)):
+            raise Refusal(
+                "cannot_update",
+                f"No known host could run the new version of {spec.name}, so the old one stays: "
+                f"it {never.message}.",
+            )
+        updated = services.resize(updated, state.members(), at)
+        put_rolled(state, services.evict_unlisted(updated, state.hosts))
+        return Outcome("updated", job.id)
+
 
 @dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(Command):
+    PERMISSION = owners("cancel it")
     job: str
     by: Owner
 
+    def apply(self, state: ClusterState, at: float) -> Outcome:
+        job = state.jobs.get(self.job)
+        if job is None:
+            raise Refusal("no_such_job", f"There is no job {self.job}.")
+        self.PERMISSION.require_on(job.id, job.owner.name, self.by)
+        state.put_job(
+            lifecycle.cancel(job, Reason("cancelled", f"cancelled by {self.by.name}"), at)
+        )
+        return Outcome("unchanged" if job.ended else "done", job.id)
+
 
 @dataclass(frozen=True, slots=True)
-class Erase:
+class Erase(Command, Erasure):
     """Drops the ends of a finished job's logs from its record, and notes that it has no results."""
 
-    LEVEL: ClassVar[int] = 2
-    job: str
-    by: Owner
+    PERMISSION = owners("remove its results")
+    LEVEL = 2
 
-
-@dataclass(frozen=True, slots=True)
-class Drain:
-    node: str
-    evict: bool = False
-    """Also stop and requeue the jobs that would otherwise run to their end."""
-
-
-@dataclass(frozen=True, slots=True)
-class Resume:
-    node: str
-
-
-@dataclass(frozen=True, slots=True)
-class Forget:
-    node: str
-    force: bool = field(default=False, metadata=since(2))
-    """Even if the host is up, and may still run tasks that would start again elsewhere."""
-
-
-@dataclass(frozen=True, slots=True)
-class Leave:
-    node: str
-
-
-@dataclass(frozen=True, slots=True)
-class SetGpuCap:
-    owner: str
-    gpus: int | None
-
-
-@dataclass(frozen=True, slots=True)
-class Register:
-    facts: Facts
-    replaces: str | None = None
-    """A silent node of the same name: this host, before it was wiped."""
-    found: tuple[AttemptKey, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class SetSilent:
-    node: str
-    since: float | None
+    def apply(self, state: ClusterState, at: float) -> None:
+        if job := state.jobs.get(self.job):
+            self.PERMISSION.require_on(job.id, job.owner.name, self.by)
+            if not job.ended:
+                raise Refusal("not_ended", f"Job {job.id} has not ended; cancel it first.")
+            state.put_erased(lifecycle.erase(job))
+        state.for_history.append(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,61 +141,166 @@ class Allocation:
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    """Seats that their hosts have claimed: one, or a whole gang's. All are taken or none."""
+class Place(Command):
+    """Allocations that their hosts have claimed: one, or a whole gang's. All are taken or none."""
 
+    PERMISSION = LEADER_ONLY
     seats: tuple[Allocation, ...]
     version: int = 1
     epoch: int | None = None
     rendezvous: Rendezvous | None = None
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        job = state.placeable(self.seats[0].key.job)
+        if job is None or not all(_is_open(state, job, seat, self.version) for seat in self.seats):
+            return
+        for seat in self.seats:
+            report = AttemptReport(seat.key, Phase.STARTING, seat.gpus)
+            name = state.hosts[seat.node].name
+            attempt = Attempt(
+                seat.node, name, report, at, self.version, self.epoch, self.rendezvous
+            )
+            if job.spec_of(self.version).pauses and _can_pause(state, state.hosts[seat.node]):
+                attempt = replace(attempt, membership=state.hosts_version)
+            job = lifecycle.place(job, attempt, at)
+        state.put_job(job)
+
 
 @dataclass(frozen=True, slots=True)
-class Observe:
+class Observe(Command):
+    PERMISSION = LEADER_ONLY
     node: str
     reports: tuple[AttemptReport, ...]
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        for report in self.reports:
+            _observe(state, self.node, report, at)
+
 
 @dataclass(frozen=True, slots=True)
-class GiveUp:
+class GiveUp(Command):
     """The attempt's host has been silent for `lost_after`, or has lost the lease it ran under."""
 
+    PERMISSION = LEADER_ONLY
     key: AttemptKey
     reason: Reason
 
+    def apply(self, state: ClusterState, at: float) -> None:
+        if found := _still_wanted(state, self.key):
+            put_rolled(state, lifecycle.give_up(*found, self.reason, at))
+
 
 @dataclass(frozen=True, slots=True)
-class Evict:
+class Evict(Command):
     """Stops an attempt through no fault of its own, so that it starts again elsewhere."""
 
+    PERMISSION = LEADER_ONLY
     key: AttemptKey
     reason: Reason
 
-
-@dataclass(frozen=True, slots=True)
-class Accounted:
-    """The recovered ledger now has all that this host runs and has run."""
-
-    node: str
-
-
-@dataclass(frozen=True, slots=True)
-class RaiseLevel:
-    """Every agent that holds the ledger has this level, and no other gets it from now on."""
-
-    LEVEL: ClassVar[int] = 2
-    to: int
+    def apply(self, state: ClusterState, at: float) -> None:
+        if (found := _still_wanted(state, self.key)) is None:
+            return
+        job, attempt = found
+        if state.level >= 2 and self.reason.code == TOO_LITTLE_DISK and attempt.stop is None:
+            job = without_host(state, job, attempt) or job
+        put_rolled(state, lifecycle.evict(job, self.key.rank, self.reason))
 
 
-UserCommand = Submit | Cancel | Erase | Drain | Resume | Forget | Leave | SetGpuCap
-Command = (
-    UserCommand | Register | SetSilent | Place | Observe | GiveUp | Evict | Accounted | RaiseLevel
-)
+def _still_wanted(state: ClusterState, key: AttemptKey) -> tuple[Job, Attempt] | None:
+    job = state.jobs.get(key.job)
+    attempt = job.attempt(key) if job else None
+    if job is None or attempt is None or not attempt.live or attempt.abandoned:
+        return None
+    return job, attempt
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    action: str = "done"
-    """For a submission: created, unchanged or updated."""
-    job: str | None = None
-    refusal: Reason | None = None
+def put_rolled(state: ClusterState, job: Job) -> None:
+    """Stores the job, with the next step of its rolling update if one is due."""
+
+    def host_of(task: Task) -> Host | None:
+        if task.current is not None:
+            return state.hosts.get(task.current.node)
+        return state.host_named(task.pinned) if task.pinned else None
+
+    def is_silent(task: Task) -> bool:
+        return task.current is not None and (host := host_of(task)) is not None and host.silent
+
+    def is_parked(task: Task) -> bool:
+        host = host_of(task)
+        return task.pinned is not None and (host is None or host.silent or host.draining)
+
+    state.put_job(services.roll(job, is_silent, is_parked))
+
+
+def _can_pause(state: ClusterState, host: Host) -> bool:
+    """Of two hosts, neither can tell the other's loss from its own."""
+    return min(state.level, host.facts.level) >= 2 and sum(1 for _ in state.members()) >= 3
+
+
+def _is_open(state: ClusterState, job: Job, seat: Allocation, version: int) -> bool:
+    task, host = job.tasks[seat.key.rank], state.hosts.get(seat.node)
+    if (task.stage, task.next_number, task.version) != (Stage.WAITING, seat.key.number, version):
+        return False
+    if host is None or host.left or host.draining or task.pinned not in (None, host.name):
+        return False
+    spec, resources = job.spec_of(version), host.facts.resources
+    if not host.allowed_by(spec.hosts):
+        return False
+    if spec.all_gpus:
+        healthy = {gpu.uuid for gpu in resources.gpus if gpu.healthy}
+        if resources.gpu_fault or set(seat.gpus) != healthy:
+            return False
+    held = (gpu for attempt in state.live_on(seat.node).values() for gpu in attempt.report.gpus)
+    return not seat.gpus or set(seat.gpus).isdisjoint(held)
+
+
+def _observe(state: ClusterState, node: str, report: AttemptReport, at: float) -> None:
+    job = state.jobs.get(report.key.job)
+    if node in state.hosts and may_adopt(job, report.key):
+        adopt(state, state.hosts[node], report, at)
+    if report.key in state.live_on(node):
+        job = _shun_unfit_host(state, report)
+        if state.level >= 2:
+            job = lifecycle.void_late_stop(job, report)
+        job = lifecycle.observe(job, report, at)
+        if job.spec.service and report.phase is Phase.ENDED:
+            job = services.note_failure(job, report.key.rank)
+        put_rolled(state, job)
+
+
+def _shun_unfit_host(state: ClusterState, report: AttemptReport) -> Job:
+    """A host that fails each start at once always has room, and would eat a whole sweep."""
+    job = state.jobs[report.key.job]
+    task, reason = job.tasks[report.key.rank], report.reason
+    attempt = task.current
+    if report.ending is not Ending.NOT_STARTED or reason is None:
+        return job
+    if reason.code not in _UNFIT_HOST or _UNFIT_HOST[reason.code] > state.level:
+        return job
+    if attempt is None or attempt.key != report.key or attempt.stop is not None:
+        return job
+    shunning = without_host(state, job, attempt)
+    if shunning is None:
+        return job
+    if reason.code in _UNFIT_FOR_EVERY_TASK:
+        tasks = (
+            replace(each, shunned=(*each.shunned, attempt.host))
+            if each.version == task.version and attempt.host not in each.shunned
+            else each
+            for each in shunning.tasks
+        )
+        shunning = replace(shunning, tasks=tuple(tasks))
+    return lifecycle.evict(shunning, task.rank, reason)
+
+
+def without_host(state: ClusterState, job: Job, attempt: Attempt) -> Job | None:
+    """The job with this task kept off the attempt's host, unless no other could run it."""
+    task = job.tasks[attempt.key.rank]
+    task = replace(task, shunned=tuple(dict.fromkeys((*task.shunned, attempt.host))))
+    hopeless = _never_fits(state, Need.of(job.spec_of(task.version), task))
+    return None if hopeless else job.with_task(task)
+
+
+def _never_fits(state: ClusterState, need: Need) -> Reason | None:
+    return never_fits(need, (Room.of(host, Presence(), ()) for host in state.members()))

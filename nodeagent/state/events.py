@@ -31,18 +31,18 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class FrozenEventLog:
-    """All of a EventLog."""
+    """All of an EventLog."""
 
     events: tuple[Event, ...] = ()
     vacancy: str = ""
 
 
 class EventLog:
-    def __init__(self, annals: FrozenEventLog, now: float) -> None:
-        self._of_cluster = deque((e for e in annals.events if e.job is None), KEPT_EVENTS)
-        self._of_tasks = deque((e for e in annals.events if e.job is not None), KEPT_EVENTS)
-        self.last_id = max((event.id for event in annals.events), default=0)
-        self.vacancy = annals.vacancy
+    def __init__(self, frozen: FrozenEventLog, now: float) -> None:
+        self._of_cluster = deque((e for e in frozen.events if e.job is None), KEPT_EVENTS)
+        self._of_tasks = deque((e for e in frozen.events if e.job is not None), KEPT_EVENTS)
+        self.last_id = max((event.id for event in frozen.events), default=0)
+        self.vacancy = frozen.vacancy
         """Why the last head is head no more."""
         self.now = now
         """The time of the entry that was applied last."""

@@ -7,8 +7,8 @@ import sys
 
 from nodeagent.client.connection import route
 from nodeagent.doctor import paths
+from nodeagent.doctor.feature import WALL_CLOCK
 from nodeagent.doctor.records import ECHO
-from nodeagent.doctor.service import WALL_CLOCK
 from tests.net.hosts import with_hosts
 from tests.waiting import wait_for
 
@@ -35,17 +35,17 @@ main()
 # An agent that is too busy for the first echo that each peer asks of it, and for its first checkup.
 BUSY_AGENT = """
 from nodeagent.doctor import host
-from nodeagent.doctor import service
+from nodeagent.doctor import feature
 from nodeagent.errors import Refusal
 seen = set()
-async def echo(stream, real=service._echo):
+async def echo(stream, real=feature._echo):
     if stream.peer in seen:
         await real(stream)
     seen.add(stream.peer)
 async def examine_host(*arguments, real=host.examine_host):
     host.examine_host = real
     raise Refusal("too_busy", "Not now.")
-service._echo, host.examine_host = echo, examine_host
+feature._echo, host.examine_host = echo, examine_host
 from nodeagent.main import main
 main()
 """

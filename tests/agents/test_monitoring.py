@@ -10,6 +10,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodeagent.api.metrics import HELP
+from nodeagent.pools.status import HOSTS_GAUGE
+from nodeagent.ray.status import HEAD_GAUGE, WORKERS_GAUGE
 from tests.agents.rig import ROOT, assert_refused, environment, free_port
 from tests.waiting import wait_for
 
@@ -76,8 +78,9 @@ def test_a_metrics_port_that_is_taken_is_refused_by_name(cluster):
 
 def test_the_docs_and_the_example_rules_name_the_metrics_that_there_are():
     manual = (ROOT / "docs/monitoring.md").read_text()
-    assert [name for name in HELP if f"`{name}`" not in manual] == []
+    names = {*HELP, *dict([HOSTS_GAUGE, HEAD_GAUGE, WORKERS_GAUGE])}
+    assert [name for name in names if f"`{name}`" not in manual] == []
     (group,) = yaml.safe_load((ROOT / "docs/alerts.yml").read_text())["groups"]
     for rule in group["rules"]:
         used = set(re.findall(r"nodeagent_(\w+)", rule["expr"]))
-        assert used and used <= HELP.keys(), rule
+        assert used and used <= names, rule

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 
+from nodeagent import features  # noqa: F401
 from nodeagent.daemon import backups
 from nodeagent.daemon.backup_file import read_ledger
 from tests.agents.rig import AGENT, assert_refused, environment, is_running, lines_of
@@ -47,7 +48,7 @@ def test_a_survivor_recovers_the_cluster_and_the_old_voters_return_to_it(cluster
     assert first.job(new)["state"] == "succeeded"
     assert first.job(far_job)["state"] == "running" and is_running(far_pid)
     assert "from the ledger of n3" in events_of(first)["recovered"]
-    old = backups.unpack((first.state / "superseded.backup").read_bytes()).copy.image.state
+    old = backups.unpack((first.state / "superseded.backup").read_bytes()).copy.snapshot.state
     assert {each.id for each in old.jobs} == {job, far_job, waiter}
 
 

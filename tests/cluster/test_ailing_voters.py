@@ -135,10 +135,10 @@ def test_a_leader_asks_itself_for_a_new_tenure_only_once_its_cut_deadline_is_in_
     node.may_renew = lambda: bool(in_force)
     head.agent.post(node.follower.part, Mode.EXTENDED, head.clock.now())
     world.timeline.run(0.4)
-    assert not world.history.replica.lease.extended
+    assert not world.history.replica.state.lease.extended
     in_force.append(True)
     world.timeline.run(0.3)
-    assert world.history.replica.lease.extended
+    assert world.history.replica.state.lease.extended
 
 
 def test_a_large_snapshot_is_decoded_outside_the_step(monkeypatch):

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from nodeagent.pools.apply import PoolState
-from nodeagent.pools.commands import Ran, SetPool
+from nodeagent.election.lease import Lease
+from nodeagent.pools.commands import FLEET, Ran, SetPool
 from nodeagent.pools.forecast import Forecast
 from nodeagent.pools.inventory import Inventory
 from nodeagent.pools.plan import plan
-from nodeagent.pools.records import Fleet, PoolSpec, Power, Run, Shape
+from nodeagent.pools.records import PoolSpec, Power, Run, Shape
 from nodeagent.state.commands import Place
 from nodeagent.state.fit import Need
 from tests.schedule.harness import GIB, Cluster
@@ -18,20 +18,22 @@ class Elastic(Cluster):
     """Its head, `base`, has no GPUs and one CPU. Hosts come and go only when a test says so."""
 
     def __init__(self):
-        self.head, self.voters, self.told = "base", ["base"], []
-        self.books = None
+        self.voters, self.told = ["base"], []
         super().__init__()
+        self.head = "base"
         self.add_host("base", gpus=0, cpus=1, memory=GIB)
 
     def elect(self):
         super().elect()
-        self.books = self.books or PoolState(Fleet(), self.state, lambda *event: None)
         raft = SimpleNamespace(log=SimpleNamespace(roster=self))
-        term = SimpleNamespace(state=self.state, replica=self, raft=raft)
+        term = SimpleNamespace(state=self.state, raft=raft)
         self.inventory = Inventory(term, self.scheduler)
 
-    fleet = property(lambda self: self.books.fleet)
-    lease = property(lambda self: SimpleNamespace(node=self.head))
+    fleet = property(lambda self: FLEET.of(self.state))
+    head = property(
+        lambda self: self.state.lease.node,
+        lambda self, node: setattr(self.state, "lease", Lease(node=node)),
+    )
 
     def commit(self, command):
         outcome = super().commit(command)
@@ -39,16 +41,11 @@ class Elastic(Cluster):
             self.inventory.placed(command)
         return outcome
 
-    def book(self, command):
-        outcome = self.books.apply(command, self.head, self.now)
-        self.settle()
-        return outcome
-
     def add_pool(self, hosts, name="p", least=0, most=None, shape=None, **times):
         names = tuple(f"{name}{number}" for number in range(1, hosts + 1))
         shape = Shape(**{"cpus": 64, "memory": 512 * GIB, "gpus": 8, **(shape or {})})
         most = hosts if most is None else most
-        return self.book(
+        return self.do(
             SetPool(PoolSpec(name, names, ("on",), ("off",), least, most, shape, **times))
         )
 
@@ -62,7 +59,7 @@ class Elastic(Cluster):
         self.now += seconds
         switches = self.think(**inputs).switches
         for switch in switches:
-            assert self.book(switch).refusal is None, switch
+            assert self.do(switch).refusal is None, switch
             self.told.append((switch.to, switch.host))
         return {switch.host: switch.to.value for switch in switches}
 
@@ -71,14 +68,13 @@ class Elastic(Cluster):
 
     def finish(self, name, failure=None, output=()):
         machine = self.fleet.pool_of(name).machines[name]
-        assert self.book(Ran(name, machine.turn, Run(failure, output))).refusal is None
+        assert self.do(Ran(name, machine.turn, Run(failure, output))).refusal is None
 
     def boot(self, *names, **differently):
         for name in names or self.having("starting"):
             shape = self.fleet.pool_of(name).spec.shape
             has = {"gpus": shape.gpus, "cpus": shape.cpus, "memory": shape.memory}
             self.add_host(name, labels=shape.labels, **has | differently)
-            self.books.registered(self.state.hosts[name], self.now)
 
     def halt(self, *names):
         for name in names or self.having("stopping"):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodeagent.pools.records import Power
-from nodeagent.state.commands import Drain
 from nodeagent.state.fit import Need
+from nodeagent.state.host_commands import Drain
 from tests.pools.harness import Elastic
 from tests.schedule.harness import GIB
 

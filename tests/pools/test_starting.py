@@ -5,7 +5,8 @@ import pytest
 from nodeagent.errors import Reason
 from nodeagent.model.spec import Placement
 from nodeagent.pools.commands import SetPool
-from nodeagent.state.commands import Drain, SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.host_commands import Drain
 from tests.pools.harness import Elastic
 from tests.schedule.harness import cards
 
@@ -20,7 +21,7 @@ def test_small_jobs_share_a_host_and_a_launch_is_not_repeated(cluster):
     job = cluster.submit(gpus=2, array=9)
     decided = cluster.think().switches
     assert list(cluster.step()) == ["p1", "p2", "p3"]
-    assert [cluster.book(again).refusal.code for again in decided] == ["outdated"] * 3
+    assert [cluster.do(again).refusal.code for again in decided] == ["outdated"] * 3
     cluster.elect()
     assert cluster.step(60) == {}
     told = "needs 2 GPUs on one host: each of p1, p2 and p3 is starting"
@@ -127,7 +128,6 @@ def test_a_launch_whose_result_was_lost_with_the_head_still_has_its_deadline(clu
     assert cluster.step() == {"p2": "starting"}
     job = cluster.submit(gpus=1)
     cluster.add_host("p1", gpus=0)
-    cluster.books.registered(cluster.state.hosts["p1"], cluster.now)
     cluster.change_host("p1", gpus=cards("p1", 8))
     assert cluster.where(job) == []
 
@@ -144,7 +144,7 @@ def test_a_host_that_an_operator_has_drained_is_replaced_and_left_alone(cluster)
 def test_a_host_can_be_in_only_one_pool(cluster):
     cluster.add_pool(2)
     other = replace(cluster.fleet.pools["p"].spec, name="q")
-    assert cluster.book(SetPool(other)).refusal.code == "host_in_pool"
+    assert cluster.do(SetPool(other)).refusal.code == "host_in_pool"
     assert list(cluster.fleet.pools) == ["p"]
 
 

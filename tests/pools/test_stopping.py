@@ -3,7 +3,7 @@ import pytest
 from nodeagent.model.reports import Written
 from nodeagent.model.spec import Placement
 from nodeagent.pools.commands import DropPool
-from nodeagent.state.commands import SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
 from tests.pools.harness import Elastic
 
 
@@ -84,7 +84,7 @@ def test_work_that_lands_after_the_decision_keeps_its_host(cluster):
     decided = cluster.think().switches
     job = cluster.submit(node="p2")
     cluster.head = "p3"
-    assert [cluster.book(switch).refusal is None for switch in decided] == [True, False, False]
+    assert [cluster.do(switch).refusal is None for switch in decided] == [True, False, False]
     assert cluster.attempts(job)[0].stop is None
 
 
@@ -143,7 +143,7 @@ def test_a_vanished_host_that_may_have_work_is_told_to_start_but_never_to_stop(c
 
 def test_removing_a_pool_gives_back_the_hosts_that_it_was_draining(cluster):
     cluster.step(100)
-    cluster.book(DropPool("p"))
+    cluster.do(DropPool("p"))
     assert not any(host.draining for host in cluster.state.members())
 
 

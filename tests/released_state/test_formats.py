@@ -8,6 +8,7 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from nodeagent import features  # noqa: F401
 from nodeagent.daemon.backup_file import read_ledger, restore_history
 from nodeagent.daemon.folder import FORMAT
 from nodeagent.history.store import HistoryStore
@@ -33,7 +34,7 @@ def test_a_released_state_folder_and_backup_open(cluster, number):
         backup = read_ledger(file)
         restore_history(file, agent.folder / "restored/history.db")
     with contextlib.closing(HistoryStore(agent.folder / "restored/history.db")) as history:
-        jobs = [*backup.copy.image.state.jobs, *history.page((0.0, ""), 0.0, 10_000)]
+        jobs = [*backup.copy.snapshot.state.jobs, *history.page((0.0, ""), 0.0, 10_000)]
     assert {job.spec.name for job in jobs} - {None} == before.keys()
 
     agent.start()

@@ -11,9 +11,10 @@ from nodeagent.model.spec import JobSpec
 from nodeagent.schedule.reasons import Explainer
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state import commands
-from nodeagent.state.apply import apply
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import apply
 from nodeagent.state.fit import Presence
+from nodeagent.state.host_commands import Register, SetSilent
 from nodeagent.state.views import Viewer
 
 GIB = 2**30
@@ -108,11 +109,11 @@ class Cluster:
         ip = f"10.0.0.{len(self.presence) + 1}"
         facts = Facts(id or name, name, ip, 7846, labels=labels or {}, resources=has)
         self.presence[facts.id] = Presence(answers=True)
-        self.do(commands.Register(facts, replaces, found))
+        self.do(Register(facts, replaces, found))
 
     def change_host(self, node, **resources):
         facts = self.state.hosts[node].facts
-        self.do(commands.Register(replace(facts, resources=replace(facts.resources, **resources))))
+        self.do(Register(replace(facts, resources=replace(facts.resources, **resources))))
 
     def set_presence(self, node, **changes):
         self.presence[node] = replace(self.presence[node], **changes)
@@ -120,7 +121,7 @@ class Cluster:
 
     def silence(self, node, silent=True):
         self.presence[node] = Presence(answers=not silent)
-        self.do(commands.SetSilent(node, self.now if silent else None))
+        self.do(SetSilent(node, self.now if silent else None))
 
     def report(self, attempt, **changes):
         self.do(commands.Observe(attempt.node, (replace(attempt.report, **changes),)))

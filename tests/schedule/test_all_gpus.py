@@ -5,7 +5,7 @@ import pytest
 from nodeagent.errors import Reason
 from nodeagent.model.reports import Ending, Gpu
 from nodeagent.model.spec import Placement
-from nodeagent.state.commands import SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
 from tests.schedule.harness import Cluster, cards
 
 ALL = {"placement": Placement.EVERY_NODE, "all_gpus": True}

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from nodeagent.schedule import scheduler
-from nodeagent.state.commands import SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
 from tests.schedule.harness import GIB, Cluster
 
 SHAPES = {

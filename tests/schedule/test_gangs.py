@@ -4,7 +4,8 @@ from nodeagent.cluster.assignments import assignment
 from nodeagent.errors import Reason
 from nodeagent.model.launch import Stamp
 from nodeagent.model.spec import OnLost
-from nodeagent.state.commands import Drain, Forget, GiveUp
+from nodeagent.state.commands import GiveUp
+from nodeagent.state.host_commands import Drain, Forget
 from tests.schedule.harness import Cluster
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from nodeagent.model.spec import Placement
-from nodeagent.state.commands import Register
+from nodeagent.state.host_commands import Register
 from tests.schedule.harness import Cluster
 from tests.schedule.test_services import images, serve
 

@@ -1,6 +1,8 @@
 import pytest
 
-from nodeagent.state.commands import EVERY_OWNER, Drain, Forget, SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.cluster_state import EVERY_OWNER
+from nodeagent.state.host_commands import Drain, Forget
 from tests.schedule.harness import GIB, Cluster
 
 

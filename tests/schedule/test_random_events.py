@@ -12,8 +12,10 @@ from nodeagent.model.reports import Phase
 from nodeagent.model.spec import OnLost, Placement
 from nodeagent.schedule.queue import Line, Ticket
 from nodeagent.state import commands
+from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Need
+from nodeagent.state.host_commands import Drain, Forget, Leave, Resume
 from nodeagent.state.lifecycle import back_off
 from tests.schedule.harness import GIB, Cluster, cards
 
@@ -193,7 +195,7 @@ class Storm(Cluster):
         host = pick(list(self.state.members()))
         node, roll = host.id, self.rng.randrange(8)
         if roll == 0:
-            self.do(commands.Drain(node, evict=pick([False, True])))
+            self.do(Drain(node, evict=pick([False, True])))
         elif roll == 1:
             self.silence(node)
         elif roll == 2:
@@ -201,15 +203,15 @@ class Storm(Cluster):
         elif roll == 3:
             self.set_presence(node, head_epoch=pick([None, 1]))
         elif roll == 4 and len(list(self.state.members())) > 3:
-            self.do(pick([commands.Forget, commands.Leave])(node))
+            self.do(pick([Forget, Leave])(node))
         elif roll == 4:
             self.join()
         else:
             self.silence(node, False)
-            self.do(commands.Resume(node))
+            self.do(Resume(node))
 
     def set_a_cap(self):
-        self.do(commands.SetGpuCap(self.rng.choice(OWNERS), self.rng.choice([None, None, 2, 6])))
+        self.do(SetGpuCap(self.rng.choice(OWNERS), self.rng.choice([None, None, 2, 6])))
 
     def answer_an_offer(self):
         if self.offers:

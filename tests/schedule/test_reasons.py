@@ -3,7 +3,8 @@ import pytest
 from nodeagent.errors import Reason
 from nodeagent.model.launch import HealthCheck
 from nodeagent.model.spec import Placement
-from nodeagent.state.commands import Drain, SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.host_commands import Drain
 from tests.schedule.harness import GIB, Cluster, cards
 
 

@@ -4,6 +4,7 @@ from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.state import commands
 from nodeagent.state.cluster_state import Recovery
+from nodeagent.state.host_commands import Accounted, Forget
 from tests.schedule.harness import Cluster
 
 
@@ -28,9 +29,9 @@ def report(cluster, node, job, rank=0, number=1, code=None):
 def test_earlier_jobs_wait_for_every_host_and_new_ones_do_not():
     cluster, job = recovered_with()
     assert cluster.where(cluster.submit()) and not cluster.where(job)
-    cluster.do(commands.Accounted("gpu-01"))
+    cluster.do(Accounted("gpu-01"))
     assert cluster.why(job)[0] == "recovering" and "what gpu-02 ran" in cluster.why(job)[1]
-    cluster.do(commands.Forget("gpu-02"))
+    cluster.do(Forget("gpu-02"))
     assert cluster.where(job) == ["gpu-01"]
 
 
@@ -54,8 +55,8 @@ def test_a_gang_has_no_verdict_until_every_rank_is_found():
 def test_a_gang_with_a_rank_that_no_host_has_is_stopped():
     cluster, job = recovered_with(nodes=2)
     report(cluster, "gpu-02", job, rank=1)
-    cluster.do(commands.Accounted("gpu-02"))
-    cluster.do(commands.Forget("gpu-01"))
+    cluster.do(Accounted("gpu-02"))
+    cluster.do(Forget("gpu-01"))
     cluster.obey_stops()
     assert (cluster.view(job).state, cluster.live()) == ("failed", [])
 
@@ -63,7 +64,7 @@ def test_a_gang_with_a_rank_that_no_host_has_is_stopped():
 def test_an_attempt_that_turns_up_after_the_recovery_displaces_none():
     cluster, job = recovered_with()
     for node in ("gpu-01", "gpu-02"):
-        cluster.do(commands.Accounted(node))
+        cluster.do(Accounted(node))
     before = cluster.attempts(job)
     report(cluster, "gpu-02", job, number=2)
     assert cluster.live() == before

@@ -7,7 +7,7 @@ The missing hosts then come back, or are forgotten first, or are gone for good.
 from nodeagent.cluster.recovery import copy_of, next_generation, rebuild
 from nodeagent.cluster.requests import GIVE_UP_AFTER
 from nodeagent.election.lease import EXTENSION
-from nodeagent.state.commands import Forget
+from nodeagent.state.host_commands import Forget
 
 
 class Disaster:

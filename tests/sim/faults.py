@@ -6,7 +6,7 @@ the instant after it has done something that it must not forget, such as voting.
 
 from nodeagent.election.lease import Mode
 from nodeagent.ledger.raft import Role
-from nodeagent.state.commands import Forget, Leave
+from nodeagent.state.host_commands import Forget, Leave
 from tests.sim.host import QUICK_DISK
 from tests.sim.network import Weather, both_ways
 

@@ -29,7 +29,7 @@ class History:
         self.roster = stored.snapshot.roster
         self.leaders = {}
         self._committed_in = []
-        self._images = [self.replica.image()]
+        self._images = [self.replica.freeze()]
         self._checked = {}
         self._compared = {}
 
@@ -54,7 +54,7 @@ class History:
     def compare(self, agent):
         replica = agent.node.replica
         self._compared[agent] = (replica, replica.applied)
-        if replica.applied and replica.image() != self._images[replica.applied - self._base]:
+        if replica.applied and replica.freeze() != self._images[replica.applied - self._base]:
             raise Violation("replicas equal", f"{agent.id} differs at index {replica.applied}")
 
     def vote_sent(self, agent, candidate, vote):
@@ -90,7 +90,7 @@ class History:
         self._committed_in.append(agent.node.raft.term)
         self.checksum = zlib.crc32(entry.command, self.checksum)
         record = self.replica.apply(entry)
-        self._images.append(self.replica.image())
+        self._images.append(self.replica.freeze())
         self._world.timeline.note(agent.id, "commits", entry.index, entry.roster or record)
         self._world.promises.ledger_changed(self.replica.state)
         if entry.roster is not None:

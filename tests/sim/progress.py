@@ -9,7 +9,8 @@
 
 from nodeagent.model.jobs import Stage
 from nodeagent.model.spec import JobSpec, Placement
-from nodeagent.state.commands import Forget, Leave, Resume, SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.host_commands import Forget, Leave, Resume
 from tests.sim.executor import program
 from tests.sim.timeline import Violation
 
@@ -93,7 +94,10 @@ def _is_stranded(world, newcomer, members):
 
 
 def _see_out(world, host, member):
-    holds_office = member.id in (*world.history.roster.members, world.history.replica.lease.node)
+    holds_office = member.id in (
+        *world.history.roster.members,
+        world.history.replica.state.lease.node,
+    )
     if not member.left:
         world.users.drain(host, evict=True)
         world.users.ask(Leave(member.id))
@@ -104,7 +108,7 @@ def _see_out(world, host, member):
 
 def _roles_amiss(world, hosts, leader):
     heads = [host for host in hosts if host.executor.head_epoch is not None]
-    lease, roster = world.history.replica.lease, world.history.roster
+    lease, roster = world.history.replica.state.lease, world.history.roster
     if [head.disk.node for head in heads] != [lease.node] or lease.move or lease.extended:
         return f"{heads} act as head under {lease}"
     if not heads[0].head_priority:

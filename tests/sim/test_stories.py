@@ -10,7 +10,7 @@ from nodeagent.election.lease import EXTENSION
 from nodeagent.ledger.messages import HeartbeatReply
 from nodeagent.ledger.records import Roster
 from nodeagent.model.spec import JobSpec, OnLost, Placement
-from nodeagent.state.commands import Forget
+from nodeagent.state.host_commands import Forget
 from tests.sim import progress
 from tests.sim.executor import program
 from tests.sim.scenario import Scenario
@@ -64,7 +64,7 @@ def test_restarting_the_heads_agent_moves_nothing(size):
     process = start(world, HEAD_SERVICE)
     world.faults.restart(process.host, EXTENSION - 2)
     world.timeline.run(EXTENSION + 5)
-    assert process.running and not world.history.replica.lease.extended
+    assert process.running and not world.history.replica.state.lease.extended
 
 
 def test_a_head_that_shuts_down_is_succeeded_before_its_lease_would_end():
@@ -96,7 +96,7 @@ def test_the_head_moves_to_its_heir_with_its_jobs():
 )
 def test_the_event_log_says_why_the_head_changed(deed, why):
     world = settled(2, 1, 1)
-    head, event_log = head_of(world), world.history.replica.event_log
+    head, event_log = head_of(world), world.history.replica.state.event_log
     before = event_log.last_id
     deed(world, head)
     progress.wait(world, lambda: head_of(world) in (head, None) and "no successor")

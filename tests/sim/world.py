@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from unittest import mock
 
 from nodeagent.ledger.records import founding
-from nodeagent.state.replica import RECORD, Found, Record
+from nodeagent.state.cluster_commands import Found
+from nodeagent.state.replica import RECORD, Record
 from tests.sim import progress
 from tests.sim.disaster import Disaster
 from tests.sim.faults import Faults

@@ -24,8 +24,7 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.threads import Threads
 from nodeagent.history import store as stores
 from nodeagent.history.store import HistoryStore
-from nodeagent.model.jobs import Job
-from nodeagent.state.commands import Erase
+from nodeagent.model.jobs import Erasure, Job
 
 T = TypeVar("T")
 
@@ -66,7 +65,7 @@ class History:
         self._path, self._host = path, host
         self._writer = _Connection(path, "history-write")
         self._reader = _Connection(path, "history-read")
-        self._queue: list[Job | Erase] = []
+        self._queue: list[Job | Erasure] = []
         self._taken = self._written = 0
         self._wanted = asyncio.Event()
         self.written = Notifier()
@@ -76,7 +75,7 @@ class History:
         self.counts: dict[str, int] = {}
         """Jobs by state, as of the last write."""
 
-    def take(self, changes: list[Job | Erase]) -> None:
+    def take(self, changes: list[Job | Erasure]) -> None:
         if changes:
             self._queue += changes
             self._taken += len(changes)
@@ -98,7 +97,7 @@ class History:
                 await self.flush()
 
     def is_being_erased(self, job: Job) -> bool:
-        erasures = (change for change in self._queue if isinstance(change, Erase))
+        erasures = (change for change in self._queue if isinstance(change, Erasure))
         return any(each.job == job.id and each.by.may_touch(job.owner.name) for each in erasures)
 
     async def read(self, work: Callable[[HistoryStore], T]) -> T:

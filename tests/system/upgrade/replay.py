@@ -4,6 +4,7 @@ As a program, it takes a function's name and a list of its arguments, and gives 
 """
 
 import dataclasses
+import importlib.util
 import pickle
 import sys
 from pathlib import Path
@@ -12,7 +13,17 @@ import msgpack
 
 from nodeagent.ledger.records import Entry, Snapshot
 from nodeagent.ledger.store import Store
-from nodeagent.state.replica import IMAGE, RECORD, Replica
+
+if importlib.util.find_spec("nodeagent.features"):
+    from nodeagent import features  # noqa: F401
+    from nodeagent.state.replica import RECORD, SNAPSHOT, Replica
+
+    freeze = Replica.freeze
+else:
+    from nodeagent.cluster.replica import IMAGE as SNAPSHOT
+    from nodeagent.cluster.replica import RECORD, Replica
+
+    freeze = Replica.image
 
 
 def load(path):
@@ -34,13 +45,13 @@ def load(path):
 def state_at(ledger, index):
     """Fails on any command or field that this release cannot read, or would overlook."""
     assert ledger["start"] <= index <= ledger["commit"]
-    _assert_understood(IMAGE, ledger["snapshot"])
+    _assert_understood(SNAPSHOT, ledger["snapshot"])
     replica = Replica(Snapshot(ledger["start"], state=ledger["snapshot"]))
     for position, command in enumerate(ledger["commands"], ledger["start"] + 1):
         _assert_understood(RECORD, command)
         if position <= index:
             replica.apply(Entry(position, 0, command))
-    return _plain(IMAGE.encode(replica.image()))
+    return _plain(SNAPSHOT.encode(freeze(replica)))
 
 
 def _assert_understood(codec, data):

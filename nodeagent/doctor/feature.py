@@ -4,28 +4,29 @@ import asyncio
 import importlib
 import struct
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
-from nodeagent.daemon.calls import Calls, receive_promptly
+from nodeagent.daemon.calls import receive_promptly
+from nodeagent.daemon.feature import Chore, Feature, FeatureContext
 from nodeagent.doctor.records import ECHO, EXAMINE, Checkup, Examine
-from nodeagent.exec.executor import Executor
 from nodeagent.exec.threads import Threads
 from nodeagent.net.streams import Stream
-from nodeagent.net.transport import Transport
 from nodeagent.settings import Settings
 
 WALL_CLOCK = struct.Struct("!d")
 _LOADER = Threads("doctor-import", 1)
 
 
-class DoctorService:
-    def __init__(
-        self, settings: Settings, executor: Executor, transport: Transport, calls: Calls
-    ) -> None:
-        self._settings, self._executor, self._transport = settings, executor, transport
-        calls.serve(EXAMINE, self._examine)
-        transport.serve(ECHO, _echo)
+class DoctorFeature(Feature):
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def join(self, context: FeatureContext) -> Sequence[Chore]:
+        self._executor, self._transport = context.executor, context.transport
+        context.cluster.calls.serve(EXAMINE, self._examine)
+        context.transport.serve(ECHO, _echo)
+        return ()
 
     async def _examine(self, question: Examine) -> AsyncGenerator[Checkup, None]:
         await _LOADER(_load)

@@ -1,0 +1,100 @@
+"""What this host tells the leader of itself: its facts, its condition and its address."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+import structlog
+
+from nodeagent import __version__
+from nodeagent.cluster.messages import Condition
+from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.feature import Feature
+from nodeagent.daemon.folder import Identity
+from nodeagent.daemon.history.copying import Copier
+from nodeagent.daemon.history.local import History
+from nodeagent.daemon.worker import Worker
+from nodeagent.gossip.driver import Gossip
+from nodeagent.levels import LEVEL
+from nodeagent.model.hosts import Facts
+from nodeagent.model.reports import AttemptReport
+from nodeagent.net.address import Address, route_source
+from nodeagent.settings import Settings
+
+REPORT_EVERY = 1.0
+CHECK_ADDRESS_EVERY = 5.0
+ROUTES_SAMPLED = 6
+
+log = structlog.get_logger()
+
+
+def first_facts(settings: Settings, identity: Identity, address: Address, worker: Worker) -> Facts:
+    return Facts(
+        id=identity.node_id,
+        name=settings.name,
+        ip=address.host,
+        port=address.port,
+        fingerprint=identity.fingerprint,
+        head_priority=settings.head_priority,
+        labels=settings.labels,
+        resources=worker.executor.resources,
+        version=__version__,
+        level=LEVEL,
+    )
+
+
+class HostReporter:
+    def __init__(
+        self,
+        driver: Driver,
+        worker: Worker,
+        history: History,
+        copier: Copier,
+        features: Sequence[Feature],
+    ) -> None:
+        self._driver, self._worker, self._features = driver, worker, features
+        self._history, self._copier, self._follower = history, copier, driver.node.follower
+        self.address = Address(self._follower.facts.ip, self._follower.facts.port)
+
+    def report(self) -> None:
+        executor, ledger_fault = self._worker.executor, self._driver.disk_fault
+        faults = (self._worker.fence.fault, ledger_fault, executor.disk_fault, self._history.fault)
+        condition = Condition(
+            executor.surveyed,
+            use=executor.gpu_use,
+            notices=(*filter(None, faults), *executor.notices),
+            disk_fault=executor.disk_fault,
+            lacks_history=self._copier.lacks_history,
+            ledger_fault=ledger_fault,
+        )
+        for feature in self._features:
+            condition = feature.describe(condition)
+        facts = replace(self._follower.facts, ip=self.address.host, resources=executor.resources)
+        self._follower.describe(facts, condition)
+        self._driver.poke()
+
+    def report_attempt(self, report: AttemptReport) -> None:
+        self._follower.observe(report)
+        self._driver.poke()
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_EVERY)
+            self.report()
+
+    async def follow_route(self, bind: Address, gossip: Gossip) -> None:
+        """For a host that listens on every address, and was not told which to give out."""
+        me = self._driver.node.id
+        while True:
+            peers = [m.address for m in gossip.membership.members.values() if m.id != me]
+            # A few from all over the list mostly show that nothing has changed.
+            few = peers[:: 1 + len(peers) // ROUTES_SAMPLED]
+            address = route_source(bind, few) if peers else None
+            if address != self.address and few != peers:
+                address = route_source(bind, peers)
+            if address is not None and address != self.address:
+                log.info("address changed", old=str(self.address), new=str(address))
+                self.address = address
+                gossip.move(address)
+                self.report()
+            await asyncio.sleep(CHECK_ADDRESS_EVERY if address else REPORT_EVERY)

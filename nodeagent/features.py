@@ -1,0 +1,26 @@
+"""The features that an agent has above its core. Importing this makes their records known."""
+
+from nodeagent.api.routes import Route
+from nodeagent.daemon.enrolment import Enrolment
+from nodeagent.daemon.feature import Feature
+from nodeagent.doctor.feature import DoctorFeature
+from nodeagent.doctor.routes import DoctorRoutes
+from nodeagent.exec.executor import Executor
+from nodeagent.pools.feature import PoolsFeature
+from nodeagent.pools.routes import PoolRoutes
+from nodeagent.ray.feature import RayFeature
+from nodeagent.ray.routes import RayRoutes
+from nodeagent.ray.scaling import Scaling
+from nodeagent.settings import Settings
+
+
+def features(settings: Settings) -> list[Feature]:
+    return [PoolsFeature(workload=Scaling), RayFeature(settings), DoctorFeature(settings)]
+
+
+def routes(enrolment: Enrolment, executor: Executor) -> list[Route]:
+    return [
+        *PoolRoutes(enrolment).routes(),
+        *RayRoutes(enrolment).routes(),
+        *DoctorRoutes(enrolment, executor).routes(),
+    ]

@@ -1,0 +1,41 @@
+"""Where Ray joins the agent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from nodeagent.cluster.messages import Condition
+from nodeagent.cluster.overview import Overview
+from nodeagent.daemon.cluster import Cluster
+from nodeagent.daemon.feature import Chore, Feature, FeatureContext, FeatureStatus
+from nodeagent.model.launch import Assignment
+from nodeagent.ray.host import RayHost, runnable
+from nodeagent.ray.leading import RAY, GetRay, Leading
+from nodeagent.ray.status import status_of
+from nodeagent.settings import Settings
+
+
+class RayFeature(Feature):
+    EMPTY_STATUS: ClassVar[Mapping[str, object]] = {"ray": None}
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def join(self, context: FeatureContext) -> Sequence[Chore]:
+        self._host = host = RayHost(self._settings, context.driver, context.cluster)
+        leading = Leading(context.driver, context.cluster.calls)
+        return [lambda: host.attend(context.report_now), host.keep_tidy, leading.keep_head_fit]
+
+    def complete(self, assignment: Assignment) -> Assignment | None:
+        return runnable(assignment, self._settings)
+
+    def describe(self, condition: Condition) -> Condition:
+        return replace(condition, head_rank=self._host.head_rank, progress=self._host.progress)
+
+    async def status(self, cluster: Cluster, overview: Overview, for_admin: bool) -> FeatureStatus:
+        replies = None
+        if overview.services and overview.leader:
+            replies = await cluster.query_leader(RAY, GetRay(with_report=True))
+        if replies and (report := replies[0].report):
+            return status_of(report)
+        return FeatureStatus(self.EMPTY_STATUS)

@@ -1,0 +1,118 @@
+"""A Ray cluster's place in `status` and in the API: its JSON, problems, warnings and gauges."""
+
+from nodeagent.api.shapes import JsonObject, timed_reason
+from nodeagent.cluster.overview import Problem
+from nodeagent.daemon.feature import FeatureStatus, Gauge
+from nodeagent.ray.orders import Part
+from nodeagent.ray.report import HOST_STARTING, WAITING_FOR_HEAD, PartStatus, RayReport
+from nodeagent.wording import count, listed
+
+_WHAT = {
+    Part.HEAD: "Ray's head",
+    Part.WORKER: "The Ray worker",
+    Part.STANDBY: "Ray's standby head",
+    Part.REDIS: "The copy of Ray's state",
+    Part.FORWARDER: "Ray's forwarder",
+}
+HEAD_GAUGE = ("cluster_ray_head_ready", "Whether Ray's head is ready. Absent with no Ray cluster.")
+WORKERS_GAUGE = ("cluster_ray_workers", "Ray's workers, ready and wanted.")
+
+
+def status_of(report: RayReport) -> FeatureStatus:
+    workers, heads = report.of(Part.WORKER), [each.host for each in report.of(Part.STANDBY)]
+
+    def why_not_head(host: str) -> str | None:
+        if not heads or host in heads:
+            return None
+        remedy = f"name {host} under `nodeagent: standbys:` in its file first"
+        return f"Ray's head runs only on {listed(heads)}; {remedy}."
+
+    return FeatureStatus(
+        json={"ray": _ray(report)},
+        problems=problems_of(report),
+        warnings=notes_of(report),
+        gauges=[
+            Gauge(*HEAD_GAUGE, report.head is not None),
+            Gauge(*WORKERS_GAUGE, sum(each.ready for each in workers), {"state": "ready"}),
+            Gauge(*WORKERS_GAUGE, len(workers), {"state": "wanted"}),
+        ],
+        standbys=report.standbys,
+        why_not_head=why_not_head,
+    )
+
+
+def problems_of(report: RayReport) -> list[Problem]:
+    """The head comes first. A cause that hits a host's every part is told once."""
+    problems, told = [], set()
+    for part, what in _WHAT.items():
+        for each in report.of(part):
+            echo = each.reason.code == WAITING_FOR_HEAD and part is not Part.WORKER
+            echo = echo or each.reason.code == HOST_STARTING
+            if each.ready and each.failed:
+                message = f"{what} on {each.host} is up, but {_cause(each)}."
+                problems.append(Problem(f"ray_{part}", message, each.since, each.host))
+            elif not (each.ready or echo or (each.host, each.reason) in told):
+                told.add((each.host, each.reason))
+                message = f"{what} on {each.host} is not up: {_cause(each)}."
+                problems.append(Problem(f"ray_{part}", message, each.since, each.host))
+    return problems
+
+
+def _cause(standing: PartStatus) -> str:
+    return standing.reason.message.rstrip(".") if standing.joined else "that host has not joined"
+
+
+def notes_of(report: RayReport) -> list[Problem]:
+    notes = []
+    if report.head is not None and not report.standbys:
+        message = f"No host stands by as Ray's head, so Ray stops if {report.head} is lost."
+        notes.append(Problem("ray_no_standby", message))
+    remarks = dict.fromkeys(each.remark for each in report.standings)
+    for remark in filter(None, remarks):
+        hosts = list(dict.fromkeys(each.host for each in report.standings if each.remark == remark))
+        where = listed(hosts) if len(hosts) <= 3 else count(len(hosts), "host")
+        notes.append(Problem(remark.code, f"On {where}: {remark.message}."))
+    return notes
+
+
+def _ray(report: RayReport) -> JsonObject:
+    workers = report.of(Part.WORKER)
+    return {
+        "name": report.name,
+        "ready": all(each.ready and not each.failed for each in report.standings),
+        "head": report.head,
+        "standbys": report.standbys,
+        "workers": {"ready": sum(each.ready for each in workers), "wanted": len(workers)},
+        "address": report.address,
+        "dashboard": report.dashboard,
+    }
+
+
+def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
+    hosts: dict[str, list[PartStatus]] = {}
+    for standing in report.standings:
+        hosts.setdefault(standing.host, []).append(standing)
+    return _ray(report) | {
+        "off": report.resting,
+        "settled": all(each.ready or each.failed for each in report.standings),
+        "notes": [note.message for note in notes_of(report)],
+        "hosts": [
+            {
+                "host": host,
+                "joined": parts[0].joined,
+                "ready": all(each.ready and not each.failed for each in parts),
+                "failed": any(each.failed for each in parts),
+                "parts": [
+                    {
+                        "part": each.part.value,
+                        "ready": each.ready,
+                        "failed": each.failed,
+                        **(timed_reason(each.reason, each.since) or {}),
+                        "output": each.output if with_output else (),
+                    }
+                    for each in parts
+                ],
+            }
+            for host, parts in hosts.items()
+        ],
+    }

@@ -1,0 +1,104 @@
+"""The commands that concern the cluster as a whole."""
+
+from dataclasses import dataclass, replace
+
+from nodeagent.election.lease import Grant, Move, Tenure
+from nodeagent.errors import Reason
+from nodeagent.model.permissions import LEADER_ONLY, admins
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import Command, Outcome
+from nodeagent.wording import listed
+
+LeaseCommand = Grant | Tenure | Move
+"""`election` declares these, since the lease's rules know nothing of the rest of the state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Found(Command):
+    """The first entry of a new cluster."""
+
+    PERMISSION = LEADER_ONLY
+    name: str
+    lease_seconds: float
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        state.name, state.head_since = self.name, at
+        state.lease = replace(state.lease, seconds=self.lease_seconds)
+        state.event_log.note("founded", f"The cluster {self.name} was founded")
+
+
+@dataclass(frozen=True, slots=True)
+class VotersChanged(Command):
+    """Goes with an entry that changes the voters, for the event log."""
+
+    STORED_AS = "Seated"
+    PERMISSION = LEADER_ONLY
+    voters: tuple[str, ...]
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        names = sorted(state.hosts[node].name for node in self.voters if node in state.hosts)
+        names += ["a host that is gone"] * (len(self.voters) - len(names))
+        state.event_log.note("voters", f"The vote is now with {listed(names, 6)}")
+
+
+@dataclass(frozen=True, slots=True)
+class Rotated(Command):
+    """For the event log. No key is ever in the ledger."""
+
+    PERMISSION = admins("rotate the key")
+    missed: tuple[str, ...] = ()
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        rest = f", which locks out {listed(self.missed)}" if self.missed else ""
+        state.event_log.note("key_rotated", f"The key was rotated{rest}")
+
+
+@dataclass(frozen=True, slots=True)
+class SetGpuCap(Command):
+    PERMISSION = admins("set a GPU cap")
+    owner: str
+    gpus: int | None
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        state.gpu_caps.pop(self.owner, None)
+        if self.gpus is not None:
+            state.gpu_caps[self.owner] = self.gpus
+        state.changed_hosts.update(state.hosts)
+
+
+@dataclass(frozen=True, slots=True)
+class RaiseLevel(Command):
+    """Every agent that holds the ledger has this level, and no other gets it from now on."""
+
+    PERMISSION = LEADER_ONLY
+    LEVEL = 2
+    to: int
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        state.level = max(state.level, self.to)
+        state.changed_hosts.update(state.hosts)
+
+
+def change_lease(state: ClusterState, command: LeaseCommand, asked: bool, at: float) -> Outcome:
+    """A move that a person `asked` for is refused if its heir cannot be head."""
+    state.event_log.now = at
+    if isinstance(command, Move) and asked and (refusal := _why_not_heir(state, command.heir)):
+        return Outcome(refusal=refusal)
+    before, state.lease = state.lease, state.lease.after(command)
+    if (before.epoch, before.node) != (state.lease.epoch, state.lease.node):
+        state.head_since = at
+        resigned = isinstance(command, Tenure)
+        state.event_log.lease_changed(before, state.lease, resigned, state.hosts)
+    return Outcome("unchanged" if before == state.lease else "done")
+
+
+def _why_not_heir(state: ClusterState, node: str | None) -> Reason | None:
+    heir = state.hosts.get(node or "")
+    if heir is None or heir.left:
+        return Reason("no_such_node", "That node is no longer in the cluster.")
+    if not heir.facts.head_priority:
+        return Reason("not_eligible", f"{heir.name} has head_priority 0, so it is never head.")
+    if heir.silent or heir.draining:
+        condition = "not answering" if heir.silent else "draining"
+        return Reason("not_eligible", f"{heir.name} is {condition}, so it cannot be head now.")
+    return None
