@@ -58,9 +58,8 @@ def _changed_ranks(old: tuple[Task, ...], new: tuple[Task, ...]) -> list[int]:
     """Tasks are immutable, so one that has changed is another object."""
     # Each change to an array of thousands comes here, so the loop is left to itertools.
     replaced = compress(count(), map(is_not, old, new))
-    shorter, longer = sorted((len(old), len(new)))
-    added_or_removed = range(shorter, longer)
-    return [*replaced, *added_or_removed]
+    added, removed = range(len(old), len(new)), range(len(new), len(old))
+    return [*replaced, *added, *removed]
 
 
 class Queue:
