@@ -37,10 +37,6 @@ class AgentGone(Refusal):
     """The agent is not there, or went away before it had answered."""
 
 
-def agent_lost(path: str) -> AgentGone:
-    return AgentGone("agent_lost", f"The agent at {path} went away.")
-
-
 def default_socket() -> str:
     own = os.path.expanduser(USER_SOCKET)
     return own if not os.path.exists(SYSTEM_SOCKET) and os.path.exists(own) else SYSTEM_SOCKET
@@ -128,11 +124,14 @@ class AgentConnection:
             message = f"The agent at {self.path} does not answer; it may be frozen or overloaded."
             raise AgentGone("agent_silent", message) from None
         except (ConnectionResetError, http.client.HTTPException):
-            raise agent_lost(self.path) from None
+            raise self.lost() from None
         except (json.JSONDecodeError, KeyError):
             raise Refusal(
                 "not_an_agent", f"What answers at {self.path} is not nodeagent."
             ) from None
+
+    def lost(self) -> AgentGone:
+        return AgentGone("agent_lost", f"The agent at {self.path} went away.")
 
     def patiently(self, action: Callable[[], T], remark: Remark) -> T:
         """For following something: it gives up only when the agent has been away for a minute."""
@@ -170,7 +169,7 @@ class AgentConnection:
             try:
                 return over(self._connect())
             except AgentGone:
-                raise agent_lost(self.path) from None
+                raise self.lost() from None
         if kept:
             kept.close()
         return over(self._connect())

@@ -5,7 +5,7 @@ from functools import partial
 from http.client import HTTPResponse
 
 from nodeagent import frames
-from nodeagent.client.connection import ANSWER_WITHIN, AgentConnection, Remark, agent_lost, route
+from nodeagent.client.connection import ANSWER_WITHIN, AgentConnection, Remark, route
 from nodeagent.client.records import JobInfo, TaskInfo
 from nodeagent.errors import Refusal
 
@@ -78,7 +78,7 @@ class LogReader:
                         self._mark_gap(missing)
                     self._offset, self._lines = offset + len(body), None
                     self._take(body, self._timestamp)
-        raise agent_lost(self._connection.path)
+        raise self._connection.lost()
 
     def _mark_gap(self, size: int) -> None:
         self._put(frames.gap_line(f"output is missing here: {size} bytes"))
