@@ -68,7 +68,7 @@ class JobRoutes:
         spec, by_name = await requests.body_as(request, submitted_spec), request.path == "/v1/apply"
         if by_name and spec.name is None:
             raise Refusal("invalid_job", "name: is needed, to find the job again at the next apply")
-        await require_rights(request, spec)
+        require_rights(request, spec)
         try:
             return await submitted(self._services(), request, spec, by_name)
         except Refusal as refusal:
@@ -120,8 +120,8 @@ async def submitted(
     warnings: Sequence[str] = (),
 ) -> web.Response:
     cluster, owner = services.cluster, requests.caller(request)
-    job_id = _job_id(owner, key := request.headers.get("Idempotency-Key"))
-    if key and (earlier := await _made_earlier(cluster, job_id, owner, spec)):
+    job_id = job_id_for(owner, key := request.headers.get("Idempotency-Key"))
+    if key and (earlier := await made_earlier(cluster, Submit(job_id, owner, spec))):
         shape = shapes.job(earlier, with_revision=True)
         return web.json_response(shape | {"action": "unchanged", "warnings": []})
     if spec.launch.upload is not None:
@@ -131,28 +131,26 @@ async def submitted(
     if view is None:
         (view,) = await cluster.query(JOB, GetJob(answer.outcome.job or job_id, owner))
     shape = shapes.job(view, with_revision=True)
-    shape |= {"action": action, "warnings": [*warnings, *_warnings(view.reason)]}
+    shape |= {"action": action, "warnings": [*warnings, *warnings_about(view.reason)]}
     return web.json_response(shape, status=201 if action == "created" else 200)
 
 
-async def _made_earlier(
-    cluster: Cluster, job_id: str, owner: Owner, spec: JobSpec
-) -> JobView | None:
+async def made_earlier(cluster: Cluster, submit: Submit) -> JobView | None:
     """The ledger takes an id once, but only the history knows a job that ended long ago."""
     leader = cluster.peers.last_overview.host(cluster.leader)
     if leader is not None and leader.facts.level < 2:
         return None
-    replies = await cluster.query_leader(REPEAT, FindRepeat(Submit(job_id, owner, spec)))
+    replies = await cluster.query_leader(REPEAT, FindRepeat(submit))
     return replies[0] if replies else None
 
 
-def _warnings(reason: Reason | None) -> list[str]:
+def warnings_about(reason: Reason | None) -> list[str]:
     if reason is None or reason.code not in _HOPELESS:
         return []
     return [f"{_HOPELESS[reason.code]}, so it will wait ({reason.message})"]
 
 
-def _job_id(owner: Owner, key: str | None) -> str:
+def job_id_for(owner: Owner, key: str | None) -> str:
     """The same key gives the same id on every node, and the ledger takes an id once."""
     if not key:
         return secrets.token_hex(JOB_ID_LENGTH // 2)

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from nodeagent import textfile, values
 from nodeagent.document.from_json import parse_json
+from nodeagent.document.tree import MAX_VALUES
 from nodeagent.errors import Refusal
 from nodeagent.model.launch import Owner
 
@@ -51,17 +52,16 @@ def caller(request: web.Request) -> Owner:
 
 
 async def body(request: web.Request, *keys: str) -> Mapping[str, object]:
-    """A JSON object whose numbers and booleans are still the text that was sent.
+    """A JSON object whose numbers are still the text that was sent.
 
     With `keys`, any other key is refused.
     """
     return await body_as(request, lambda document: document, *keys)
 
 
-async def body_as(request: web.Request, read: Callable[[Mapping[str, object]], T], *keys: str) -> T:
-    """What `read` makes of the body. A large one takes longer than a heartbeat can wait."""
+async def raw_body(request: web.Request) -> bytes:
     try:
-        data = await request.read()
+        return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise Refusal("too_large", f"A body may be at most {MAX_BODY_BYTES >> 10} KiB.") from None
     except (ConnectionError, asyncio.CancelledError) as error:
@@ -70,11 +70,21 @@ async def body_as(request: web.Request, read: Callable[[Mapping[str, object]], T
         raise
     except web.RequestPayloadError:
         raise Refusal("bad_request", "The body's chunks are malformed.") from None
+
+
+async def body_as(
+    request: web.Request,
+    read: Callable[[Mapping[str, object]], T],
+    *keys: str,
+    most_values: int = MAX_VALUES,
+) -> T:
+    """What `read` makes of the body. A large one takes longer than a heartbeat can wait."""
+    data = await raw_body(request)
     if len(data) <= SMALL_BODY_BYTES:
-        return read(_document(data, keys))
+        return read(_document(data, keys, most_values))
     if sum(_queued.values()) + len(data) > MAX_QUEUED_BYTES:
         raise Refusal("too_busy", "This agent has too many large requests waiting; try again.")
-    reading = asyncio.wrap_future(_reader.submit(lambda: read(_document(data, keys))))
+    reading = asyncio.wrap_future(_reader.submit(lambda: read(_document(data, keys, most_values))))
     _queued[id(request)] = len(data)
     try:
         return await reading
@@ -82,9 +92,9 @@ async def body_as(request: web.Request, read: Callable[[Mapping[str, object]], T
         del _queued[id(request)], reading  # An error would hold the body in a cycle through it.
 
 
-def _document(data: bytes, keys: tuple[str, ...]) -> Mapping[str, object]:
+def _document(data: bytes, keys: tuple[str, ...], most_values: int) -> Mapping[str, object]:
     try:
-        document = parse_json(textfile.decode(data)).value if data.strip() else {}
+        document = parse_json(textfile.decode(data), most_values).value if data.strip() else {}
     except textfile.BadText as error:
         raise Refusal("bad_request", f"The body is not JSON: {error.cause}.") from None
     if not isinstance(document, dict):

@@ -11,7 +11,7 @@ from nodeagent.model.spec import JobSpec
 from nodeagent.wording import listed
 
 
-async def require_rights(request: web.Request, spec: JobSpec) -> None:
+def require_rights(request: web.Request, spec: JobSpec) -> None:
     if options := admin_only(spec):
         names = listed(f"`{option}`" for option in options)
         admins(f"run a job with {names}").require(requests.caller(request))

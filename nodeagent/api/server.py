@@ -11,6 +11,7 @@ from pathlib import Path
 import structlog
 from aiohttp import web
 
+from nodeagent.api.batches import BatchRoutes
 from nodeagent.api.cluster import ClusterRoutes
 from nodeagent.api.dashboard import dashboard_routes
 from nodeagent.api.events import EventRoutes
@@ -39,6 +40,7 @@ _STATUSES = {
         "invalid_job",
         "invalid_file",
         "ambiguous_job",
+        "not_batchable",
     ),
     403: ("forbidden",),
     404: (
@@ -86,6 +88,7 @@ async def errors(request: web.Request, handler: RequestHandler) -> web.StreamRes
 def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
     return [
         *JobRoutes(enrolment).routes(),
+        *BatchRoutes(enrolment).routes(),
         *ClusterRoutes(enrolment, background).routes(),
         *EventRoutes(enrolment).routes(),
         *KeyRoutes(enrolment, background).routes(),

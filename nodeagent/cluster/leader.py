@@ -32,11 +32,13 @@ from nodeagent.levels import LEVEL
 from nodeagent.model.jobs import Attempt, Job, Task
 from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.schedule.reasons import Explainer
+from nodeagent.state.batch import SubmitMany
 from nodeagent.state.cluster_commands import RaiseLevel, VotersChanged
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.commands import Place, Submit
 from nodeagent.state.fit import Need
 from nodeagent.state.host_commands import Forget, Register
+from nodeagent.state.quotas import size_of
 from nodeagent.state.replica import REMEMBERED_REQUESTS, Record
 from nodeagent.state.views import Viewer
 from nodeagent.wording import listed
@@ -275,16 +277,19 @@ class Leader:
             return Reason("forbidden", "Only the leader may propose that.")
         if isinstance(command, Forget) and not command.force:
             return self.losses.why_not_forget(command.node, now)
-        return self._no_room_for(command) if isinstance(command, Submit) else None
-
-    def _no_room_for(self, submit: Submit) -> Reason | None:
         state = self.term.state
-        services = ((job.owner.name, job.spec.name) for job in state.services.values())
-        if submit.job in state.jobs or (submit.owner.name, submit.spec.name) in services:
-            return None
+        if isinstance(command, SubmitMany) and command.jobs[0].id not in state.jobs:
+            return self._no_room_for(command.owner.name, len(command.jobs), command.size())
+        if isinstance(command, Submit) and command.job not in state.jobs:
+            services = ((job.owner.name, job.spec.name) for job in state.services.values())
+            if (command.owner.name, command.spec.name) not in services:
+                return self._no_room_for(command.owner.name, 1, size_of(command.spec))
+        return None
+
+    def _no_room_for(self, owner: str, jobs: int, size: int) -> Reason | None:
         if not self.term.raft.has_room:
             return _DISKS_FULL
-        return state.usage.no_room_for(submit.owner.name, submit.spec, self.term.level)
+        return self.term.state.usage.no_room_for(owner, jobs, size, self.term.level)
 
     def _refuse(self, request: Request, refusal: Reason) -> None:
         """It is remembered, or a late copy of the request could be taken after all."""

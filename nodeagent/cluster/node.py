@@ -29,6 +29,7 @@ from nodeagent.model.jobs import Erasure, Job
 from nodeagent.state.replica import SNAPSHOT, Replica, SnapshotState
 
 MAX_APPLIED_IN_A_STEP = 256
+"""Entries, or the jobs that they submit."""
 SNAPSHOT_AFTER_ENTRIES = 4096
 SNAPSHOT_AFTER_BYTES = 32 * 2**20
 SNAPSHOT_AFTER_BYTES_IF_SHORT_OF_ROOM = 2**20
@@ -313,12 +314,14 @@ class Node:
             if _is_large(log.snapshot):
                 return
             self.replica, self._bytes_since_snapshot = Replica(log.snapshot), 0
-        applied = self.replica.applied
+        applied, submissions = self.replica.applied, self.replica.state.submissions
         for entry in log.between(applied, min(log.commit, applied + MAX_APPLIED_IN_A_STEP)):
             record = self.replica.apply(entry)
             self._bytes_since_snapshot += len(entry.command)
             if self.leader is not None:
                 self.leader.applied(entry.index, record, now)
+            if self.replica.state.submissions - submissions >= MAX_APPLIED_IN_A_STEP:
+                break
         if self.leader is None and self.raft.established and self.replica.applied == log.commit:
             environment = self._environment
             term = Term(

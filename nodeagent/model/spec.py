@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from nodeagent.model.launch import HealthCheck, Inherited, Launch
 
 MAX_TASKS = 1000
+MAX_JOBS_IN_A_BATCH = 500
 SERVICE_LOST_AFTER = 10.0
 JOB_LOST_AFTER = 120.0
 SHORTEST_LOST_AFTER_WITH_A_PAUSE = 15.0

@@ -49,11 +49,7 @@ class Submit(Command):
             return Outcome("unchanged", job.id)
         if job := self._namesake(state):
             return self._update(state, job, at)
-        if len(state.unfinished) >= (most := MAX_UNFINISHED_JOBS[state.level]):
-            raise Refusal(
-                "queue_full",
-                f"The cluster already has {most} unfinished jobs; wait or cancel some.",
-            )
+        require_room(state, 1)
         job = Job(self.job, self.owner, spec, state.submissions + 1, at)
         job = services.resize(job, state.members(), at)
         if not job.tasks and not spec.service and (never := _never_fits(state, Need.of(spec))):
@@ -205,6 +201,13 @@ class Evict(Command):
         if state.level >= 2 and self.reason.code == TOO_LITTLE_DISK and attempt.stop is None:
             job = without_host(state, job, attempt) or job
         put_rolled(state, lifecycle.evict(job, self.key.rank, self.reason))
+
+
+def require_room(state: ClusterState, jobs: int) -> None:
+    most = MAX_UNFINISHED_JOBS[state.level]
+    if len(state.unfinished) + jobs > most:
+        message = f"The cluster already has {len(state.unfinished)} unfinished jobs"
+        raise Refusal("queue_full", f"{message}; wait or cancel some.")
 
 
 def _still_wanted(state: ClusterState, key: AttemptKey) -> tuple[Job, Attempt] | None:

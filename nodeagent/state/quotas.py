@@ -8,6 +8,7 @@ from collections import Counter
 
 from nodeagent.errors import Reason
 from nodeagent.model.jobs import Job
+from nodeagent.model.launch import Inherited
 from nodeagent.model.spec import JobSpec
 
 MAX_BYTES = 384 * 2**20
@@ -25,11 +26,17 @@ def size_of(spec: JobSpec) -> int:
     words += [mount.source + mount.target for mount in launch.mounts]
     words += [device.source + device.target for device in launch.devices]
     words += [launch.workdir or "", launch.entrypoint or "", launch.image or ""]
-    if inherited := launch.inherited:
-        words += [*inherited.env, *inherited.env.values(), *inherited.programs]
-        words += [inherited.folder or "", *(each.path + each.digest for each in inherited.named)]
-    text = len("".join(words).encode(errors="replace")) + _WORD_BYTES * len(words)
+    text = _size_of_words(words) + (size_of_inherited(launch.inherited) if launch.inherited else 0)
     return _JOB_BYTES + text + _TASK_BYTES * (spec.task_count + len(launch.ports))
+
+
+def size_of_inherited(inherited: Inherited) -> int:
+    words = [*inherited.env, *inherited.env.values(), *inherited.programs, inherited.folder or ""]
+    return _size_of_words(words + [each.path + each.digest for each in inherited.named])
+
+
+def _size_of_words(words: list[str]) -> int:
+    return len("".join(words).encode(errors="replace")) + _WORD_BYTES * len(words)
 
 
 class LedgerUsage:
@@ -44,10 +51,10 @@ class LedgerUsage:
                 self._jobs[job.owner.name] += sign
                 self._bytes[job.owner.name] += sign * size_of(job.spec)
 
-    def no_room_for(self, owner: str, spec: JobSpec, level: int) -> Reason | None:
-        size, most = size_of(spec), MAX_BYTES if level > 1 else MAX_BYTES_AT_LEVEL_1
-        if self._jobs[owner] >= MAX_JOBS_OF_AN_OWNER:
-            full = f"You already have {MAX_JOBS_OF_AN_OWNER} unfinished jobs"
+    def no_room_for(self, owner: str, jobs: int, size: int, level: int) -> Reason | None:
+        most = MAX_BYTES if level > 1 else MAX_BYTES_AT_LEVEL_1
+        if self._jobs[owner] + jobs > MAX_JOBS_OF_AN_OWNER:
+            full = f"You already have {self._jobs[owner]} unfinished jobs"
         elif self._bytes[owner] + size > MAX_BYTES_OF_AN_OWNER:
             full = f"Your unfinished jobs already take {_mib(MAX_BYTES_OF_AN_OWNER)}"
         elif self._bytes.total() + size > most:

@@ -1,0 +1,106 @@
+"""The route that takes many jobs in one request."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from nodeagent import values
+from nodeagent.api import requests
+from nodeagent.api.jobs import job_id_for, made_earlier, warnings_about
+from nodeagent.api.rights import require_rights
+from nodeagent.api.routes import Route
+from nodeagent.daemon.enrolment import Enrolment
+from nodeagent.errors import Refusal
+from nodeagent.jobfile import inherit
+from nodeagent.jobfile.keys import MAX_SPEC_BYTES, to_spec
+from nodeagent.jobfile.problems import InvalidJob
+from nodeagent.model.launch import Inherited, Owner
+from nodeagent.model.spec import MAX_JOBS_IN_A_BATCH, Placement
+from nodeagent.state.batch import BatchedJob, SubmitMany
+from nodeagent.state.quotas import size_of
+
+MAX_BYTES_IN_THE_LEDGER = 2**20
+"""An array or a range of ports is far larger there than in the body."""
+_KEYS = ("jobs", "inherited", "inherited_env")
+
+
+class BatchRoutes:
+    def __init__(self, enrolment: Enrolment) -> None:
+        self._services = enrolment.services
+
+    def routes(self) -> list[Route]:
+        return [Route("POST", "/v1/batches", SubmitMany.PERMISSION, self._submit)]
+
+    async def _submit(self, request: web.Request) -> web.Response:
+        owner, data = requests.caller(request), await requests.raw_body(request)
+        if len(data) > MAX_SPEC_BYTES:
+            raise Refusal("too_large", f"A batch may be at most {MAX_SPEC_BYTES >> 10} KiB.")
+        key = request.headers.get("Idempotency-Key")
+        seed = f"{key}\0{hashlib.sha256(data).hexdigest()}" if key else secrets.token_hex(16)
+        batch = await requests.body_as(
+            request, lambda body: _batch(body, owner, seed), *_KEYS, most_values=len(data)
+        )
+        for job in batch.jobs:
+            require_rights(request, job.spec)
+        services, shape = self._services(), {"jobs": [job.id for job in batch.jobs]}
+        if key and await made_earlier(services.cluster, next(batch.submits())):
+            return web.json_response(shape | {"action": "unchanged", "warnings": []})
+        for upload in {job.spec.launch.upload for job in batch.jobs}:
+            if upload is not None:
+                await services.uploads.spread(upload, owner.name)
+        answer = await services.cluster.submit(batch)
+        action, reason = answer.outcome.action, answer.job.reason if answer.job else None
+        return web.json_response(
+            shape | {"action": action, "warnings": warnings_about(reason)},
+            status=201 if action == "created" else 200,
+        )
+
+
+def _batch(body: Mapping[str, object], owner: Owner, seed: str) -> SubmitMany:
+    documents = requests.field(body, "jobs", _list)
+    if not documents:
+        raise Refusal("bad_request", "jobs: must list at least one job.")
+    if len(documents) > MAX_JOBS_IN_A_BATCH:
+        raise Refusal("too_large", f"A batch may have at most {MAX_JOBS_IN_A_BATCH} jobs.")
+    inherited = requests.field(body, "inherited", _inherited) or ()
+    env = requests.field(body, "inherited_env", lambda value: inherit.read({"env": value}).env)
+    jobs, size = [], 0
+    for index, document in enumerate(documents):
+        try:
+            job = _job(job_id_for(owner, f"{seed}\0{index}"), document, len(inherited))
+        except (InvalidJob, values.BadValue) as error:
+            raise Refusal("invalid_job", f"jobs[{index}]: {error.message}") from None
+        if job.spec.service or job.spec.placement is Placement.EVERY_NODE:
+            message = f"jobs[{index}]: a service or an every-node job must be submitted alone."
+            raise Refusal("not_batchable", message)
+        jobs.append(job)
+        if (size := size + size_of(job.spec)) > MAX_BYTES_IN_THE_LEDGER:
+            raise Refusal("too_large", "These jobs have too many tasks for one batch.")
+    return SubmitMany(owner, tuple(jobs), inherited, env or {})
+
+
+def _job(job_id: str, document: object, inheritances: int) -> BatchedJob:
+    if not isinstance(document, dict):
+        raise values.BadValue("must be a map of a job's keys")
+    place = document.pop(inherit.KEY, None)
+    spec = to_spec(document)
+    if place is None:
+        return BatchedJob(job_id, spec)
+    if spec.launch.image or not inheritances:
+        raise values.BadValue("inherited: is for a process, and needs the batch's own list")
+    return BatchedJob(job_id, spec, values.integer(place, 0, inheritances - 1))
+
+
+def _inherited(value: object) -> tuple[Inherited, ...]:
+    found = tuple(map(inherit.read, _list(value)))
+    if any(each.env for each in found):
+        raise values.BadValue("has an env, which a batch takes as inherited_env")
+    return found
+
+
+def _list(value: object) -> list[object]:
+    if not isinstance(value, list):
+        raise values.BadValue("must be a list")
+    return value

@@ -1,0 +1,62 @@
+"""Many jobs in one entry, which costs each a small part of what an entry of its own would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from nodeagent.model.launch import Inherited, Owner
+from nodeagent.model.permissions import ANYONE
+from nodeagent.model.spec import JobSpec, level_of
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import Command, Outcome
+from nodeagent.state.commands import Submit, require_room
+from nodeagent.state.quotas import size_of, size_of_inherited
+
+
+@dataclass(frozen=True, slots=True)
+class BatchedJob:
+    id: str
+    spec: JobSpec
+    inherited: int | None = None
+    """Its place in the batch's list."""
+
+
+@dataclass(frozen=True, slots=True)
+class SubmitMany(Command):
+    """All are taken or none. None is a service or for every node, which could be refused alone."""
+
+    PERMISSION = ANYONE
+    LEVEL = 2
+    owner: Owner
+    jobs: tuple[BatchedJob, ...]
+    inherited: tuple[Inherited, ...] = ()
+    inherited_env: dict[str, str] = field(default_factory=dict, repr=False)
+    """Of each of those. It is most of a job's size, and is here only once."""
+
+    def level(self) -> int:
+        return max(self.LEVEL, *(level_of(job.spec) for job in self.jobs))
+
+    def size(self) -> int:
+        sizes = [size_of_inherited(each) for each in self._with_env()]
+        shared = sum(sizes[job.inherited] for job in self.jobs if job.inherited is not None)
+        return shared + sum(size_of(job.spec) for job in self.jobs)
+
+    def _with_env(self) -> list[Inherited]:
+        return [replace(each, env=self.inherited_env) for each in self.inherited]
+
+    def submits(self) -> Iterator[Submit]:
+        whole = self._with_env()
+        for job in self.jobs:
+            spec = job.spec
+            if job.inherited is not None:
+                spec = replace(spec, launch=replace(spec.launch, inherited=whole[job.inherited]))
+            yield Submit(job.id, self.owner, spec)
+
+    def apply(self, state: ClusterState, at: float) -> Outcome:
+        first = self.jobs[0].id
+        if first in state.jobs:
+            return Outcome("unchanged", first)
+        require_room(state, len(self.jobs))
+        for submit in self.submits():
+            if submit.job not in state.jobs:
+                submit.apply(state, at)
+        return Outcome("created", first)
