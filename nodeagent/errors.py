@@ -18,6 +18,10 @@ class Refusal(Exception):
         self.message = message
         self.details = details
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that a pool of processes can hand one back to the program that uses the client."""
+        return Refusal, (self.code, self.message), {"details": self.details}
+
     @property
     def reason(self) -> Reason:
         return Reason(self.code, self.message)

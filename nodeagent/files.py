@@ -38,3 +38,9 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def current_umask() -> int:
+    """os.umask can read it only by changing it, under the feet of other threads."""
+    status = Path("/proc/self/status").read_bytes()
+    return int(status.partition(b"\nUmask:")[2].split()[0], 8)

@@ -8,7 +8,6 @@ import contextlib
 import errno
 import itertools
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from nodeagent.client.logs import read_frames
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Entry, TreeWriter
+from nodeagent.files import current_umask
 
 _BATCH: Codec[Batch] = Codec(Batch)
 
@@ -38,8 +38,6 @@ def download(
     target = route(
         "jobs", job, "files", task=rank, attempt=attempt, framed=1, path=os.fsencode(path)
     )
-    # os.umask can read it only by changing it, under the feet of other threads.
-    umask = int(re.findall(rb"\nUmask:\s*(\d+)", Path("/proc/self/status").read_bytes())[0], 8)
     with client.open("GET", target, timeout=timeout) as response:
         batches = _batches(client, response)
         first = next(batches)
@@ -49,7 +47,7 @@ def download(
         try:
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as staging:
                 draft = Path(staging, "copy")
-                with contextlib.closing(TreeWriter(draft, umask)) as writer:
+                with contextlib.closing(TreeWriter(draft, current_umask())) as writer:
                     for batch in itertools.chain([first], batches):
                         writer.take(batch)
                     writer.finish()

@@ -4,9 +4,8 @@ import functools
 import numbers
 import os
 import sys
-import threading
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,17 +18,6 @@ from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
 from nodeagent.model.launch import Launch
 from nodeagent.wording import listed
 
-_LOCATING_VARIABLES = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "HOME", "PWD")
-"""All that `shell.capture` needs to find a job's program and folder."""
-
-# `shell.capture` reads the umask by setting it and setting it back.
-_umask_lock = threading.Lock()
-os.register_at_fork(
-    before=_umask_lock.acquire,
-    after_in_parent=_umask_lock.release,
-    after_in_child=_umask_lock.release,
-)
-
 
 class JobPreparer:
     """It reads the environment once, and makes each remark once, however many jobs it is given."""
@@ -38,8 +26,8 @@ class JobPreparer:
         """With `as_flags`, advice names `run`'s flags and not a job file's keys."""
         self._remark, self._as_flags = functools.cache(remark), as_flags
         self._environ = dict(os.environ)
-        self._passed_on: Mapping[str, str] | None = None
-        self._secrets: list[str] = []
+        self._passed_on = shell.passed_on(self._environ)
+        self._secrets = shell.withheld(self._environ)
         try:
             self._here = Path(os.path.realpath("."))
         except FileNotFoundError:
@@ -68,13 +56,7 @@ class JobPreparer:
         return body, upload
 
     def _inherited(self, launch: Launch, uploads: bool) -> dict[str, object]:
-        environ = self._environ
-        with _umask_lock:
-            if self._passed_on is None:
-                self._passed_on = shell.capture(launch, uploads, environ).env
-                self._secrets = shell.withheld(replace(launch, env={}), environ)
-            locating = {name: environ[name] for name in _LOCATING_VARIABLES if name in environ}
-            inherited = shell.capture(launch, uploads, locating)
+        inherited = shell.capture(launch, uploads, self._environ)
         secrets = [name for name in self._secrets if name not in launch.env]
         # Most jobs need none of them, so a script hears only of those that the job speaks of.
         if not (self._as_flags and sys.stderr.isatty()):

@@ -6,7 +6,6 @@ import stat
 import sys
 import termios
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ from nodeagent.ctl.screen import json_option, remark
 from nodeagent.ctl.submit import submit
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.options import OPTIONS
-from nodeagent.model.launch import Launch
-from nodeagent.wording import listed
 
 _FLAGS = {option.flag or option.key: option for option in OPTIONS.values() if option.help}
 
@@ -56,25 +53,17 @@ def run(
     """
     _refuse_input()
     document = {key: value for key, value in keys.items() if value not in (None, False, ())}
-    job = submit(client, "jobs", *_resolve(document | {"command": list(command)}, not no_inherit))
+    document |= {"command": list(command), "inherit": not no_inherit}
+    job = submit(client, "jobs", *_prepare(document))
     attend(client, job, detach, as_json)
 
 
-def _resolve(document: dict[str, object], inherits: bool) -> tuple[dict[str, object], Path | None]:
-    from nodeagent.jobfile import inherit
-    from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls
+def _prepare(document: dict[str, object]) -> tuple[dict[str, object], Path | None]:
+    from nodeagent.client.preparation import JobPreparer
     from nodeagent.jobfile.problems import InvalidJob
-    from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
 
     try:
-        here = Path(os.path.realpath("."))
-        resolved, upload = resolve(document, here, os.environ)
-        spec = draft_spec(resolved, upload)
-        # Another user's process must not get the submitter's PATH and settings.
-        inherits = inherits and not (spec.launch.image or spec.launch.user)
-        folder = local_folder(spec, upload) or (here if inherits else None)
-        if problems := list(pitfalls(resolved, spec, folder, as_flags=True)):
-            raise InvalidJob(problems)
+        return JobPreparer(remark, as_flags=True).prepare(document)
     except InvalidJob as error:
         lines = (
             f"--{problem.key.replace('_', '-')}: {problem.message}"
@@ -83,26 +72,6 @@ def _resolve(document: dict[str, object], inherits: bool) -> tuple[dict[str, obj
             for problem in error.problems
         )
         raise Refusal(error.code, "\n".join(lines)) from None
-    except FileNotFoundError:
-        raise Refusal("no_folder", "The current folder no longer exists.") from None
-    if lacks_gpus(resolved, spec, os.environ):
-        remark("This job gets no GPU. Ask for some with --gpus N.")
-    if inherits:
-        resolved[inherit.KEY] = _from_shell(spec.launch, upload is not None)
-    return resolved, upload
-
-
-def _from_shell(launch: Launch, uploads: bool) -> dict[str, object]:
-    from nodeagent.jobfile import shell
-
-    inherited = shell.capture(launch, uploads, os.environ)
-    secrets = shell.withheld(launch, os.environ)
-    if not sys.stderr.isatty():
-        # Most jobs need none of them, so a script's log gets only those that the job speaks of.
-        secrets = shell.mentioned(secrets, launch, inherited)
-    if secrets:
-        remark(f"Not passed on, as they look like secrets: {listed(secrets)}. Use -e NAME.")
-    return asdict(inherited)
 
 
 def _refuse_input() -> None:

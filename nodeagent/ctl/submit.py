@@ -5,7 +5,6 @@ from pathlib import Path
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.records import JobInfo
 from nodeagent.client.submission import DOUBT, JobSender
-from nodeagent.client.submission import send_upload as send_upload
 from nodeagent.ctl.screen import remark
 
 

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from nodeagent.files import current_umask
 from nodeagent.jobfile import pairs
 from nodeagent.jobfile.inherit import MOST_PATHS, SOFT_LIMITS
 from nodeagent.model.launch import DIGESTED_BYTES, Inherited, Launch, NamedPath
@@ -39,15 +40,18 @@ _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/", "/snap/", "/etc/")
 """Where each host has files of its own."""
 
 
+def passed_on(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in _passable(environ) if not _is_secret(name, environ)}
+
+
 def capture(launch: Launch, uploads: bool, environ: Mapping[str, str]) -> Inherited:
-    umask = os.umask(0)
-    os.umask(umask)
+    """All but the variables, which are the same for every job: `passed_on` gives those."""
     limits = {name: getattr(resource, f"RLIMIT_{name.upper()}") for name in SOFT_LIMITS}
     folder = None if uploads or launch.workdir else _folder(environ)
     paths = (it for it in dict.fromkeys(possible_paths(launch.command)) if _is_own(it, folder))
     return Inherited(
-        env={name: environ[name] for name in _passable(environ) if not _is_secret(name, environ)},
-        umask=umask,
+        env={},
+        umask=current_umask(),
         limits={name: resource.getrlimit(which)[0] for name, which in limits.items()},
         programs=() if "PATH" in launch.env else _programs(launch.command[0], environ),
         folder=folder,
@@ -55,10 +59,9 @@ def capture(launch: Launch, uploads: bool, environ: Mapping[str, str]) -> Inheri
     )
 
 
-def withheld(launch: Launch, environ: Mapping[str, str]) -> list[str]:
+def withheld(environ: Mapping[str, str]) -> list[str]:
     """Variables that look like secrets. The ledger and its backups get one only when asked to."""
-    names = (name for name in _passable(environ) if name not in launch.env)
-    return sorted(name for name in names if _is_secret(name, environ))
+    return sorted(name for name in _passable(environ) if _is_secret(name, environ))
 
 
 def mentioned(names: list[str], launch: Launch, inherited: Inherited) -> list[str]:

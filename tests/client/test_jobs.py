@@ -141,6 +141,7 @@ def test_many_jobs_share_one_upload_and_one_reading_of_the_shell(client, agent, 
 )
 def test_a_bad_job_is_refused_by_its_key(client, keys, words):
     refusal = refusal_of(client.submit, **{"command": ["true"], **keys})
+    refusal = pickle.loads(pickle.dumps(refusal))  # As from a pool of processes.
     assert refusal.code == "invalid_job" and words in refusal.message
 
 

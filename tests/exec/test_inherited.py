@@ -1,5 +1,6 @@
 """A process on a host that may lack the submitter's folder, programs or account."""
 
+import dataclasses
 import os
 import pwd
 import resource
@@ -29,6 +30,7 @@ def submit(rig, monkeypatch):
         with monkeypatch.context() as patch:
             patch.chdir(folder)
             captured = shell.capture(Launch(command), False, os.environ)
+            captured = dataclasses.replace(captured, env=shell.passed_on(os.environ))
         return job(command, inherited=inherit.read(asdict(captured)))
 
     submit.folder = folder

@@ -15,9 +15,9 @@ from nodeagent.client.connection import (
     AgentGone,
     route,
 )
+from nodeagent.client.submission import send_upload
 from nodeagent.ctl.progress import ProgressDisplay
 from nodeagent.ctl.screen import Json, remark
-from nodeagent.ctl.submit import send_upload
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.archive import Packed
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
