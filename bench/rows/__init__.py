@@ -30,6 +30,7 @@ ROWS: dict[str, tuple[Callable[[int], list[Figure]], int]] = {
     "packaged": (jobs.packaged, 41),
     "container": (jobs.container, 11),
     "throughput": (jobs.throughput, 3),
+    "sweep": (jobs.sweep, 3),
     "batch": (jobs.batch, 3),
     "idle": (footprint.idle, 3),
     "task-memory": (footprint.task_memory, 3),

@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator
 from bench.bell import Bell
 from bench.crowd import CLIENTS, clients
 from bench.figures import Figure, Target
-from bench.systems.agents import Nodeagent
+from bench.systems.agents import WAITING_JOB, Nodeagent
 from bench.systems.base import Scheduler
 from bench.systems.nomad import Nomad
 from bench.systems.packaged import Packaged
+from nodeagent.client import Client
 from tests.system.testbed import BUSYBOX, kernel
 from tests.waiting import wait_for
 
 BATCH = 200
+SWEEP = 10_000
+NOMAD_CLIENTS = (8, 32, 64)
 ROUND_SECONDS = 3.0
 REST_SECONDS = 0.2
 
@@ -77,15 +80,61 @@ def container(rounds: int) -> list[Figure]:
     return [Figure("Submit over HTTP → container runs", "ms", ours[3:], peers, Target(1, 50))]
 
 
-def throughput(rounds: int) -> list[Figure]:
-    def rate(system: Scheduler) -> float:
-        began = time.monotonic()
-        done = clients(system, system.write, seconds=ROUND_SECONDS)
-        return done / (time.monotonic() - began)
+def _rate(system: Scheduler, count: int = CLIENTS) -> float:
+    began = time.monotonic()
+    done = clients(system, system.write, seconds=ROUND_SECONDS, count=count)
+    return done / (time.monotonic() - began)
 
-    ours, theirs = _each(lambda system, rounds: [rate(system) for _ in range(rounds)], rounds)
+
+def throughput(rounds: int) -> list[Figure]:
+    ours, theirs = _each(lambda system, rounds: [_rate(system) for _ in range(rounds)], rounds)
     title = f"Jobs durably accepted, {CLIENTS} clients"
     return [Figure(title, "/s", ours, theirs, Target(10), more_is_better=True)]
+
+
+def sweep(rounds: int) -> list[Figure]:
+    """The two take turns, so that a drift in the machine's speed falls on both."""
+    ours, theirs = map(
+        list, zip(*((_sweep_rate(), _best_of_nomad()) for _ in range(rounds)), strict=True)
+    )
+    title = f"{SWEEP:,} different jobs through `submit_many`, durably accepted"
+    return [Figure(title, "/s", ours, {"Nomad's best": theirs}, Target(10), more_is_better=True)]
+
+
+def _sweep_rate() -> float:
+    with Nodeagent(3) as system:
+        follower = next(host for host in system.hosts if host is not system.leader())
+        script = system.network.folder / "train.py"
+        script.write_text("loss = model(batch).sum()  # A line of a script.\n" * 200)
+        jobs = [
+            WAITING_JOB
+            | {
+                "command": ["python3", script, f"--seed={n}"],
+                "name": f"seed-{n}",
+                "env": {"RUN": n},
+            }
+            for n in range(SWEEP)
+        ]
+        with Client(system.cluster[follower.name].socket) as client:
+            began = time.monotonic()
+            client.submit_many(jobs)
+            seconds = time.monotonic() - began
+        for agent in system.cluster:
+            agent.kill()
+        for host in system.hosts:
+            system.launch(host)
+        system.settle()
+        assert system.status()["jobs"]["pending"] == SWEEP, "jobs were lost with the agents"
+        return SWEEP / seconds
+
+
+def _best_of_nomad() -> float:
+    """It has no request for several jobs, so it is given ever more clients, each time afresh."""
+    rates = []
+    for count in NOMAD_CLIENTS:
+        with Nomad(clients=3) as nomad:
+            rates.append(_rate(nomad, count))
+    return max(rates)
 
 
 def batch(rounds: int) -> list[Figure]:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nodeagent.client.client import Client
+    from nodeagent.client.client import Client, PartlySubmitted
     from nodeagent.client.handle import JobHandle
     from nodeagent.client.records import (
         ClusterStatus,
@@ -23,11 +23,12 @@ else:
         """Loads on first use, since `nodeagentctl status` needs only the connection."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = {"Client": ".client", "JobHandle": ".handle", "Refusal": "..errors"}
+        home = {"Client": ".client", "PartlySubmitted": ".client"}
+        home |= {"JobHandle": ".handle", "Refusal": "..errors"}
         return getattr(importlib.import_module(home.get(name, ".records"), __name__), name)
 
 
 __all__ = [
     "Client", "ClusterStatus", "GpuInfo", "HeadInfo", "JobHandle", "JobInfo", "NodeInfo",
-    "ReasonInfo", "Refusal", "ResultsInfo", "TaskInfo",
+    "PartlySubmitted", "ReasonInfo", "Refusal", "ResultsInfo", "TaskInfo",
 ]  # fmt: skip

@@ -1,35 +1,51 @@
 """Sending many jobs, in as few requests as the agent takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from nodeagent.client.connection import route
+from nodeagent.client.connection import Remark, route
+from nodeagent.client.preparation import JobPreparer
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import inherit
+from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.model.spec import MAX_JOBS_IN_A_BATCH
 
 Body = Mapping[str, Any]
 
 
-def send_all(sender: JobSender, bodies: Sequence[Body], taken: list[str]) -> None:
-    """In order. `taken` gets each job's id as soon as it is known, so also if a later one fails."""
+def prepare_all(
+    jobs: Iterable[Mapping[str, object]], remark: Remark
+) -> list[tuple[Body, Path | None]]:
+    preparer, prepared = JobPreparer(remark), list[tuple[Body, Path | None]]()
+    for index, keys in enumerate(jobs):
+        if not isinstance(keys, Mapping):
+            raise Refusal("invalid_job", f"jobs[{index}]: must be a map of a job's keys")
+        try:
+            prepared.append(preparer.prepare(keys))
+        except InvalidJob as error:
+            raise Refusal(error.code, f"jobs[{index}]: {error.message}") from None
+    return prepared
+
+
+def send_all(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
+    """Each job's id, once it is taken."""
     for start in range(0, len(bodies), MAX_JOBS_IN_A_BATCH):
-        _send(sender, bodies[start : start + MAX_JOBS_IN_A_BATCH], taken)
+        yield from _send(sender, bodies[start : start + MAX_JOBS_IN_A_BATCH])
 
 
-def _send(sender: JobSender, bodies: Sequence[Body], taken: list[str]) -> None:
+def _send(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
     if len(bodies) == 1:
-        taken.append(sender.send(route("jobs"), bodies[0]).id)
+        yield sender.send(route("jobs"), bodies[0]).id
         return
     try:
-        taken += sender.post_once(route("batches"), _batch(bodies))["jobs"]
+        yield from sender.post_once(route("batches"), _batch(bodies))["jobs"]
     except Refusal as refusal:
         if refusal.code not in ("too_large", "not_batchable"):
             raise
-        half = len(bodies) // 2
-        _send(sender, bodies[:half], taken)
-        _send(sender, bodies[half:], taken)
+        yield from _send(sender, bodies[: len(bodies) // 2])
+        yield from _send(sender, bodies[len(bodies) // 2 :])
 
 
 def _batch(bodies: Sequence[Body]) -> Body:

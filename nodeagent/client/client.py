@@ -1,6 +1,7 @@
 """The way into a cluster for a Python program."""
 
 import os
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -8,6 +9,17 @@ from nodeagent.client.connection import AgentConnection, default_socket, route
 from nodeagent.client.handle import JobHandle, log
 from nodeagent.client.records import ClusterStatus, JobInfo
 from nodeagent.client.submission import JobSender
+from nodeagent.errors import Refusal
+from nodeagent.wording import count
+
+
+class PartlySubmitted(Refusal):
+    """A request of `submit_many` has failed. Its code is the cause's."""
+
+    def __init__(self, cause: Refusal, submitted: list[JobHandle]) -> None:
+        before = f" The first {count(len(submitted), 'job')} had been taken." if submitted else ""
+        super().__init__(cause.code, cause.message + before)
+        self.submitted = submitted
 
 
 class Client:
@@ -34,6 +46,24 @@ class Client:
         sender = JobSender(self._connection, log.warning, log.info)
         job = sender.send(route("jobs"), sender.attach(body, upload))
         return JobHandle(job.id, self._connection)
+
+    def submit_many(self, jobs: Iterable[Mapping[str, object]]) -> list[JobHandle]:
+        """Each job is a map of what `submit` takes. They are queued in order, 500 to a request.
+
+        All are checked before any is sent. If a later request fails, PartlySubmitted has the jobs
+        that were taken.
+        """
+        from nodeagent.client.batch import prepare_all, send_all
+
+        sender = JobSender(self._connection, log.warning, log.info)
+        bodies = [sender.attach(*each) for each in prepare_all(jobs, log.warning)]
+        handles: list[JobHandle] = []
+        try:
+            for job_id in send_all(sender, bodies):
+                handles.append(JobHandle(job_id, self._connection))
+        except Refusal as refusal:
+            raise PartlySubmitted(refusal, handles) from None
+        return handles
 
     def job(self, id_or_name: str) -> JobHandle:
         """A name that several unfinished jobs share is refused."""

@@ -15,8 +15,10 @@ from nodeagent.jobfile import inherit, shell
 from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
 from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
-from nodeagent.model.launch import Launch
+from nodeagent.model.launch import Inherited, Launch
 from nodeagent.wording import listed
+
+_NOTHING_NEW = Inherited()
 
 
 class JobPreparer:
@@ -28,6 +30,7 @@ class JobPreparer:
         self._environ = dict(os.environ)
         self._passed_on = shell.passed_on(self._environ)
         self._secrets = shell.withheld(self._environ)
+        self._captured: dict[object, dict[str, object]] = {}
         try:
             self._here = Path(os.path.realpath("."))
         except FileNotFoundError:
@@ -56,17 +59,24 @@ class JobPreparer:
         return body, upload
 
     def _inherited(self, launch: Launch, uploads: bool) -> dict[str, object]:
-        inherited = shell.capture(launch, uploads, self._environ)
         secrets = [name for name in self._secrets if name not in launch.env]
+        # Looking at files costs more than all the rest, and a sweep's jobs mostly name the same.
+        files = filter(os.path.exists, shell.possible_paths(launch.command))
+        own_folder = not (uploads or launch.workdir)
+        alike = (launch.command[0], own_folder, "PATH" in launch.env, tuple(files), tuple(secrets))
+        inherited = _NOTHING_NEW
+        if alike not in self._captured:
+            inherited = shell.capture(launch, uploads, self._environ)
+            self._captured[alike] = asdict(inherited) | {"env": self._passed_on}
         # Most jobs need none of them, so a script hears only of those that the job speaks of.
-        if not (self._as_flags and sys.stderr.isatty()):
+        if secrets and not (self._as_flags and sys.stderr.isatty()):
             secrets = shell.mentioned(secrets, launch, inherited)
         if secrets:
             remedy = "-e NAME" if self._as_flags else 'env=["NAME"]'
             self._remark(
                 f"Not passed on, as they look like secrets: {listed(secrets)}. Use {remedy}."
             )
-        return asdict(inherited) | {"env": self._passed_on}
+        return self._captured[alike]
 
 
 def _as_json(key: str, value: object) -> object:

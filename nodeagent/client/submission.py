@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +25,8 @@ class JobSender:
         passing: Collection[str] = CHANGE_PASSING,
     ) -> None:
         """`passing` are the codes of the failures after which it tries again."""
-        self._connection, self._remark, self._progress = connection, remark, progress
+        self._connection, self._progress = connection, progress
+        self._remark = cache(remark)
         self._retrying = partial(connection.retrying, remark=remark, passing=passing)
         self._digests: dict[Path, str] = {}
 
@@ -38,10 +39,7 @@ class JobSender:
         return {**body, "upload": self._digests[upload]}
 
     def send(self, target: str, body: Mapping[str, object]) -> JobInfo:
-        answer = self.post_once(target, body)
-        for warning in answer.get("warnings", ()):
-            self._remark(f"Warning: {warning}.")
-        return JobInfo.from_json(answer)
+        return JobInfo.from_json(self.post_once(target, body))
 
     def post_once(self, target: str, body: object) -> Any:
         """Every try has the same key. A failure is `outcome_unknown` if any may have arrived."""
@@ -57,13 +55,16 @@ class JobSender:
                 raise
 
         try:
-            return self._retrying(post)
+            answer = self._retrying(post)
         except Refusal as refusal:
             if not doubts:
                 raise
             if doubts[0].code == "outcome_unknown":
                 raise doubts[0] from None
             raise Refusal("outcome_unknown", f"{doubts[0].message} {DOUBT}") from refusal
+        for warning in answer.get("warnings", ()):
+            self._remark(f"Warning: {warning}.")
+        return answer
 
     def _upload(self, folder: Path) -> str:
         import tempfile

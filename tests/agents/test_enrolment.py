@@ -97,6 +97,19 @@ def test_cloned_or_damaged_state_is_refused_until_it_is_reset(cluster):
     assert agent.ctl("run", "--", "echo", "again") == "again"
 
 
+def test_the_ledger_that_a_reset_keeps_has_the_features_records(cluster):
+    (agent,) = cluster.form(1)
+    pool = {"name": "rack", "hosts": ["gpu-09"], "start": ["true"], "stop": ["true"], "min": 0}
+    agent.client.post("/v1/pools", pool)
+    agent.submit("true", node="nowhere")
+    agent.stop()
+    reset = [*AGENT, "reset", "--state-dir", agent.state, "--config", agent.folder / "agent.toml"]
+    subprocess.run(reset, env=environment(), check=True)
+    agent.start()
+    agent.ctl("recover", "--yes", "--from", agent.state / "superseded.backup")
+    assert [each["name"] for each in agent.status()["pools"]] == ["rack"]
+
+
 def test_a_token_file_joins_a_host_whenever_it_turns_up(cluster, tmp_path):
     (founder,) = cluster.form(1)
     agent = cluster.add(token_file=str(tmp_path / "token"), log_format="json")

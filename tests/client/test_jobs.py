@@ -12,29 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from nodeagent.client import Client, Refusal
+from nodeagent.client import Refusal
 from nodeagent.client.connection import AgentConnection
 from nodeagent.client.preparation import JobPreparer
 from nodeagent.client.submission import JobSender
-from tests.agents.rig import Cluster
 from tests.waiting import wait_for
-
-
-@pytest.fixture(scope="module")
-def agent(tmp_path_factory, forked):
-    cluster = Cluster(tmp_path_factory.mktemp("client"), forked)
-    try:
-        yield cluster.form(1, gpus=2)[0]
-    finally:
-        cluster.close()
-
-
-@pytest.fixture
-def client(agent, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("NODEAGENT_SOCKET", agent.socket)
-    with Client() as client:
-        yield client
 
 
 def refusal_of(action, *arguments, **keys):
