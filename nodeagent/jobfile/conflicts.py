@@ -6,15 +6,11 @@ An option may declare a conflict of its own. The rules here tie several together
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from nodeagent.jobfile.options import OPTIONS, options_led_by
+from nodeagent.jobfile.options import OPTIONS
 from nodeagent.model.spec import Placement
 from nodeagent.wording import count
 
-_DECLARED = {
-    option.key: option.conflict
-    for option in options_led_by("entrypoint volumes devices ports network ipc shm_size privileged")
-    if option.conflict
-}
+_DECLARED = {key: option.conflict for key, option in OPTIONS.items() if option.conflict}
 _SHAPE = {"nodes", "array", "replicas", "update", "same", "placement"}
 _HEALTH = {key for key in OPTIONS if key.startswith("health_")}
 _HEALTH_TUNING = ("health_interval", "health_timeout", "health_failures", "health_start_period")

@@ -2,47 +2,34 @@
 
 import shlex
 
-from nodeagent.jobfile.options import OPTIONS, options_led_by
+from nodeagent.jobfile.options import OPTIONS
 from nodeagent.model.launch import HealthCheck
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.values import format_duration, format_size
 from nodeagent.wording import count
 
-_JSON_ORDER = options_led_by("""
-    name command image gpus gpu_model gpu_memory cpus memory nodes same node hosts labels array
-    replicas env volumes devices ports ulimits shm_size ipc network user workdir entrypoint
-    privileged pull stop_grace stop_signal upload retries timeout priority service
-""")
-
 
 def public_keys(spec: JobSpec) -> dict[str, object]:
     """The job-file keys that differ from their defaults. Sizes are bytes and times seconds."""
-    return {option.key: option.shown(spec) for option in _JSON_ORDER if option.is_set(spec)}
+    return {key: option.shown(spec) for key, option in OPTIONS.items() if option.is_set(spec)}
 
 
 def describe(spec: JobSpec) -> list[str]:
     launch = spec.launch
     title = " ".join(filter(None, ["Service" if spec.service else "Job", spec.name]))
+    options = (option for option in OPTIONS.values() if option.is_set(spec))
     rows = {
         title: _shape(spec),
         "Command": _command(launch.command) or "the image's own",
         "Runs": f"in a container from {launch.image}" if launch.image else "as a plain process",
         "Each task needs": ", ".join(_needs(spec)),
         "Hosts": ", ".join(_hosts(spec)),
-        **_own_rows(spec, "workdir", "env", "volumes", "ports"),
+        **{it.heading: it.text(it.shown(spec)) for it in options if it.heading},
         "Health check": launch.health and _health(launch.health),
-        **_own_rows(spec, "timeout"),
         "On failure": _on_failure(spec),
-        # Rows that have a place above keep it.
-        **_own_rows(spec, *OPTIONS),
         "If its host is lost": _on_lost(spec),
     }
     return [f"{heading}: {text}" for heading, text in rows.items() if text]
-
-
-def _own_rows(spec: JobSpec, *keys: str) -> dict[str, str]:
-    options = (OPTIONS[key] for key in keys)
-    return {it.heading: it.text(it.shown(spec)) for it in options if it.heading and it.is_set(spec)}
 
 
 def _command(words: tuple[str, ...]) -> str:

@@ -223,8 +223,3 @@ _DECLARED = (
            None, "Run a privileged container.", conflict=_needs_image, admin=True),
 )  # fmt: skip
 OPTIONS = {option.key: option for option in _DECLARED}
-
-
-def options_led_by(keys: str) -> list[Option]:
-    """Every option, for output that shows some of them first. A new one need not be named."""
-    return [OPTIONS[key] for key in dict.fromkeys([*keys.split(), *OPTIONS])]

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-from nodeagent.jobfile.options import options_led_by
+from nodeagent.jobfile.options import OPTIONS
 from nodeagent.model.spec import JobSpec
 
-_RESTRICTED = [
-    it for it in options_led_by("privileged user devices ipc network volumes") if it.admin
-]
+_RESTRICTED = [option for option in OPTIONS.values() if option.admin]
 _GRANTED_LIMITS = {"memlock": -1, "stack": 64 << 20, "nofile": 1 << 20}
 """What NCCL asks for, and what gangs and Docker's containers have long had by default."""
 

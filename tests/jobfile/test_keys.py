@@ -231,7 +231,7 @@ def test_any_document_gives_a_storable_spec_or_invalid_job():
     ("keys", "options"),
     [
         ({"volumes": ["/data:/d", "run:/r"], "network": "host", "ipc": "private"}, []),
-        ({"privileged": True, "user": 0, "device": "/dev/x"}, ["privileged", "user", "devices"]),
+        ({"privileged": True, "user": 0, "device": "/dev/x"}, ["devices", "user", "privileged"]),
         ({"ipc": "host", "network": "container:a"}, ["ipc host", "network container:a"]),
         ({"ipc": "container:a"}, ["ipc container:a"]),
         ({"volumes": ["//data/..:/a", "/var/run/:/b"]}, ["volume /", "volume /var/run"]),
