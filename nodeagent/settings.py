@@ -56,13 +56,6 @@ class Settings:
     """Seconds after which a task's results are deleted. None keeps them."""
 
 
-def _matching(pattern: str, wanted: str, value: object) -> str:
-    text = values.line(value)
-    if not re.fullmatch(pattern, text):
-        raise BadValue(f"{shown(text)} must be {wanted}")
-    return text
-
-
 def _path(value: object) -> Path:
     return Path(os.path.expanduser(values.line(value)))
 
@@ -137,7 +130,7 @@ def _undotted(table: dict[str, object]) -> dict[str, object]:
 
 
 _READERS: Mapping[str, Callable[[object], object]] = {
-    "name": partial(_matching, r"[A-Za-z0-9_.-]{1,64}", "up to 64 letters, digits and . _ -"),
+    "name": values.matching(r"[A-Za-z0-9_.-]{1,64}", "up to 64 letters, digits and . _ -"),
     "state_dir": _path,
     "socket": _path,
     "bind": _address,
@@ -145,10 +138,10 @@ _READERS: Mapping[str, Callable[[object], object]] = {
     "head_priority": partial(values.integer, least=0, most=1000),
     "labels": _labels,
     "token_file": _path,
-    "group": partial(_matching, r"[^\s:]{1,256}", "a group's name"),
+    "group": values.matching(r"[^\s:]{1,256}", "a group's name"),
     "docker_socket": _docker_socket,
     "head_address": _head_address,
-    "head_interface": partial(_matching, r"[^\s/]{1,15}", "an interface's name, such as eth0"),
+    "head_interface": values.matching(r"[^\s/]{1,15}", "an interface's name, such as eth0"),
     "metrics_bind": _address,
     "log_format": partial(values.choice, choices=("auto", "console", "json", "journal")),
     "log_level": _log_level,

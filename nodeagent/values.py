@@ -5,7 +5,7 @@ Each reader takes a typed JSON value or the string that a flag gives, and raises
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from nodeagent.textfile import ODD_SPACES, shown
@@ -44,6 +44,19 @@ class BadValue(ValueError):
         self.entry = entry
 
 
+class BadEntries(BadValue):
+    """Every fault of one list or map."""
+
+    def __init__(self, faults: list[BadValue]) -> None:
+        super().__init__(faults[0].message, faults[0].entry)
+        self.faults = faults
+
+
+def as_list(value: object) -> Sequence[object]:
+    """A single value is a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def text(value: object) -> str:
     """Exactly what was given. No error quotes it, so this is safe for secrets."""
     if isinstance(value, bool):
@@ -59,7 +72,7 @@ def text(value: object) -> str:
         raise BadValue(f"must be a single value, not {found}; put it in quotes if it is text")
     if "\0" in value:
         raise BadValue("has a NUL character")
-    if re.search("[\ud800-\udfff]", value):
+    if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise BadValue("is not valid Unicode text")
     return value
 
@@ -80,6 +93,18 @@ def line(value: object, longest: int = 4096) -> str:
 def phrase(value: object, longest: int) -> str:
     """A line for people to read and retype, where a space is a space however it was pasted."""
     return line(re.sub(f"[{ODD_SPACES}]", " ", text(value)), longest)
+
+
+def matching(pattern: str, wanted: str, longest: int = 256) -> Callable[[object], str]:
+    """A reader of one line that matches `pattern`, which `wanted` puts in words."""
+
+    def read(value: object) -> str:
+        result = line(value, longest)
+        if not re.fullmatch(pattern, result):
+            raise BadValue(f"must be {wanted}, not {shown(result)}")
+        return result
+
+    return read
 
 
 def _folded(value: object) -> str:

@@ -30,11 +30,6 @@ def command(value: object) -> tuple[str, ...]:
     return words
 
 
-def is_script(value: object) -> bool:
-    """For a value that `command` has taken: whether it gave it to a shell."""
-    return not isinstance(value, list | tuple) and _needs_shell(_text(value).strip())
-
-
 def _text(value: object) -> str:
     text = values.text(value)
     if len(text.encode()) > MAX_WORD_BYTES:
@@ -64,7 +59,7 @@ def _needs_shell(script: str) -> bool:
             raise BadValue(CURLY_QUOTE_ADVICE)
         if piece in ODD_SPACES:
             raise BadValue("has a non-breaking space; retype it, or put that word in quotes")
-        expands = piece[0] == '"' and re.search(r"[$`]|\\\n", piece)
+        expands = piece[0] == '"' and re.search(r"[$`]|\\\n", piece) is not None
         if piece in _OPERATORS or expands or (piece == "~" and starts_word):
             needed = True
         before = piece

@@ -7,10 +7,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from nodeagent import values
-from nodeagent.jobfile.pairs import BadEntries
 from nodeagent.model.launch import Device, Mount, PublishedPort, Ulimit
 from nodeagent.textfile import nearest, shown
-from nodeagent.values import BadValue
+from nodeagent.values import BadEntries, BadValue
 
 T = TypeVar("T")
 
@@ -32,37 +31,13 @@ _PORT = r"(?:(\[[^\]]*\]|[^:]*):)?([0-9-]+):([0-9-]+)"
 # The last three are hints for Docker Desktop, and mean nothing on Linux.
 _MOUNT_OPTIONS = {"ro", "rw", "cached", "consistent", "delegated"}
 
-
-def image(value: object) -> str:
-    reference = values.line(value, 512)
-    if re.fullmatch(_IMAGE, reference):
-        return reference
-    advice = "write [REGISTRY/]NAME[:TAG]"
-    if "://" in reference:
-        advice = "leave out the scheme"
-    elif re.fullmatch(_IMAGE, reference.lower()):
-        advice = "its name must be in lower case"
-    raise BadValue(f"{shown(reference)} is not an image reference; {advice}")
-
-
-def user(value: object) -> str:
-    return _matching(value, r"\w[\w.@$-]*(:\w[\w.@$-]*)?", "USER[:GROUP], by name or number")
-
-
-def network(value: object) -> str:
-    return _matching(value, rf"(container:)?{_NAME}", "host, bridge, none or a network's name")
-
-
-def ipc(value: object) -> str:
-    modes = rf"host|private|shareable|none|container:{_NAME}"
-    return _matching(value, modes, "host, private, shareable, none or container:NAME")
-
-
-def _matching(value: object, pattern: str, wanted: str) -> str:
-    text = values.line(value, 256)
-    if not re.fullmatch(pattern, text):
-        raise BadValue(f"must be {wanted}, not {shown(text)}")
-    return text
+image = values.matching(_IMAGE, "an image, as [REGISTRY/]NAME[:TAG] with NAME in lower case", 512)
+user = values.matching(r"\w[\w.@$-]*(:\w[\w.@$-]*)?", "USER[:GROUP], by name or number")
+network = values.matching(rf"(container:)?{_NAME}", "host, bridge, none or a network's name")
+ipc = values.matching(
+    rf"host|private|shareable|none|container:{_NAME}",
+    "host, private, shareable, none or container:NAME",
+)
 
 
 def absolute_path(value: object) -> str:
@@ -101,7 +76,7 @@ def _each(
     result: dict[Hashable, T] = {}
     faults = []
     count = 0
-    for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+    for index, item in enumerate(values.as_list(value)):
         try:
             if isinstance(item, dict):
                 raise BadValue("each entry is one string, with no space after a colon")
@@ -156,7 +131,7 @@ def _ports(text: str) -> list[PublishedPort]:
         raise BadValue(f"{shown(text)} must be [ADDRESS:]HOST_PORT:CONTAINER_PORT[/udp]")
     address = (match[1] or "").strip("[]")
     try:
-        address = address and str(ipaddress.ip_address(address))
+        address = str(ipaddress.ip_address(address)) if address else ""
     except ValueError:
         raise BadValue(f"{shown(address)} is not an IP address") from None
     outer, inner = _port_range(match[2]), _port_range(match[3])

@@ -25,7 +25,7 @@ def describe(spec: JobSpec) -> list[str]:
         "Each task needs": ", ".join(_needs(spec)),
         "Hosts": ", ".join(_hosts(spec)),
         **{it.heading: it.text(it.shown(spec)) for it in options if it.heading},
-        "Health check": launch.health and _health(launch.health),
+        "Health check": _health(launch.health) if launch.health else "",
         "On failure": _on_failure(spec),
         "If its host is lost": _on_lost(spec),
     }

@@ -10,18 +10,14 @@ _HEADER = re.compile(r"^#(SBATCH|PBS|BSUB|\$)[ \t]+(-.*)", re.MULTILINE)
 _GPUS_ELSEWHERE = re.compile(r"\b(?:ngpus|gpus?|num)=(\d{1,4})\b")
 _ARRAY_ELSEWHERE = re.compile(r"(?:^-[Jt] |\[)(\d+-\d+)")
 _VARIABLES = {
-    name: ours
-    for names, ours in (
-        (
-            "SLURM_ARRAY_TASK_ID PBS_ARRAY_INDEX PBS_ARRAYID LSB_JOBINDEX SGE_TASK_ID",
-            "NODEAGENT_TASK",
-        ),
-        ("SLURM_PROCID SLURM_NODEID", "NODE_RANK"),
-        ("SLURM_NNODES SLURM_JOB_NUM_NODES", "PET_NNODES"),
-        ("SLURM_GPUS_ON_NODE SLURM_GPUS_PER_NODE", "PET_NPROC_PER_NODE"),
-        ("SLURM_SUBMIT_DIR PBS_O_WORKDIR", "PWD"),
-    )
-    for name in names.split()
+    **dict.fromkeys(
+        ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX", "SGE_TASK_ID"),
+        "NODEAGENT_TASK",
+    ),
+    **dict.fromkeys(("SLURM_PROCID", "SLURM_NODEID"), "NODE_RANK"),
+    **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), "PET_NNODES"),
+    **dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), "PET_NPROC_PER_NODE"),
+    **dict.fromkeys(("SLURM_SUBMIT_DIR", "PBS_O_WORKDIR"), "PWD"),
 }
 """Those that would send a script astray by being empty, each with the one to read in its place."""
 
@@ -82,7 +78,7 @@ def _sbatch_keys(lines: list[str]) -> dict[str, str]:
         "nodes": nodes if nodes > 1 else None,
         "array": _array_size(asked.array or ""),
         "cpus": _count(asked.cpus_per_task) * tasks,
-        "memory": memory and memory[1] + (memory[2] or "M"),
+        "memory": memory[1] + (memory[2] or "M") if memory else None,
         "timeout": _duration(asked.time or ""),
     }
     return {key: str(value) for key, value in keys.items() if value}

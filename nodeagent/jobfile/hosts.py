@@ -5,16 +5,15 @@ import ipaddress
 import re
 
 from nodeagent import values
-from nodeagent.jobfile.pairs import BadEntries
 from nodeagent.textfile import shown
-from nodeagent.values import BadValue
+from nodeagent.values import BadEntries, BadValue
 
 
 def host_list(value: object) -> tuple[str, ...]:
     """A list, or one string with commas or spaces between the hosts."""
     hosts: list[str] = []
     faults = []
-    for index, entry in enumerate(value if isinstance(value, list | tuple) else [value]):
+    for index, entry in enumerate(values.as_list(value)):
         try:
             hosts += map(_host, values.text(entry).replace(",", " ").split())
         except BadValue as error:

@@ -8,22 +8,16 @@ from typing import Any
 from nodeagent.codec import Codec
 from nodeagent.jobfile import inherit
 from nodeagent.jobfile.conflicts import conflicts
-from nodeagent.jobfile.options import MAX_NAME_LENGTH, OPTIONS
+from nodeagent.jobfile.options import OPTIONS
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
-from nodeagent.jobfile.schema import Schema, is_unset
+from nodeagent.jobfile.schema import Schema
 from nodeagent.model.launch import HealthCheck, Launch
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.values import BadValue
 
-__all__ = [
-    "ALIASES", "KEYS", "MAX_NAME_LENGTH", "MAX_SPEC_BYTES", "InvalidJob", "KeyProblem", "is_unset",
-    "submitted_spec", "to_spec",
-]  # fmt: skip
-
 MAX_SPEC_BYTES = 256 * 1024
 
 _SPEC = Codec[JobSpec](JobSpec)
-
 
 KEYS = {key: option.read for key, option in OPTIONS.items()}
 ALIASES = {option.flag: key for key, option in OPTIONS.items() if option.flag}

@@ -13,7 +13,7 @@ from functools import partial
 from nodeagent import values
 from nodeagent.exec.docker.sources import exposes_docker
 from nodeagent.jobfile import container, pairs
-from nodeagent.jobfile.command import command, is_script
+from nodeagent.jobfile.command import SHELL, command
 from nodeagent.jobfile.declaration import Option
 from nodeagent.jobfile.hosts import host_list
 from nodeagent.model.launch import HealthCheck, Launch, Pull
@@ -26,6 +26,9 @@ MIN_MEMORY = 6 << 20
 """Docker refuses a lower limit."""
 HEAD_STOP_GRACE = 20.0
 """A move of the head waits for head jobs, and Ray has no head meanwhile."""
+
+_url_path = values.matching("/[!-~]*", "the path of a URL, such as /health", 1024)
+_name = partial(values.phrase, longest=MAX_NAME_LENGTH)
 
 
 def _member(choices: type[enum.StrEnum], value: object) -> enum.StrEnum:
@@ -41,11 +44,9 @@ def _gpus(value: object) -> int | str:
 
 
 def _command(value: object) -> dict[str, object]:
-    return {"command": command(value), "script": is_script(value)}
-
-
-def _name(value: object) -> str:
-    return values.phrase(value, MAX_NAME_LENGTH)
+    words = command(value)
+    given_to_shell = isinstance(value, str) and words == (*SHELL, value.strip())
+    return {"command": words, "script": given_to_shell}
 
 
 def _entrypoint(value: object) -> str:
@@ -83,13 +84,6 @@ def _digest(value: object) -> str:
 
 def _env_file(value: object) -> None:
     raise BadValue("is read by nodeagentctl, not by the agent; send the variables in env")
-
-
-def _url_path(value: object) -> str:
-    path = values.line(value, 1024)
-    if not re.fullmatch("/[!-~]*", path):
-        raise BadValue(f"must be the path of a URL, such as /health, not {shown(path)}")
-    return path
 
 
 def _needs_image(job: Mapping[str, object], given: Set[str]) -> str | None:

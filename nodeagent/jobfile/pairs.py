@@ -7,21 +7,14 @@ import re
 from collections.abc import Iterator, Mapping
 
 from nodeagent import values
-from nodeagent.textfile import shown
-from nodeagent.values import BadValue
+from nodeagent.values import BadEntries, BadValue
 
 MAX_VARIABLE_BYTES = 128 * 1024 - 1
 """Linux refuses to start a program with a longer NAME=VALUE."""
 
-_LABEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}")
-
-
-class BadEntries(BadValue):
-    """Every fault of one list or map."""
-
-    def __init__(self, faults: list[BadValue]) -> None:
-        super().__init__(faults[0].message, faults[0].entry)
-        self.faults = faults
+label_name = values.matching(
+    r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}", "a label's name, of letters, digits and . _ - /"
+)
 
 
 def environment(value: object, inherited: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -86,13 +79,6 @@ def labels(value: object) -> dict[str, str]:
     return result
 
 
-def label_name(value: object) -> str:
-    name = values.text(value).strip()
-    if not _LABEL_NAME.fullmatch(name):
-        raise BadValue(f"{shown(name)} is not a label's name: use letters, digits and . _ - /")
-    return name
-
-
 def _label_value(name: str, given: object) -> str:
     if given is None:
         raise BadValue(f"{name} has no value; write {name}=VALUE")
@@ -113,7 +99,7 @@ def _entries(value: object) -> Iterator[tuple[int | str, str, object]]:
     # YAML folds lines that lack their dashes into one string, which would make one variable.
     if isinstance(value, str) and re.search(r"[\s,]\w+=", value):
         raise BadValue("has several NAME=VALUE in one string; make it a list or a map")
-    for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+    for index, item in enumerate(values.as_list(value)):
         if not isinstance(item, str):
             advice = "write a map with no dashes, or a list of NAME=VALUE"
             raise BadValue(f"entry {index + 1} is not NAME=VALUE; {advice}", index)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from nodeagent.document.tree import Document
 from nodeagent.errors import Refusal
-from nodeagent.jobfile.pairs import BadEntries
 from nodeagent.textfile import shown_key
-from nodeagent.values import BadValue
+from nodeagent.values import BadEntries, BadValue
 
 MAX_PROBLEMS = 100
 
@@ -27,9 +26,11 @@ class KeyProblem:
 
 
 class InvalidJob(Refusal):
-    def __init__(self, problems: Iterable[KeyProblem]) -> None:
+    """Also for a pool, whose keys are read as a job's are, with a `code` of its own."""
+
+    def __init__(self, problems: Iterable[KeyProblem], code: str = "invalid_job") -> None:
         self.problems = list(problems)[:MAX_PROBLEMS]
-        super().__init__("invalid_job", "\n".join(map(str, self.problems)))
+        super().__init__(code, "\n".join(map(str, self.problems)))
 
 
 def spelled(key: str) -> str:

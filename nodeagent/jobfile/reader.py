@@ -6,22 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodeagent import values
-from nodeagent.document.reader import read_document
 from nodeagent.document.tree import Document
 from nodeagent.jobfile import pairs
 from nodeagent.jobfile.cautions import cautions
-from nodeagent.jobfile.keys import ALIASES, KEYS, MAX_NAME_LENGTH, to_spec
+from nodeagent.jobfile.keys import ALIASES, KEYS, to_spec
+from nodeagent.jobfile.options import MAX_NAME_LENGTH
 from nodeagent.jobfile.pitfalls import pitfalls
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem, located, problems_in
 from nodeagent.jobfile.schema import is_unset
 from nodeagent.model.spec import JobSpec
 from nodeagent.textfile import InvalidFile
 from nodeagent.values import BadValue
-
-__all__ = [
-    "InvalidFile", "JobFile", "draft_spec", "job_file_from", "local_folder", "read_job_file",
-    "resolve",
-]  # fmt: skip
 
 MAX_ENV_FILES = 16
 
@@ -35,13 +30,8 @@ class JobFile:
     warnings: list[str]
 
 
-def read_job_file(path: Path, environ: Mapping[str, str] = os.environ) -> JobFile:
-    """Raises InvalidFile."""
-    return job_file_from(read_document(path), path, environ)
-
-
 def job_file_from(parsed: Document, path: Path, environ: Mapping[str, str] = os.environ) -> JobFile:
-    """For a caller that has already parsed the file, to learn its kind."""
+    """Raises InvalidFile."""
     if not isinstance(parsed.value, dict):
         found = "is empty" if parsed.value is None else "is not a map of keys"
         advice = "a job file has lines such as 'command: python train.py'"
@@ -50,33 +40,17 @@ def job_file_from(parsed: Document, path: Path, environ: Mapping[str, str] = os.
     # A pipe has no folder, and no name worth giving to a job.
     regular = path.is_file() and path.parent != Path("/dev")
     base = path.absolute().parent if regular else Path.cwd()
-    document, upload, problems = _resolve(parsed.value, base, environ)
-    if regular and "name" not in document:
-        document["name"] = "".join(filter(str.isprintable, path.stem))[:MAX_NAME_LENGTH]
     try:
+        document, upload = resolve(parsed.value, base, environ)
+        if regular and "name" not in document:
+            document["name"] = "".join(filter(str.isprintable, path.stem))[:MAX_NAME_LENGTH]
         spec = draft_spec(document, upload)
+        if problems := list(pitfalls(document, spec, local_folder(spec, upload), as_flags=False)):
+            raise InvalidJob(problems)
     except InvalidJob as error:
-        problems += error.problems
-    else:
-        problems += pitfalls(document, spec, local_folder(spec, upload), as_flags=False)
-    if problems:
-        raise InvalidFile(located(problems, parsed, path))
+        raise InvalidFile(located(error.problems, parsed, path)) from None
     warnings = located(cautions(parsed.value, spec, base), parsed, path)
     return JobFile(document, upload, spec, warnings)
-
-
-def resolve(
-    document: Mapping[str, object], base: Path, environ: Mapping[str, str]
-) -> tuple[dict[str, object], Path | None]:
-    """The document as the agent takes it, and the folder to upload. Raises InvalidJob."""
-    resolved, upload, problems = _resolve(document, base, environ)
-    if problems:
-        try:
-            draft_spec(resolved, upload)
-        except InvalidJob as error:
-            problems += error.problems
-        raise InvalidJob(problems)
-    return resolved, upload
 
 
 def draft_spec(document: Mapping[str, object], upload: Path | None) -> JobSpec:
@@ -93,9 +67,10 @@ def local_folder(spec: JobSpec, upload: Path | None) -> Path | None:
     return Path(workdir) if workdir and not spec.launch.image else None
 
 
-def _resolve(
+def resolve(
     document: Mapping[str, object], base: Path, environ: Mapping[str, str]
-) -> tuple[dict[str, object], Path | None, list[KeyProblem]]:
+) -> tuple[dict[str, object], Path | None]:
+    """The document as the agent takes it, and the folder to upload. Raises InvalidJob."""
     paths = _Paths(base, environ)
     resolved: dict[str, object] = {}
     from_files: dict[str, str] = {}
@@ -115,7 +90,7 @@ def _resolve(
             elif key == "upload":
                 upload = paths.folder(value)
             elif key in ("volumes", "volume"):
-                resolved[key] = [paths.volume(entry) for entry in _listed(value)]
+                resolved[key] = [paths.volume(entry) for entry in values.as_list(value)]
             elif key == "workdir" and not (document.get("image") or document.get("upload")):
                 resolved[key] = str(paths.absolute(value))
             else:
@@ -124,11 +99,13 @@ def _resolve(
             problems += problems_in(key, error)
     if from_files or own:
         resolved["env"] = from_files | own
-    return resolved, upload, problems
-
-
-def _listed(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    if problems:
+        try:
+            draft_spec(resolved, upload)
+        except InvalidJob as error:
+            problems += error.problems
+        raise InvalidJob(problems)
+    return resolved, upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,9 +140,9 @@ def _read_env_files(value: object, paths: _Paths, into: dict[str, str]) -> Itera
     # dotenv is slow to import, and most jobs have no env file.
     from nodeagent.jobfile.envfile import read_env_file
 
-    if len(_listed(value)) > MAX_ENV_FILES:
+    if len(values.as_list(value)) > MAX_ENV_FILES:
         raise BadValue(f"names more than {MAX_ENV_FILES} files")
-    for index, entry in enumerate(_listed(value)):
+    for index, entry in enumerate(values.as_list(value)):
         try:
             into |= read_env_file(paths.absolute(entry), paths.environ)
         except BadValue as error:

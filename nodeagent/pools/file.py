@@ -9,12 +9,11 @@ from pathlib import Path
 
 from nodeagent import values
 from nodeagent.document.tree import Document
-from nodeagent.errors import Refusal
 from nodeagent.jobfile import pairs
 from nodeagent.jobfile.command import command
 from nodeagent.jobfile.hosts import host_list
 from nodeagent.jobfile.keys import KEYS as JOB_KEYS
-from nodeagent.jobfile.problems import MAX_PROBLEMS, KeyProblem, located
+from nodeagent.jobfile.problems import InvalidJob, KeyProblem, located
 from nodeagent.jobfile.schema import Schema
 from nodeagent.pools.records import MAX_HOSTS, PoolSpec, Shape
 from nodeagent.textfile import InvalidFile, shown
@@ -22,32 +21,15 @@ from nodeagent.values import BadValue, format_duration, format_size
 from nodeagent.wording import count, listed
 
 MAX_COMMAND_BYTES = 32 * 1024
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _Keys = Mapping[str, Callable[[object], object]]
-
-
-class InvalidPool(Refusal):
-    def __init__(self, problems: list[KeyProblem]) -> None:
-        self.problems = problems[:MAX_PROBLEMS]
-        super().__init__("invalid_file", "\n".join(map(str, self.problems)))
-
-
-def _kind(value: object) -> None:
-    if values.text(value).strip().lower() != "pool":
-        raise BadValue(f"must be pool, not {shown(values.text(value))}")
-
-
-def _name(value: object) -> str:
-    name = values.line(value)
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
-        raise BadValue(f"{shown(name)} is not a name: use up to 64 letters, digits and . _ -")
-    return name
 
 
 def _hosts(value: object) -> tuple[str, ...]:
     if re.search(r"\[\d|\{\d|\*|\.\.", str(value).replace("['", "")):
         raise BadValue("has a range or a pattern, which is not expanded; list each name")
-    entries = value if isinstance(value, list | tuple) else [value]
+    entries = values.as_list(value)
     typed = Counter(word for each in entries for word in re.findall(r"[^\s,]+", values.text(each)))
     if not typed:
         raise BadValue(f"is empty; {_NEEDED['hosts']}")
@@ -76,8 +58,8 @@ _SHAPE: _Keys = {key: JOB_KEYS[key] for key in ("cpus", "memory", "gpu_model", "
     "labels": pairs.labels,
 }
 _KEYS: _Keys = {
-    "kind": _kind,
-    "name": _name,
+    "kind": values.matching("(?i)pool", "pool"),
+    "name": values.matching(_NAME, "up to 64 letters, digits and . _ -"),
     "hosts": _hosts,
     "shape": lambda value: value,
     **dict.fromkeys(("min", "max"), partial(values.integer, least=0, most=MAX_HOSTS)),
@@ -114,7 +96,7 @@ def _shape(value: object, problems: list[KeyProblem]) -> Shape:
 
 
 def to_pool(document: Mapping[str, object]) -> PoolSpec:
-    """Raises InvalidPool, with every problem that the document has."""
+    """Raises InvalidJob, with every problem that the document has."""
     found = _POOL_SCHEMA.validate(document)
     pool, problems = found.values, found.problems
     for key, why in _NEEDED.items():
@@ -128,7 +110,7 @@ def to_pool(document: Mapping[str, object]) -> PoolSpec:
     if most is not None and most < least <= names:
         problems.append(KeyProblem("min", f"is {least}, which is above max ({most})"))
     if problems:
-        raise InvalidPool(problems)
+        raise InvalidJob(problems, "invalid_file")
     pool.pop("kind", None)
     return PoolSpec(**pool, least=least, most=names if most is None else most, shape=shape)
 
@@ -154,7 +136,7 @@ def pool_file_from(parsed: Document, path: Path) -> PoolFile:
     assert isinstance(parsed.value, dict)
     try:
         spec = to_pool(parsed.value)
-    except InvalidPool as error:
+    except InvalidJob as error:
         raise InvalidFile(located(error.problems, parsed, path)) from None
     return PoolFile(dict(parsed.value), spec, located(_cautions(parsed.value, spec), parsed, path))
 
@@ -184,17 +166,16 @@ def describe(spec: PoolSpec) -> list[str]:
     """It leaves out the commands, which may hold a password."""
     shape = spec.shape
     gpus = count(shape.gpus, f"{shape.gpu_model} GPU" if shape.gpu_model else "GPU")
-    has = [
-        shape.cpus and count(shape.cpus, "CPU"),
-        shape.memory and f"{format_size(shape.memory)} of memory",
-        f"{gpus} of {format_size(shape.gpu_memory)}" if shape.gpu_memory else gpus,
-        *(f"{key}={value}" for key, value in shape.labels.items()),
-    ]
+    has = [count(shape.cpus, "CPU")] if shape.cpus else []
+    if shape.memory:
+        has.append(f"{format_size(shape.memory)} of memory")
+    has.append(f"{gpus} of {format_size(shape.gpu_memory)}" if shape.gpu_memory else gpus)
+    has += (f"{key}={value}" for key, value in shape.labels.items())
     start, stop = format_duration(spec.start_timeout), format_duration(spec.stop_timeout)
     return [
         f"Pool: {spec.name}",
         f"Hosts: {listed(spec.hosts, 20)}",
-        f"Each has: {listed((str(each) for each in has if each), 20)}",
+        f"Each has: {listed(has, 20)}",
         f"On at once: {spec.least} to {spec.most}",
         f"An idle host stops after: {format_duration(spec.idle_timeout)}",
         f"A host has {start} to join, and {stop} to stop",

@@ -6,8 +6,9 @@ import pytest
 
 from nodeagent.codec import Codec
 from nodeagent.jobfile.describe import describe, public_keys
-from nodeagent.jobfile.keys import KEYS, InvalidJob, to_spec
+from nodeagent.jobfile.keys import KEYS, to_spec
 from nodeagent.jobfile.privilege import admin_only
+from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.model.launch import Device, HealthCheck, Launch, Mount, PublishedPort, Pull, Ulimit
 from nodeagent.model.spec import JobSpec, OnLost
 

@@ -2,9 +2,11 @@
 
 import pytest
 
+from nodeagent.document.reader import read_document
 from nodeagent.jobfile.keys import to_spec
 from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls
-from nodeagent.jobfile.reader import InvalidFile, read_job_file
+from nodeagent.jobfile.reader import job_file_from
+from nodeagent.textfile import InvalidFile
 
 
 def causes(folder, command, **keys):
@@ -72,9 +74,9 @@ def test_slurms_variables_would_be_empty(tmp_path):
 
 def test_a_job_file_is_told_its_keys(tmp_path):
     (tmp_path / "job.sh").write_text("#SBATCH --gpus-per-node=4 -N 2\n")
-    (tmp_path / "job.yaml").write_text("upload: .\ncommand: bash job.sh\n")
+    (path := tmp_path / "job.yaml").write_text("upload: .\ncommand: bash job.sh\n")
     with pytest.raises(InvalidFile, match=r"job.yaml:2: command: .* add `gpus: 4, nodes: 2`"):
-        read_job_file(tmp_path / "job.yaml")
+        job_file_from(read_document(path), path)
 
 
 def test_a_program_from_standard_input_and_a_leading_variable():

@@ -6,11 +6,12 @@ import sys
 import pytest
 
 from nodeagent.document.from_json import parse_json
-from nodeagent.document.reader import parse_document
+from nodeagent.document.reader import parse_document, read_document
 from nodeagent.jobfile.envfile import read_env_file
-from nodeagent.jobfile.keys import InvalidJob, to_spec
-from nodeagent.jobfile.reader import InvalidFile, read_job_file, resolve
-from nodeagent.textfile import BadText
+from nodeagent.jobfile.keys import to_spec
+from nodeagent.jobfile.problems import InvalidJob
+from nodeagent.jobfile.reader import job_file_from, resolve
+from nodeagent.textfile import BadText, InvalidFile
 
 YAML = """\
 image: ubuntu
@@ -35,8 +36,9 @@ JSON = json.dumps(KEYS, indent="\t").replace('"1.10"', "1.10")
 @pytest.fixture
 def read(tmp_path):
     def read(content, name="train.yaml"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_job_file(tmp_path / name, {"HOME": "/home/ada", "MINE": "inherited"})
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return job_file_from(read_document(path), path, {"HOME": "/home/ada", "MINE": "inherited"})
 
     return read
 
