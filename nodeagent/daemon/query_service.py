@@ -71,8 +71,9 @@ class QueryService:
 
     async def _overview(self, query: GetOverview) -> AsyncGenerator[Overview, None]:
         overview = overview_of(self._node(query), query.with_work, clock.now())
-        for feature in self._features if query.with_work else ():
-            feature.extend(overview, self._driver.node)
+        if query.with_work:
+            for feature in self._features:
+                feature.extend(overview, self._driver.node)
         if query.with_work and overview.index:
             # The history has all that the ledger still counts, but for the last moment's.
             counts = Counter(overview.jobs) | Counter(self._history.counts)
@@ -181,7 +182,8 @@ class QueryService:
 
     async def _events(self, query: ListEvents) -> AsyncGenerator[Events, None]:
         # Without a leader the wait is short, so that the caller soon looks for one again.
-        give_up_at = clock.now() + (1 if query.stale else MAX_WAIT_FOR_CHANGE) * query.wait
+        longest = 1 if query.stale else MAX_WAIT_FOR_CHANGE
+        give_up_at = clock.now() + (longest if query.wait else 0)
         while (event_log := self._node(query).replica.state.event_log).last_id <= query.after:
             if clock.now() >= give_up_at:
                 return

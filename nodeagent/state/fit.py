@@ -49,7 +49,7 @@ class Need:
             memory=launch.memory or 0,
             container=launch.image is not None,
             ports=ports_of(spec),
-            node=(task and task.pinned) or spec.node,
+            node=task.pinned if task and task.pinned else spec.node,
             labels=tuple(sorted(spec.labels.items())),
             nodes=spec.nodes or 1,
             same=spec.same,

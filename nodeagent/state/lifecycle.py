@@ -140,7 +140,10 @@ def _verdict(spec: JobSpec, task: Task, at: float) -> Task:
         return replace(task, stage=Stage.WAITING, since=at, streak=0)
     lost = attempt.stop is not None or attempt.report.ending is Ending.LOST
     steady = at - attempt.placed_at >= STEADY_AFTER
-    streak = 0 if attempt.abandoned else 1 if steady else task.streak + 1
+    if attempt.abandoned:
+        streak = 0
+    else:
+        streak = 1 if steady else task.streak + 1
     task = replace(task, stage=Stage.WAITING, since=at, shunned=(), streak=streak)
     if lost and spec.replaces_lost:
         task = replace(task, losses=task.losses + 1)
