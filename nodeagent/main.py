@@ -85,9 +85,9 @@ def reset(config: Path | None, state_dir: str | None) -> None:
 @click.option("--keep", is_flag=True, help="Leave the cluster up until Ctrl-C, to play with.")
 def demo(keep: bool) -> None:
     """Start five agents on loopback, kill the head, and show that work goes on."""
-    from nodeagent.demo.story import tell
+    from nodeagent.demo.failover import run_demo
 
-    tell(keep)
+    run_demo(keep)
 
 
 def main() -> None:

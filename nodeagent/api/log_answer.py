@@ -8,10 +8,10 @@ from aiohttp import web
 
 from nodeagent import frames
 from nodeagent.api.streaming import cut_short
-from nodeagent.api.timestamps import Stamper, rfc3339
 from nodeagent.daemon.logs import Chunk, Item, Missing
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
+from nodeagent.timestamps import Stamper, rfc3339
 
 Parts = AsyncGenerator[bytes, None]
 

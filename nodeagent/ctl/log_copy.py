@@ -4,11 +4,11 @@ import os
 import sys
 import threading
 
-from nodeagent.api.timestamps import Stamper
 from nodeagent.client.connection import AgentConnection
 from nodeagent.client.logs import LogReader
 from nodeagent.ctl.output import EscapeFilter
 from nodeagent.ctl.screen import remark
+from nodeagent.timestamps import Stamper
 
 _NO_TIMES = (
     "nodeagent: some lines have no recorded time. An earlier release wrote or serves this log, "

@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from nodeagent.api.timestamps import Stamper, rfc3339
 from nodeagent.daemon.last_lines import find_last_lines
 from nodeagent.exec import log_times
 from nodeagent.exec.keeper import timefile
 from nodeagent.exec.store import AttemptStore
+from nodeagent.timestamps import Stamper, rfc3339
 from tests.exec.rig import job
 
 MS = 10**6

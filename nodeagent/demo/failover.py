@@ -21,7 +21,7 @@ HEAD_PRIORITIES = {HEAD: 1, STANDBY: 1, "node-3": 0, "node-4": 0, OBSERVER: 0}
 COUNT = 'n=0; while :; do n=$((n + 1)); echo "$$ $n"; sleep 0.2; done'
 
 
-def tell(keep: bool) -> None:
+def run_demo(keep: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     cluster = DemoCluster(HEAD_PRIORITIES)
