@@ -97,12 +97,12 @@ class ProgressDisplay:
             self._rows = {host: row for host, row in self._rows.items() if host in hosts}
 
     def remark(self, text: str) -> None:
-        """It stays, above the board."""
+        """It stays, above the hosts' lines."""
         with self._lock:
             self._remark(text)
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Leaves the terminal alone, for a question. One caller at a time."""
         with self._lock:
             self._paint([])

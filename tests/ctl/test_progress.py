@@ -13,7 +13,7 @@ from tests.waiting import wait_for
 
 
 class Terminal:
-    """Understands what the board sends: up, erase the line, and erase below."""
+    """Understands what the display sends: up, erase the line, and erase below."""
 
     def __init__(self, source):
         self._source, self._sent = source, b""
@@ -50,24 +50,24 @@ def terminal(monkeypatch):
 
 def test_a_terminal_is_redrawn_in_place_below_the_remarks(terminal):
     screen = terminal()
-    with ProgressDisplay() as board:
-        board.show("gpu1", StepState.WORKING, "connecting")
-        board.show("gpu2", StepState.WORKING, "joining")
+    with ProgressDisplay() as display:
+        display.show("gpu1", StepState.WORKING, "connecting")
+        display.show("gpu2", StepState.WORKING, "joining")
         screen.shows("- gpu1 connecting", "- gpu2 joining", "2 at work")
-        with board.aside():
-            board.remark("Uploading.")
+        with display.paused():
+            display.remark("Uploading.")
             screen.shows()
-        board.show("gpu1", StepState.FAILED, "no\x1b[2J\nroute")
-        board.show("gpu2", StepState.READY, "ready")
+        display.show("gpu1", StepState.FAILED, "no\x1b[2J\nroute")
+        display.show("gpu2", StepState.READY, "ready")
     screen.shows("Uploading.", r"! gpu1 no\x1b[2J\nroute", "+ gpu2 ready", "1 failed, 1 ready")
 
 
 def test_a_log_gets_one_line_for_each_change(capsys):
-    with ProgressDisplay() as board:
+    with ProgressDisplay() as display:
         for _ in range(2):
-            board.show("gpu1", StepState.WORKING, "connecting")
-        board.show("gpu1", StepState.FAILED, "no route")
-    board.show("gpu1", StepState.READY, "too late")
+            display.show("gpu1", StepState.WORKING, "connecting")
+        display.show("gpu1", StepState.FAILED, "no route")
+    display.show("gpu1", StepState.READY, "too late")
     assert tuple(capsys.readouterr()) == ("", "gpu1: connecting\ngpu1: failed: no route\n")
 
 

@@ -18,7 +18,7 @@ import signal
 import tarfile
 import threading
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +30,6 @@ from nodeagent.cluster import messages as cluster_messages
 from nodeagent.cluster.recovery import copy_of
 from nodeagent.codec import Codec, Malformed
 from nodeagent.ctl import log_copy
-from nodeagent.ctl.progress import ProgressDisplay
 from nodeagent.daemon import backup_file, backups
 from nodeagent.document.from_json import parse_json
 from nodeagent.document.from_toml import parse_toml
@@ -57,10 +56,8 @@ from nodeagent.ray.file import shell
 from nodeagent.ray.file.kind import is_cluster_text
 from nodeagent.ray.file.reader import parse_cluster_file
 from nodeagent.ray.file.rsync import Filter
-from nodeagent.ray.launcher.config import Destination, destination_of
-from nodeagent.ray.launcher.known_hosts import KnownHosts
-from nodeagent.ray.launcher.questions import Questions
 from nodeagent.settings import load_settings
+from nodeagent.ssh.config import SshTarget, read_config
 from tests.pools.test_file import POOL
 from tests.ray.file.files import SAMPLE, THREE_HOSTS
 from tests.standins import StandInProcess, listing_text, query_text, stand_in_gpus
@@ -475,24 +472,6 @@ def with_checksum(block):
     return block[:148] + b"%06o\0 " % sum(block[:148] + b" " * 8 + block[156:]) + block[156:]
 
 
-HOST_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f"
-GPU1 = Destination(
-    "gpu1", 23, "ada", (), (), False, None, (), None, "ask", False, True, (), None, 1
-)
-
-
-@parser(
-    f"gpu?,!gpu2,192.0.2.0/24 {HOST_KEY} note\n@cert-authority *.test {HOST_KEY}\n"
-    f"|1|AAAAAAAAAAAAAAAAAAAAAAAAAAA=|AAAAAAAAAAAAAAAAAAAAAAAAAAA= {HOST_KEY}\n"
-)
-def known_hosts(data, folder):
-    """No line, however damaged, hides a good one."""
-    file = saved(data + f"\n[gpu1]:23 {HOST_KEY}\n".encode(), folder / "known_hosts")
-    hosts = KnownHosts(False, Questions(board := ProgressDisplay()), board)
-    known = hosts.about(replace(GPU1, known_hosts=(file,)))
-    assert known.keys and known.algorithms()
-
-
 # Only the values vary. Other keywords could make `ssh -G` run a command or look a name up.
 SSH_OPTIONS = {
     "HostName": "%h.test",
@@ -515,5 +494,5 @@ if shutil.which("ssh"):
         config = b"".join(b"%s %s\n" % (key.encode(), text[:900]) for key, text in lines)
         saved(config, folder / ".ssh/config")
         with mock.patch.dict(os.environ, HOME=str(folder)):
-            to = destination_of("gpu1")
+            to = read_config(SshTarget("gpu1"))
         assert 0 < to.port < 65536 and to.connect_within > 0

@@ -1,4 +1,4 @@
-"""`down`: any host of the cluster can pass the word on, so the first that answers does."""
+"""`down`: any host of the cluster can stop Ray on all, so the first that answers is asked."""
 
 import queue
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from nodeagent.errors import Refusal
 from nodeagent.ray.cli.hosts import match_nodes
 from nodeagent.ray.cli.report import end_take_down
 from nodeagent.ray.file.reader import read_cluster_file
-from nodeagent.ray.launcher.machine import Machine
-from nodeagent.ray.launcher.site import TICK, Site, open_site, require_hosts
+from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
+from nodeagent.ray.launcher.installer import Installer
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,54 +26,54 @@ def take_down(path: Path, accept_new: bool, as_json: bool) -> None:
     file = read_cluster_file(path)
     require_hosts(file, "ray down")
     try:
-        with open_site(file, accept_new) as site:
-            answer = _ask_around(site, file.plan.name)
+        with open_group(file, accept_new) as group:
+            answer = _stop_through_any_host(group, file.plan.name)
     except KeyboardInterrupt:
         remark("\nRay may be on its way down; run this again to be sure.")
         raise
     end_take_down(answer, as_json)
 
 
-def _ask_around(site: Site, name: str) -> Json:
+def _stop_through_any_host(group: HostGroup, name: str) -> Json:
     members: queue.SimpleQueue[_Member] = queue.SimpleQueue()
 
-    def reach(host: str, machine: Machine) -> None:
-        if not machine.has_nodeagent:
-            return site.board.show(host, StepState.READY, "has no nodeagent")
-        site.step(host, "asking the agent")
-        client = machine.client(start=False)
+    def reach(host: str, installer: Installer) -> None:
+        if not installer.has_nodeagent:
+            return group.display.show(host, StepState.READY, "has no nodeagent")
+        group.step(host, "asking the agent")
+        client = installer.connect(start=False)
         status = client.get(route("status"))
         if status["cluster"] is None:
-            return site.board.show(host, StepState.READY, "is in no cluster")
+            return group.display.show(host, StepState.READY, "is in no cluster")
         for problem in status["problems"]:
             if problem["code"] == "no_quorum":
                 raise Refusal("no_quorum", problem["message"])
-        site.board.show(host, StepState.READY, "answers")
+        group.display.show(host, StepState.READY, "answers")
         members.put(_Member(host, client, status))
 
-    site.visit_all(reach)
+    group.start_on_each(reach)
     # A cluster that does not run this Ray cluster speaks for all of its hosts.
     cleared: set[str] = set()
-    while (site.busy() - cleared) or not members.empty():
+    while (group.busy() - cleared) or not members.empty():
         try:
-            member = members.get(timeout=TICK)
+            member = members.get(timeout=POLL_EVERY)
         except queue.Empty:
             continue
         if member.host in cleared:
             continue
-        site.step(member.host, f"stopping {name} on every host")
+        group.step(member.host, f"stopping {name} on every host")
         try:
             answer = _stop(member.client, name)
         except Refusal as refusal:
-            site.fail(member.host, refusal)
+            group.fail(member.host, refusal)
             continue
-        site.board.show(member.host, StepState.READY, "has answered for its cluster")
+        group.display.show(member.host, StepState.READY, "has answered for its cluster")
         if answer is not None:
-            site.board.keep_only(set())
+            group.display.keep_only(set())
             return answer
         cleared |= {member.host}
-        cleared |= match_nodes(site.hosts, member.status["nodes"], None, site.addresses_of).keys()
-    silent = [failure for host, failure in site.failures().items() if host not in cleared]
+        cleared |= match_nodes(group.hosts, member.status["nodes"], None, group.addresses_of).keys()
+    silent = [failure for host, failure in group.failures().items() if host not in cleared]
     unconfirmed = [{"node": f.host, "message": f.message, "output": f.output} for f in silent]
     return {"name": name, "confirmed": [], "unconfirmed": unconfirmed}
 

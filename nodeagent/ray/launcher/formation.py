@@ -13,15 +13,15 @@ from dataclasses import dataclass
 
 from nodeagent.errors import Refusal
 
-MOMENT = 3.0
-PATIENCE_WITH_HEAD = 30.0
+WAIT_FOR_HOSTS = 3.0
+WAIT_FOR_HEAD = 30.0
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class HostObservation:
     host: str
     failed: bool = False
-    bare: bool = False
+    is_fresh: bool = False
     """It had no nodeagent, and so is in no cluster."""
     node: str | None = None
     """Its name, once its agent has answered."""
@@ -31,16 +31,18 @@ class Sighting:
     """The name of the Ray cluster that runs there."""
 
 
-def choose_anchor(name: str, hosts: Sequence[Sighting], waited: float) -> Sighting | None:
+def choose_seed(
+    name: str, hosts: Sequence[HostObservation], waited: float
+) -> HostObservation | None:
     """The head's host comes first. `waited` counts from when the first agent answered."""
     head = hosts[0]
     answering = [host for host in hosts if host.node and not host.failed]
     if ours := [host for host in answering if host.ray == name]:
         return ours[0]
     members = [host for host in answering if host.peers and host.ray is None]
-    unseen = [host for host in hosts if not (host.failed or host.bare or host.node)]
-    head_is_late = not (head.failed or head.node) and waited < PATIENCE_WITH_HEAD
-    if unseen and (waited < MOMENT or (head in unseen and head_is_late)):
+    unanswered = [host for host in hosts if not (host.failed or host.is_fresh or host.node)]
+    head_is_late = not (head.failed or head.node) and waited < WAIT_FOR_HEAD
+    if unanswered and (waited < WAIT_FOR_HOSTS or (head in unanswered and head_is_late)):
         return None
     if head.ray is not None:
         raise Refusal(
@@ -53,6 +55,6 @@ def choose_anchor(name: str, hosts: Sequence[Sighting], waited: float) -> Sighti
     if members:
         nodes = {host.node for host in members}
         return max(members, key=lambda host: len(host.peers & nodes))
-    if head_is_late or len(unseen) * 2 >= len(hosts):
+    if head_is_late or len(unanswered) * 2 >= len(hosts):
         return None
     return next((host for host in answering if not host.peers), None)

@@ -15,10 +15,15 @@ from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import end_launch, failure_lines
 from nodeagent.ray.cli.rollout import LOOK_EVERY, Mounts, Rollout, packed_mounts, read_aloud
 from nodeagent.ray.file.reader import ClusterFile
-from nodeagent.ray.launcher.formation import MOMENT, PATIENCE_WITH_HEAD, Sighting, choose_anchor
-from nodeagent.ray.launcher.machine import Machine
-from nodeagent.ray.launcher.remote import AnyOf
-from nodeagent.ray.launcher.site import TICK, Site, open_site, require_hosts
+from nodeagent.ray.launcher.formation import (
+    WAIT_FOR_HEAD,
+    WAIT_FOR_HOSTS,
+    HostObservation,
+    choose_seed,
+)
+from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
+from nodeagent.ray.launcher.installer import Installer
+from nodeagent.ray.launcher.relayed import FailoverConnection
 
 _DEB_BEGINS = b"!<arch>\ndebian-binary"
 _MAX_CLUSTER_NAME = 64
@@ -33,23 +38,23 @@ def bring_up(path: Path, deb_path: Path | None, accept_new: bool, as_json: bool)
         raise Refusal("invalid_file", f"{deb_path}: is not a Debian package.")
     launch = None
     try:
-        with packed_mounts(file) as mounts, open_site(file, accept_new) as site:
-            launch = _Launch(file, site, deb)
+        with packed_mounts(file) as mounts, open_group(file, accept_new) as group:
+            launch = _Launch(file, group, deb)
             ray = launch.run(mounts)
     except KeyboardInterrupt:
         remark("\nDetached. The hosts go on with what they have begun; run this again to finish.")
         raise
     except Refusal:
-        for line in failure_lines(list(site.failures().values())) if launch else ():
+        for line in failure_lines(list(group.failures().values())) if launch else ():
             remark(line)
         raise
-    end_launch(file.plan.name, ray, as_json, list(site.failures().values()), launch.names())
+    end_launch(file.plan.name, ray, as_json, list(group.failures().values()), launch.names())
 
 
 class _Launch:
-    def __init__(self, file: ClusterFile, site: Site, deb: bytes | None) -> None:
-        self._file, self._site, self._deb = file, site, deb
-        self._sightings = {host: Sighting(host) for host in site.hosts}
+    def __init__(self, file: ClusterFile, group: HostGroup, deb: bytes | None) -> None:
+        self._file, self._group, self._deb = file, group, deb
+        self._observations = {host: HostObservation(host) for host in group.hosts}
         self._clients: dict[str, AgentConnection] = {}
         self._formed = threading.Event()
         self._token: str | None = None
@@ -58,122 +63,124 @@ class _Launch:
         self._nodes: dict[str, str] = {}
 
     def names(self) -> dict[str, str]:
-        """The file's word for each node."""
+        """The file's name for each node."""
         return {node: host for host, node in reversed(self._nodes.items())}
 
     def run(self, mounts: Mounts | None) -> Json | None:
         """Gives the Ray cluster once it has settled, or None if no host got as far as a cluster."""
-        self._site.visit_all(self._enrol)
-        anchor = self._form()
+        self._group.start_on_each(self._install_and_join)
+        seed = self._form()
         self._formed.set()
-        if anchor is None:
-            while self._site.busy():
-                time.sleep(TICK)
+        if seed is None:
+            while self._group.busy():
+                time.sleep(POLL_EVERY)
             return None
-        cluster = AnyOf(self._members)
-        rollout = Rollout(cluster, self._file, mounts, self._site.board)
+        cluster = FailoverConnection(self._members)
+        rollout = Rollout(cluster, self._file, mounts, self._group.display)
         known = nodes_in(rollout.persist(lambda: cluster.get(route("status"))))
-        self._await_the_quick(known, running=anchor.ray is not None)
+        self._await_first_hosts(known, running=seed.ray is not None)
         rollout.put(self._nodes)
         put_at = time.monotonic()
         while True:
-            busy, nodes = self._site.busy(), self._match(known)
-            if nodes != self._nodes and (not busy or time.monotonic() > put_at + MOMENT):
+            busy, nodes = self._group.busy(), self._match(known)
+            if nodes != self._nodes and (not busy or time.monotonic() > put_at + WAIT_FOR_HOSTS):
                 rollout.put(nodes)
                 self._nodes, put_at = nodes, time.monotonic()
-            late = {host for host in self._site.hosts if nodes.get(host) != self._nodes.get(host)}
-            ray = rollout.look(self.names(), busy | late | set(self._site.failures()))
+            late = {host for host in self._group.hosts if nodes.get(host) != self._nodes.get(host)}
+            ray = rollout.look(self.names(), busy | late | set(self._group.failures()))
             if rollout.settled and not busy:
                 return ray
             time.sleep(LOOK_EVERY)
 
-    def _enrol(self, host: str, machine: Machine) -> None:
+    def _install_and_join(self, host: str, installer: Installer) -> None:
         """On the host's own thread."""
-        self._sightings[host] = Sighting(host, bare=not machine.has_nodeagent)
-        machine.install(self._deb)
-        self._site.step(host, "asking the agent")
-        self._clients[host] = client = machine.client(start=True)
-        sighting = _sight(host, client)
-        self._site.step(host, "waiting to join")
-        self._sightings[host] = sighting
+        self._observations[host] = HostObservation(host, is_fresh=not installer.has_nodeagent)
+        installer.install(self._deb)
+        self._group.step(host, "asking the agent")
+        self._clients[host] = client = installer.connect(start=True)
+        observation = _observe(host, client)
+        self._group.step(host, "waiting to join")
+        self._observations[host] = observation
         self._formed.wait()
-        if host in self._joined or host in self._site.failures():
+        if host in self._joined or host in self._group.failures():
             return
         if self._token is None:
             remedy = "take it out with `nodeagentctl leave` there, or out of this file"
             raise Refusal(
-                "other_cluster", f"It is in a cluster that runs {sighting.ray}; {remedy}."
+                "other_cluster", f"It is in a cluster that runs {observation.ray}; {remedy}."
             )
-        self._site.step(host, "joining")
-        self._admit(host, _join(client, self._token))
+        self._group.step(host, "joining")
+        self._record_join(host, _join(client, self._token))
 
-    def _admit(self, host: str, node: str) -> None:
-        self._site.step(host, f"joined as {node}")
+    def _record_join(self, host: str, node: str) -> None:
+        self._group.step(host, f"joined as {node}")
         self._members.append(self._clients[host])
         self._joined[host] = node
 
-    def _form(self) -> Sighting | None:
+    def _form(self) -> HostObservation | None:
         """Founds a cluster if there is none. Gives the host whose cluster it is."""
         name, since = self._file.plan.name, time.monotonic()
         while True:
-            self._site.busy()
-            failed = self._site.failures()
-            hosts = [replace(it, failed=it.host in failed) for it in self._sightings.values()]
-            if self._site.dialer.questions.open or not any(host.node for host in hosts):
+            self._group.busy()
+            failed = self._group.failures()
+            hosts = [replace(it, failed=it.host in failed) for it in self._observations.values()]
+            if self._group.prompter.is_asking or not any(host.node for host in hosts):
                 since = time.monotonic()
-            anchor = choose_anchor(name, hosts, time.monotonic() - since)
-            if anchor is not None and anchor.node is not None:
-                client = self._clients[anchor.host]
+            seed = choose_seed(name, hosts, time.monotonic() - since)
+            if seed is not None and seed.node is not None:
+                client = self._clients[seed.host]
                 try:
-                    if anchor.peers:
+                    if seed.peers:
                         answer = client.get(route("token"))
                     else:
-                        self._site.step(anchor.host, "founding the cluster")
+                        self._group.step(seed.host, "founding the cluster")
                         answer = client.post(route("init"), {"name": name[:_MAX_CLUSTER_NAME]})
                 except Refusal as refusal:
-                    self._site.fail(anchor.host, refusal)
+                    self._group.fail(seed.host, refusal)
                     continue
                 self._token = answer["token"]
-                self._admit(anchor.host, anchor.node)
-                return anchor
+                self._record_join(seed.host, seed.node)
+                return seed
             if all(host.failed or host.node for host in hosts):
                 return None
-            time.sleep(TICK)
+            time.sleep(POLL_EVERY)
 
-    def _await_the_quick(self, known: list[Json], running: bool) -> None:
+    def _await_first_hosts(self, known: list[Json], running: bool) -> None:
         """Most hosts join within a moment, and one file for all spares Ray a change for each."""
         since = time.monotonic()
         while True:
-            busy, waited = self._site.busy(), time.monotonic() - since
+            busy, waited = self._group.busy(), time.monotonic() - since
             self._nodes = self._match(known)
             # A node that works for Ray must not be let go because its host has yet to say its name.
-            nameless = [h for h in busy if h not in self._nodes and not self._sightings[h].bare]
+            nameless = [
+                host for host in busy - set(self._nodes) if not self._observations[host].is_fresh
+            ]
             present = {node["name"] for node in known if node["state"] not in ("left", "off")}
             in_doubt = running and nameless and present - set(self._nodes.values())
-            head_is_late = self._site.hosts[0] in busy - set(self._nodes)
-            patience = PATIENCE_WITH_HEAD if head_is_late and not running else MOMENT
+            head_is_late = self._group.hosts[0] in busy - set(self._nodes)
+            patience = WAIT_FOR_HEAD if head_is_late and not running else WAIT_FOR_HOSTS
             if not busy or (waited > patience and not in_doubt):
                 return
-            time.sleep(TICK)
+            time.sleep(POLL_EVERY)
 
     def _match(self, known: list[Json]) -> dict[str, str]:
         """A host that SSH does not reach may be in the cluster all the same."""
-        joined, failures = dict(self._joined), self._site.failures()
+        joined, failures = dict(self._joined), self._group.failures()
         others = [
             host
-            for host in self._site.hosts
+            for host in self._group.hosts
             if host not in joined
             if host not in failures or failures[host].code != "other_cluster"
         ]
         free = [node for node in known if node["name"] not in joined.values()]
-        nodes = joined | match_nodes(others if free else [], free, None, self._site.addresses_of)
-        return {host: nodes[host] for host in self._site.hosts if host in nodes}
+        nodes = joined | match_nodes(others if free else [], free, None, self._group.addresses_of)
+        return {host: nodes[host] for host in self._group.hosts if host in nodes}
 
 
-def _sight(host: str, client: AgentConnection) -> Sighting:
+def _observe(host: str, client: AgentConnection) -> HostObservation:
     status = client.get(route("status"))
     if status["cluster"] is None:
-        return Sighting(host, node=status["node"])
+        return HostObservation(host, node=status["node"])
     peers = frozenset([status["node"], *(node["name"] for node in status["nodes"])])
     try:
         ray = client.get(route("ray"))["name"] if status["quorum"] else None
@@ -181,7 +188,7 @@ def _sight(host: str, client: AgentConnection) -> Sighting:
         raise
     except Refusal:
         ray = None
-    return Sighting(host, node=status["node"], peers=peers, ray=ray)
+    return HostObservation(host, node=status["node"], peers=peers, ray=ray)
 
 
 def _join(client: AgentConnection, token: str) -> str:

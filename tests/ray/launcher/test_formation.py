@@ -1,35 +1,40 @@
 import pytest
 
 from nodeagent.errors import Refusal
-from nodeagent.ray.launcher.formation import MOMENT, PATIENCE_WITH_HEAD, Sighting, choose_anchor
+from nodeagent.ray.launcher.formation import (
+    WAIT_FOR_HEAD,
+    WAIT_FOR_HOSTS,
+    HostObservation,
+    choose_seed,
+)
 
-LONG = PATIENCE_WITH_HEAD + 1
+LONG = WAIT_FOR_HEAD + 1
 
 
 def host(name, peers="", ray=None):
-    return Sighting(name, node=name, peers=frozenset(peers), ray=ray)
+    return HostObservation(name, node=name, peers=frozenset(peers), ray=ray)
 
 
 @pytest.mark.parametrize(
-    ("hosts", "waited", "anchor"),
+    ("hosts", "waited", "seed"),
     [
         ([host("a"), host("b")], 0, "a"),
-        ([Sighting("a"), host("b", "b", "lab")], 0, "b"),
+        ([HostObservation("a"), host("b", "b", "lab")], 0, "b"),
         ([host("a"), host("b", "bx"), host("c", "cd"), host("d", "cd")], 0, "c"),
         ([host("a"), host("b", "b", "theirs")], 0, "a"),
-        ([host("a"), host("b"), Sighting("c")], 0, None),
-        ([host("a"), host("b"), Sighting("c")], MOMENT, "a"),
-        ([Sighting("a"), host("b"), host("c")], MOMENT, None),
-        ([Sighting("a"), host("b"), host("c")], LONG, "b"),
-        ([Sighting("a", failed=True), host("b")], 0, "b"),
-        ([host("a"), Sighting("b"), Sighting("c")], LONG, None),
+        ([host("a"), host("b"), HostObservation("c")], 0, None),
+        ([host("a"), host("b"), HostObservation("c")], WAIT_FOR_HOSTS, "a"),
+        ([HostObservation("a"), host("b"), host("c")], WAIT_FOR_HOSTS, None),
+        ([HostObservation("a"), host("b"), host("c")], LONG, "b"),
+        ([HostObservation("a", failed=True), host("b")], 0, "b"),
+        ([host("a"), HostObservation("b"), HostObservation("c")], LONG, None),
     ],
 )
-def test_whose_cluster_the_others_join(hosts, waited, anchor):
-    chosen = choose_anchor("lab", hosts, waited)
-    assert (chosen and chosen.host) == anchor
+def test_whose_cluster_the_others_join(hosts, waited, seed):
+    chosen = choose_seed("lab", hosts, waited)
+    assert (chosen and chosen.host) == seed
 
 
 def test_another_ray_cluster_on_the_heads_host_is_left_alone():
     with pytest.raises(Refusal, match="a runs the Ray cluster theirs"):
-        choose_anchor("lab", [host("a", "a", "theirs"), host("b")], 0)
+        choose_seed("lab", [host("a", "a", "theirs"), host("b")], 0)

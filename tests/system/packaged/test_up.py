@@ -1,4 +1,4 @@
-"""`up` on hosts that lack the package, from a laptop with the distribution's own asyncssh."""
+"""`up` on hosts that lack the package, from a laptop that has it."""
 
 import json
 

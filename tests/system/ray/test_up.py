@@ -4,6 +4,9 @@ import json
 import os
 import pty
 import select
+import signal
+import sys
+import termios
 
 import pytest
 
@@ -175,11 +178,21 @@ def test_a_terminal_is_asked_once_about_new_hosts_and_once_for_the_passphrase(ro
         os.write(terminal, b"open sesame\n")
         shows(b"lab is not running.")
         assert process.wait(30) == 0
+        assert (screen.count(b"Trust it?"), screen.count(b"Passphrase for")) == (1, 2)
+
+        process = laptop.host.spawn(*command, **streams)
+        shows(b"Passphrase for", times=3)
+        assert list(laptop.host.path("/tmp").glob("nodeagent-*/ssh"))
+        [pid] = pids_named(laptop.host, os.path.basename(sys.executable))
+        os.kill(pid, signal.SIGINT)
+        assert process.wait(30) == 128 + signal.SIGINT
+        assert termios.tcgetattr(its_end)[3] & termios.ECHO
+        assert not pids_named(laptop.host, "ssh")
+        assert not list(laptop.host.path("/tmp").glob("nodeagent-*/ssh"))
     finally:
         print(screen.decode())
         os.close(terminal)
         os.close(its_end)
-    assert (screen.count(b"Trust it?"), screen.count(b"Passphrase for")) == (1, 2)
     assert b"open " not in screen
     assert len(laptop.host.path(KNOWN_HOSTS).read_text().splitlines()) == 2
 

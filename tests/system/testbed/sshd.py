@@ -34,6 +34,8 @@ _SSHD_CONFIG = f"""HostKey {HOST_KEY}
 PasswordAuthentication no
 KbdInteractiveAuthentication no
 UsePAM no
+# The default takes several times as long.
+KexAlgorithms curve25519-sha256
 """
 _ACCOUNTS = f"""
 groupadd --force docker

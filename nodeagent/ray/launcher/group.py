@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nodeagent.ctl.progress import ProgressDisplay, StepState
+from nodeagent.ctl.prompts import TerminalPrompter
 from nodeagent.errors import Refusal
 from nodeagent.ray.cli.hosts import addresses_of
-from nodeagent.ray.cli.report import Failure
+from nodeagent.ray.cli.report import LAST_LINES, Failure
 from nodeagent.ray.cli.rollout import hosts_of
 from nodeagent.ray.file.mounts import find_key
 from nodeagent.ray.file.reader import ClusterFile
-from nodeagent.ray.launcher.config import destination_of
-from nodeagent.ray.launcher.dialer import Dialer
-from nodeagent.ray.launcher.fault import failure_of
-from nodeagent.ray.launcher.machine import Machine
-from nodeagent.ray.launcher.shell import Shell
+from nodeagent.ray.launcher.installer import Installer
+from nodeagent.ssh.client import SshClient
+from nodeagent.ssh.config import SshTarget
+from nodeagent.ssh.errors import HostError
+from nodeagent.ssh.shell import RemoteShell
 
-TICK = 0.1
+POLL_EVERY = 0.1
 
 
 def require_hosts(file: ClusterFile, instead: str) -> None:
@@ -30,10 +31,16 @@ def require_hosts(file: ClusterFile, instead: str) -> None:
         )
 
 
-class Site:
-    def __init__(self, file: ClusterFile, board: ProgressDisplay, dialer: Dialer) -> None:
+class HostGroup:
+    def __init__(
+        self,
+        file: ClusterFile,
+        display: ProgressDisplay,
+        prompter: TerminalPrompter,
+        ssh: SshClient,
+    ) -> None:
         self.hosts = hosts_of(file.plan)
-        self.board, self.dialer = board, dialer
+        self.display, self.prompter, self._ssh = display, prompter, ssh
         self._plan = file.plan
         self._key: Path | None = find_key(file)
         self._steps: dict[str, str] = {}
@@ -43,22 +50,24 @@ class Site:
         self._threads: dict[str, threading.Thread] = {}
         self._bug: BaseException | None = None
 
-    def visit_all(self, work: Callable[[str, Machine], None]) -> None:
+    def start_on_each(self, work: Callable[[str, Installer], None]) -> None:
         """Returns at once. A Refusal from `work` is that host's failure."""
         for host in self.hosts:
             self.step(host, "connecting")
             self._threads[host] = threading.Thread(
-                target=self._visit, args=(host, work), daemon=True
+                target=self._run_on, args=(host, work), daemon=True
             )
             self._threads[host].start()
 
     def step(self, host: str, step: str) -> None:
         self._steps[host] = step
-        self.board.show(host, StepState.WORKING, step)
+        self.display.show(host, StepState.WORKING, step)
 
     def fail(self, host: str, refusal: Refusal) -> None:
-        self._failures[host] = failure = failure_of(host, self._steps[host], refusal)
-        self.board.show(host, StepState.FAILED, f"{failure.step}: {failure.message}")
+        step = self._steps[host]
+        output = _last_lines(refusal.output) if isinstance(refusal, HostError) else ()
+        self._failures[host] = Failure(host, step, refusal.code, refusal.message, output)
+        self.display.show(host, StepState.FAILED, f"{step}: {refusal.message}")
 
     def failures(self) -> dict[str, Failure]:
         return {host: self._failures[host] for host in self.hosts if host in self._failures}
@@ -77,14 +86,15 @@ class Site:
             self._addresses[name] = addresses_of(name)
         return self._addresses[name]
 
-    def _visit(self, host: str, work: Callable[[str, Machine], None]) -> None:
+    def _run_on(self, host: str, work: Callable[[str, Installer], None]) -> None:
         try:
-            destination = destination_of(host, self._plan.user, self._key, self._plan.proxy_command)
-            self._hostnames[host] = destination.hostname
-            shell = Shell(self.dialer, destination)
+            user, proxy_command = self._plan.user, self._plan.proxy_command
+            target = SshTarget(host, user, key=self._key, proxy_command=proxy_command)
+            shell = RemoteShell(self._ssh, target)
+            self._hostnames[host] = shell.config.hostname
             shell.connect()
             self.step(host, "looking for nodeagent")
-            work(host, Machine(shell, lambda step: self.step(host, step)))
+            work(host, Installer(shell, lambda step: self.step(host, step)))
         except Refusal as refusal:
             self.fail(host, refusal)
         except Exception as error:  # noqa: BLE001 - it is raised again in the main thread
@@ -92,10 +102,16 @@ class Site:
 
 
 @contextlib.contextmanager
-def open_site(file: ClusterFile, accept_new: bool) -> Iterator[Site]:
-    with ProgressDisplay() as board:
-        dialer = Dialer(board, accept_new)
+def open_group(file: ClusterFile, accept_new: bool) -> Iterator[HostGroup]:
+    prompter = TerminalPrompter(display := ProgressDisplay())
+    # The display ends first, so that it does not show the closing of a login as a failure.
+    with contextlib.closing(SshClient(prompter, accept_new)) as ssh, display:
         try:
-            yield Site(file, board, dialer)
+            yield HostGroup(file, display, prompter, ssh)
         finally:
-            dialer.questions.restore()
+            prompter.restore()
+
+
+def _last_lines(output: bytes) -> tuple[str, ...]:
+    lines = output.decode(errors="replace").split("\n")
+    return tuple(line.rstrip() for line in lines if line.strip())[-LAST_LINES:]

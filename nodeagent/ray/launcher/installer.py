@@ -1,4 +1,4 @@
-"""Getting from a login on a host to an admin's Client of its agent, installing what is missing."""
+"""From a login on a host to an admin's connection to its agent, installing what is missing."""
 
 import shlex
 import time
@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from nodeagent.client.connection import AgentGone, route
 from nodeagent.errors import Refusal
-from nodeagent.ray.launcher.fault import HostFault
-from nodeagent.ray.launcher.remote import RemoteClient
-from nodeagent.ray.launcher.shell import COMMAND_WITHIN, Done, Shell
+from nodeagent.ray.launcher.relayed import RelayedConnection
+from nodeagent.ssh.errors import HostError
+from nodeagent.ssh.shell import COMMAND_WITHIN, CommandResult, RemoteShell
 
 APT_WITHIN = 1800.0
 APT_LOCK_WITHIN = 600.0
@@ -16,7 +16,7 @@ AGENT_STARTS_WITHIN = 30.0
 
 # Each fact is marked, since login scripts and sudo print too.
 _MARK = "nodeagent-fact:"
-_SURVEY = (
+_INSPECT = (
     f'echo; echo "{_MARK}uid=$(id -u)"; echo "{_MARK}ctl=$(command -v nodeagentctl)"; '
     f'echo "{_MARK}socket=$NODEAGENT_SOCKET"; echo "{_MARK}apt=$(command -v apt-get)"; '
     f"dpkg-query -W -f '{_MARK}${{db:Status-Status}}=${{Version}}' nodeagent 2>/dev/null; true"
@@ -38,14 +38,14 @@ _INSTALL = (
 )
 
 
-class Machine:
-    def __init__(self, shell: Shell, step: Callable[[str], None]) -> None:
+class Installer:
+    def __init__(self, shell: RemoteShell, step: Callable[[str], None]) -> None:
         """`step` is told each thing that begins."""
         self._shell, self._step = shell, step
         self._may_sudo = False
-        self._facts = self._ask(_SURVEY)
+        self._facts = self._ask(_INSPECT)
         if "uid" not in self._facts:
-            raise HostFault("no_shell", "The login runs something other than a shell.")
+            raise HostError("no_shell", "The login runs something other than a shell.")
 
     @property
     def has_nodeagent(self) -> bool:
@@ -64,24 +64,24 @@ class Machine:
             step = "installing nodeagent"
         self._step(step)
         if not self._facts["apt"]:
-            raise HostFault("no_apt", "There is no apt here; install nodeagent by hand.")
+            raise HostError("no_apt", "There is no apt here; install nodeagent by hand.")
         script = _INSTALL.format("nodeagent")
         if deb is not None:
             self._version_of(deb)
             script = _RECEIVE + _INSTALL.format('"$d/nodeagent.deb"')
         give_up_at = time.monotonic() + APT_LOCK_WITHIN
-        while (done := self._as_root(_SCRATCH + script, deb or b"", APT_WITHIN)).code:
-            if b"Could not get lock" not in done.output or time.monotonic() > give_up_at:
-                raise HostFault("apt_failed", _why_apt_failed(done), done.output)
+        while (result := self._as_root(_SCRATCH + script, deb or b"", APT_WITHIN)).code:
+            if b"Could not get lock" not in result.output or time.monotonic() > give_up_at:
+                raise HostError("apt_failed", _why_apt_failed(result), result.output)
             self._step(f"{step}, once another program lets go of apt's lock")
             time.sleep(2)
-        self._facts = self._ask(_SURVEY)
+        self._facts = self._ask(_INSPECT)
 
-    def client(self, start: bool) -> RemoteClient:
+    def connect(self, start: bool) -> RelayedConnection:
         """With `start`, an agent that is stopped is started."""
         socket = ["--socket", self._facts["socket"]] if self._facts["socket"] else []
         command = [self._facts["ctl"] or "nodeagentctl", *socket, "relay"]
-        client, give_up_at = RemoteClient(self._shell, command), None
+        client, give_up_at = RelayedConnection(self._shell, command), None
         elevated = self._facts["uid"] == "0"
         while True:
             try:
@@ -103,51 +103,55 @@ class Machine:
                 if elevated:
                     raise
                 client.close()
-                client, elevated = RemoteClient(self._shell, [*self._sudo(), *command]), True
+                client, elevated = RelayedConnection(self._shell, [*self._sudo(), *command]), True
 
     def _start_agent(self) -> None:
         self._step("starting the agent")
-        if (done := self._as_root("systemctl start nodeagent")).code:
-            raise self._agent_fault(done.output)
+        if (result := self._as_root("systemctl start nodeagent")).code:
+            raise self._agent_fault(result.output)
 
-    def _agent_fault(self, output: bytes) -> HostFault:
+    def _agent_fault(self, output: bytes) -> HostError:
         journal = self._as_root("journalctl -q -u nodeagent -n 10 -o cat 2>/dev/null").output
-        return HostFault(
+        return HostError(
             "no_agent", "The agent is not running, and does not start.", output + journal
         )
 
     def _version_of(self, deb: bytes) -> str:
         version = self._ask(_SCRATCH + _RECEIVE + _READ_DEB, deb).get("nodeagent")
         if version is None:
-            raise HostFault("bad_deb", "The package given with --deb is not nodeagent.")
+            raise HostError("bad_deb", "The package given with --deb is not nodeagent.")
         return version
 
     def _ask(self, script: str, data: bytes = b"") -> dict[str, str]:
-        done = self._shell.run(["sh", "-c", script], data, APT_WITHIN if data else COMMAND_WITHIN)
-        if done.code:
-            raise HostFault("command_failed", f"A command exited with {done.code}.", done.output)
-        lines = done.output.decode(errors="replace").splitlines()
+        result = self._shell.run(["sh", "-c", script], data, APT_WITHIN if data else COMMAND_WITHIN)
+        if result.code:
+            raise HostError(
+                "command_failed", f"A command exited with {result.code}.", result.output
+            )
+        lines = result.output.decode(errors="replace").splitlines()
         facts = (
             line.removeprefix(_MARK).partition("=") for line in lines if line.startswith(_MARK)
         )
         return {name: value for name, _, value in facts}
 
-    def _as_root(self, script: str, data: bytes = b"", within: float = COMMAND_WITHIN) -> Done:
+    def _as_root(
+        self, script: str, data: bytes = b"", within: float = COMMAND_WITHIN
+    ) -> CommandResult:
         return self._shell.run([*self._sudo(), "sh", "-c", script], data, within)
 
     def _sudo(self) -> list[str]:
         if self._facts["uid"] == "0":
             return []
-        if not self._may_sudo and (done := self._shell.run(["sudo", "-n", "true"])).code:
-            user = shlex.quote(self._shell.destination.user)
+        if not self._may_sudo and (result := self._shell.run(["sudo", "-n", "true"])).code:
+            user = shlex.quote(self._shell.config.user)
             remedy = "allow that in /etc/sudoers.d, or set ssh_user to root"
             message = f"{user} cannot use sudo without a password; {remedy}."
-            raise HostFault("no_sudo", message, done.output)
+            raise HostError("no_sudo", message, result.output)
         self._may_sudo = True
         return ["sudo", "-n"]
 
 
-def _why_apt_failed(done: Done) -> str:
-    if b"Unable to locate package nodeagent" in done.output:
+def _why_apt_failed(result: CommandResult) -> str:
+    if b"Unable to locate package nodeagent" in result.output:
         return "apt does not know nodeagent; add its repository to this host, or use --deb FILE."
-    return f"apt exited with {done.code}."
+    return f"apt exited with {result.code}."

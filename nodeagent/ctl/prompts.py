@@ -12,22 +12,22 @@ from nodeagent.ctl.screen import plain
 _STDIN, _STDERR = 0, 2
 
 
-class Questions:
-    def __init__(self, board: ProgressDisplay) -> None:
-        self._board = board
+class TerminalPrompter:
+    def __init__(self, display: ProgressDisplay) -> None:
+        self._display = display
         self._turn = threading.Lock()
-        self.possible = os.isatty(_STDIN) and os.isatty(_STDERR)
-        self._modes = termios.tcgetattr(_STDIN) if self.possible else None
+        self.can_ask = os.isatty(_STDIN) and os.isatty(_STDERR)
+        self._modes = termios.tcgetattr(_STDIN) if self.can_ask else None
         self._hidden = False
 
     @property
-    def open(self) -> bool:
+    def is_asking(self) -> bool:
         return self._turn.locked()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Look again once you have it, since an earlier answer may have settled the matter."""
-        with self._turn, self._board.aside():
+        with self._turn, self._display.paused():
             yield
 
     def ask(self, *lines: str, secret: bool = False) -> str:
@@ -43,6 +43,9 @@ class Questions:
             return os.fsdecode(os.read(_STDIN, 4096)).rstrip("\r\n")
         finally:
             self.restore()
+
+    def remark(self, text: str) -> None:
+        self._display.remark(text)
 
     def restore(self) -> None:
         """Also for Ctrl-C, which the asking thread never sees."""

@@ -1,0 +1,1 @@
+"""Running commands on other hosts through OpenSSH's own client."""
