@@ -12,10 +12,10 @@ from nodeagent.textfile import CURLY_QUOTE_ADVICE, CURLY_QUOTES, BadText, shown_
 _STRING = r'"(?>(?:[^"\\\n]+|\\.)*)"?'
 _COMMENT_OR_ODD_SPACE = re.compile(rf"(?s:/\*.*?\*/)|//.*|[^\S\n ]|({_STRING}|/\*(?s:.*))")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+_KEY = re.compile(rf"{_STRING}(?=(\s*:)?)")
 _ADVICE = {
     "Expecting value": "expected a value; text goes in double quotes",
     "Expecting property name": "expected a key in double quotes",
-    "Expecting ':'": "expected a colon after the key",
     "Expecting ','": "expected a comma or a closing bracket",
     "Extra data": "expected the end of the file",
     "Invalid \\": "has an unknown escape; write a backslash as \\\\",
@@ -31,14 +31,21 @@ def parse_json(text: str, most_values: int = MAX_VALUES) -> Document:
             value: Value = _DECODER.decode(text)
         except json.JSONDecodeError:
             # Looking for comments takes longer than parsing, and programs send none.
-            value = _DECODER.decode(standard_json(text))
+            value = _DECODER.decode(_standard_json(text))
     except RecursionError:
         raise BadText(None, TOO_DEEP) from None
     check_limits(value, most_values)
     return Document(value)
 
 
-def standard_json(text: str) -> str:
+def json_as_yaml(text: str) -> str:
+    """The same values on the same lines, for PyYAML, which keeps lines. Raises BadText."""
+    text = _standard_json(text).encode("ascii", "backslashreplace").decode()
+    # Without the ?, YAML wants a key to be short and to have its colon on the same line.
+    return _KEY.sub(lambda string: f"? {string[0]}" if string[1] else string[0], text)
+
+
+def _standard_json(text: str) -> str:
     """The same values on the same lines, as the standard spells them. Raises BadText."""
     text = _COMMENT_OR_ODD_SPACE.sub(_blanked, text)
     text = _TRAILING_COMMA.sub(_blanked, text).rstrip() or "null"

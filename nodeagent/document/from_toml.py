@@ -27,14 +27,12 @@ _NOT_STRUCTURE = re.compile(rf"#[^\n]*|{_STRING}", re.DOTALL)
 _DEEP_KEY = re.compile(rf"(?:\.[\w \t-]++){{{MAX_DEPTH}}}")
 _CAUSES = {
     "Cannot overwrite": "sets a key that is already set",
-    "Cannot declare": "opens a table that is already set",
+    "Invalid statement": "expected 'name = value' or '[table]'",
     "Invalid value": "has a value that is not valid; text goes in double quotes",
     "Expected newline": "has more after the value; text goes in double quotes",
-    "Expected '='": "expected 'name = value'",
     "Unescaped": "has an unknown escape; write a backslash as \\\\",
     "Illegal character": "has a quote that is not closed, or a control character",
     "Unterminated": "has a quote that is never closed",
-    "Unclosed": "has a list or table with a missing comma or bracket",
 }
 
 
@@ -90,4 +88,4 @@ def _explain(text: str, said: str) -> BadText:
     if set(lines[line - 1].partition("#")[0]) & set(CURLY_QUOTES):
         return BadText(line, CURLY_QUOTE_ADVICE)
     causes = (cause for words, cause in _CAUSES.items() if said.startswith(words))
-    return BadText(line, next(causes, "is not valid TOML; expected 'name = value' or '[table]'"))
+    return BadText(line, next(causes, f"is not valid TOML: {said.partition(' (at ')[0][:100]}"))

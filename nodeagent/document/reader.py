@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nodeagent.document.from_json import standard_json
+from nodeagent.document.from_json import json_as_yaml
 from nodeagent.document.tree import Document
 from nodeagent.textfile import BadText, InvalidFile, read_text
 
@@ -31,8 +31,7 @@ def parse_document(text: str, last_wins: bool = False, is_json: bool = False) ->
 
     if is_json or text.lstrip().startswith("{"):
         try:
-            # With these escapes JSON is YAML, whose parser keeps lines.
-            text = standard_json(text).encode("ascii", "backslashreplace").decode()
+            text = json_as_yaml(text)
         except BadText:
             # What fails as JSON may still be YAML in braces.
             if is_json:

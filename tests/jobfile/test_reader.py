@@ -69,6 +69,7 @@ SAVED = {
     "markers": f"---\n{YAML}---\n",
     "merge": YAML.replace("  AGENT: 007", "  <<: {AGENT: 007, NORWAY: overridden}"),
     "json": JSON,
+    "json with colons on the next line": JSON.replace('": ', '"\n: '),
     "json with comments": JSON.replace("\n}", ", // last\n}"),
 }
 
