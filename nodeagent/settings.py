@@ -70,21 +70,18 @@ def _docker_socket(value: object) -> Path | None:
     return _path(text)
 
 
-def _address(value: object) -> str:
-    """Checked here and parsed later, when the default port is known."""
-    text = values.line(value)
+def _address(value: object, default_port: int = DEFAULT_PORT) -> Address:
     try:
-        Address.parse(text, DEFAULT_PORT)
+        return Address.parse(values.line(value), default_port)
     except Refusal as error:
         raise BadValue(error.message) from None
-    return text
 
 
 def _advertise(value: object) -> str:
-    text = _address(value)
-    if Address.parse(text, DEFAULT_PORT).is_wildcard:
+    """It stays text until its default port, which is that of `bind`, is known."""
+    if _address(value).is_wildcard:
         raise BadValue("must be an address at which other hosts reach this one")
-    return text
+    return values.line(value)
 
 
 def _head_address(value: object) -> str:
@@ -142,7 +139,7 @@ _READERS: Mapping[str, Callable[[object], object]] = {
     "docker_socket": _docker_socket,
     "head_address": _head_address,
     "head_interface": values.matching(r"[^\s/]{1,15}", "an interface's name, such as eth0"),
-    "metrics_bind": _address,
+    "metrics_bind": partial(_address, default_port=METRICS_PORT),
     "log_format": partial(values.choice, choices=("auto", "console", "json", "journal")),
     "log_level": _log_level,
     "fingerprint": partial(values.line, longest=256),
@@ -241,11 +238,9 @@ def _with_defaults(given: dict[str, Any], own_socket: bool, environ: Mapping[str
     # nodeagentctl does not read agent.toml, so a state_dir there must not move root's socket.
     beside_state = own_socket or not root
     given.setdefault("socket", given["state_dir"] / "agent.sock" if beside_state else SYSTEM_SOCKET)
-    given["bind"] = Address.parse(given.get("bind", "0.0.0.0"), DEFAULT_PORT)
     if "advertise" in given:
-        given["advertise"] = Address.parse(given["advertise"], given["bind"].port)
-    if "metrics_bind" in given:
-        given["metrics_bind"] = Address.parse(given["metrics_bind"], METRICS_PORT)
+        port = given["bind"].port if "bind" in given else DEFAULT_PORT
+        given["advertise"] = Address.parse(given["advertise"], port)
     docker_host = environ.get("DOCKER_HOST", "")
     if docker_host.startswith("unix:///"):
         given.setdefault("docker_socket", Path(docker_host.removeprefix("unix://")))

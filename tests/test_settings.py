@@ -98,6 +98,8 @@ def test_a_file_reads_the_same_however_it_is_saved(load, tmp_path, encoding):
         ("name = gpu-01", "double quotes"),
         ("name = \u201ca\u201d", "curly"),
         ('name = "a', "quote"),
+        ("* name", "expected 'name = value'"),
+        ('volumes = ["/a:/a"', "Unclosed array"),
         ('group = "again"', "already set"),
         ('bind = "10.0.0.1:http"', "port"),
         ('advertise = "0.0.0.0"', "other hosts"),
@@ -118,6 +120,11 @@ def test_a_bad_setting_is_refused_with_its_line(load, text, cause):
 def test_a_setting_below_a_table_header_is_refused(load, table, line):
     with pytest.raises(Refusal, match=r"^[^\n]*agent\.toml:3: .*move it above[^\n]*$"):
         load(f"[{table}]\nA = 1\n{line}\n")
+
+
+def test_each_address_has_its_own_default_port(load):
+    loaded = load('advertise = "192.0.2.1"\nmetrics_bind = "127.0.0.1"')
+    assert (loaded.advertise.port, loaded.metrics_bind.port) == (7846, 7847)
 
 
 def test_a_bad_flag_or_variable_is_named(load):
