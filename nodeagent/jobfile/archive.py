@@ -6,13 +6,12 @@ import heapq
 import os
 import stat
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 from nodeagent.errors import Refusal
-from nodeagent.jobfile.links import link_target
 from nodeagent.jobfile.selection import FoundFile, Selection
 from nodeagent.model.launch import MAX_UPLOAD_BYTES
 from nodeagent.wording import count, listed
@@ -78,7 +77,7 @@ def pack(folder: Path, into: BinaryIO) -> Packed:
         kept = {root, *(each.path for each in members)}
         for each in members:
             if each.header.issym() and each.path.is_symlink():
-                each.header.linkname = link_target(each.path, each.header.linkname, root, kept)
+                each.header.linkname = _link_target(each.path, each.header.linkname, root, kept)
     except OSError as error:
         raise _unreadable(error, str(folder)) from error
     if all(each.header.isdir() for each in members):
@@ -123,6 +122,20 @@ def _if_small(members: Iterable[ArchiveMember]) -> list[ArchiveMember] | None:
         if size > MAX_UPLOAD_BYTES or len(taken) > MAX_UPLOAD_ENTRIES:
             return None
     return taken
+
+
+def _link_target(link: Path, target: str, root: Path, uploaded: Container[Path]) -> str:
+    """A link into the upload leads to the job's copy, and any other to the same place as here."""
+    steps, depth = Path(target).parts, len(link.parent.relative_to(root).parts)
+    climbs = steps.count("..")
+    if not os.path.isabs(target) and climbs <= depth and ".." not in steps[climbs:]:
+        return target
+    # The last step is not resolved: it may be a link that somebody points elsewhere later.
+    path = link.parent / target
+    place = Path(os.path.normpath(os.path.join(os.path.realpath(path.parent), path.name)))
+    if place.is_relative_to(root) and (place in uploaded or not os.path.lexists(place)):
+        return os.path.relpath(place, link.parent)
+    return target if os.path.isabs(target) else str(place)
 
 
 def _link_to_original(script: ArchiveMember) -> None:

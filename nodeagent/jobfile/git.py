@@ -4,7 +4,6 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 _SUBMODULE_MODE = "160000"
@@ -21,30 +20,20 @@ class GitFailed(Exception):
     """Why, in a few words."""
 
 
-@dataclass(frozen=True, slots=True)
-class GitListing:
-    """Names are relative to the folder. A tracked one need not be on disk."""
-
-    tracked: frozenset[str]
-    untracked: frozenset[str]
-    """Those that are not ignored."""
-    repositories: frozenset[str]
-    """Submodules and nested repositories, which git does not enter."""
-    warnings: tuple[str, ...]
-
-
 class Git:
+    """What git lists, by names relative to the folder. A tracked one need not be on disk."""
+
     def __init__(self, folder: Path, top: Path) -> None:
         """`top` is the nearest folder with a `.git`. Raises GitFailed."""
         self.folder, self._top = folder, top
         self._without_settings = False
         try:
-            self.listing = self._list()
+            self._list()
         except GitFailed as failure:
             # git refuses another user's repository, whose settings could run programs as this one.
             self._without_settings = True
             try:
-                self.listing = self._list()
+                self._list()
             except (GitFailed, OSError):
                 raise failure from None
 
@@ -57,14 +46,15 @@ class Git:
         answer, _ = self._ask("check-ignore", "-z", "--no-index", "--stdin", stdin=asked)
         return {name.removeprefix("./") for name in answer}
 
-    def _list(self) -> GitListing:
+    def _list(self) -> None:
         staged, _ = self._ask("ls-files", "-z", "--stage")
-        others, warnings = self._ask("ls-files", "-z", "--others", "--exclude-standard")
+        others, self.warnings = self._ask("ls-files", "-z", "--others", "--exclude-standard")
         lines = {line.partition("\t")[2]: line for line in staged}
         submodules = (name for name, line in lines.items() if line.startswith(_SUBMODULE_MODE))
         nested = (name.removesuffix("/") for name in others if name.endswith("/"))
-        repositories = frozenset((*submodules, *nested))
-        return GitListing(frozenset(lines), frozenset(others), repositories, warnings)
+        self.tracked, self.untracked = set(lines), set(others)
+        # Git enters neither of these.
+        self.repositories = {*submodules, *nested}
 
     def _ask(self, *words: str, stdin: str = "") -> tuple[list[str], tuple[str, ...]]:
         if not self._without_settings:

@@ -47,17 +47,16 @@ class Selection:
                 "is left out, even if it is tracked"
             )
             return self._by_ignore_files(folder, IgnoreRules.above(folder, top))
-        is_listed = git.listing.tracked or git.listing.untracked
+        is_listed = git.tracked or git.untracked
         if folder != top and not is_listed and git.ignored([ANY_NAME]):
             return self._by_ignore_files(folder, IgnoreRules())
         return self._by_git(git)
 
     def _by_git(self, git: Git) -> Iterator[FoundFile]:
         """A level at a time, so that one call to git decides on all its folders with no files."""
-        listing = git.listing
-        self.warnings += (f"git says of {git.folder}: {line}" for line in listing.warnings)
-        with_tracked = _folders_of(listing.tracked) | (listing.tracked & listing.repositories)
-        with_untracked = _folders_of(listing.untracked)
+        self.warnings += (f"git says of {git.folder}: {line}" for line in git.warnings)
+        with_tracked = _folders_of(git.tracked) | (git.tracked & git.repositories)
+        with_untracked = _folders_of(git.untracked)
         listed = with_tracked | with_untracked
         level = [_Folder("", git.folder, IgnoreRules())]
         while level:
@@ -66,7 +65,7 @@ class Selection:
                 for name, path, status, rules in folder.entries():
                     if stat.S_ISDIR(status.st_mode):
                         met.append((name, path, status, rules))
-                    elif name in listing.tracked or (rules and name in listing.untracked):
+                    elif name in git.tracked or (rules and name in git.untracked):
                         yield path, status
             ignored = git.ignored(name for name, *_ in met if name not in listed)
             level = []
@@ -79,7 +78,7 @@ class Selection:
                 if not rules and name not in with_tracked:
                     continue
                 yield path, status
-                if name not in listing.repositories:
+                if name not in git.repositories:
                     level.append(_Folder(f"{name}/", path, rules))
                 elif _has_repository(path):
                     yield from self._in_repository(path, path)
