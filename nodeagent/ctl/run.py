@@ -25,9 +25,8 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, option in reversed(_FLAGS.items()):
         names = filter(None, [option.short, f"--{name.replace('_', '-')}"])
         kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
-        command = click.option(*names, multiple=option.repeatable, help=option.help, **kind)(
-            command
-        )
+        add_flag = click.option(*names, multiple=option.repeatable, help=option.help, **kind)
+        command = add_flag(command)
     return command
 
 

@@ -8,11 +8,11 @@ from nodeagent.ray.file.kind import is_cluster_text
 
 def _check(file: GivenFile) -> CheckReport:
     from nodeagent.ray.file.describe import describe, summary
-    from nodeagent.ray.file.mounts import rehearse
+    from nodeagent.ray.file.mounts import dry_run
     from nodeagent.ray.file.reader import read_cluster_file
 
     cluster = read_cluster_file(file.path, file.text)
-    packed, warnings = rehearse(cluster)
+    packed, warnings = dry_run(cluster)
     lines = describe(cluster.plan)
     if cluster.plan.mounts:
         lines += ["", f"Upload: {packed}"]

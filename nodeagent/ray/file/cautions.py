@@ -26,7 +26,7 @@ def variable_caution(name: str, value: str, advice: str) -> str | None:
     if name == "RAY_HEAD_IP" and value and is_literal(value):
         return "sets RAY_HEAD_IP to one host, which may not be head after a takeover; remove that"
     effect = _OURS.get("RAY_AUTH_" if name.startswith("RAY_AUTH_") else name)
-    return effect and f"sets {name}, {effect}; remove that"
+    return f"sets {name}, {effect}; remove that" if effect else None
 
 
 def command_cautions(text: str) -> Iterator[str]:
@@ -55,5 +55,6 @@ def _drops_environment(before: list[str]) -> str | None:
     programs = [PurePosixPath(word).name for word in before]
     if "sudo" in programs:
         return "sudo"
-    cleared = "env" in programs and {"-i", "-", "--ignore-environment"}.intersection(before)
-    return "env -i" if cleared else None
+    if "env" in programs and {"-i", "-", "--ignore-environment"}.intersection(before):
+        return "env -i"
+    return None

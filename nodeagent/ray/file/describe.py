@@ -19,8 +19,8 @@ def summary(plan: RayPlan) -> dict[str, object]:
         "min_workers": plan.min_workers,
         "max_workers": plan.max_workers,
         "users": list(plan.users),
-        "image": head and head.image,
-        "worker_image": worker and worker.image,
+        "image": head.image if head else None,
+        "worker_image": worker.image if worker else None,
     }
 
 

@@ -1,5 +1,6 @@
 """Which hosts the file names, and which of them get a worker or stand by."""
 
+import contextlib
 import ipaddress
 import re
 import unicodedata
@@ -33,16 +34,12 @@ def host(value: object) -> str:
     text = filled(value)
     if _PLACEHOLDER.fullmatch(text):
         raise placeholder(text)
-    try:
+    with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(text))
-    except ValueError:
-        pass
     if re.fullmatch(r"[0-9.]+", text):
         cause = "is not an IP address: that has four numbers up to 255, with no leading zeros"
     elif _NAME.fullmatch(text) and len(text) <= 253:
         return text
-    elif "://" in text:
-        cause = "is a URL; write the host alone"
     elif "@" in text:
         cause = "has a user; write the host alone, and the user as auth.ssh_user"
     elif re.fullmatch(r"([^:]+|\[.*\]):[0-9]+", text):

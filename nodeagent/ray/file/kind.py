@@ -1,24 +1,14 @@
 """Tells a cluster.yaml from a job file. It imports little, since every `apply` asks."""
 
-import os
 import re
-from pathlib import Path
 
 from nodeagent.document.reader import parse_document
-from nodeagent.textfile import BadText, read_text
+from nodeagent.textfile import BadText
 
 _RAY_KEYS = (
     *("cluster_name", "provider", "available_node_types", "head_node_type", "file_mounts"),
     *("head_setup_commands", "head_start_ray_commands", "worker_start_ray_commands"),
 )
-
-
-def is_cluster_file(path: Path) -> bool:
-    """False for a pipe, which a look would use up."""
-    try:
-        return os.path.isfile(path) and is_cluster_text(read_text(path))
-    except BadText:
-        return False
 
 
 def is_cluster_text(text: str) -> bool:

@@ -45,7 +45,7 @@ def _locate(file: ClusterFile, typed: str) -> Path:
     return path.absolute()
 
 
-def rehearse(file: ClusterFile) -> tuple[Packed, list[str]]:
+def dry_run(file: ClusterFile) -> tuple[Packed, list[str]]:
     """Packs to nowhere, and warns of all that is left out or missing here. Raises Refusal."""
     found = survey(file)
     warnings = [f"{line}, and `up` and `apply` need it" for line in found.missing] + found.warnings
@@ -70,11 +70,11 @@ def survey(file: ClusterFile) -> MountedFiles:
     key = find_key(file)
     key_status = key.stat() if key and os.path.isfile(key) else None
     rules = Filter.of(file.plan.excludes, file.plan.ignore_files)
-    for number, (mount, origin) in enumerate(zip(file.plan.mounts, file.origins, strict=True)):
+    for number, (mount, entry) in enumerate(zip(file.plan.mounts, file.mount_entries, strict=True)):
         source = _locate(file, mount.source)
         if not os.path.isdir(source) and not os.path.isfile(source):
-            cause = f"{origin.place}: there is no file or folder {source} on this machine"
-            if origin.optional:
+            cause = f"{entry.place}: there is no file or folder {source} on this machine"
+            if entry.path[0] == "cluster_synced_files":
                 found.warnings.append(f"{cause}, so it is skipped")
             else:
                 found.missing.append(cause)
@@ -91,16 +91,16 @@ def survey(file: ClusterFile) -> MountedFiles:
                     found.members.append(member)
                 if len(found.members) > archive.MAX_UPLOAD_ENTRIES:
                     excess = f"more than {archive.MAX_UPLOAD_ENTRIES} files and folders"
-                    cause = f"{origin.place}: the mounts hold {excess}, many in {path.parent}"
+                    cause = f"{entry.place}: the mounts hold {excess}, many in {path.parent}"
                     raise Refusal("upload_too_large", f"{cause}. {_ADVICE}")
         except OSError as error:
             cause = f"cannot pack {error.filename or source}: {error.strerror}"
-            raise Refusal("upload_unreadable", f"{origin.place}: {cause}. {_ADVICE}") from error
+            raise Refusal("upload_unreadable", f"{entry.place}: {cause}. {_ADVICE}") from error
         if keys:
             left_out = listed(sorted(keys), 20)
-            found.warnings.append(f"{origin.place}: private keys are never copied: {left_out}")
+            found.warnings.append(f"{entry.place}: private keys are never copied: {left_out}")
         elif len(found.members) == before:
-            found.warnings.append(f"{origin.place}: {source} is excluded, so it is not copied")
+            found.warnings.append(f"{entry.place}: {source} is excluded, so it is not copied")
     return found
 
 

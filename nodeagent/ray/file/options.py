@@ -31,13 +31,6 @@ _DROPPED = {
 
 
 @dataclass(frozen=True, slots=True)
-class RunOptions:
-    text: str = ""
-    gpus: int | None = None
-    """None for all, or where it does not say."""
-
-
-@dataclass(frozen=True, slots=True)
 class _Option:
     index: int
     """Of its first word."""
@@ -51,7 +44,8 @@ class _Option:
         return self.flag not in _DROPPED and self.flag != "--gpus"
 
 
-def read_options(*lists: Section) -> RunOptions:
+def read_options(*lists: Section) -> tuple[str, int | None]:
+    """Their text, and the number of GPUs, which is None for all or where they do not say."""
     items = [item for entry in lists for item in entry.read_items(values.text)]
     starts = list(itertools.accumulate((len(text) + 1 for _, text in items), initial=0))
     words: list[tuple[Section, str]] = []
@@ -71,7 +65,7 @@ def read_options(*lists: Section) -> RunOptions:
         else:
             cause = "which the shell would not pass to Docker; quote it, or fill in the placeholder"
             entry.refuse(f"has {token.typed[0]!r}, {cause}")
-        return RunOptions()
+        return "", None
     gpus = None
     for option in _options([word for _, word in words]):
         entry, flag, value = words[option.index][0], option.flag, option.value
@@ -89,7 +83,7 @@ def read_options(*lists: Section) -> RunOptions:
             # $PYTHONPATH here would be the host's, so no value keeps the container's.
             if caution := variable_caution(value.partition("=")[0], "", advice):
                 entry.warn(caution)
-    return RunOptions(" ".join(typed), gpus)
+    return " ".join(typed), gpus
 
 
 def kept(words: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from nodeagent import values
 from nodeagent.jobfile.problems import MAX_PROBLEMS
 from nodeagent.ray.file import rayflags
-from nodeagent.ray.file.section import Section, amount
+from nodeagent.ray.file.section import Section
 from nodeagent.ray.file.shell import is_literal, simple_commands, without
 from nodeagent.ray.plan import Ports
 from nodeagent.textfile import nearest, shown_key
@@ -22,12 +22,11 @@ _PORT_FLAG = re.compile(r"--([a-z-]+-)?port")
 
 @dataclass(frozen=True, slots=True)
 class RayStart:
-    entry: Section | None = None
-    """None where the commands show no `ray start`."""
-    flags: dict[str, str] = field(default_factory=dict, repr=False)
+    entry: Section
+    flags: dict[str, str] = field(repr=False)
 
     def read(self, flag: str, reader: Callable[[object], T]) -> T | None:
-        if self.entry is None or flag not in self.flags:
+        if flag not in self.flags:
             return None
         if not is_literal(self.flags[flag]):
             cause = "is known only when the command runs, so nodeagent plans as if it were left out"
@@ -38,9 +37,6 @@ class RayStart:
         except BadValue as error:
             self.entry.refuse(f"{flag} {error.message}")
             return None
-
-    def count(self, flag: str) -> int | None:
-        return self.read(flag, amount)
 
     def ports(self) -> set[int]:
         """Every port that it names."""
@@ -66,9 +62,9 @@ def ray_start_at(words: list[str]) -> int | None:
     return None
 
 
-def find_ray_start(commands: Iterable[tuple[Section, str]]) -> RayStart:
+def find_ray_start(commands: Iterable[tuple[Section, str]]) -> RayStart | None:
     """The last one, since `ray stop` usually ends any before it."""
-    found = RayStart()
+    found = None
     for entry, text in commands:
         for words in simple_commands(text):
             if (index := ray_start_at(words)) is not None:
@@ -120,7 +116,7 @@ def head_ports(start: RayStart) -> Ports:
 
     def port(flag: str, default: int) -> int:
         number = start.read(flag, _port)
-        if number == 0 and start.entry:
+        if number == 0:
             start.entry.warn(f"{flag}=0 becomes {default}, which stays the same after a takeover")
         return number or default
 
@@ -130,7 +126,7 @@ def head_ports(start: RayStart) -> Ports:
         start.read("--dashboard-host", values.line) or usual.dashboard_host,
         port("--ray-client-server-port", usual.client),
     )
-    if start.entry and len({ports.gcs, ports.dashboard, ports.client}) < 3:
+    if len({ports.gcs, ports.dashboard, ports.client}) < 3:
         cause = "--port, --dashboard-port and --ray-client-server-port must differ"
         start.entry.refuse(f"{cause}, and are {ports.gcs}, {ports.dashboard} and {ports.client}")
     return ports
@@ -139,8 +135,6 @@ def head_ports(start: RayStart) -> Ports:
 def note_changes(start: RayStart, is_head: bool) -> None:
     """Warns of what nodeagent rewrites when the command runs."""
     entry, flags = start.entry, start.flags
-    if entry is None:
-        return
     changes = rayflags.CHANGED_FOR_HEAD if is_head else rayflags.CHANGED_FOR_WORKER
     known = (*rayflags.SWITCHES, *rayflags.WITH_VALUES)
     for flag, value in list(flags.items())[:MAX_PROBLEMS]:

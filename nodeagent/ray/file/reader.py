@@ -9,7 +9,6 @@ from nodeagent import values
 from nodeagent.document.reader import parse_document, read_source
 from nodeagent.ray.file.hosts import read_hosts, read_standbys, read_users, user
 from nodeagent.ray.file.keys import check_keys
-from nodeagent.ray.file.kind import is_cluster_file
 from nodeagent.ray.file.raystart import head_ports
 from nodeagent.ray.file.roles import read_initialization, read_node_types, read_role
 from nodeagent.ray.file.section import Remarks, Section, amount, filled
@@ -19,17 +18,8 @@ from nodeagent.textfile import MAX_FILE_BYTES, BadText, InvalidFile, decode, sho
 from nodeagent.values import BadValue
 from nodeagent.wording import count
 
-__all__ = ["ClusterFile", "is_cluster_file", "parse_cluster_file", "read_cluster_file"]
-
 OWN_PORTS = 4
 MAX_NAME_LENGTH = 100
-
-
-@dataclass(frozen=True, slots=True)
-class MountOrigin:
-    place: str
-    """`FILE:LINE: key`."""
-    optional: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +27,10 @@ class ClusterFile:
     plan: RayPlan = field(repr=False)
     warnings: list[str]
     text: str = field(repr=False)
+    mount_entries: tuple[Section, ...]
+    """Where the file has each of the plan's mounts."""
+    key_place: str
     path: Path | None = None
-    origins: tuple[MountOrigin, ...] = ()
-    """One for each of the plan's mounts."""
-    key_place: str = ""
 
 
 def read_cluster_file(path: Path, text: str | None = None) -> ClusterFile:
@@ -67,15 +57,14 @@ def parse_cluster_file(text: str, name: str = "cluster.yaml") -> ClusterFile:
         remarks.warnings.append((repeat.line or 1, f"{repeat.cause}; as in Ray, the last counts"))
     top = Section(remarks, (), document.value)
     mounts = _mounts(top)
-    plan = replace(_plan(top), mounts=tuple(mount for mount, _ in mounts))
+    plan = _plan(top, tuple(mounts.values()))
     if remarks.errors:
         raise InvalidFile(remarks.lines(remarks.errors))
-    origins = tuple(origin for _, origin in mounts)
     key_place = top["auth"]["ssh_private_key"].place
-    return ClusterFile(plan, remarks.lines(remarks.warnings), text, None, origins, key_place)
+    return ClusterFile(plan, remarks.lines(remarks.warnings), text, tuple(mounts), key_place)
 
 
-def _plan(top: Section) -> RayPlan:
+def _plan(top: Section, mounts: tuple[FileMount, ...]) -> RayPlan:
     check_keys(top)
     types = read_node_types(top)
     hosts = read_hosts(top, types.workers)
@@ -97,6 +86,7 @@ def _plan(top: Section) -> RayPlan:
         private_key=auth["ssh_private_key"].read(_key_path),
         proxy_command=auth["ssh_proxy_command"].read(lambda value: values.text(value).strip()),
         initialization=read_initialization(top, types),
+        mounts=mounts,
         excludes=tuple(text for _, text in top["rsync_exclude"].read_items(values.line)),
         ignore_files=tuple(text for _, text in top["rsync_filter"].read_items(values.line)),
         ports=ports,
@@ -150,16 +140,16 @@ def _target(value: object) -> str:
     return path
 
 
-def _mounts(top: Section) -> list[tuple[FileMount, MountOrigin]]:
-    mounts = []
+def _mounts(top: Section) -> dict[Section, FileMount]:
+    mounts = {}
     for typed, entry in top["file_mounts"].members().items():
         target = replace(entry, value=typed).read(_target)
         if not entry.given or not typed.strip():
             entry.refuse("needs two paths, as 'PATH_ON_HOSTS: PATH_HERE'; a lone ~ needs quotes")
         elif (source := entry.read(filled)) and target:
-            mounts.append((FileMount(target, source), MountOrigin(entry.place, optional=False)))
+            mounts[entry] = FileMount(target, source)
     for entry, path in top["cluster_synced_files"].read_items(_target):
-        mounts.append((FileMount(path, path), MountOrigin(entry.place, optional=True)))
+        mounts[entry] = FileMount(path, path)
     return mounts
 
 

@@ -1,6 +1,5 @@
 """The head's and the workers' commands, containers and node types."""
 
-import re
 from dataclasses import dataclass
 
 from nodeagent import values
@@ -109,7 +108,8 @@ def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
     for entry, text in setup + start:
         for caution in command_cautions(text):
             entry.warn(caution)
-    ray_start = find_ray_start(setup + start)
+    found = find_ray_start(setup + start)
+    ray_start = found or RayStart(start_entry, flags={})
     note_changes(ray_start, which == "head")
     planned = _planned(start)
     if not start and not (start_entry.given and setup):
@@ -117,7 +117,7 @@ def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
             start_entry.warn("is empty and nothing else starts Ray, so Ray's default is used")
         defaults = enumerate(_DEFAULT_START[which], 1)
         planned = tuple(ShellCommand(f"{start_entry.key}[{n}]", text) for n, text in defaults)
-    elif not start and ray_start.entry is None:
+    elif not start and found is None:
         start_entry.warn("is empty, so a setup command must start Ray")
 
     resources = {
@@ -132,7 +132,7 @@ def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
         if _is_text(entry, name)
     }
     container, gpus_in_options = _container(top["docker"], which, node_type["docker"])
-    cpus, gpus = ray_start.count("--num-cpus"), ray_start.count("--num-gpus")
+    cpus, gpus = ray_start.read("--num-cpus", amount), ray_start.read("--num-gpus", amount)
     if "CPU" in resources:
         cpus = node_type["resources"]["CPU"].read(amount)
     if "GPU" in resources:
@@ -153,19 +153,15 @@ def _image(value: object) -> str:
 
 
 def _container_name(value: object) -> str:
-    name = filled(value)
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,127}", name):
-        rule = "2 to 128 letters, digits, _, . and -, starting with a letter or digit"
-        raise BadValue(f"{shown(name)} is not a container's name; use {rule}")
-    return name
+    rule = "2 to 128 letters, digits, _, . and -, starting with a letter or digit"
+    return values.matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,127}", rule)(filled(value))
 
 
 def _container(
     docker: Section, which: str, of_type: Section
 ) -> tuple[ContainerPlan | None, int | None]:
     def entry(key: str) -> Section:
-        overrides = which == "worker" and key in keys.NODE_TYPE_DOCKER and of_type[key].given
-        return of_type[key] if overrides else docker[key]
+        return of_type[key] if which == "worker" and of_type[key].given else docker[key]
 
     image = entry(f"{which}_image") if entry(f"{which}_image").given else docker["image"]
     if not image.given:
@@ -174,7 +170,7 @@ def _container(
         elif docker["container_name"].given or docker["run_options"].items():
             docker.warn("has no image, so it is ignored and commands run on the hosts")
         return None, None
-    options = read_options(docker["run_options"], entry(f"{which}_run_options"))
-    name = docker["container_name"].read(_container_name) or "ray_container"
+    options, gpus = read_options(docker["run_options"], entry(f"{which}_run_options"))
+    name = docker["container_name"].read_or(_container_name, "ray_container")
     pull = entry("pull_before_run").read_or(values.switch, True)
-    return ContainerPlan(image.read(_image) or "", name, pull, options.text), options.gpus
+    return ContainerPlan(image.read(_image) or "", name, pull, options), gpus

@@ -103,13 +103,13 @@ def _translated(piece: str) -> str:
         return "[^/]"
     if piece[0] != "[":
         return re.escape(piece[-1])
-    negated = piece[1] in "!^"
-    members = re.findall(r"(?s)\[:\w+:\]|\\?.", piece[1 + negated : -1])
-    inner = "".join(
-        _CLASSES.get(each) or ("-" if each == "-" != before else re.escape(each[-1]))
-        for before, each in zip(["-", *members], members, strict=False)
-    )
-    return f"(?!/)[{'^' * negated}{inner}]"
+    negation = "^" if piece[1] in "!^" else ""
+    inner, before = "", "-"
+    for each in re.findall(r"(?s)\[:\w+:\]|\\?.", piece[1 + len(negation) : -1]):
+        makes_range = each == "-" and before != "-"
+        inner += "-" if makes_range else _CLASSES.get(each, re.escape(each[-1]))
+        before = each
+    return f"(?!/)[{negation}{inner}]"
 
 
 def _without_retries(regex: str) -> str:

@@ -71,40 +71,41 @@ def _word_end(text: str, offset: int) -> tuple[int, bool]:
     return min(offset, len(text)), not awaited
 
 
+def _commands(text: str, shown_too: bool = False) -> Iterator[list[Token]]:
+    words: list[Token] = []
+    for token in (*tokens(text), Token("\n", len(text), is_word=False)):
+        if token.is_word:
+            words.append(token)
+        elif words and not _REDIRECTION.match(token.typed):
+            if shown_too or words[0].text not in _SHOWS_TEXT:
+                yield words
+            words = []
+
+
 def simple_commands(text: str, shown_too: bool = False, depth: int = 0) -> Iterator[list[str]]:
     """The words of each, and of those in quotes, as after `bash -c`.
 
     `shown_too` adds text that is only printed, which may be on its way into ~/.bashrc.
     """
-    words: list[str] = []
-    for token in (*tokens(text), Token("\n", len(text), is_word=False)):
-        if token.is_word:
-            words.append(token.text)
-        elif words and not _REDIRECTION.match(token.typed):
-            if shown_too or words[0] not in _SHOWS_TEXT:
-                yield words
-                for word in words if depth < MAX_NESTING else ():
-                    if " " in word and not re.match(r"[\w-]+=", word):
-                        yield from simple_commands(word, shown_too, depth + 1)
-            words = []
+    for command in _commands(text, shown_too):
+        words = [word.text for word in command]
+        yield words
+        for word in words:
+            if depth < MAX_NESTING and " " in word and not re.match(r"[\w-]+=", word):
+                yield from simple_commands(word, shown_too, depth + 1)
 
 
 def without(text: str, unwanted: Callable[[list[str]], Collection[int]], depth: int = 0) -> str:
     """Cuts words from the commands that `simple_commands` finds. `unwanted` gives the indexes."""
-    edits, words = [], list[Token]()
-    for token in (*tokens(text), Token("\n", len(text), is_word=False)):
-        if token.is_word:
-            words.append(token)
-        elif words and not _REDIRECTION.match(token.typed):
-            if words[0].text not in _SHOWS_TEXT:
-                cut = unwanted([word.text for word in words])
-                for index, word in enumerate(words):
-                    quote, inner = word.typed[0], word.typed[1:-1]
-                    if index in cut:
-                        edits.append((word, ""))
-                    elif quote in "'\"" and word.typed[1:].endswith(quote) and depth < MAX_NESTING:
-                        edits.append((word, quote + without(inner, unwanted, depth + 1) + quote))
-            words = []
+    edits = []
+    for words in _commands(text):
+        cut = unwanted([word.text for word in words])
+        for index, word in enumerate(words):
+            quote, inner = word.typed[0], word.typed[1:-1]
+            if index in cut:
+                edits.append((word, ""))
+            elif quote in "'\"" and word.typed[1:].endswith(quote) and depth < MAX_NESTING:
+                edits.append((word, quote + without(inner, unwanted, depth + 1) + quote))
     pieces, end = [], 0
     for word, typed in edits:
         before = text[end : word.offset]

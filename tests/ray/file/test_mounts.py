@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nodeagent.ray.cli.rollout import packed_mounts
-from nodeagent.ray.file.mounts import rehearse
+from nodeagent.ray.file.mounts import dry_run
 from nodeagent.ray.file.reader import read_cluster_file
 from nodeagent.textfile import InvalidFile
 from tests.ray.file.files import THREE_HOSTS, read
@@ -47,15 +47,15 @@ def test_private_keys_stay_behind_and_are_named():
     write("src/login.pub", "ssh-ed25519 AAAA")
     file = read("file_mounts: {/app: src}\nauth: {ssh_private_key: src/login}")
     assert set(packed(file)) == {"0", "0/login.pub"}
-    [warning] = rehearse(file)[1]
+    [warning] = dry_run(file)[1]
     assert all(name in warning for name in ("never copied", "any_name", "windows.pem", "login"))
 
 
-def test_a_missing_source_stops_the_upload_but_only_warns_in_a_rehearsal():
+def test_a_missing_source_stops_the_upload_but_only_warns_in_a_dry_run():
     file = read("file_mounts: {/app: gone}")
     with pytest.raises(InvalidFile, match=r"c\.yaml:5: file_mounts\./app: there is no file"):
         packed(file)
-    assert "`up` and `apply` need it" in rehearse(file)[1][0]
+    assert "`up` and `apply` need it" in dry_run(file)[1][0]
 
 
 def test_a_missing_synced_file_is_skipped():
