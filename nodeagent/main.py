@@ -40,10 +40,10 @@ def run(config: Path | None, **flags: str | None) -> None:
     """Run the agent in the foreground. Stopping it stops no job."""
     from nodeagent.daemon import interpreter
 
-    interpreter.import_sparingly()
-    from nodeagent import agent
-    from nodeagent.daemon import journal
-    from nodeagent.settings import load_settings
+    with interpreter.sparing_imports():
+        from nodeagent import agent
+        from nodeagent.daemon import journal
+        from nodeagent.settings import load_settings
 
     settings = load_settings(flags, os.environ, config)
     journal.configure(settings.log_format, settings.log_level)

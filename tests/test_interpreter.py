@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import weakref
 
 from nodeagent.daemon import interpreter
@@ -22,3 +24,21 @@ def test_what_outlives_a_long_collection_is_not_walked_again_and_is_still_freed(
     finally:
         gc.callbacks.pop()
         gc.unfreeze()
+
+
+def test_seldom_used_libraries_are_loaded_at_their_first_use_and_not_before():
+    program = """
+import os, sys
+from nodeagent.daemon import interpreter
+environment = dict(os.environ)
+with interpreter.sparing_imports():
+    import difflib as deferred, nodeagent.agent
+assert dict(os.environ) == environment
+assert not {"difflib", "idna", "charset_normalizer"} & sys.modules.keys()
+import yarl
+assert yarl.URL("http://bücher.example").raw_host == "xn--bcher-kva.example"
+assert deferred.get_close_matches("gpu", ["gpus"]) == ["gpus"]
+import difflib
+assert difflib.__file__
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

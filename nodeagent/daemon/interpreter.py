@@ -1,33 +1,73 @@
 """Fits Python to a daemon that must answer within milliseconds, and stay small for a year."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import importlib
 import os
 import resource
+import sqlite3
 import sys
 import time
+import types
+from collections.abc import Iterator
 
 TRIM_EVERY = 20.0
 LONG_COLLECTION = 0.05
+SQLITE_BYTES = 512 * 1024
+_M_ARENA_MAX = -8
+_LIBC = ctypes.CDLL(None)
+
+# structlog takes rich and colorama for its output, and cryptography takes bcrypt for SSH keys.
+_NEVER_USED = ("rich", "colorama", "bcrypt")
+# None is nodeagent's own, since after an upgrade a late import would get the next release's file.
+_SELDOM_USED = (
+    "attr.validators",
+    "bz2",
+    "calendar",
+    "charset_normalizer",
+    "difflib",
+    "idna",
+    "lzma",
+    "mimetypes",
+    "structlog.stdlib",
+    "uuid",
+)
 
 
-def import_sparingly() -> None:
-    """Keeps libraries from loading what no agent uses, and it would then hold for ever."""
-    # structlog takes rich for its tracebacks, and cryptography takes bcrypt for SSH keys.
-    for unused in ("rich", "bcrypt"):
-        sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
+class _DeferredModule(types.ModuleType):
+    """Imports the real one at its first use. `importlib`'s LazyLoader does so at any `import`."""
+
+    def __getattr__(self, name: str) -> object:
+        self.withdraw()
+        return getattr(importlib.import_module(self.__name__), name)
+
+    def withdraw(self) -> None:
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+
+
+@contextlib.contextmanager
+def sparing_imports() -> Iterator[None]:
+    """Keeps libraries from loading what an idle agent does not use, and would hold for ever."""
+    for name in _NEVER_USED:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    deferred = [_DeferredModule(name) for name in _SELDOM_USED]
+    for module in deferred:
+        sys.modules.setdefault(module.__name__, module)
     before = dict(os.environ)
     # aiohttp reads the system's certificates, and loads C++'s library for a list that it freezes.
     os.environ.update(
         SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull, FROZENLIST_NO_EXTENSIONS="1"
     )
     try:
-        importlib.import_module("aiohttp")
+        yield
     finally:
         os.environ.clear()
         os.environ.update(before)
+        for module in deferred:
+            module.withdraw()
 
 
 class _ShortCollections:
@@ -58,11 +98,17 @@ def tune() -> None:
     gc.callbacks.append(_ShortCollections())
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    # Threads seldom run at once, so a heap for each would only keep more that has been freed.
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+    # It holds for the whole process. Each database would keep 2 MB of pages that the kernel has.
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.execute(f"PRAGMA soft_heap_limit = {SQLITE_BYTES}")
 
 
 async def keep_trim() -> None:
     """glibc keeps what a burst of connections has freed, unless it is asked to give it back."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    trim = getattr(_LIBC, "malloc_trim", None)
     while trim is not None:
         await asyncio.sleep(TRIM_EVERY)
         trim(0)

@@ -4,6 +4,6 @@ import importlib
 
 from nodeagent.daemon import interpreter
 
-interpreter.import_sparingly()
-for module in ("nodeagent.agent", "nodeagent.daemon.journal", "tests.agents.forked"):
-    importlib.import_module(module)
+with interpreter.sparing_imports():
+    for module in ("nodeagent.agent", "nodeagent.daemon.journal", "tests.agents.forked"):
+        importlib.import_module(module)
