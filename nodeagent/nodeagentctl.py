@@ -6,26 +6,38 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from nodeagent import __version__
 from nodeagent.client.connection import AgentConnection, default_socket
-from nodeagent.ctl.features import FeatureHooks, use_hooks
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 
 if TYPE_CHECKING:
     from nodeagent.ctl.files import FileKind
 
-# Each is imported only if those before it lack the command, so the commonest come first.
-_MODULES = (
-    "ctl.status", "ctl.jobs", "ctl.run", "ctl.execute", "ctl.files", "ctl.results",
-    "ctl.enrolment", "ctl.maintenance", "ctl.events", "pools.cli", "ray.cli.commands",
-    "ray.launcher.commands", "doctor.cli", "ctl.dashboard", "ctl.keys", "ctl.recovery",
-)  # fmt: skip
+# A command imports only its own module, in which it is the function of the same name.
+_COMMANDS_BY_MODULE = {
+    "ctl.dashboard": ("dashboard",),
+    "ctl.enrolment": ("init", "token", "join", "leave", "key"),
+    "ctl.events": ("events",),
+    "ctl.execute": ("exec",),
+    "ctl.files": ("check", "apply"),
+    "ctl.jobs": ("jobs", "logs", "wait", "cancel", "explain"),
+    "ctl.maintenance": ("node", "head", "cap"),
+    "ctl.recovery": ("backup", "recover"),
+    "ctl.results": ("results", "cp", "rm"),
+    "ctl.run": ("run",),
+    "ctl.status": ("status",),
+    "doctor.cli": ("doctor",),
+    "pools.cli": ("pool",),
+    "ray.cli.commands": ("ray",),
+    "ray.launcher.commands": ("up", "down", "relay"),
+}
+_MODULES = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
 _PASS_ON_EXIT_CODES = ("run", "wait", "exec")
 _WRONG_USAGE = ("invalid_job", "invalid_file", "bad_request")
 
@@ -41,12 +53,12 @@ def _status_rows(status: Json) -> Iterator[tuple[str, str]]:
         yield from pool_rows(status["pools"])
 
 
-def _file_kinds() -> Iterator["FileKind"]:
+def _file_kinds() -> list["FileKind"]:
     from nodeagent.pools.cli import pool_files
     from nodeagent.ray.cli.files import CLUSTER_FILES
 
     # A cluster.yaml may repeat a key, which the other kinds refuse.
-    yield from (CLUSTER_FILES, pool_files())
+    return [CLUSTER_FILES, pool_files()]
 
 
 def _explainers() -> dict[str, Callable[[Json], None]]:
@@ -57,20 +69,19 @@ def _explainers() -> dict[str, Callable[[Json], None]]:
 
 class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        self._load(until=cmd_name)
+        # For a name that is mistyped, click suggests the nearest of those that are loaded.
+        self._load([cmd_name] if cmd_name in _MODULES else _MODULES)
         return self.commands.get(cmd_name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        self._load()
+        self._load(_MODULES)
         return sorted(self.commands)
 
-    def _load(self, until: str | None = None) -> None:
-        for module in _MODULES:
-            if until in self.commands:
-                return
-            for command in importlib.import_module(f"nodeagent.{module}").COMMANDS:
-                if command.name not in self.commands:
-                    self.add_command(_taking_socket(command))
+    def _load(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.commands:
+                module = importlib.import_module(f"nodeagent.{_MODULES[name]}")
+                self.add_command(_taking_socket(getattr(module, name)))
 
     def invoke(self, ctx: click.Context) -> object:
         def own_failure() -> int:
@@ -92,8 +103,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             os._exit(128 + signal.SIGPIPE)
         except OSError as error:
-            deed = f"use {error.filename}" if error.filename else "write"
-            remark(f"Cannot {deed}: {error.strerror}.")
+            action = f"use {error.filename}" if error.filename else "write"
+            remark(f"Cannot {action}: {error.strerror}.")
             # Python's own way out would try to flush the same output again.
             os._exit(own_failure())
 
@@ -113,7 +124,8 @@ class _Commands(click.Group):
 def cli(ctx: click.Context, socket: str | None) -> None:
     """Run and watch work on a nodeagent cluster. Every command works from any node."""
     ctx.obj = AgentConnection(socket or default_socket())
-    use_hooks(ctx, FeatureHooks(_status_rows, _file_kinds, _explainers))
+    # The commands take these with `pass_meta_key`. As functions, they import only what is used.
+    ctx.meta.update(feature_rows=_status_rows, file_kinds=_file_kinds, explainers=_explainers)
 
 
 def _use_socket(ctx: click.Context, _parameter: click.Parameter, path: str | None) -> None:

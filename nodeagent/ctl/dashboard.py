@@ -34,6 +34,3 @@ def dashboard(client: AgentConnection, port: int | None) -> None:
         remark(f"Open that in a browser. From another machine, first run `{tunnel}`.")
         remark("Ctrl-C closes it.")
         window.serve_forever()
-
-
-COMMANDS = (dashboard,)

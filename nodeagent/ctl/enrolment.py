@@ -1,4 +1,4 @@
-"""`init`, `token`, `join` and `leave`."""
+"""`init`, `token`, `join`, `leave` and `key`."""
 
 import sys
 
@@ -6,6 +6,7 @@ import click
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import json_option, remark, say, show_json
+from nodeagent.wording import count, listed
 
 MAX_TOKEN_BYTES = 64 * 1024
 
@@ -24,8 +25,8 @@ def init(client: AgentConnection, name: str | None, lease: str | None, as_json: 
         return show_json(answer)
     if not answer["changed"] and (lease or name not in (None, answer["cluster"])):
         remark("Warning: a cluster keeps the name and the lease that it was founded with.")
-    deed = "founded" if answer["changed"] else "is already in"
-    remark(f"{answer['node']} {deed} the cluster {answer['cluster']}. On each other host, run:")
+    verb = "founded" if answer["changed"] else "is already in"
+    remark(f"{answer['node']} {verb} the cluster {answer['cluster']}. On each other host, run:")
     say(f"nodeagentctl join {answer['token']}")
 
 
@@ -52,8 +53,8 @@ def join(client: AgentConnection, words: tuple[str, ...], as_json: bool) -> None
     answer = client.post(route("join"), {"token": text})
     if as_json:
         return show_json(answer)
-    deed = "joined" if answer["changed"] else "is already in"
-    say(f"{answer['node']} {deed} the cluster {answer['cluster']}.")
+    verb = "joined" if answer["changed"] else "is already in"
+    say(f"{answer['node']} {verb} the cluster {answer['cluster']}.")
 
 
 @click.command()
@@ -64,4 +65,32 @@ def leave(client: AgentConnection) -> None:
     say(f"{answer['node']} {'left the' if answer['changed'] else 'is in no'} cluster.")
 
 
-COMMANDS = (init, token, join, leave)
+@click.group()
+def key() -> None:
+    """Change the cluster's key."""
+
+
+@key.command()
+@click.option(
+    "--by-hand",
+    is_flag=True,
+    help="Give only this host the new key, for you to carry to each host that you trust.",
+)
+@json_option
+@click.pass_obj
+def rotate(client: AgentConnection, by_hand: bool, as_json: bool) -> None:
+    """Give every host that is up a new key. Old tokens, and hosts that are off, are locked out."""
+    answer = client.post(route("key", "rotate"), {"by_hand": by_hand})
+    if as_json:
+        return show_json(answer)
+    if by_hand:
+        say("Only this host has the new key, so it is cut off until others have it too.")
+        if missed := answer["missed"]:
+            say(f"The old key and tokens still work on {listed(missed, len(missed))}.")
+        return say("On each that you trust, `nodeagentctl join` with this host's `token`.")
+    say(f"The new key is on {count(len(answer['rotated']), 'host')}. Earlier tokens are void.")
+    if missed := answer["missed"]:
+        say(f"Without it, and locked out: {listed(missed, len(missed))}.")
+        say("To let one in, run `nodeagentctl token` here and `nodeagentctl join TOKEN` there.")
+    if unsure := answer["unconfirmed"]:
+        remark(f"Warning: the old key may still work on {listed(unsure)}; rotate again.")

@@ -41,6 +41,3 @@ def _line(event: Json) -> str:
     line = f"{moment:%Y-%m-%d %H:%M:%S}  {code:14}  {plain(event['message'])}"
     text = "\n".join(wrap(line, columns(), margin))
     return text.replace(code, click.style(code, fg=_COLOURS.get(code)), 1)
-
-
-COMMANDS = (events,)

@@ -12,14 +12,14 @@ from nodeagent.errors import Refusal
 MAX_ROUTE_BYTES = 8000
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-i", "--interactive", is_flag=True, help="Pass standard input on.")
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
 @click.option("--task", type=click.IntRange(0), metavar="N", help="Beside this task, not task 0.")
 @click.argument("job")
 @click.argument("command", nargs=-1, metavar="-- COMMAND...")
 @click.pass_obj
-def execute(
+def exec(
     client: AgentConnection,
     interactive: bool,
     tty: bool,
@@ -52,6 +52,3 @@ def execute(
         raise Refusal("bad_request", "The command is too long; pipe it to `exec -i JOB -- sh`.")
     client.get(target)
     sys.exit(asyncio.run(converse(client.path, target, interactive, tty)))
-
-
-COMMANDS = (execute,)

@@ -6,18 +6,19 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
+from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection
-from nodeagent.ctl.features import hooks
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 from nodeagent.ctl.submit import submit
+from nodeagent.document.reader import read_document, read_source
+from nodeagent.document.tree import Document
 from nodeagent.errors import Refusal
-
-if TYPE_CHECKING:
-    from nodeagent.document.tree import Document
+from nodeagent.jobfile.archive import pack
+from nodeagent.jobfile.describe import describe, public_keys
+from nodeagent.jobfile.reader import job_file_from
 
 _file = click.argument("file", type=click.Path(readable=False, path_type=Path))
 
@@ -26,14 +27,10 @@ class GivenFile:
     """It is read once, since it may be a pipe."""
 
     def __init__(self, path: Path) -> None:
-        from nodeagent.document.reader import read_source
-
         self.path, self.text = path, read_source(path)
 
     @functools.cached_property
-    def document(self) -> "Document":
-        from nodeagent.document.reader import read_document
-
+    def document(self) -> Document:
         return read_document(self.path, self.text)
 
 
@@ -55,8 +52,9 @@ class FileKind:
     """What `check --json` still shows of a file that it refuses."""
 
 
-def _kind_of(file: GivenFile) -> FileKind:
-    return next(kind for kind in (*hooks().file_kinds(), _JOB_FILES) if kind.matches(file))
+@pass_meta_key("file_kinds")
+def _kind_of(feature_kinds: Callable[[], list[FileKind]], file: GivenFile) -> FileKind:
+    return next(kind for kind in (*feature_kinds(), _JOB_FILES) if kind.matches(file))
 
 
 @click.command()
@@ -94,10 +92,6 @@ def apply(client: AgentConnection, file: Path, as_json: bool) -> None:
 
 
 def _check_job(file: GivenFile) -> CheckReport:
-    from nodeagent.jobfile.archive import pack
-    from nodeagent.jobfile.describe import describe, public_keys
-    from nodeagent.jobfile.reader import job_file_from
-
     job = job_file_from(file.document, file.path)
     lines, warnings = describe(job.spec), list(job.warnings)
     if job.upload is not None:
@@ -109,8 +103,6 @@ def _check_job(file: GivenFile) -> CheckReport:
 
 
 def _apply_job(client: AgentConnection, file: GivenFile, as_json: bool) -> None:
-    from nodeagent.jobfile.reader import job_file_from
-
     parsed = job_file_from(file.document, file.path)
     for warning in parsed.warnings:
         remark(f"Warning: {warning}")
@@ -122,4 +114,3 @@ def _apply_job(client: AgentConnection, file: GivenFile, as_json: bool) -> None:
 
 
 _JOB_FILES = FileKind(lambda file: True, _check_job, _apply_job)
-COMMANDS = (check, apply)

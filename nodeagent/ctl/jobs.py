@@ -2,14 +2,15 @@
 
 import shlex
 import sys
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import click
+from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.logs import logged_tasks, require_log_options
 from nodeagent.client.records import JobInfo
-from nodeagent.ctl.features import hooks
 from nodeagent.ctl.follow import leave_with, results_of, show_until_end
 from nodeagent.ctl.job_names import find_job, pick_job
 from nodeagent.ctl.log_copy import LogCopy
@@ -176,9 +177,15 @@ def cancel(client: AgentConnection, named: tuple[str, ...]) -> None:
 @click.argument("subject", metavar="JOB|NODE|POOL")
 @json_option
 @click.pass_obj
-def explain(client: AgentConnection, subject: str, as_json: bool) -> None:
+@pass_meta_key("explainers")
+def explain(
+    explainers: Callable[[], Mapping[str, Callable[[Json], None]]],
+    client: AgentConnection,
+    subject: str,
+    as_json: bool,
+) -> None:
     """Say where a job, a node or a pool stands, and why."""
-    kinds = {"nodes": _explain_node, "jobs": _explain_job, **hooks().explainers()}
+    kinds = {"nodes": _explain_node, "jobs": _explain_job, **explainers()}
     for kind, show in kinds.items():
         try:
             answer = client.get(route(kind, subject.strip()))
@@ -237,6 +244,3 @@ def _explain_node(node: Json) -> None:
     if node["jobs"]:
         click.echo()
         _job_table(node["jobs"])
-
-
-COMMANDS = (jobs, logs, wait, cancel, explain)

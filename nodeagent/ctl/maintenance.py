@@ -92,6 +92,3 @@ def cap(client: AgentConnection, words: tuple[str, ...]) -> None:
     who = user[0] if user else "Each owner without a cap of their own"
     lifted = f"{who} has no cap of their own." if user else "There is no general cap."
     say(lifted if gpus is None else f"{who} may hold {count(gpus, 'GPU')}.")
-
-
-COMMANDS = (node, head, cap)

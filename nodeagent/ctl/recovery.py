@@ -142,6 +142,3 @@ def _account(plan: Json) -> list[str]:
         "may be two heads.",
         *(f"Warning: {warning}" for warning in plan["warnings"]),
     ]
-
-
-COMMANDS = (backup, recover)

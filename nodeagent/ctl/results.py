@@ -133,6 +133,3 @@ def rm(client: AgentConnection, named: tuple[str, ...]) -> None:
         else:
             say(f"Job {job}'s results{size} and logs are deleted.")
     sys.exit(int(failed))
-
-
-COMMANDS = (results, cp, rm)

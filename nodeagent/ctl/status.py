@@ -4,11 +4,12 @@ import json
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import click
+from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.ctl.features import hooks
 from nodeagent.ctl.screen import Json, json_option, paragraph, remark, show_json, with_age
 from nodeagent.ctl.table import table
 from nodeagent.wording import count
@@ -50,7 +51,13 @@ def status(
         answer = client.patiently(lambda: client.get(route("status")), remark)
 
 
-def _show(status: Json, all_nodes: bool, all_gpus: bool) -> None:
+@pass_meta_key("feature_rows")
+def _show(
+    feature_rows: Callable[[Json], Iterable[tuple[str, str]]],
+    status: Json,
+    all_nodes: bool,
+    all_gpus: bool,
+) -> None:
     _remarks(status["problems"], "!", "red")
     if status["cluster"] is None:
         return
@@ -74,7 +81,7 @@ def _show(status: Json, all_nodes: bool, all_gpus: bool) -> None:
         "GPU caps": caps,
         "Jobs": (jobs or "none") if _work_known(status) else "unknown, since no voter answers",
     }
-    for heading, text in (*rows.items(), *hooks().status_rows(status)):
+    for heading, text in (*rows.items(), *feature_rows(status)):
         if text:
             paragraph(f"{heading:<9}{text}", 9)
     click.echo()
@@ -182,6 +189,3 @@ def gpu_table(nodes: list[Json], work_known: bool = True) -> None:
         for gpu in node["gpus"]
     ]
     table(("NODE", "GPU", "MODEL", "USE", "MEMORY", "HELD BY"), rows)
-
-
-COMMANDS = (status,)

@@ -55,6 +55,3 @@ def _paragraph(margin: str, text: str) -> None:
     width = max(columns - _MARGIN, 40)
     lines = textwrap.wrap(plain(text), width, break_long_words=False, break_on_hyphens=False)
     click.echo(margin + f"\n{' ' * _MARGIN}".join(lines))
-
-
-COMMANDS = (doctor,)

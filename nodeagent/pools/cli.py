@@ -97,6 +97,3 @@ def explain_pool(pool: Json) -> None:
         paragraph(f"! {', '.join(names)}: {message}", 2, fg="red")
         for line in output:
             say(f"    | {line.expandtabs()}")
-
-
-COMMANDS = (pool,)

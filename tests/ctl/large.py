@@ -2,6 +2,8 @@
 
 import time
 
+import click
+
 from nodeagent.api import shapes
 from nodeagent.cluster.assessment import assess
 from nodeagent.cluster.overview import HostView, Overview
@@ -39,3 +41,10 @@ def large_status(hosts=100, failed=(41, 77), draining=(58,), faulty=(90,)):
     }
     up = {each.host.id for each in views if not each.host.silent}
     return shapes.status(voters[1], Status(overview, states, assess(overview, up)))
+
+
+def context_with(agent):
+    """What `nodeagentctl` hands to a command, with no features."""
+    context = click.Context(click.Group(), obj=agent)
+    context.meta["feature_rows"] = lambda status: ()
+    return context

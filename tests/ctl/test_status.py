@@ -5,12 +5,13 @@ from types import SimpleNamespace
 from click.testing import CliRunner
 
 from nodeagent.ctl.status import status
-from tests.ctl.large import large_status
+from tests.ctl.large import context_with, large_status
 
 
 def lines_of(answer, *flags):
     agent = SimpleNamespace(get=lambda target: answer)
-    return CliRunner().invoke(status, flags, obj=agent, catch_exceptions=False).output.splitlines()
+    ran = CliRunner().invoke(status, flags, parent=context_with(agent), catch_exceptions=False)
+    return ran.output.splitlines()
 
 
 def hosts_in(lines):

@@ -14,7 +14,7 @@ from nodeagent.ctl.results import results
 from nodeagent.ctl.screen import width_of
 from nodeagent.ctl.status import status
 from nodeagent.ctl.table import shorten
-from tests.ctl.large import large_status
+from tests.ctl.large import context_with, large_status
 
 AT = "2030-01-01T00:00:00+00:00"
 REASON = "waiting for 8 GPUs: 3 hosts have too few free, and 2 are draining until their work ends"
@@ -55,7 +55,7 @@ def show(monkeypatch):
             patch.setattr(sys, "stdout", output)
             patch.setenv("COLUMNS", str(columns or 20))
             agent = SimpleNamespace(get=lambda target: answer)
-            command.main(flags, obj=agent, standalone_mode=False)
+            command.main(flags, parent=context_with(agent), standalone_mode=False)
         return click.unstyle(output.getvalue())
 
     return show

@@ -1,0 +1,21 @@
+"""A command pays only for its own module."""
+
+import pytest
+from click.testing import CliRunner
+
+from nodeagent.nodeagentctl import _MODULES, cli
+from tests.client.test_connection import modules_after
+
+
+@pytest.mark.parametrize("name", ["status", "exec", "cp", "apply", "doctor"])
+def test_a_command_loads_no_other_commands_module(name):
+    loaded = modules_after(
+        f"from nodeagent.nodeagentctl import cli; cli.get_command(None, {name!r})"
+    )
+    with_commands = {f"nodeagent.{module}" for module in _MODULES.values()}
+    assert loaded & with_commands == {f"nodeagent.{_MODULES[name]}"}
+
+
+def test_every_command_answers_to_its_name():
+    for name in _MODULES:
+        assert CliRunner().invoke(cli, [name, "--help"]).output.startswith(f"Usage: cli {name} ")
