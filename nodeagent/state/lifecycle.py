@@ -142,8 +142,10 @@ def _verdict(spec: JobSpec, task: Task, at: float) -> Task:
     steady = at - attempt.placed_at >= STEADY_AFTER
     if attempt.abandoned:
         streak = 0
+    elif steady:
+        streak = 1
     else:
-        streak = 1 if steady else task.streak + 1
+        streak = task.streak + 1
     task = replace(task, stage=Stage.WAITING, since=at, shunned=(), streak=streak)
     if lost and spec.replaces_lost:
         task = replace(task, losses=task.losses + 1)
