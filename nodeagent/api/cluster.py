@@ -139,13 +139,13 @@ class ClusterRoutes:
         name = requests.field(await requests.body(request, "node"), "node", values.line)
         services = self._enrolment.services()
         status = await services.status.read()
-        heir = _host_named(status, name) if name else _best_standby(status)
+        successor = _host_named(status, name) if name else _best_standby(status)
         for share in status.features:
-            if why := share.why_not_head(heir.name):
+            if why := share.why_not_head(successor.name):
                 raise Refusal("not_eligible", why)
-        await services.cluster.submit(Move(heir.id))
-        epoch = await _epoch_as_head(services.cluster, heir, status.overview.lease.epoch)
-        return web.json_response({"name": heir.name, "epoch": epoch})
+        await services.cluster.submit(Move(successor.id))
+        epoch = await _epoch_as_head(services.cluster, successor, status.overview.lease.epoch)
+        return web.json_response({"name": successor.name, "epoch": epoch})
 
     async def _cap(self, request: web.Request) -> web.Response:
         body = await requests.body(request, "owner", "gpus")
@@ -212,19 +212,19 @@ def _best_standby(status: Status) -> Host:
     return max(able, key=lambda host: host.facts.head_priority)
 
 
-async def _epoch_as_head(cluster: Cluster, heir: Host, epoch_before: int) -> int:
+async def _epoch_as_head(cluster: Cluster, successor: Host, epoch_before: int) -> int:
     give_up_at = clock.now() + MOVE_WITHIN
     while clock.now() < give_up_at:
         lease = cluster.summary.lease
         if lease.node is not None and lease.token and lease.move is None:
-            if lease.node == heir.id:
+            if lease.node == successor.id:
                 return lease.epoch
             if lease.epoch > epoch_before:
                 head = f"{cluster.peers.name_of(lease.node)} is head (epoch {lease.epoch})"
-                raise Refusal("not_eligible", f"{heir.name} did not take over, so {head}.")
+                raise Refusal("not_eligible", f"{successor.name} did not take over, so {head}.")
         await cluster.next_change(0.1)
     raise Refusal(
         "move_pending",
-        f"{heir.name} is not head yet, and the move goes on; it waits for the head's jobs to "
+        f"{successor.name} is not head yet, and the move goes on; it waits for the head's jobs to "
         "stop, which `nodeagentctl jobs` shows.",
     )

@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import Metric
 
 from nodeagent import __version__
@@ -67,16 +67,14 @@ class Scrape:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges.values()
+        yield from PROCESS_COLLECTOR.collect()
 
     def render(self, settings: Settings) -> bytes:
         """It may wait on the disk."""
         with contextlib.suppress(OSError):
             disk = os.statvfs(settings.state_dir)
             self.put("state_free_bytes", disk.f_bavail * disk.f_frsize)
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        return generate_latest(registry)
+        return generate_latest(self)
 
     def add_host(self, settings: Settings, worker: Worker, healthy: bool) -> None:
         put, resources = self.put, worker.executor.resources
@@ -84,11 +82,8 @@ class Scrape:
         put("healthy", healthy)
         for name, value in settings.labels.items():
             put("label", 1, name=name, value=value)
-        live = [
-            report
-            for report in worker.reconciler.attempts.values()
-            if report.phase is not Phase.ENDED
-        ]
+        reports = worker.reconciler.attempts.values()
+        live = [report for report in reports if report.phase is not Phase.ENDED]
         for phase in (Phase.STARTING, Phase.RUNNING):
             put("tasks", sum(report.phase is phase for report in live), phase=phase.value)
         if resources.docker_fault is None or resources.docker_fault.code != "no_docker":
@@ -97,9 +92,12 @@ class Scrape:
         for gpu in resources.gpus:
             use, uuid = uses.get(gpu.uuid, GpuUse("")), gpu.uuid
             put("gpu_healthy", gpu.healthy and not resources.gpu_fault, gpu=uuid, model=gpu.model)
-            put("gpu_use_ratio", use.percent and use.percent / 100, gpu=uuid)
-            put("gpu_memory_bytes", gpu.memory_mib and gpu.memory_mib << 20, gpu=uuid)
-            put("gpu_memory_used_bytes", use.memory_mib and use.memory_mib << 20, gpu=uuid)
+            if use.percent is not None:
+                put("gpu_use_ratio", use.percent / 100, gpu=uuid)
+            if gpu.memory_mib is not None:
+                put("gpu_memory_bytes", gpu.memory_mib << 20, gpu=uuid)
+            if use.memory_mib is not None:
+                put("gpu_memory_used_bytes", use.memory_mib << 20, gpu=uuid)
         for uuid, job in {uuid: each.key.job for each in live for uuid in each.gpus}.items():
             put("gpu_job", 1, gpu=uuid, job_id=job)
 

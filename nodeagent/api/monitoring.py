@@ -81,8 +81,9 @@ class _Routes:
         return self._verdict(self._faults())
 
     async def head(self, request: web.Request) -> web.Response:
-        acting = self._enrolment.joined and self._enrolment.services().cluster.acting_epoch
-        return self._verdict([] if acting else ["not_head"])
+        if self._enrolment.joined and self._enrolment.services().cluster.acting_epoch:
+            return self._verdict([])
+        return self._verdict(["not_head"])
 
     def _verdict(self, faults: list[str]) -> web.Response:
         shape = {"ok": not faults, "node": self._enrolment.settings.name, "faults": faults}

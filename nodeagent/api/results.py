@@ -14,7 +14,7 @@ from aiohttp import web
 from nodeagent import frames
 from nodeagent.api import requests, shapes
 from nodeagent.api.routes import Route
-from nodeagent.api.streaming import cut_short
+from nodeagent.api.streaming import Parts, frame, send_parts
 from nodeagent.codec import Codec
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
@@ -27,6 +27,7 @@ from nodeagent.wording import listed
 
 SHORTEST_ID = 4
 _BATCH: Codec[Batch] = Codec(Batch)
+Batches = AsyncGenerator[Batch, None]
 
 
 class ResultRoutes:
@@ -59,41 +60,36 @@ class ResultRoutes:
         return web.json_response(text=f"{{{body}}}")
 
     async def _files(self, request: web.Request) -> web.StreamResponse:
-        rank, number = (requests.number(request.query, name) for name in ("task", "attempt"))
+        rank = requests.number(request.query, "task") or 0
+        number = requests.number(request.query, "attempt")
         framed, path = requests.switch(request.query, "framed"), _path_of(request)
-        access, job, found, misses = await self._locate(request, rank or 0)
-        place = _choose(access.job, job, found, misses, rank or 0, number)
+        access, job, found, misses = await self._locate(request, rank)
+        place = _choose(access.job, job, found, misses, rank, number)
         response = web.StreamResponse()
         response.content_type = "application/octet-stream" if framed else "application/x-tar"
-        batches = self._services().results.read(access, place, path or None)
-        task = _task_of(job, rank or 0)
-        if task and not path and place.folder.key.number == task.attempt and (kept := _kept(task)):
-            batches = _with_caveat(batches, Caveat(kept, missing=True))
-        name = os.path.basename(path.rstrip(b"/"))
-        chunks = _framed(batches) if framed else _tar(batches, b"." if name == b".." else name)
-        try:
-            async with contextlib.aclosing(batches), contextlib.aclosing(chunks):
-                async for chunk in chunks:
-                    await response.prepare(request)
-                    await response.write(chunk)
-        except Refusal as refusal:
-            refusal = _about(place, refusal)
-            if not response.prepared:
-                raise refusal from None
-            if framed:
-                await response.write(_frame(frames.ERROR, refusal.message.encode()))
-            else:
-                cut_short(request)
-        except ConnectionError:
-            pass
+        task = _task_of(job, rank)
+        whole_of_latest = task and not path and place.folder.key.number == task.attempt
+        kept = _kept(task) if whole_of_latest else None
+        async with contextlib.aclosing(self._read(access, place, path, kept)) as batches:
+            parts = _framed(batches) if framed else _tar(batches, path)
+            await send_parts(request, response, parts, framed)
         return response
 
+    async def _read(self, access: Access, place: Located, path: bytes, kept: str | None) -> Batches:
+        """`kept` says where the files are that the folder lacks."""
+        results = self._services().results
+        try:
+            async with contextlib.aclosing(results.read(access, place, path or None)) as batches:
+                async for batch in batches:
+                    yield batch
+        except Refusal as refusal:
+            raise _about(place, refusal) from None
+        if kept:
+            yield Batch((Caveat(kept, missing=True),))
+
     async def _remove(self, request: web.Request) -> web.Response:
-        services, caller, text = (
-            self._services(),
-            requests.caller(request),
-            request.match_info["job"],
-        )
+        services, text = self._services(), request.match_info["job"]
+        caller = requests.caller(request)
         access, job = await services.results.find_job(text, caller, Erase.PERMISSION)
         if job is not None and text != job.name and len(text) < SHORTEST_ID:
             message = f"{text!r} is too short to delete by; give more of the id, as in {job.id}."
@@ -166,19 +162,10 @@ def _task_of(job: JobView | None, rank: int) -> TaskView | None:
     return next((it for it in job.tasks if it.rank == rank), None) if job else None
 
 
-def _kept(task: TaskView) -> str | None:
-    if task.results and (name := task.results.container):
+def _kept(task: TaskView | None) -> str | None:
+    if task and task.results and (name := task.results.container):
         return f"Whatever could not be copied out stays in the container {name} on {task.node}"
     return None
-
-
-async def _with_caveat(
-    batches: AsyncGenerator[Batch, None], caveat: Caveat
-) -> AsyncGenerator[Batch, None]:
-    async with contextlib.aclosing(batches):
-        async for batch in batches:
-            yield batch
-    yield Batch((caveat,))
 
 
 def _choose(
@@ -191,17 +178,18 @@ def _choose(
 ) -> Located:
     """The task's latest folder. An older one is never passed off for it."""
     task = _task_of(job, rank)
-    kept = _kept(task) if task else None
+    kept = _kept(task)
     folders = [it for it in found if it.folder.key.rank == rank]
     wanted = [it for it in folders if number in (None, it.folder.key.number)]
     unheard = [*misses.silent, *misses.refused]
     if wanted:
+        latest = wanted[-1]
+        if number is not None or task is None or latest.folder.key.number >= task.attempt:
+            return latest
         # A later attempt may have written a newer one on a host that has not answered.
-        older = task is not None and wanted[-1].folder.key.number < task.attempt
-        elsewhere = task is not None and task.results and task.node != wanted[-1].peer.host
-        in_doubt = task and older and (task.node in unheard or elsewhere or kept)
-        if number is not None or not in_doubt:
-            return wanted[-1]
+        elsewhere = task.results is not None and task.node != latest.peer.host
+        if not (task.node in unheard or elsewhere or kept):
+            return latest
     subject = f"Job {job_id}" if job and len(job.tasks) == 1 else f"Task {rank} of job {job_id}"
     attempts = listed(f"attempt {it.folder.key.number} on {it.peer.host}" for it in folders)
     choice = f" It has a folder from {attempts}; choose with --attempt." if folders else ""
@@ -212,7 +200,7 @@ def _choose(
     if misses.silent and (task is None or task.node in unheard or task.attempt > 1):
         raise Refusal("host_silent", f"{subject} cannot be read: {_silence(misses)}.{choice}")
     if folders:
-        missing = number or (task and task.attempt)
+        missing = task.attempt if task and not number else number
         raise Refusal("no_results", f"{subject} has no folder from attempt {missing}.{choice}")
     if job and task is None and not job.service:
         raise Refusal("no_such_task", f"Job {job_id} has no task {rank}.")
@@ -238,24 +226,22 @@ def _about(place: Located, refusal: Refusal) -> Refusal:
     return refusal
 
 
-def _frame(kind: bytes, body: bytes) -> bytes:
-    return frames.LOG_HEADER.pack(kind, 0, len(body)) + body
-
-
-async def _framed(batches: AsyncGenerator[Batch, None]) -> AsyncGenerator[bytes, None]:
+async def _framed(batches: Batches) -> Parts:
     async for batch in batches:
-        yield _frame(frames.STDOUT, _BATCH.encode(batch))
-    yield _frame(frames.END, b"")
+        yield frame(frames.STDOUT, _BATCH.encode(batch))
+    yield frame(frames.END)
 
 
-async def _tar(batches: AsyncGenerator[Batch, None], top: bytes) -> AsyncGenerator[bytes, None]:
+async def _tar(batches: Batches, path: bytes) -> Parts:
     """An archive has no place for a caveat, so one that lacks content is never ended."""
+    name = os.path.basename(path.rstrip(b"/"))
+    top = b"." if name in (b"", b"..") else name
     padding, missing = b"", None
     async for batch in batches:
         parts = []
         for piece in batch.pieces:
             if isinstance(piece, Entry):
-                parts += [padding, _tar_header(piece, top or b".")]
+                parts += [padding, _tar_header(piece, top)]
                 padding = bytes(-piece.size % tarfile.BLOCKSIZE)
             elif isinstance(piece, Data):
                 parts.append(piece.data)

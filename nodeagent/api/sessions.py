@@ -10,9 +10,10 @@ from aiohttp import WSMsgType, web
 
 from nodeagent import frames, values
 from nodeagent.api import requests
+from nodeagent.api.output import attempt_query
 from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.queries import ATTEMPT, GetAttempt
+from nodeagent.daemon.queries import ATTEMPT
 from nodeagent.daemon.sessions import Opening, node_of
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
@@ -36,9 +37,7 @@ class SessionRoutes:
 
     async def _exec(self, request: web.Request) -> web.StreamResponse:
         services, parameters, caller = self._services(), request.query, requests.caller(request)
-        rank, number = (requests.number(parameters, name) for name in ("task", "attempt"))
-        query = GetAttempt(request.match_info["job"], caller, rank or 0, number)
-        (place,) = await services.cluster.query(ATTEMPT, query)
+        (place,) = await services.cluster.query(ATTEMPT, attempt_query(request))
         key = place.report.key
         if place.report.phase is not Phase.RUNNING:
             raise Refusal("not_running", f"Task {key.rank} of job {key.job} is not running.")
@@ -62,11 +61,8 @@ class SessionRoutes:
         return await relay.run(lambda: services.sessions.open(place.node, opening))
 
     async def _resume(self, request: web.Request) -> web.StreamResponse:
-        services, token, user = (
-            self._services(),
-            request.match_info["token"],
-            requests.caller(request).name,
-        )
+        services, token = self._services(), request.match_info["token"]
+        user = requests.caller(request).name
         relay = _Relay(request, services.cluster.peers.name_of(node_of(token)), held=True)
         if not relay.is_websocket or not node_of(token):
             raise Refusal("bad_request", "This is a WebSocket, and takes a SESSION frame's token.")

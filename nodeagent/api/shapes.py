@@ -94,7 +94,7 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
                 "ready": task.ready,
                 "reason": timed_reason(task.reason, task.since),
                 "restarted": timed_reason(task.restarted, task.since),
-                "results": task.results and _task_results(task.results),
+                "results": _task_results(task.results) if task.results else None,
             }
             for task in view.tasks
         ],
@@ -103,22 +103,19 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
 
 
 def _task_results(written: Written) -> JsonObject:
-    return _written(written) | {"container": written.container}
-
-
-def _written(written: Written | None) -> JsonObject:
-    return {"files": written and written.files, "size": written and written.size}
+    return {"files": written.files, "size": written.size, "container": written.container}
 
 
 def result(place: Located) -> JsonObject:
-    folder = place.folder
+    folder, written = place.folder, place.folder.written
     return {
         "job": folder.key.job,
         "task": folder.key.rank,
         "attempt": folder.key.number,
         "owner": folder.owner,
         "node": place.peer.host,
-        **_written(folder.written),
+        "files": written.files if written else None,
+        "size": written.size if written else None,
         "in_use": folder.in_use,
         "ended_at": timestamp(folder.ended_at),
     }
@@ -146,16 +143,12 @@ def status(node: str, status: Status) -> JsonObject:
     overview, assessment = status.overview, status.assessment
     leader = overview.host(overview.leader)
     head = overview.host(overview.lease.node) if leader else None
-    named = head and {
-        "name": head.name,
-        "epoch": overview.lease.epoch,
-        "since": timestamp(overview.head_since),
-    }
+    epoch, since = overview.lease.epoch, timestamp(overview.head_since)
     return unjoined(node, assessment.problems) | {
         "cluster": overview.name,
         "quorum": overview.leader is not None,
         "leader": leader.name if leader else None,
-        "head": named,
+        "head": {"name": head.name, "epoch": epoch, "since": since} if head else None,
         "standbys": assessment.standbys,
         "bearable_failures": assessment.bearable_failures,
         "nodes": [_node(view, status) for view in overview.hosts],
