@@ -24,10 +24,9 @@ def check_cluster(status: Status, down: Mapping[str, str]) -> Iterator[Finding]:
     overview = status.overview
     hosts = [view.host for view in overview.hosts if not view.host.left]
     head = overview.host(overview.lease.node)
-    standing = f"{count(len(hosts), 'host')} up, with quorum" + (
-        f"; {head.name} is head." if head else "."
-    )
-    yield from or_else("cluster", _standing(status, down), standing)
+    ending = f"; {head.name} is head." if head else "."
+    healthy = f"{count(len(hosts), 'host')} up, with quorum{ending}"
+    yield from or_else("cluster", _problems(status, down), healthy)
 
     # Gossip may not have missed a host yet.
     up = {host.id for host in hosts if host.name not in down}
@@ -48,7 +47,7 @@ def check_cluster(status: Status, down: Mapping[str, str]) -> Iterator[Finding]:
     yield from or_else("versions", _versions(versions), same)
 
 
-def _standing(status: Status, down: Mapping[str, str]) -> Iterator[Finding]:
+def _problems(status: Status, down: Mapping[str, str]) -> Iterator[Finding]:
     for each in status.assessment.problems:
         if each.code in _REMEDIES:
             nodes = [each.node] if each.node else []

@@ -2,19 +2,17 @@
 
 import asyncio
 import importlib
-import struct
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from nodeagent.daemon.calls import receive_promptly
 from nodeagent.daemon.feature import Chore, Feature, FeatureContext
-from nodeagent.doctor.records import ECHO, EXAMINE, Checkup, Examine
+from nodeagent.doctor.records import ECHO, EXAMINE, WALL_CLOCK, Checkup, Examine
 from nodeagent.exec.threads import Threads
 from nodeagent.net.streams import Stream
 from nodeagent.settings import Settings
 
-WALL_CLOCK = struct.Struct("!d")
 _LOADER = Threads("doctor-import", 1)
 
 
@@ -29,7 +27,8 @@ class DoctorFeature(Feature):
         return ()
 
     async def _examine(self, question: Examine) -> AsyncGenerator[Checkup, None]:
-        await _LOADER(_load)
+        for name in ("host", "paths"):  # An import reads the disk.
+            await _LOADER(importlib.import_module, f"{__package__}.{name}")
         from nodeagent.doctor.host import examine_host
         from nodeagent.doctor.paths import try_paths
 
@@ -38,12 +37,6 @@ class DoctorFeature(Feature):
             try_paths(self._transport, question.peers),
         )
         yield replace(checkup, paths=paths)
-
-
-def _load() -> None:
-    """An import reads the disk."""
-    for name in ("host", "paths"):
-        importlib.import_module(f"{__package__}.{name}")
 
 
 async def _echo(stream: Stream) -> None:

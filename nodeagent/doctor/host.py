@@ -28,16 +28,14 @@ async def examine_host(settings: Settings, executor: Executor) -> Checkup:
     resources = executor.resources
     faults = (resources.gpu_fault, *(gpu.fault for gpu in resources.gpus))
     checkup = Checkup(settings.name, __version__, len(resources.gpus), tuple(filter(None, faults)))
+    has_hook = False
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(ANSWER_WITHIN):
             checkup = await _PROGRAMS(_with_unlisted_gpus, checkup, executor)
+            has_hook = await _PROGRAMS(lambda: any(map(shutil.which, _NVIDIA_HOOKS)))
     info: Any = {}
     if settings.docker_socket is not None:
-        found, info = await _docker(settings.name, executor)
-        if isinstance(found, Reason):
-            checkup = replace(checkup, docker_fault=found)
-        else:
-            checkup = replace(checkup, docker=found)
+        checkup, info = await _with_docker(checkup, executor, has_hook)
     try:
         async with asyncio.timeout(ANSWER_WITHIN):
             return await _DISK(_with_disks, checkup, settings.state_dir, info)
@@ -50,26 +48,20 @@ def _with_unlisted_gpus(checkup: Checkup, executor: Executor) -> Checkup:
     return replace(checkup, unlisted_gpus=tuple(cards), has_nvidia_smi=program is not None)
 
 
-async def _docker(name: str, executor: Executor) -> tuple[Docker | Reason, Any]:
+async def _with_docker(checkup: Checkup, executor: Executor, has_hook: bool) -> tuple[Checkup, Any]:
     """Also what `docker info` shows."""
     if fault := executor.resources.docker_fault:
-        return fault, {}
+        return replace(checkup, docker_fault=fault), {}
     try:
         info = await executor.docker_info(ANSWER_WITHIN)
     except (EngineDown, EngineError) as error:
-        return Reason("docker_down", f"Docker on {name} is down: {error}."), {}
-    installed = "nvidia" in (info.get("Runtimes") or ()) or await _has_nvidia_hook()
+        fault = Reason("docker_down", f"Docker on {checkup.name} is down: {error}.")
+        return replace(checkup, docker_fault=fault), {}
+    installed = "nvidia" in (info.get("Runtimes") or ()) or has_hook
     # An engine looks for the toolkit only as it starts, so a container's failure has the last word.
     refused = any(notice.code == "no_nvidia_runtime" for notice in executor.notices)
     version, live_restore = str(info.get("ServerVersion")), bool(info.get("LiveRestoreEnabled"))
-    return Docker(version, live_restore, installed and not refused), info
-
-
-async def _has_nvidia_hook() -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(ANSWER_WITHIN):
-            return await _PROGRAMS(lambda: any(map(shutil.which, _NVIDIA_HOOKS)))
-    return False
+    return replace(checkup, docker=Docker(version, live_restore, installed and not refused)), info
 
 
 def _with_disks(checkup: Checkup, state: Path, info: Any) -> Checkup:

@@ -10,8 +10,7 @@ from dataclasses import replace
 
 from nodeagent import clock
 from nodeagent.daemon.calls import receive_promptly
-from nodeagent.doctor.feature import WALL_CLOCK
-from nodeagent.doctor.records import ECHO, PeerPath
+from nodeagent.doctor.records import ECHO, WALL_CLOCK, PeerPath
 from nodeagent.net.address import Address
 from nodeagent.net.datagrams import MAX_PAYLOAD
 from nodeagent.net.streams import LinkError, Stream

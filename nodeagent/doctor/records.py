@@ -1,5 +1,6 @@
 """What one agent asks of another for `doctor`, and the measurements that come back."""
 
+import struct
 from dataclasses import dataclass
 
 from nodeagent.daemon.calls import Service
@@ -8,6 +9,7 @@ from nodeagent.net.address import Address
 
 ECHO = "doctor.echo"
 """A stream that answers each frame with the wall clock and that frame."""
+WALL_CLOCK = struct.Struct("!d")
 
 
 @dataclass(frozen=True, slots=True)

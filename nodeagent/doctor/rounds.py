@@ -1,7 +1,9 @@
 """One run of `doctor`: every host measures itself and its paths, and this one judges."""
 
 import asyncio
+from dataclasses import asdict
 
+from nodeagent.api.shapes import JsonObject
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.services import Services
 from nodeagent.doctor.cluster_checks import check_cluster
@@ -18,7 +20,7 @@ from nodeagent.net.handshake import NOT_OFFERED
 from nodeagent.wording import listed
 
 
-async def diagnose(enrolment: Enrolment, executor: Executor, all_paths: bool) -> list[Finding]:
+async def diagnose(enrolment: Enrolment, executor: Executor, all_paths: bool) -> JsonObject:
     """Problems first. A host that is in no cluster is examined alone."""
     if enrolment.joined:
         findings = await _diagnose_cluster(enrolment.services(), all_paths)
@@ -28,7 +30,9 @@ async def diagnose(enrolment: Enrolment, executor: Executor, all_paths: bool) ->
         remedy = enrolment.token_file_fault or "Run `nodeagentctl init` or `nodeagentctl join`."
         findings = [warning("cluster", "no_cluster", message, remedy, [checkup.name])]
         findings += check_hosts([checkup])
-    return sorted(findings, key=lambda finding: list(Level).index(finding.level))
+    findings.sort(key=lambda finding: list(Level).index(finding.level))
+    ok = all(finding.level is not Level.PROBLEM for finding in findings)
+    return {"ok": ok, "findings": [asdict(finding) for finding in findings]}
 
 
 async def _diagnose_cluster(services: Services, all_paths: bool) -> list[Finding]:

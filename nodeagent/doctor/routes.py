@@ -1,7 +1,6 @@
 """The route of `doctor`."""
 
 import asyncio
-from dataclasses import asdict
 
 from aiohttp import web
 
@@ -19,24 +18,15 @@ class DoctorRoutes:
         self._running: dict[bool, asyncio.Task[JsonObject]] = {}
 
     def routes(self) -> list[Route]:
-        return [
-            Route("GET", "/v1/doctor", ANYONE, self._doctor),
-        ]
+        return [Route("GET", "/v1/doctor", ANYONE, self._doctor)]
 
     async def _doctor(self, request: web.Request) -> web.Response:
         """A run puts every host to work, so callers who overlap share one."""
+        from nodeagent.doctor.rounds import diagnose
+
         all_paths = requests.switch(request.query, "all_paths")
         run = self._running.get(all_paths)
         if run is None or run.done():
-            run = self._running[all_paths] = asyncio.create_task(self._run(all_paths))
+            run = asyncio.create_task(diagnose(self._enrolment, self._executor, all_paths))
+            self._running[all_paths] = run
         return web.json_response(await asyncio.shield(run))
-
-    async def _run(self, all_paths: bool) -> JsonObject:
-        from nodeagent.doctor.findings import Level
-        from nodeagent.doctor.rounds import diagnose
-
-        findings = await diagnose(self._enrolment, self._executor, all_paths)
-        return {
-            "ok": all(finding.level is not Level.PROBLEM for finding in findings),
-            "findings": [asdict(finding) for finding in findings],
-        }

@@ -7,8 +7,7 @@ import sys
 
 from nodeagent.client.connection import route
 from nodeagent.doctor import paths
-from nodeagent.doctor.feature import WALL_CLOCK
-from nodeagent.doctor.records import ECHO
+from nodeagent.doctor.records import ECHO, WALL_CLOCK
 from tests.net.hosts import with_hosts
 from tests.waiting import wait_for
 
