@@ -33,7 +33,7 @@ class Workload(Protocol):
     def added_to(self, inputs: PlanInput) -> PlanInput:
         """As of the last `refresh`."""
 
-    async def release(self, site: PlanHost) -> bool:
+    async def release(self, target: PlanHost, /) -> bool:
         """Takes its work off the host if that is idle, and says whether it was."""
 
 
@@ -63,20 +63,20 @@ class Autoscaler:
         began = clock.now()
         inputs = self._workload.added_to(planner.inventory.inputs(began))
         planner.plan = made = await asyncio.to_thread(plan, inputs)
-        took, sites = clock.now() - began, {site.name: site for site in inputs.sites}
+        took, targets = clock.now() - began, {target.name: target for target in inputs.sites}
         if planner_of(self._driver.node) is planner:
-            await asyncio.gather(*(self._switch(s, sites[s.host]) for s in made.switches))
+            await asyncio.gather(*(self._switch(s, targets[s.host]) for s in made.switches))
         return took
 
-    async def _switch(self, switch: Switch, site: PlanHost) -> None:
-        assert site.pool is not None
-        if switch.to is Power.DRAINING and not await self._workload.release(site):
+    async def _switch(self, switch: Switch, target: PlanHost) -> None:
+        assert target.pool is not None
+        if switch.to is Power.DRAINING and not await self._workload.release(target):
             return
         if (await self._driver.ask(switch)).outcome.refusal is not None:
             return
-        log.info(f"pool host {switch.to}", pool=site.pool.name, host=site.name, why=switch.why)
+        log.info(f"pool host {switch.to}", pool=target.pool.name, host=target.name, why=switch.why)
         if switch.to in (Power.STARTING, Power.STOPPING):
-            self._background.spawn(self._run(switch, site.pool))
+            self._background.spawn(self._run(switch, target.pool))
 
     async def _run(self, switch: Switch, pool: PoolSpec) -> None:
         starting = switch.to is Power.STARTING
@@ -93,9 +93,8 @@ class Autoscaler:
         )
         if run.failure is not None:
             log.warning("a pool's command failed", host=switch.host, cause=run.failure)
+        ran = Ran(switch.host, switch.turn + 1, run)
         for _ in range(REPORT_TRIES):
-            refusal = (
-                await self._driver.ask(Ran(switch.host, switch.turn + 1, run))
-            ).outcome.refusal
+            refusal = (await self._driver.ask(ran)).outcome.refusal
             if refusal is None or refusal.code == "outdated":
                 return

@@ -1,7 +1,7 @@
 """What the pools mean for a task that waits."""
 
 from nodeagent.errors import Reason
-from nodeagent.pools.hosts import expected_hosts, first_room, fixtures_of
+from nodeagent.pools.hosts import every_node_services, expected_hosts, first_room
 from nodeagent.pools.plan import ScalePlan
 from nodeagent.pools.plan_input import HostPhase
 from nodeagent.pools.records import Fleet
@@ -22,11 +22,11 @@ class Forecast:
         self._hosts_version = state.hosts_version
         self.views = pool_views(fleet, state, plan)
         self._machines = {each.name: each for view in self.views for each in view.machines}
-        fixtures, known = fixtures_of(state), {host.name for host in state.members()}
+        services, known = every_node_services(state), {host.name for host in state.members()}
         expected = (host for host in expected_hosts(fleet, state) if host.name not in known)
-        self._off = [first_room(host, fixtures) for host in expected]
+        self._off = [first_room(host, services) for host in expected]
         self._all = [*(Room.of(host, Presence(), ()) for host in state.members()), *self._off]
-        self._fates = {w.need: fate for w, fate in plan.jobs} if isinstance(plan, ScalePlan) else {}
+        self._fits = {w.need: fit for w, fit in plan.jobs} if isinstance(plan, ScalePlan) else {}
         self._known: dict[tuple[Need, Reason], Reason] = {}
 
     def rests_on(self, fleet: Fleet, plan: ScalePlan | Reason) -> bool:
@@ -46,12 +46,12 @@ class Forecast:
     def _amended(self, need: Need, reason: Reason) -> Reason:
         if never := never_fits(need, self._all):
             return never
-        fate = self._fates.get(need)
-        names = dict.fromkeys(name for seat in fate.seats for name in seat) if fate else {}
+        fit = self._fits.get(need)
+        names = dict.fromkeys(name for hosts in fit.placed for name in hosts) if fit else {}
         awaited = [m for name in names if (m := self._machines.get(name)) and _is_awaited(m)]
         full = ""
-        if fate and fate.full:
-            pools = (self._fleet.pools.get(name) for name in fate.full)
+        if fit and fit.full:
+            pools = (self._fleet.pools.get(name) for name in fit.full)
             limits = (f"{pool.spec.name} ({pool.spec.most})" for pool in pools if pool)
             full = f"more hosts would exceed max in the pool {listed(limits)}"
         if awaited:
@@ -60,7 +60,7 @@ class Forecast:
             return Reason("awaiting_hosts", f"{describe(need)}: {told}")
         if full:
             return Reason("pool_at_max", f"{_busy(need, reason)}; {full}")
-        if fate is None and any(obstacle(need, room) is None for room in self._off):
+        if fit is None and any(obstacle(need, room) is None for room in self._off):
             why = self._plan.message if isinstance(self._plan, Reason) else "a pool may start one"
             return Reason("awaiting_hosts", f"{_busy(need, reason)}; {why}")
         able = [room for room in self._off if could_ever_run(need, room.host)]

@@ -18,14 +18,14 @@ _ANY_MEMORY = 2**62
 _ANY_LEVEL = 2**31
 
 
-def is_fixture(spec: JobSpec) -> bool:
+def runs_everywhere(spec: JobSpec) -> bool:
     """It runs wherever a host is on, so it neither starts a host nor keeps one on."""
     return spec.service and spec.placement is Placement.EVERY_NODE
 
 
-def fixtures_of(state: ClusterState) -> list[JobSpec]:
+def every_node_services(state: ClusterState) -> list[JobSpec]:
     jobs = state.services.values()
-    return [job.spec for job in jobs if is_fixture(job.spec) and job.cancelled is None]
+    return [job.spec for job in jobs if runs_everywhere(job.spec) and job.cancelled is None]
 
 
 def work_on(state: ClusterState, host: Host) -> int:
@@ -33,8 +33,9 @@ def work_on(state: ClusterState, host: Host) -> int:
     tasks = 0
     for key, attempt in state.live_on(host.id).items():
         spec = state.jobs[key.job].spec_of(attempt.version)
-        expendable = is_fixture(spec) and (spec.replaces_lost or not host.silent)
-        tasks += not (attempt.abandoned or expendable)
+        expendable = runs_everywhere(spec) and (spec.replaces_lost or not host.silent)
+        if not (attempt.abandoned or expendable):
+            tasks += 1
     return tasks
 
 
@@ -42,7 +43,7 @@ def awaited_folders(state: ClusterState) -> dict[str, str]:
     """The hosts from which a waiting task will fetch its working folder, each with such a job."""
     jobs: dict[str, str] = {}
     for job in state.unfinished.values():
-        if job.started_at is None or is_fixture(job.spec):
+        if job.started_at is None or runs_everywhere(job.spec):
             continue
         for task in job.tasks:
             if task.attempts and task.open and (task.stage is Stage.WAITING or _is_starting(task)):
@@ -109,14 +110,14 @@ def _gpus(shape: Shape, like: Gpu) -> tuple[Gpu, ...]:
     return tuple(Gpu(str(n), shape.gpu_model or like.model, memory) for n in range(shape.gpus))
 
 
-def first_room(host: Host, fixtures: list[JobSpec]) -> Room:
+def first_room(host: Host, services: list[JobSpec]) -> Room:
     """What work can use of a host that has just been started."""
-    room, tenants = Room.of(host, Presence(True), ()), []
-    for spec in fixtures:
+    room, running = Room.of(host, Presence(True), ()), []
+    for spec in services:
         if could_ever_run(need := Need.of(spec), host):
             every = tuple(gpu.uuid for gpu in room.gpus)
-            tenants.append((spec, every if spec.all_gpus else pick_gpus(need, room)))
-            room = Room.of(host, Presence(True), tenants)
+            running.append((spec, every if spec.all_gpus else pick_gpus(need, room)))
+            room = Room.of(host, Presence(True), running)
     return room
 
 

@@ -12,13 +12,13 @@ from nodeagent.model.hosts import Host
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import (
     awaited_folders,
+    every_node_services,
     expected_hosts,
     first_room,
-    fixtures_of,
-    is_fixture,
+    runs_everywhere,
     work_on,
 )
-from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, standing_of
+from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, phase_of
 from nodeagent.schedule.queue import Line
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.commands import Place
@@ -39,46 +39,48 @@ class Inventory:
     def placed(self, place: Place) -> None:
         """A short task may come and go between two looks."""
         job = self._state.jobs.get(place.seats[0].key.job)
-        if job is not None and FLEET.of(self._state).pools and not is_fixture(job.spec):
-            self._placed.update(seat.node for seat in place.seats)
+        if job is not None and FLEET.of(self._state).pools and not runs_everywhere(job.spec):
+            self._placed.update(allocation.node for allocation in place.seats)
 
     def inputs(self, now: float) -> PlanInput:
         state, fleet, rooms = self._state, FLEET.of(self._state), self._scheduler.rooms
-        hosts, fixtures = {host.name: host for host in state.hosts.values()}, fixtures_of(state)
+        hosts = {host.name: host for host in state.hosts.values()}
         expected = {host.name: host for host in expected_hosts(fleet, state)}
         self._clocks = {key: each for key, each in self._clocks.items() if key[0] in expected}
-        sites, folders = [], awaited_folders(state)
+        nodes, folders, services = [], awaited_folders(state), every_node_services(state)
         for pool, machine in fleet.machines():
             name, host = machine.name, hosts.pop(machine.name, None)
-            if host is not None and not host.left and standing_of(machine, host) in _ON:
+            if host is not None and not host.left and phase_of(machine, host) in _ON:
                 room = self._room(host)
             else:
-                room = first_room(expected[name], fixtures)
-            site = self._site(name, host, room)
-            busy = now if site.work or (host and host.id in self._placed) else None
-            sites.append(
+                room = first_room(expected[name], services)
+            node = self._node(name, host, room)
+            busy = now if node.work or (host and host.id in self._placed) else None
+            nodes.append(
                 replace(
-                    site,
+                    node,
                     pool=pool.spec,
                     machine=machine,
                     age=self._lasted(name, "turn", machine.turn, now),
-                    steady_for=self._lasted(name, "up", site.up, now),
-                    idle_for=self._lasted(name, "idle", (busy, site.up), now),
+                    steady_for=self._lasted(name, "up", node.up, now),
+                    idle_for=self._lasted(name, "idle", (busy, node.up), now),
                     idle_timeout=pool.spec.idle_timeout,
                     has_folder_of=folders.get(name),
                 )
             )
-        sites += [self._site(n, h, self._room(h)) for n, h in hosts.items() if not h.left]
+        nodes += [self._node(n, h, self._room(h)) for n, h in hosts.items() if not h.left]
         self._placed.clear()
         wants = self._wants()
         caps = {want.owner: state.gpu_cap(want.owner) for want in wants}
         left = {o: cap - rooms.gpus_held_by(o) for o, cap in caps.items() if cap is not None}
-        return PlanInput(tuple(sites), wants, gpu_allowance=left)
+        return PlanInput(tuple(nodes), wants, gpu_allowance=left)
 
     def _lasted(self, name: str, clock: str, value: Hashable, now: float) -> float:
         """For how long this clock has been given this value."""
         before, since = self._clocks.get((name, clock), (value, now))
-        self._clocks[name, clock] = (value, since := since if before == value else now)
+        if before != value:
+            since = now
+        self._clocks[name, clock] = (value, since)
         return now - since
 
     def _room(self, host: Host) -> Room:
@@ -86,7 +88,7 @@ class Inventory:
         room = self._scheduler.rooms.of(host.id)
         return replace(room, presence=replace(room.presence, answers=not host.silent))
 
-    def _site(self, name: str, host: Host | None, room: Room) -> PlanHost:
+    def _node(self, name: str, host: Host | None, room: Room) -> PlanHost:
         if host is None:
             return PlanHost(name, None, room)
         term, tasks, office = self._term, work_on(self._state, host), None
@@ -94,29 +96,23 @@ class Inventory:
             office = "is the head"
         elif self._state.recovery is not None:
             office = "may have work that the recovery has yet to find"
-        return PlanHost(
-            name,
-            host,
-            room,
-            tasks=len(self._state.live_on(host.id)),
-            work=f"{'may still run' if host.silent else 'runs'} {count(tasks, 'task')}"
-            if tasks
-            else None,
-            office=office,
-            voter=host.id in term.raft.log.roster.voters,
-        )
+        verb = "may still run" if host.silent else "runs"
+        work = f"{verb} {count(tasks, 'task')}" if tasks else None
+        live, voter = len(self._state.live_on(host.id)), host.id in term.raft.log.roster.voters
+        return PlanHost(name, host, room, tasks=live, work=work, office=office, voter=voter)
 
     def _wants(self) -> tuple[JobWant, ...]:
         queue, held = self._scheduler.queue, self._scheduler.reservation
+        hosts = self._state.hosts
 
         def is_demand(line: Line) -> bool:
             ticket = queue.first(line)
             job = self._state.jobs.get(ticket.job) if ticket else None
-            return job is not None and not (line.need.head or is_fixture(job.spec))
+            return job is not None and not (line.need.head or runs_everywhere(job.spec))
 
         def want(line: Line) -> JobWant:
-            nodes = held.nodes & self._state.hosts.keys() if held and held.line == line else ()
-            reserved = frozenset(self._state.hosts[node].name for node in nodes)
+            kept = held.nodes if held and held.line == line else frozenset[str]()
+            reserved = frozenset(hosts[host_id].name for host_id in kept if host_id in hosts)
             return JobWant(line.need, queue.length(line), line.owner, line.priority, reserved)
 
         lines = filter(is_demand, queue.lines())

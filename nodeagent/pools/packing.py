@@ -22,19 +22,18 @@ from nodeagent.pools.plan_input import (
     RayWant,
 )
 from nodeagent.pools.records import RayOffer
-from nodeagent.pools.turns import may_resume, rest_left
+from nodeagent.pools.turns import backoff_left, may_resume
 from nodeagent.schedule import placement
 from nodeagent.state.feasibility import by_label
 from nodeagent.state.fit import Need, Room, obstacle
 
-_COUNTED = (HostPhase.READY, HostPhase.FAULTY, HostPhase.STARTING)
 _ROUNDING = 1e-6
 _Fits = Callable[["Slot"], bool]
 
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    site: PlanHost
+    node: PlanHost
     room: Room
     ray_free: RayOffer | None
     ray_total: RayOffer | None
@@ -47,7 +46,7 @@ class Slot:
 class PlannedFit:
     """What the plan has for one want."""
 
-    seats: tuple[tuple[str, ...], ...]
+    placed: tuple[tuple[str, ...], ...]
     """The hosts of each task, gang or group that has found room."""
     left: int
     """Those that have not."""
@@ -57,11 +56,11 @@ class PlannedFit:
 
 class Packing:
     def __init__(self, inputs: PlanInput, without: Collection[str] = ()) -> None:
-        sites = sorted((site for site in inputs.sites if site.name not in without), key=_cost)
-        self._slots = {s.name: Slot(s, s.room, s.ray_free, s.ray_total) for s in sites}
-        self._unused = [site.name for site in sites if _is_usable(site)]
+        nodes = sorted((node for node in inputs.sites if node.name not in without), key=_cost)
+        self._slots = {n.name: Slot(n, n.room, n.ray_free, n.ray_total) for n in nodes}
+        self._unused = [node.name for node in nodes if _is_usable(node)]
         self._headroom = Counter({name: spec.most for name, spec in inputs.pools.items()})
-        self._headroom.subtract(s.pool.name for s in sites if s.pool and s.standing in _COUNTED)
+        self._headroom.subtract(n.pool.name for n in nodes if n.pool and n.counted)
         self._allowance = dict(inputs.gpu_allowance)
         self._full: set[str] = set()
         self.used: dict[str, str] = {}
@@ -78,7 +77,7 @@ class Packing:
 
     @property
     def shortfall(self) -> int:
-        return self.unfilled + sum(fate.left for _, fate in (*self.jobs, *self.ray))
+        return self.unfilled + sum(fit.left for _, fit in (*self.jobs, *self.ray))
 
     def _find(self, fits: _Fits, cause: str) -> Slot | None:
         for name in self.used:
@@ -86,8 +85,8 @@ class Packing:
                 return self._slots[name]
         for name in self._unused:
             if name not in self.used and fits(slot := self._slots[name]):
-                pool = slot.site.pool
-                if pool is not None and slot.site.standing not in _COUNTED:
+                pool = slot.node.pool
+                if pool is not None and not slot.node.counted:
                     if self._headroom[pool.name] <= 0:
                         self._full.add(pool.name)
                         continue
@@ -103,13 +102,13 @@ class Packing:
             self._slots, self.used, self._headroom = before
         return names
 
-    def _repeat(self, count: int, seat: Callable[[], tuple[str, ...] | None]) -> PlannedFit:
+    def _repeat(self, count: int, place: Callable[[], tuple[str, ...] | None]) -> PlannedFit:
         self._full.clear()
-        seats: list[tuple[str, ...]] = []
-        while len(seats) < count and (names := seat()):
-            seats.append(names)
-        left = count - len(seats)
-        return PlannedFit(tuple(seats), left, tuple(sorted(self._full)) if left else ())
+        placed: list[tuple[str, ...]] = []
+        while len(placed) < count and (names := place()):
+            placed.append(names)
+        left = count - len(placed)
+        return PlannedFit(tuple(placed), left, tuple(sorted(self._full)) if left else ())
 
     # Jobs.
 
@@ -118,43 +117,44 @@ class Packing:
         if need.gpus and want.owner in self._allowance:
             count = min(count, max(self._allowance[want.owner], 0) // need.total_gpus)
         barred: set[str] = set()
-        seat = self._seat_gang if need.nodes > 1 else self._seat_task
-        fate = self._repeat(count, lambda: seat(need, barred))
+        place = self._place_gang if need.nodes > 1 else self._place_task
+        fit = self._repeat(count, lambda: place(need, barred))
         if want.owner in self._allowance:
-            self._allowance[want.owner] -= len(fate.seats) * need.total_gpus
-        for name in want.reserved & self._slots.keys() if not fate.seats else ():
-            self._take(self._slots[name], need)
-        return fate
+            self._allowance[want.owner] -= len(fit.placed) * need.total_gpus
+        if not fit.placed:
+            for name in want.reserved & self._slots.keys():
+                self._take(self._slots[name], need)
+        return fit
 
-    def _seat_task(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
+    def _place_task(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
         """Adds to `barred` the hosts that have no room, so that each is tried once."""
 
         def fits(slot: Slot) -> bool:
-            if slot.site.name not in barred and obstacle(need, slot.room) is None:
+            if slot.node.name not in barred and obstacle(need, slot.room) is None:
                 return True
-            barred.add(slot.site.name)
+            barred.add(slot.node.name)
             return False
 
         if (slot := self._find(fits, "jobs wait for it")) is None:
             return None
         self._take(slot, need)
-        return (slot.site.name,)
+        return (slot.node.name,)
 
-    def _seat_gang(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
+    def _place_gang(self, need: Need, barred: set[str]) -> tuple[str, ...] | None:
         usable = (self._slots[name].room for name in self._unused)
         fitting = [room for room in usable if obstacle(need, room) is None]
         groups = [{room.host.name for room in rooms} for rooms in by_label(need, fitting)]
 
         def to_start(group: set[str]) -> tuple[int, int, int]:
-            sites = [self._slots[name].site for name in group]
-            sound = sum(not _failed_to_start(site) for site in sites)
-            on = sum(site.name in self.used or site.standing in _COUNTED for site in sites)
+            nodes = [self._slots[name].node for name in group]
+            sound = sum(not _failed_to_start(node) for node in nodes)
+            on = sum(node.name in self.used or node.counted for node in nodes)
             return (max(need.nodes - sound, 0), max(need.nodes - on, 0), len(group))
 
         def within(group: set[str]) -> tuple[str, ...] | None:
             outside, names = self._slots.keys() - group, list[str]()
             while len(names) < need.nodes:
-                if (found := self._seat_task(need, outside)) is None:
+                if (found := self._place_task(need, outside)) is None:
                     return None
                 names += found
                 outside.update(found)
@@ -167,32 +167,32 @@ class Packing:
 
     def _take(self, slot: Slot, need: Need) -> None:
         room = replace(placement.less(slot.room, need), tasks=slot.room.tasks + 1)
-        self._slots[slot.site.name] = replace(slot, room=room)
+        self._slots[slot.node.name] = replace(slot, room=room)
 
     # Ray.
 
     def _place_ray(self, want: RayWant) -> PlannedFit:
-        def seat() -> tuple[str, ...] | None:
+        def place() -> tuple[str, ...] | None:
             names: list[str] = []
 
             def fits(bundle: Bundle, slot: Slot) -> bool:
-                shared = want.apart and slot.site.name in names
+                shared = want.apart and slot.node.name in names
                 return not shared and _holds(slot.offer(want), bundle)
 
             for bundle in sorted(want.bundles, key=lambda bundle: _ray_size([bundle])):
                 if (slot := self._find(partial(fits, bundle), "Ray waits for it")) is None:
                     return None
                 offer = _less(slot.offer(want), bundle)
-                self._slots[slot.site.name] = (
+                self._slots[slot.node.name] = (
                     replace(slot, ray_total=offer)
                     if want.of_total
                     else replace(slot, ray_free=offer)
                 )
-                names.append(slot.site.name)
+                names.append(slot.node.name)
             return tuple(names)
 
         several = len(want.bundles) > 1
-        return self._repeat(want.count, partial(self._together, seat) if several else seat)
+        return self._repeat(want.count, partial(self._together, place) if several else place)
 
     # Minimums.
 
@@ -200,43 +200,43 @@ class Packing:
         counted: set[str] = set()
 
         def fits(slot: Slot) -> bool:
-            site = slot.site
-            fresh = site.name in quota.hosts and site.name not in counted
-            return fresh and site.standing is not HostPhase.FAULTY
+            node = slot.node
+            fresh = node.name in quota.hosts and node.name not in counted
+            return fresh and node.standing is not HostPhase.FAULTY
 
         # Hosts that stay on whatever happens count first, so that no other is kept for nothing.
         for name in self._unused:
-            site = self._slots[name].site
-            staying = site.work or site.office or site.pool is None
-            if staying and site.standing is HostPhase.READY and fits(self._slots[name]):
+            node = self._slots[name].node
+            staying = node.work or node.office or node.pool is None
+            if staying and node.standing is HostPhase.READY and fits(self._slots[name]):
                 counted.add(name)
                 if len(counted) <= quota.least:
                     self.used.setdefault(name, quota.cause)
         while len(counted) < quota.least and (slot := self._find(fits, quota.cause)):
-            counted.add(slot.site.name)
+            counted.add(slot.node.name)
         self.unfilled += max(quota.least - len(counted), 0)
 
 
-def _is_usable(site: PlanHost) -> bool:
-    return site.standing in _COUNTED or (site.pool is not None and site.standing != HostPhase.HELD)
+def _is_usable(node: PlanHost) -> bool:
+    return node.counted or (node.pool is not None and node.standing != HostPhase.HELD)
 
 
-def _failed_to_start(site: PlanHost) -> bool:
-    return site.machine is not None and site.machine.failures > 0 and not site.up
+def _failed_to_start(node: PlanHost) -> bool:
+    return node.machine is not None and node.machine.failures > 0 and not node.up
 
 
-def _cost(site: PlanHost) -> tuple[object, ...]:
+def _cost(node: PlanHost) -> tuple[object, ...]:
     """Lower is taken sooner, and equals in the order of the pool's file."""
-    room, machine = site.room, site.machine
-    if site.standing in (HostPhase.READY, HostPhase.FAULTY) or machine is None:
-        idle = site.pool is not None and not (site.work or site.office)
-        return (0, idle, not site.voter, len(room.gpus), site.idle_for)
+    room, machine = node.room, node.machine
+    if node.in_service or machine is None:
+        idle = node.pool is not None and not (node.work or node.office)
+        return (0, idle, not node.voter, len(room.gpus), node.idle_for)
     size = (len(room.host.facts.resources.gpus), room.host.facts.resources.cpus)
-    if site.standing is HostPhase.STARTING:
+    if node.standing is HostPhase.STARTING:
         return (1, size)
-    if may_resume(site):
+    if may_resume(node):
         return (2, size)
-    delay = (rest_left(site) > 0, site.standing is not HostPhase.OFF, machine.failures)
+    delay = (backoff_left(node) > 0, node.standing is not HostPhase.OFF, machine.failures)
     # The one that has been off longest has certainly finished shutting down.
     return (3, delay, size, machine.since)
 
@@ -256,11 +256,10 @@ def _ray_size(bundles: Iterable[Bundle]) -> list[float]:
 
 
 def _holds(offer: RayOffer | None, bundle: Bundle) -> bool:
-    return (
-        offer is not None
-        and all(offer.resources.get(k, 0) + _ROUNDING >= n for k, n in bundle.resources.items())
-        and all((offer.labels.get(rule.key) in rule.values) == rule.wanted for rule in bundle.rules)
-    )
+    if offer is None:
+        return False
+    enough = all(offer.resources.get(k, 0) + _ROUNDING >= n for k, n in bundle.resources.items())
+    return enough and all(rule.allows(offer.labels) for rule in bundle.rules)
 
 
 def _less(offer: RayOffer | None, bundle: Bundle) -> RayOffer:

@@ -5,9 +5,10 @@
 - A host that nothing needs is drained after its idle time. It goes sooner when the pool is over its
   maximum, or when its place would let work run on another host.
 - A host that has the working folder of a waiting task is not stopped for being idle.
-- Never stopped: a host with work or an office, and a voter.
+- Never stopped: a host with work or another reason to stay on, and a voter.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,14 +18,12 @@ from nodeagent.pools.hosts import fault_of
 from nodeagent.pools.packing import Packing, PlannedFit
 from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, RayWant
 from nodeagent.pools.records import Fault, PoolSpec, Power
-from nodeagent.pools.turns import end_of_turn, may_resume, rest_left, switch, why_unstoppable
+from nodeagent.pools.turns import backoff_left, end_of_turn, may_resume, switch, why_unstoppable
 from nodeagent.values import format_duration
 from nodeagent.wording import count
 
 FEWEST_VOTERS = 3
 """Once a cluster has this many, it never goes below by itself."""
-_UP = (HostPhase.READY, HostPhase.FAULTY)
-_POWERED = (*_UP, HostPhase.STARTING, HostPhase.STOPPING)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,22 +41,20 @@ def plan(inputs: PlanInput) -> ScalePlan:
     packing = _pack(inputs)
     result = ScalePlan(jobs=packing.jobs, ray=packing.ray, ray_unknown=inputs.ray_unknown)
     undecided = []
-    for site in inputs.sites:
-        if site.pool is None:
+    for node in inputs.sites:
+        if node.pool is None:
             continue
-        if site.name in packing.used or (site.work and site.standing in _UP):
-            result.wanted.add(site.name)
-        if site.name in packing.used and may_resume(site):
-            result.switches.append(switch(site, Power.ON, packing.used[site.name]))
-        elif (ending := end_of_turn(site)) is not None:
+        if node.name in packing.used or (node.work and node.in_service):
+            result.wanted.add(node.name)
+        if node.name in packing.used and may_resume(node):
+            result.switches.append(switch(node, Power.ON, packing.used[node.name]))
+        elif (ending := end_of_turn(node)) is not None:
             result.switches.append(ending)
         else:
-            undecided.append(site)
-            if site.machine and site.machine.power is Power.DRAINING:
-                awaited = (
-                    "its vote to move" if site.voter else f"{count(site.tasks, 'task')} to end"
-                )
-                result.notes[site.name] = f"waits for {awaited}"
+            undecided.append(node)
+            if node.machine and node.machine.power is Power.DRAINING:
+                tasks = f"{count(node.tasks, 'task')} to end"
+                result.notes[node.name] = f"waits for {'its vote to move' if node.voter else tasks}"
     result.switches.extend(_starts(inputs, undecided, packing.used, result.notes))
     result.switches.extend(_drains(inputs, undecided, packing.used, result.notes))
     return result
@@ -68,80 +65,80 @@ def _pack(inputs: PlanInput) -> Packing:
     if not packing.shortfall:
         return packing
     spare = {
-        site.name
-        for site in inputs.sites
-        if site.pool and site.standing in _UP and site.name not in packing.used
-        if not (site.work or site.office or site.voter) and site.idle_for >= site.pool.lost_after
+        node.name
+        for node in inputs.sites
+        if node.pool and node.in_service and node.name not in packing.used
+        if not (node.work or node.office or node.voter) and node.idle_for >= node.pool.lost_after
     }
     swapped = Packing(inputs, spare) if spare else packing
     return swapped if swapped.shortfall < packing.shortfall else packing
 
 
-def _pool(site: PlanHost) -> PoolSpec:
-    assert site.pool is not None
-    return site.pool
+def _pool(node: PlanHost) -> PoolSpec:
+    assert node.pool is not None
+    return node.pool
 
 
 def _seconds(seconds: float) -> str:
-    return format_duration(-(-seconds // 60) * 60 if seconds > 120 else -(-seconds // 1))
+    """Rounded up, and to whole minutes once it is long."""
+    step = 60 if seconds > 120 else 1
+    return format_duration(math.ceil(seconds / step) * step)
 
 
 def _starts(
-    inputs: PlanInput, sites: list[PlanHost], used: dict[str, str], notes: dict[str, str]
+    inputs: PlanInput, nodes: list[PlanHost], used: dict[str, str], notes: dict[str, str]
 ) -> Iterator[Switch]:
-    powered = Counter(s.pool.name for s in inputs.sites if s.pool and s.standing in _POWERED)
-    for site in sites:
-        pool, lost = _pool(site), site.standing is HostPhase.LOST
+    with_power = (n for n in inputs.sites if n.counted or n.standing is HostPhase.STOPPING)
+    powered = Counter(n.pool.name for n in with_power if n.pool)
+    for node in nodes:
+        pool, lost = _pool(node), node.standing is HostPhase.LOST
         if lost:
-            cause = why_unstoppable(site)
-            wait = f"is stopped in {_seconds(max(pool.lost_after - site.steady_for, 1))}"
-            notes[site.name] = f"is left on, since it {cause}" if cause else wait
+            cause = why_unstoppable(node)
+            wait = f"is stopped in {_seconds(max(pool.lost_after - node.steady_for, 1))}"
+            notes[node.name] = f"is left on, since it {cause}" if cause else wait
         # A lost host that must not be stopped can still be told to start.
-        startable = site.standing is HostPhase.OFF or (lost and site.steady_for >= pool.lost_after)
-        if site.name not in used or not startable:
+        startable = node.standing is HostPhase.OFF or (lost and node.steady_for >= pool.lost_after)
+        if node.name not in used or not startable:
             continue
-        if rest := rest_left(site):
-            notes[site.name] = f"is tried again in {_seconds(rest)}"
+        if backoff := backoff_left(node):
+            notes[node.name] = f"is tried again in {_seconds(backoff)}"
         elif powered[pool.name] >= pool.most:
-            notes[site.name] = f"starts when another has stopped, since max is {pool.most}"
+            notes[node.name] = f"starts when another has stopped, since max is {pool.most}"
         else:
             powered[pool.name] += 1
-            yield switch(site, Power.STARTING, used[site.name])
+            yield switch(node, Power.STARTING, used[node.name])
 
 
 def _drains(
-    inputs: PlanInput, sites: list[PlanHost], used: dict[str, str], notes: dict[str, str]
+    inputs: PlanInput, nodes: list[PlanHost], used: dict[str, str], notes: dict[str, str]
 ) -> Iterator[Switch]:
-    counted = (*_UP, HostPhase.STARTING)
     excess = Counter({name: -spec.most for name, spec in inputs.pools.items()})
-    excess.update(
-        s.pool.name for s in inputs.sites if s.pool and (s.standing in counted or s.name in used)
-    )
-    could_vote = sum(site.up and site.standing is not HostPhase.STOPPING for site in inputs.sites)
-    fewest = FEWEST_VOTERS if sum(site.voter for site in inputs.sites) > 1 else 1
-    unwanted = [s for s in sites if s.standing in _UP and s.name not in used and not s.work]
+    excess.update(n.pool.name for n in inputs.sites if n.pool and (n.counted or n.name in used))
+    could_vote = sum(node.up and node.standing is not HostPhase.STOPPING for node in inputs.sites)
+    fewest = FEWEST_VOTERS if sum(node.voter for node in inputs.sites) > 1 else 1
+    unwanted = [n for n in nodes if n.in_service and n.name not in used and not n.work]
     unwanted.sort(
-        key=lambda s: (bool(s.has_folder_of), s.standing is HostPhase.READY, s.voter, -s.idle_for)
+        key=lambda n: (bool(n.has_folder_of), n.standing is HostPhase.READY, n.voter, -n.idle_for)
     )
-    for site in unwanted:
-        assert site.host is not None and site.machine is not None
-        pool, crowded = _pool(site), excess[_pool(site).name] > 0
-        wait = 0.0 if crowded else site.idle_timeout - site.idle_for
-        if site.machine.fault and site.machine.fault.reason.code == "stop_failed":
-            wait = max(wait, rest_left(site))
-        if site.office:
-            notes[site.name] = f"stays on, since it {site.office}"
-        elif site.has_folder_of and not crowded:
-            notes[site.name] = f"stays on, since job {site.has_folder_of} has its folder there"
+    for node in unwanted:
+        assert node.host is not None and node.machine is not None
+        pool, crowded = _pool(node), excess[_pool(node).name] > 0
+        wait = 0.0 if crowded else node.idle_timeout - node.idle_for
+        if node.machine.fault and node.machine.fault.reason.code == "stop_failed":
+            wait = max(wait, backoff_left(node))
+        if node.office:
+            notes[node.name] = f"stays on, since it {node.office}"
+        elif node.has_folder_of and not crowded:
+            notes[node.name] = f"stays on, since job {node.has_folder_of} has its folder there"
         elif could_vote <= fewest:
-            notes[site.name] = "stays on, since the cluster needs its vote"
+            notes[node.name] = "stays on, since the cluster needs its vote"
         elif wait > 0:
-            notes[site.name] = f"is idle, and stops in {_seconds(wait)}"
+            notes[node.name] = f"is idle, and stops in {_seconds(wait)}"
         else:
             excess[pool.name] -= 1
             could_vote -= 1
-            why = f"max is {pool.most}" if crowded else f"it was idle for {_seconds(site.idle_for)}"
-            if site.ray_seen is not None:
-                notes[site.name] = "stops once Ray agrees to end its worker"
-            fault = fault_of(site.host)
-            yield switch(site, Power.DRAINING, why, Fault(fault) if fault else None)
+            why = f"max is {pool.most}" if crowded else f"it was idle for {_seconds(node.idle_for)}"
+            if node.ray_seen is not None:
+                notes[node.name] = "stops once Ray agrees to end its worker"
+            fault = fault_of(node.host)
+            yield switch(node, Power.DRAINING, why, Fault(fault) if fault else None)

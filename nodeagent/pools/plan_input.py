@@ -17,10 +17,10 @@ class HostPhase(enum.StrEnum):
     LOST = "lost"
     FAULTY = "faulty"
     HELD = "held"
-    """An operator has drained it, or it has left. The pool keeps its hands off."""
+    """An operator has drained it, or it has left. The pool leaves it alone."""
 
 
-def standing_of(machine: Machine | None, host: Host | None) -> HostPhase:
+def phase_of(machine: Machine | None, host: Host | None) -> HostPhase:
     power = machine.power if machine else Power.ON
     if power in (Power.DRAINING, Power.STOPPING):
         return HostPhase.STOPPING
@@ -64,11 +64,20 @@ class PlanHost:
     standing: HostPhase = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "standing", standing_of(self.machine, self.host))
+        object.__setattr__(self, "standing", phase_of(self.machine, self.host))
 
     @property
     def up(self) -> bool:
         return self.host is not None and not (self.host.silent or self.host.left)
+
+    @property
+    def in_service(self) -> bool:
+        return self.standing in (HostPhase.READY, HostPhase.FAULTY)
+
+    @property
+    def counted(self) -> bool:
+        """Against its pool's maximum."""
+        return self.in_service or self.standing is HostPhase.STARTING
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +95,10 @@ class LabelRule:
     key: str
     values: tuple[str, ...]
     wanted: bool = True
+
+    def allows(self, labels: dict[str, str]) -> bool:
+        matches = labels.get(self.key) in self.values
+        return matches if self.wanted else not matches
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,4 +141,4 @@ class PlanInput:
 
     @property
     def pools(self) -> dict[str, PoolSpec]:
-        return {site.pool.name: site.pool for site in self.sites if site.pool}
+        return {node.pool.name: node.pool for node in self.sites if node.pool}

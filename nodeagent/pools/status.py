@@ -9,6 +9,7 @@ from nodeagent.codec import Extension
 from nodeagent.daemon.feature import FeatureStatus, Gauge
 from nodeagent.errors import Reason
 from nodeagent.pools.plan_input import HostPhase
+from nodeagent.pools.records import Fault
 from nodeagent.pools.views import MachineView, PoolView, faults_among
 from nodeagent.wording import count, listed
 
@@ -100,7 +101,7 @@ def _pool_warnings(pool: PoolView) -> Iterator[Problem]:
 
 
 def pool_json(view: PoolView) -> JsonObject:
-    numbers = {standing.value: len(view.having(standing)) for standing in HostPhase}
+    numbers = {phase.value: len(view.having(phase)) for phase in HostPhase}
     return {"name": view.name, "min": view.least, "max": view.most, "wanted": view.wanted} | {
         **numbers,
         "reason": timed_reason(view.reason, view.since),
@@ -109,7 +110,6 @@ def pool_json(view: PoolView) -> JsonObject:
 
 
 def _machine(machine: MachineView) -> JsonObject:
-    fault = machine.fault
     return {
         "name": machine.name,
         "ip": machine.ip or None,
@@ -117,6 +117,9 @@ def _machine(machine: MachineView) -> JsonObject:
         "since": timestamp(machine.since),
         "wanted": machine.wanted,
         "note": machine.note or None,
-        "fault": fault
-        and {"code": fault.reason.code, "message": fault.reason.message, "output": fault.output},
+        "fault": _fault(machine.fault) if machine.fault else None,
     }
+
+
+def _fault(fault: Fault) -> JsonObject:
+    return {"code": fault.reason.code, "message": fault.reason.message, "output": fault.output}

@@ -8,7 +8,7 @@ from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.pools.hosts import host_fault, short_of_shape
 from nodeagent.pools.plan import ScalePlan
-from nodeagent.pools.plan_input import HostPhase, standing_of
+from nodeagent.pools.plan_input import HostPhase, phase_of
 from nodeagent.pools.records import Fault, Fleet, Machine, Pool, Power
 from nodeagent.pools.turns import failure_of, unconfirmed_stop
 from nodeagent.state.cluster_state import ClusterState
@@ -40,8 +40,8 @@ class PoolView:
     reason: Reason | None = None
     since: float = 0.0
 
-    def having(self, standing: HostPhase) -> list[MachineView]:
-        return [machine for machine in self.machines if machine.standing is standing]
+    def having(self, phase: HostPhase) -> list[MachineView]:
+        return [machine for machine in self.machines if machine.standing is phase]
 
 
 def pool_views(fleet: Fleet, state: ClusterState, plan: ScalePlan | Reason) -> tuple[PoolView, ...]:
@@ -62,18 +62,18 @@ def _pool(pool: Pool, hosts: dict[str, Host], plan: ScalePlan | Reason) -> PoolV
 def _machine(
     pool: Pool, machine: Machine, host: Host | None, plan: ScalePlan | None
 ) -> MachineView:
-    standing, fault = standing_of(machine, host), machine.fault
+    phase, fault = phase_of(machine, host), machine.fault
     if machine.run is not None and machine.run.failure is not None:
         if machine.power is Power.STARTING:
             fault = failure_of("start", machine.run)
         elif fault is None:
             answers = host is not None and not host.silent
             fault = failure_of("stop", machine.run) if answers else unconfirmed_stop(machine.run)
-    notes = [_doing(standing, machine, host), plan.notes.get(machine.name) if plan else None]
-    on = standing in (HostPhase.READY, HostPhase.STARTING)
+    notes = [_doing(phase, machine, host), plan.notes.get(machine.name) if plan else None]
+    on = phase in (HostPhase.READY, HostPhase.STARTING)
     return MachineView(
         name=machine.name,
-        standing=standing,
+        standing=phase,
         since=machine.since,
         wanted=machine.name in plan.wanted if plan else on,
         note=", and ".join(filter(None, notes)),
@@ -83,28 +83,28 @@ def _machine(
     )
 
 
-def _doing(standing: HostPhase, machine: Machine, host: Host | None) -> str | None:
-    if standing is HostPhase.STARTING:
+def _doing(phase: HostPhase, machine: Machine, host: Host | None) -> str | None:
+    if phase is HostPhase.STARTING:
         if host is not None and not host.silent and (fault := host_fault(host)):
             return f"has joined, but is not ready ({fault.code})"
         return "is starting" if machine.run is None else "has yet to join"
-    if standing is HostPhase.STOPPING:
+    if phase is HostPhase.STOPPING:
         return "is draining" if machine.power is Power.DRAINING else "is stopping"
-    if standing is HostPhase.HELD:
+    if phase is HostPhase.HELD:
         return "has left the cluster" if host and host.left else "was drained by an operator"
-    if standing is HostPhase.FAULTY and host and (fault := host_fault(host)):
+    if phase is HostPhase.FAULTY and host and (fault := host_fault(host)):
         return f"is up, but at fault ({fault.code})"
-    return "is not answering" if standing is HostPhase.LOST else None
+    return "is not answering" if phase is HostPhase.LOST else None
 
 
 def _why(
     pool: Pool, machines: Sequence[MachineView], wanted: int, plan: ScalePlan
 ) -> Reason | None:
-    standings = Counter(machine.standing for machine in machines)
-    waiting = (fate for _, fate in (*plan.jobs, *plan.ray) if pool.spec.name in fate.full)
-    beyond = sum(fate.left for fate in waiting)
+    phases = Counter(machine.standing for machine in machines)
+    waiting = (fit for _, fit in (*plan.jobs, *plan.ray) if pool.spec.name in fit.full)
+    beyond = sum(fit.left for fit in waiting)
     full = f"max leaves no host for {count(beyond, 'waiting task')}" if beyond else ""
-    if (missing := wanted - standings[HostPhase.READY]) > 0:
+    if (missing := wanted - phases[HostPhase.READY]) > 0:
         others = [machine for machine in machines if machine.standing is not HostPhase.READY]
         sound = [machine for machine in others if machine.fault is None]
         if sum(machine.standing is HostPhase.STARTING for machine in sound) >= missing:
@@ -122,13 +122,13 @@ def _why(
 def remarks_on_ray(plan: ScalePlan) -> Iterator[Reason]:
     if plan.ray_unknown:
         yield Reason("ray_load_unknown", f"The pools do not follow Ray now: {plan.ray_unknown}.")
-    unmet = [(want, fate) for want, fate in plan.ray if fate.left and not fate.full]
-    for want, fate in unmet[:MAX_CAUSES]:
+    unmet = [(want, fit) for want, fit in plan.ray if fit.left and not fit.full]
+    for want, fit in unmet[:MAX_CAUSES]:
         sizes = Counter(
             ", ".join(f"{name}: {number:g}" for name, number in sorted(bundle.resources.items()))
             for bundle in want.bundles
         )
-        asked = listed(f"{number * fate.left} of {{{size}}}" for size, number in sizes.items())
+        asked = listed(f"{number * fit.left} of {{{size}}}" for size, number in sizes.items())
         limit = "no host is left to start that has that, and is among Ray's max_workers"
         yield Reason("ray_waits", f"Ray waits for {asked}, but {limit}.")
 
@@ -137,7 +137,8 @@ def account_for(machines: Collection[MachineView], last: str = "") -> str:
     """Faults come first. What several hosts share is told once."""
     notes = _grouped((m.name, m.note) for m in machines if m.note)
     causes = faults_among(machines)[:MAX_CAUSES]
-    causes += [f"{'each of ' * (len(who) > 1)}{listed(who, 3)} {note}" for note, who in notes]
+    for note, who in notes:
+        causes.append(f"each of {listed(who, 3)} {note}" if len(who) > 1 else f"{who[0]} {note}")
     more = ["and more"] if len(causes) > MAX_CAUSES + 1 else []
     return "; ".join(filter(None, [*causes[: MAX_CAUSES + 1], *more, last]))
 

@@ -34,8 +34,8 @@ def test_a_failing_command_is_quoted_and_one_that_hangs_is_killed_and_retried(cl
         first = int(lines_of(rack.folder / "hung")[0])
         wait_for(lambda: not is_running(first), "the command's child to be killed")
         rack.await_pool(off=1)
-        deeds = [line.split()[0] for line in lines_of(rack.folder / "log")]
-        assert deeds[:4] == ["start", "stop", "start", "stop"]
+        commands = [line.split()[0] for line in lines_of(rack.folder / "log")]
+        assert commands[:4] == ["start", "stop", "start", "stop"]
 
         rack.before("start", "")
         assert rack.apply(shape={"gpus": 2}, idle_timeout="0s") == "Pool rack updated."

@@ -61,16 +61,16 @@ def in_service(cluster, pool):
 @given(POOLS, JOBS, MISHAPS, JOBS)
 def test_each_host_that_is_started_is_given_work_that_really_fits(pools, earlier, mishaps, jobs):
     cluster = inputs(pools, earlier, mishaps, jobs)
-    rooms = {site.name: site.room for site in cluster.inventory.inputs(cluster.now).sites}
+    rooms = {node.name: node.room for node in cluster.inventory.inputs(cluster.now).sites}
     made, given_to = cluster.think(), {name: Counter() for name in rooms}
-    for want, fate in made.jobs:
+    for want, fit in made.jobs:
         need = want.need
-        for seat in fate.seats:
-            labels = [rooms[name].host.facts.labels for name in seat]
-            assert len(set(seat)) == need.nodes
+        for hosts in fit.placed:
+            labels = [rooms[name].host.facts.labels for name in hosts]
+            assert len(set(hosts)) == need.nodes
             assert all(set(need.labels) <= each.items() for each in labels)
             assert not need.same or len({each["fabric"] for each in labels}) == 1
-            for name in seat:
+            for name in hosts:
                 given_to[name].update(gpus=need.gpus, cpus=need.cpus, memory=need.memory)
     for name, total in given_to.items():
         room = rooms[name]
