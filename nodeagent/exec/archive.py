@@ -16,6 +16,7 @@ import structlog
 from nodeagent.exec.folder import key_of
 from nodeagent.exec.index import Archived
 from nodeagent.exec.keeper import logfile
+from nodeagent.exec.racing import first_of
 from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
 from nodeagent.exec.tree import remove_tree
@@ -56,9 +57,7 @@ class Archive:
             for name in names:
                 del self._pending[name]
             if not (more or self._pending):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_SWEEP_SECONDS):
-                        await self._changed.wait()
+                await first_of(self._changed.wait(), asyncio.sleep(_SWEEP_SECONDS))
                 await asyncio.sleep(_REST_SECONDS)
 
     async def remove_logs(self, job: str) -> int:

@@ -1,12 +1,10 @@
-"""One round of questions to nvidia-smi, on a thread that nothing has to wait for."""
+"""One round of questions to nvidia-smi."""
 
 import contextlib
 import os
 import shutil
 import signal
 import subprocess
-import threading
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,19 +26,10 @@ class GpuProbeResult:
 
 
 class Probe:
-    """`result` gets a GpuProbeResult, None without nvidia-smi, or a Refusal that says why neither.
-
-    It is set only once nvidia-smi has really ended. One that is stuck in the driver outlives
-    SIGKILL, so the thread is a daemon: an executor's thread would keep the agent from exiting.
-    """
-
     def __init__(self, root: Path) -> None:
-        self.result: Future[GpuProbeResult | None] = Future()
-        self.result.set_running_or_notify_cancel()
         self._root = root
         self._abandoned = False
         self._process: subprocess.Popen[bytes] | None = None
-        threading.Thread(target=self._work, name="gpu-probe", daemon=True).start()
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -48,15 +37,15 @@ class Probe:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def _work(self) -> None:
-        try:
-            self.result.set_result(self._survey() if shutil.which("nvidia-smi") else None)
-        except Exception as error:  # noqa: BLE001 - raised again in whoever awaits the result
-            self.result.set_exception(error)
+    def run(self) -> GpuProbeResult | None:
+        """None without nvidia-smi. Raises a Refusal that says why there is no answer.
 
-    def _survey(self) -> GpuProbeResult:
-        status, text = self._run("-q", "-x")
-        if nvidia_smi.says_driver_mismatch(text):
+        It blocks until nvidia-smi has really ended. One stuck in the driver outlives SIGKILL.
+        """
+        if not shutil.which("nvidia-smi"):
+            return None
+        status, text = self._ask("-q", "-x")
+        if "Driver/library version mismatch" in text:
             raise Refusal(
                 "driver_mismatch",
                 "the NVIDIA kernel module and its libraries differ in version, as after an "
@@ -69,13 +58,14 @@ class Probe:
             return GpuProbeResult(tuple(cards.values()), unreachable=frozenset(unreachable))
 
         # One lost GPU can fail the whole query, while the others still answer when asked by name.
-        _, listed = self._run("-L")
+        _, listed = self._ask("-L")
         listing = nvidia_smi.parse_listing(listed)
         unreachable |= nvidia_smi.unreachable_bus_ids(listed)
         for uuid in listing.keys() - cards.keys():
-            _, single = self._run("-q", "-x", "-i", uuid)
+            _, single = self._ask("-q", "-x", "-i", uuid)
             cards |= {card.uuid: card for card in nvidia_smi.parse_query(single)}
-        if not cards and not unreachable and not nvidia_smi.says_no_devices(text):
+        has_none = "No devices were found" in text or "No devices found" in text
+        if not cards and not unreachable and not has_none:
             said = " ".join(text.split())[:200] or "nothing"
             raise Refusal(
                 "gpu_probe_failed",
@@ -85,7 +75,7 @@ class Probe:
             tuple(cards.values()), listing, frozenset(unreachable), self._capabilities()
         )
 
-    def _run(self, *arguments: str) -> tuple[int, str]:
+    def _ask(self, *arguments: str) -> tuple[int, str]:
         try:
             self._process = process = subprocess.Popen(
                 ["nvidia-smi", *arguments],

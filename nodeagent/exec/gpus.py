@@ -16,6 +16,8 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import nvidia_smi, pci
 from nodeagent.exec.gpu_probe import GpuProbeResult, Probe
 from nodeagent.exec.nvidia_smi import Card
+from nodeagent.exec.racing import first_of
+from nodeagent.exec.threads import Threads
 from nodeagent.model.reports import Gpu, GpuUse
 
 PROBE_INTERVAL_S = 10.0
@@ -60,13 +62,14 @@ class GpuWatch:
         self._interval_s = interval_s
         self._timeout_s = timeout_s
         self._root = root
+        self._thread = Threads("gpu-probe", 1)
         self._devices: dict[str, _Device] = {}
         self._probed = asyncio.Event()
         self._wanted = asyncio.Event()
 
     async def start(self) -> None:
         self._background.spawn(self._watch())
-        await _wait_at_most(self._probed, FIRST_PROBE_WAIT_S)
+        await first_of(self._probed.wait(), asyncio.sleep(FIRST_PROBE_WAIT_S))
 
     def refresh_soon(self) -> None:
         """Asks for a probe that begins after this call."""
@@ -102,19 +105,20 @@ class GpuWatch:
         raise Refusal("gpu_lost", f"{uuid} is no longer among the GPUs that nvidia-smi finds")
 
     async def _watch(self) -> None:
-        while True:
-            self._wanted.clear()
-            try:
-                self._accept(await self._probe())
-            except Refusal as refusal:
-                self._publish(refusal.reason)
-            self._probed.set()
-            await asyncio.sleep(min(PROBE_GAP_S, self._interval_s))
-            await _wait_at_most(self._wanted, self._interval_s - PROBE_GAP_S)
+        with contextlib.closing(self._thread):
+            while True:
+                self._wanted.clear()
+                try:
+                    self._accept(await self._probe())
+                except Refusal as refusal:
+                    self._publish(refusal.reason)
+                self._probed.set()
+                await asyncio.sleep(min(PROBE_GAP_S, self._interval_s))
+                await first_of(self._wanted.wait(), asyncio.sleep(self._interval_s - PROBE_GAP_S))
 
     async def _probe(self) -> GpuProbeResult | None:
         probe = Probe(self._root)
-        result = asyncio.wrap_future(probe.result)
+        result = self._thread.start(probe.run)
         try:
             await asyncio.wait([result], timeout=self._timeout_s)
             if result.done():
@@ -218,9 +222,3 @@ def _instances(card: Card, survey: GpuProbeResult) -> Iterator[_Device]:
                 if name in survey.capabilities
             ]
         yield _Device(gpu, card.bus_id, use, nodes=tuple(nodes))
-
-
-async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

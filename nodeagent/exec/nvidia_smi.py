@@ -96,14 +96,6 @@ def unreachable_bus_ids(text: str) -> set[str]:
     return {bus_id for line in lines if (bus_id := bus_id_in(line))}
 
 
-def says_driver_mismatch(text: str) -> bool:
-    return "Driver/library version mismatch" in text
-
-
-def says_no_devices(text: str) -> bool:
-    return "No devices were found" in text or "No devices found" in text
-
-
 def _card(gpu: Element) -> Card | None:
     uuid = _text(gpu, "uuid")
     bus_id = bus_id_in(gpu.get("id", "")) or bus_id_in(_text(gpu, "pci/pci_bus_id"))

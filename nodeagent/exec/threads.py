@@ -27,12 +27,22 @@ class Threads:
     async def __call__(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return await self.start(work, *arguments)
 
-    async def finish(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Like a call, but a cancelled caller waits, so nothing is written behind its back."""
+    async def finish(
+        self,
+        work: Callable[[*Arguments], T],
+        *arguments: *Arguments,
+        abort: threading.Event | None = None,
+    ) -> T:
+        """Like a call, but a cancelled caller waits, so nothing is written behind its back.
+
+        It first sets `abort`, for work that can give up early.
+        """
         call = self.start(work, *arguments)
         try:
             return await asyncio.shield(call)
         except asyncio.CancelledError:
+            if abort:
+                abort.set()
             await asyncio.gather(call, return_exceptions=True)
             raise
 

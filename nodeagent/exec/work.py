@@ -19,7 +19,6 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import structlog
 
@@ -30,6 +29,7 @@ from nodeagent.exec.folder import key_of, name_of, outside_folder
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.index import WorkFolder
 from nodeagent.exec.manifest import Manifest, originals_in, prune, restore
+from nodeagent.exec.racing import first_of
 from nodeagent.exec.space import DiskWatch
 from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
@@ -40,13 +40,12 @@ from nodeagent.model.reports import Written
 from nodeagent.sizes import rounded
 from nodeagent.wording import listed
 
-T = TypeVar("T")
-
 BLOCK_BYTES = 4096
 _ADOPTED = "folders adopted"
 _TIDY_SECONDS = 600.0
 _RETRY_SECONDS = 2.0
 _BATCH = 200
+_SIZES_KEPT = 200
 _OWNERS_NAMED = 3
 
 log = structlog.get_logger()
@@ -154,9 +153,9 @@ class WorkFolders:
                 await held.enter_async_context(room)
                 waiting(Reason("unpacking_upload", f"{self._host.name} is unpacking the upload."))
             async with self._lock(key):
-                return await _abortable(
-                    self._unpacking,
-                    lambda abort: self._fill(assignment, folder, note, archive, abort),
+                abort = threading.Event()
+                return await self._unpacking.finish(
+                    self._fill, assignment, folder, note, archive, abort, abort=abort
                 )
 
     async def finish(self, key: AttemptKey, rebooted: bool) -> Written | None:
@@ -251,9 +250,7 @@ class WorkFolders:
                 log.warning("tidying_held_up", error=str(error))
                 again = True
             rest = _RETRY_SECONDS if again else min(retention or _TIDY_SECONDS, _TIDY_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(rest):
-                    await self._untidy.wait()
+            await first_of(self._untidy.wait(), asyncio.sleep(rest))
 
     async def _tidy(self, retention: float | None) -> bool:
         await self._removing(self._adopt)
@@ -276,10 +273,12 @@ class WorkFolders:
     async def _size_of(self, digest: str, archive: Path) -> tuple[int, int]:
         async with self._sizing:
             if digest not in self._upload_sizes:
-                size = await _abortable(
-                    self._unpacking, lambda abort: upload.measure(archive, self._host.name, abort)
+                if len(self._upload_sizes) > _SIZES_KEPT:
+                    self._upload_sizes.clear()
+                abort = threading.Event()
+                self._upload_sizes[digest] = await self._unpacking.finish(
+                    upload.measure, archive, self._host.name, abort, abort=abort
                 )
-                self._upload_sizes = dict([*self._upload_sizes.items()][-_BATCH:]) | {digest: size}
             return self._upload_sizes[digest]
 
     async def _close(self, folder: WorkFolder, rebooted: bool) -> Written | None:
@@ -418,15 +417,3 @@ def _owner_of(status: os.stat_result) -> Owner:
     with contextlib.suppress(KeyError):
         name = pwd.getpwuid(uid).pw_name
     return Owner(name, uid, status.st_gid, admin=uid == os.geteuid())
-
-
-async def _abortable(threads: Threads, work: Callable[[threading.Event], T]) -> T:
-    """A cancelled caller tells the work to give up, and waits until it has."""
-    abort = threading.Event()
-    call = asyncio.ensure_future(threads.finish(work, abort))
-    try:
-        return await asyncio.shield(call)
-    except asyncio.CancelledError:
-        abort.set()
-        await asyncio.gather(call, return_exceptions=True)
-        raise
