@@ -33,9 +33,16 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
 
 
 def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with open_descriptor(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def open_descriptor(path: Path | bytes, flags: int, parent: int | None = None) -> Iterator[int]:
+    """For folders and for O_PATH, which `open` does not take."""
+    descriptor = os.open(path, flags, dir_fd=parent)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)
 

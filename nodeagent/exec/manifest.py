@@ -69,18 +69,12 @@ def original_of(node: TreeEntry, status: os.stat_result) -> Original:
 
 
 def originals_in(draft: Path) -> dict[bytes, Original]:
-    originals = {}
-
-    def add(folder: TreeEntry) -> None:
-        for node in folder.children():
-            if status := node.status:
-                originals[b"/".join(node.path)] = original_of(node, status)
-            if node.is_folder:
-                add(node)
-
     with tree.opened(draft) as top:
-        add(top)
-    return originals
+        return {
+            b"/".join(node.path): original_of(node, node.status)
+            for node in top.walk()
+            if node.path and node.status
+        }
 
 
 def prune(work: Path, manifest: Manifest, unchanged_since_ns: int | None) -> dict[bytes, bytes]:
@@ -118,12 +112,6 @@ def restore(
     """
     placed, changed = dict(manifest.originals), {}
 
-    def leave_out(node: TreeEntry) -> None:
-        path = b"/".join(node.path)
-        changed[path] = placed.pop(path).content
-        for child in node.children() if node.is_folder else ():
-            leave_out(child)
-
     def merge(source: TreeEntry, target: TreeEntry) -> None:
         for new in source.children():
             path = b"/".join(new.path)
@@ -133,7 +121,8 @@ def restore(
                     continue
                 content = placed[path].content
                 if changed_from is None or changed_from.get(path) == content or not old.status:
-                    leave_out(new)
+                    for left_out in (b"/".join(node.path) for node in new.walk()):
+                        changed[left_out] = placed.pop(left_out).content
                     continue
                 if old.kind != new.kind or content_of(old) != content:
                     _set_aside(old)

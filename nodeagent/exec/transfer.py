@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nodeagent.errors import Refusal
+from nodeagent.files import open_descriptor
 
 BATCH_BYTES = 256 * 1024
 
@@ -81,11 +82,8 @@ class TreeWriter:
         if not os.path.lexists(self._top):
             raise _damaged()
         for entry in self._folders.values():
-            descriptor = os.open(self._place(entry), os.O_RDONLY | os.O_DIRECTORY)
-            try:
+            with open_descriptor(self._place(entry), os.O_RDONLY | os.O_DIRECTORY) as descriptor:
                 self._complete(descriptor, entry, entry.mode | stat.S_IRWXU)
-            finally:
-                os.close(descriptor)
 
     def close(self) -> None:
         if self._file is not None:

@@ -19,6 +19,8 @@ from pathlib import Path
 
 import structlog
 
+from nodeagent.files import open_descriptor
+
 _LARGEST_SIZE = 2**50
 """A few sparse files can claim more than a record's 64 bits hold."""
 MAX_DEPTH = 300
@@ -59,12 +61,15 @@ class TreeEntry:
 
     def children(self) -> Iterator["TreeEntry"]:
         for name in sorted(os.listdir(os.fsencode(self.alias))):
-            with contextlib.ExitStack() as held:
-                try:
-                    child = held.enter_context(self.child(name))
-                except FileNotFoundError:
-                    continue
+            with contextlib.suppress(FileNotFoundError), self.child(name) as child:
                 yield child
+
+    def walk(self) -> Iterator["TreeEntry"]:
+        """All that is in it, to MAX_DEPTH, and then itself."""
+        if self.is_folder and len(self.path) < MAX_DEPTH:
+            for child in self.children():
+                yield from child.walk()
+        yield self
 
     def link_target(self) -> bytes:
         return os.readlink(b"", dir_fd=self.descriptor)
@@ -85,12 +90,11 @@ class DiskUsage:
 @contextlib.contextmanager
 def opened(top: Path) -> Iterator[TreeEntry]:
     """What leads to `top` is trusted, and `top` itself is not."""
-    parent = os.open(top.parent, os.O_PATH | os.O_DIRECTORY)
-    try:
-        with _open(parent, _mount_id(parent), os.fsencode(top.name), ()) as node:
-            yield node
-    finally:
-        os.close(parent)
+    with (
+        open_descriptor(top.parent, os.O_PATH | os.O_DIRECTORY) as parent,
+        _open(parent, _mount_id(parent), os.fsencode(top.name), ()) as node,
+    ):
+        yield node
 
 
 def measure(top: Path) -> DiskUsage:
@@ -162,12 +166,9 @@ def shown(path: tuple[bytes, ...]) -> str:
 
 @contextlib.contextmanager
 def _open(parent: int, mount: int, name: bytes, path: tuple[bytes, ...]) -> Iterator[TreeEntry]:
-    descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
-    try:
+    with open_descriptor(name, os.O_PATH | os.O_NOFOLLOW, parent) as descriptor:
         status = os.fstat(descriptor) if _mount_id(descriptor) == mount else None
         yield TreeEntry(parent, name, descriptor, mount, status, path)
-    finally:
-        os.close(descriptor)
 
 
 def _mount_id(descriptor: int) -> int:

@@ -88,39 +88,41 @@ class _Unpacker:
         self._folders = {top}
         self._bytes = 0
         self._entries = 0
-        self._header_bytes = 0
 
     def measure(self, archive: Path) -> tuple[int, int]:
-        folders = set[str]()
-        with _BoundedGzip(archive) as plain, tarfile.open(fileobj=plain, mode="r:") as tar:
-            for member in tar:
-                self._count(member.size)
-                self._count_header(member)
-                folders.add(os.path.dirname(member.name))
+        folders = {os.path.dirname(member.name) for _, member in self._members(archive)}
         return self._bytes, self._entries + len(folders)
 
     def unpack(self, archive: Path) -> None:
         links = []
-        with _BoundedGzip(archive) as plain, tarfile.open(fileobj=plain, mode="r:") as tar:
-            for member in tar:
-                self._count(member.size)
-                self._count_header(member)
-                path = self._place(member.name)
-                self._make_folder(path if member.isdir() else path.parent)
-                if member.isdir() and path != self._top:
-                    path.chmod(_mode(member, 0o755))
-                elif member.issym():
-                    links.append((path, member.linkname))
-                elif member.islnk():
-                    os.link(self._place(member.linkname), path)
-                elif member.isreg():
-                    self._copy(tar, member, path)
-                elif not member.isdir():
-                    raise _Unfit(f"{member.name[:200]} is not a file, a folder or a link")
+        for tar, member in self._members(archive):
+            path = self._place(member.name)
+            self._make_folder(path if member.isdir() else path.parent)
+            if member.isdir() and path != self._top:
+                path.chmod(_mode(member, 0o755))
+            elif member.issym():
+                links.append((path, member.linkname))
+            elif member.islnk():
+                os.link(self._place(member.linkname), path)
+            elif member.isreg():
+                self._copy(tar, member, path)
+            elif not member.isdir():
+                raise _Unfit(f"{member.name[:200]} is not a file, a folder or a link")
         # Every link's parent is a real folder by now, so none can lead through another link.
         for path, target in links:
             path.symlink_to(target)
             _give(path, self._user)
+
+    def _members(self, archive: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+        header_bytes = 0
+        with _BoundedGzip(archive) as plain, tarfile.open(fileobj=plain, mode="r:") as tar:
+            for member in tar:
+                self._count(member.size)
+                # tarfile keeps every header in memory, and long ones compress to almost nothing.
+                header_bytes += member.offset_data - member.offset
+                if header_bytes > HEADER_BYTES or len(member.pax_headers) > _MAX_PAX_FIELDS:
+                    raise _Unfit("it has oversized headers")
+                yield tar, member
 
     def _count(self, size: int) -> None:
         self._bytes += max(size, 0)
@@ -130,12 +132,6 @@ class _Unpacker:
         if self._entries > UNPACKED_ENTRIES:
             raise _Unfit(f"it holds more than {UNPACKED_ENTRIES} files")
         self._check_abort()
-
-    def _count_header(self, member: tarfile.TarInfo) -> None:
-        """tarfile keeps every header in memory, and long ones compress to almost nothing."""
-        self._header_bytes += member.offset_data - member.offset
-        if self._header_bytes > HEADER_BYTES or len(member.pax_headers) > _MAX_PAX_FIELDS:
-            raise _Unfit("it has oversized headers")
 
     def _check_abort(self) -> None:
         if self._abort.is_set():
