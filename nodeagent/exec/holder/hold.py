@@ -24,15 +24,15 @@ from nodeagent.exec.process_session import connect_to_keeper, open_process_sessi
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session, feed, output_frames, size_in
 from nodeagent.exec.session_channel import MAX_FRAME_BYTES, BadFrame, SessionChannel
+from nodeagent.socket_path import short_path
 
 _LAST_WORD_SECONDS = 2.0
 
 
 def hold(path: str, *, fork: bool) -> None:
     listener = socket.socket(socket.AF_UNIX)
-    # The whole path may be too long for a socket's address.
-    os.chdir(os.path.dirname(path))
-    listener.bind(os.path.basename(path))
+    with short_path(path) as address:
+        listener.bind(address)
     os.chdir("/")
     listener.listen()
     if fork and os.fork():
@@ -51,7 +51,7 @@ class _Engine:
 
 class SessionHolder:
     def __init__(self) -> None:
-        self._exchange = SessionChannel()
+        self._channel = SessionChannel()
         self._request = SessionRequest()
         self._session: Session | None = None
         self._link: HolderLink | None = None
@@ -86,7 +86,7 @@ class SessionHolder:
             engine = _Engine(request.engine_socket, request.engine_version)
             session = await open_container_session(engine, request.container, *what)
         except Refusal as refusal:
-            await self._exchange.put(frames.ERROR + refusal.message.encode())
+            await self._channel.put(frames.ERROR + refusal.message.encode())
             return None
         while request != self._request:
             request = self._request
@@ -96,15 +96,15 @@ class SessionHolder:
     async def _pass_output(self) -> None:
         if self._session is not None:
             async for frame in output_frames(self._session):
-                await self._exchange.put(frame)
+                await self._channel.put(frame)
         await for_ever()
 
     async def _pass_input(self) -> None:
         while True:
-            frame = await self._exchange.peek()
+            frame = await self._channel.peek()
             if self._session is not None:
                 await feed(self._session, frame)
-            self._exchange.used()
+            self._channel.used()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Cancelled when the holder ends, which Python 3.11's server would log as a failure.
@@ -138,7 +138,7 @@ class SessionHolder:
 
     async def _speak(self, link: HolderLink) -> None:
         with contextlib.suppress(OSError):
-            await self._exchange.send_for_ever(link.send)
+            await self._channel.send_for_ever(link.send)
 
     async def _listen(self, link: HolderLink) -> None:
         # What is left in the buffer of a replaced connection would be counted as the new one's.
@@ -152,7 +152,7 @@ class SessionHolder:
             if kind == frames.RESIZE:
                 await self._resize(frame)
             elif kind in (frames.STDIN, frames.NEXT, frames.ACK):
-                self._exchange.receive(frame)
+                self._channel.receive(frame)
             if kind == frames.ACK:
                 self._acknowledged.set()
 

@@ -19,6 +19,7 @@ from nodeagent.exec.detached import bare_python, start_detached
 from nodeagent.exec.docker.container import ContainerAttempt
 from nodeagent.exec.holder.wire import RESUME, START, HolderLink, SessionRequest
 from nodeagent.model.launch import Launch
+from nodeagent.socket_path import short_path
 
 MOST_FOR_A_USER = 32
 """A holder's memory counts against no job's limit."""
@@ -32,9 +33,9 @@ class NotHeld(Exception):
 
 
 class Holders:
-    def __init__(self, site: ExecContext) -> None:
-        self._site = site
-        self._folder = site.store.root / "sessions"
+    def __init__(self, context: ExecContext) -> None:
+        self._context = context
+        self._folder = context.store.root / "sessions"
         self._starting: set[str] = set()
 
     async def start(
@@ -55,9 +56,9 @@ class Holders:
         self._starting.add(name)
         starting = set(self._starting)
         try:
-            if await self._site.disk(self._count, user, starting) > MOST_FOR_A_USER:
+            if await self._context.disk(self._count, user, starting) > MOST_FOR_A_USER:
                 raise NotHeld(f"{user} has {MOST_FOR_A_USER} sessions here already")
-            async with self._site.starts:
+            async with self._context.starts:
                 await self._launch(attempt, name)
             async with asyncio.timeout(_START_SECONDS):
                 while (link := await self._attach(name, START + request.encode())) is None:
@@ -75,10 +76,10 @@ class Holders:
     async def _launch(self, attempt: LocalAttempt, name: str) -> None:
         command = [*bare_python(_SCRIPT), str(self._folder / name)]
         # Without the job's limits, which its command has already.
-        await start_detached(self._site, f"{attempt.name}-exec-{name[-12:]}", Launch(), command)
+        await start_detached(self._context, f"{attempt.name}-exec-{name[-12:]}", Launch(), command)
 
     async def _attach(self, name: str, first: bytes) -> HolderLink | None:
-        if (connection := await self._site.disk(self._connect, name)) is None:
+        if (connection := await self._context.disk(self._connect, name)) is None:
             return None
         with contextlib.ExitStack() as undo:
             link = HolderLink(*await asyncio.open_unix_connection(sock=connection))
@@ -88,17 +89,16 @@ class Holders:
         return link
 
     def _connect(self, name: str) -> socket.socket | None:
-        with contextlib.ExitStack() as undo, contextlib.ExitStack() as closing:
-            connection = undo.enter_context(socket.socket(socket.AF_UNIX))
-            connection.setblocking(False)
-            try:
-                # The folder's own path may be too long for a socket's address.
-                place = os.open(self._folder, os.O_PATH)
-                closing.callback(os.close, place)
-                connection.connect(f"/proc/self/fd/{place}/{name}")
-            except (FileNotFoundError, ConnectionRefusedError):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        try:
+            with short_path(str(self._folder / name)) as address:
+                connection.connect(address)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
                 return None
-            undo.pop_all()
+            raise
         return connection
 
     def _count(self, user: str, starting: set[str]) -> int:
