@@ -87,10 +87,8 @@ class Archive:
         return found
 
     def size(self, name: str) -> int:
-        for folder in (self._store.attempts, self._store.logs):
-            with contextlib.suppress(FileNotFoundError):
-                if size := logfile.end_offset(str(folder / name)):
-                    return size
+        if size := max(self._store.from_log_folders(name, logfile.end_offset), default=0):
+            return size
         archived = self._store.index.attempt(name)
         return len(archived.log or b"") if archived else 0
 
@@ -125,7 +123,7 @@ class Archive:
             folder.read_owner(),
             settled_at.st_mtime,
             size,
-            result and replace(result, tail=b"", log_size=0, times=times),
+            replace(result, tail=b"", log_size=0, times=times) if result else None,
             b"".join(segment.read_bytes() for segment in segments) if small else None,
         )
 

@@ -32,7 +32,6 @@ CREATE TABLE IF NOT EXISTS folders (
     on_disk INTEGER NOT NULL, ended_at REAL, record BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS folders_by_task ON folders (job, rank);
 CREATE INDEX IF NOT EXISTS folders_by_age ON folders (ended_at);
-CREATE TABLE IF NOT EXISTS marks (name TEXT PRIMARY KEY);
 COMMIT;
 """
 
@@ -86,18 +85,21 @@ class Index:
         """One that is there already stays as it is."""
         with self._writing() as db:
             for it in attempts:
-                result = it.result and _RESULT.encode(it.result)
+                result = _RESULT.encode(it.result) if it.result else None
                 row = (it.name, it.job, it.owner, it.settled_at, it.log_bytes, result, it.log)
                 db.execute("INSERT OR IGNORE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def attempt(self, name: str) -> Archived | None:
-        return next(iter(self._attempts("WHERE name = ?", name)), None)
+        if not (rows := self._read("SELECT * FROM attempts WHERE name = ?", name)):
+            return None
+        _, job, owner, settled_at, log_bytes, encoded, data = rows[0]
+        result = _RESULT.decode(encoded) if encoded else None
+        return Archived(name, job, owner, settled_at, log_bytes, result, data)
 
     def latest_attempts(self, most: int) -> Iterator[Archived]:
-        for (name,) in self._read(
-            "SELECT name FROM attempts ORDER BY settled_at DESC LIMIT ?", most
-        ):
-            yield from self._attempts("WHERE name = ?", name)
+        """One at a time, since each comes with its log."""
+        rows = self._read("SELECT name FROM attempts ORDER BY settled_at DESC LIMIT ?", most)
+        return filter(None, (self.attempt(name) for (name,) in rows))
 
     def attempts_before(self, moment: float, most: int) -> list[str]:
         rows = self._read("SELECT name FROM attempts WHERE settled_at < ? LIMIT ?", moment, most)
@@ -118,23 +120,27 @@ class Index:
     def drop_logs(self, job: str) -> None:
         """The results stay, since they keep the attempts from being started again."""
         with self._writing() as db:
-            query = "SELECT name, result FROM attempts WHERE job = ?"
+            db.execute("UPDATE attempts SET log = NULL, log_bytes = NULL WHERE job = ?", (job,))
+            query = "SELECT name, result FROM attempts WHERE job = ? AND result IS NOT NULL"
             for name, result in db.execute(query, (job,)).fetchall():
-                bare = result and _RESULT.encode(replace(_RESULT.decode(result), times=b""))
-                query = (
-                    "UPDATE attempts SET log = NULL, log_bytes = NULL, result = ? WHERE name = ?"
-                )
-                db.execute(query, (bare, name))
+                bare = _RESULT.encode(replace(_RESULT.decode(result), times=b""))
+                db.execute("UPDATE attempts SET result = ? WHERE name = ?", (bare, name))
 
     # Working folders
 
-    def put_folders(self, folders: Iterable[WorkFolder], replace: bool = True) -> None:
-        verb = "REPLACE" if replace else "IGNORE"
+    def put_folder(self, folder: WorkFolder) -> None:
         with self._writing() as db:
-            for it in folders:
-                row = (it.name, it.key.job, it.key.rank, it.owner.name, it.on_disk, it.ended_at)
-                query = f"INSERT OR {verb} INTO folders VALUES (?, ?, ?, ?, ?, ?, ?)"
-                db.execute(query, (*row, _FOLDER.encode(it)))
+            db.execute("INSERT OR REPLACE INTO folders VALUES (?, ?, ?, ?, ?, ?, ?)", _row(folder))
+
+    def adopt_folders(self, folders: Iterable[WorkFolder]) -> None:
+        """Adds those that are older than the index. One that is there already stays as it is."""
+        with self._writing() as db:
+            query = "INSERT OR IGNORE INTO folders VALUES (?, ?, ?, ?, ?, ?, ?)"
+            db.executemany(query, map(_row, folders))
+            db.execute("PRAGMA user_version = 1")
+
+    def has_adopted(self) -> bool:
+        return self._read("PRAGMA user_version") == [(1,)]
 
     def drop_folder(self, name: str) -> None:
         with self._writing() as db:
@@ -160,22 +166,6 @@ class Index:
 
     def bytes_by_owner(self) -> dict[str, int]:
         return dict(self._read("SELECT owner, sum(on_disk) FROM folders GROUP BY owner"))
-
-    # Work that is done once for each index
-
-    def has_mark(self, name: str) -> bool:
-        return bool(self._read("SELECT 1 FROM marks WHERE name = ?", name))
-
-    def mark(self, name: str) -> None:
-        with self._writing() as db:
-            db.execute("INSERT OR IGNORE INTO marks VALUES (?)", (name,))
-
-    def _attempts(self, where: str, *values: object) -> list[Archived]:
-        rows = self._read(f"SELECT * FROM attempts {where}", *values)
-        return [
-            Archived(name, job, owner, at, size, result and _RESULT.decode(result), data)
-            for name, job, owner, at, size, result, data in rows
-        ]
 
     def _folders(self, where: str, *values: object) -> list[WorkFolder]:
         rows = self._read(f"SELECT record FROM folders WHERE {where}", *values)
@@ -210,6 +200,11 @@ class Index:
                 log.error("index_damaged", path=str(self.path), error=str(error))
                 os.rename(self.path, self.path.with_suffix(".db.damaged"))
             raise OSError(0, f"{self.path}: {error}") from error
+
+
+def _row(it: WorkFolder) -> tuple[object, ...]:
+    record = _FOLDER.encode(it)
+    return it.name, it.key.job, it.key.rank, it.owner.name, it.on_disk, it.ended_at, record
 
 
 def _has_tables(db: sqlite3.Connection) -> bool:

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import secrets
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import structlog
 
@@ -17,6 +19,8 @@ from nodeagent.exec.keeper import records, timefile
 from nodeagent.files import sync_folder, write_durably
 from nodeagent.model.launch import Stamp
 from nodeagent.model.reports import TAIL_BYTES, AttemptReport
+
+T = TypeVar("T")
 
 FORMAT = 2
 RECENT_RESULTS = 10_000
@@ -109,7 +113,7 @@ class AttemptStore:
             if folder.has("settled") and self.index.attempt(name) is None:
                 return True, result
         archived = self.index.attempt(name)
-        return archived is not None, self._with_tail(archived) if archived else None
+        return (True, self._with_tail(archived)) if archived else (False, None)
 
     def recent_results(self, most: int = RECENT_RESULTS) -> list[AttemptReport]:
         """Those not yet archived, and the latest that are."""
@@ -122,37 +126,33 @@ class AttemptStore:
             results += map(self._with_tail, self.index.latest_attempts(most))
         return list(filter(None, results))
 
+    def from_log_folders(self, name: str, read: Callable[[str], T]) -> Iterator[T]:
+        """Reads each folder that has an attempt's log, in the order in which archiving moves it."""
+        for parent in (self.attempts, self.logs):
+            with contextlib.suppress(FileNotFoundError):
+                yield read(str(parent / name))
+
     def read_times(self, name: str, start: int, end: int) -> bytes:
         """When that part of an attempt's log was written, as far as that is known."""
-        spans = []
         with contextlib.suppress(OSError):
-            spans = timefile.read(str(self.attempts / name), start, end)
-        with contextlib.suppress(OSError):
-            if not spans and (archived := self.index.attempt(name)):
-                spans = self._archived_times(archived, start, end)
-        return log_times.pack(spans)
+            for spans in self.from_log_folders(name, lambda it: timefile.read(it, start, end)):
+                if spans:
+                    return log_times.pack(spans)
+            if (archived := self.index.attempt(name)) and archived.result:
+                return log_times.cut(archived.result.times, start, end)
+        return b""
 
     def _with_tail(self, archived: Archived) -> AttemptReport | None:
-        size, tail = 0, b""
+        if archived.result is None:
+            return None
         if archived.log is not None:
-            size, tail = len(archived.log), archived.log[-TAIL_BYTES:]
-        elif archived.log_bytes is not None:
-            for folder in (self.attempts, self.logs):
-                with contextlib.suppress(FileNotFoundError):
-                    size, tail = read_tail(folder / archived.name)
-        spans = self._archived_times(archived, size - len(tail), size)
-        times = log_times.for_tail(spans, size, tail)
-        return archived.result and replace(archived.result, tail=tail, log_size=size, times=times)
-
-    def _archived_times(self, archived: Archived, start: int, end: int) -> list[timefile.Span]:
-        if archived.log is not None:
-            packed = archived.result.times if archived.result else b""
-            return timefile.between(log_times.unpack(packed), start, end)
-        for folder in (self.attempts, self.logs):
-            with contextlib.suppress(FileNotFoundError):
-                if spans := timefile.read(str(folder / archived.name), start, end):
-                    return spans
-        return []
+            size, tail, times = len(archived.log), archived.log[-TAIL_BYTES:], archived.result.times
+        else:
+            tails = self.from_log_folders(archived.name, lambda it: read_tail(Path(it)))
+            size, tail = max(tails, default=(0, b""))
+            times = self.read_times(archived.name, size - len(tail), size)
+        times = log_times.for_tail(log_times.unpack(times), size, tail)
+        return replace(archived.result, tail=tail, log_size=size, times=times)
 
     def _check_format(self) -> None:
         marker, current = self.root / "format", b"%d\n" % FORMAT

@@ -41,7 +41,6 @@ from nodeagent.sizes import rounded
 from nodeagent.wording import listed
 
 BLOCK_BYTES = 4096
-_ADOPTED = "folders adopted"
 _TIDY_SECONDS = 600.0
 _RETRY_SECONDS = 2.0
 _BATCH = 200
@@ -129,8 +128,9 @@ class WorkFolders:
 
         def ready() -> Manifest | None:
             found = self._store.folder(name_of(key)).read_manifest()
-            whole = found and found.whole and os.path.lexists(self._store.work / found.folder)
-            return found if whole else None
+            if found and found.whole and os.path.lexists(self._store.work / found.folder):
+                return found
+            return None
 
         return await self.reads(ready)
 
@@ -312,7 +312,8 @@ class WorkFolders:
     ) -> Manifest:
         key, work = assignment.key, self._store.work / folder.name
         attempt, current = self._store.folder(name_of(key)), self._index.folder(folder.name)
-        if current.key not in (folder.key, key) if current else folder.key != key:
+        available = current.key in (folder.key, key) if current else folder.key == key
+        if not available:
             raise OSError(errno.EBUSY, "its earlier folder has just been taken or removed")
         folder = current or folder
         if (unfinished := attempt.read_manifest()) and not unfinished.whole:
@@ -322,7 +323,7 @@ class WorkFolders:
             upload.unpack(archive, draft, (folder.uid, folder.gid), self._host.name, abort)
             manifest = Manifest(folder.name, originals_in(draft), note=note)
             held = replace(folder, key=key, written=None, on_disk=0, ended_at=None)
-            self._index.put_folders([held])
+            self._index.put_folder(held)
             if os.path.lexists(work):
                 attempt.write_manifest(manifest)
                 updated = assignment.service and folder.upload != assignment.launch.upload
@@ -352,7 +353,10 @@ class WorkFolders:
         written = Written(usage.files, usage.size) if os.path.lexists(work) else None
         folder = replace(folder, written=written, on_disk=usage.on_disk, ended_at=time.time())
         try:
-            self._index.put_folders([folder]) if written else self._index.drop_folder(folder.name)
+            if written:
+                self._index.put_folder(folder)
+            else:
+                self._index.drop_folder(folder.name)
         except OSError as error:
             log.warning("results_not_recorded", folder=folder.name, error=str(error))
             return written, False
@@ -361,7 +365,7 @@ class WorkFolders:
     def _place(self, folder: WorkFolder, draft: Path) -> WorkFolder:
         if os.path.lexists(self._store.work / folder.name):
             folder = replace(folder, name=name_of(folder.key))
-        self._index.put_folders([folder])
+        self._index.put_folder(folder)
         draft.rename(self._store.work / folder.name)
         sync_folder(self._store.work)
         return folder
@@ -389,14 +393,14 @@ class WorkFolders:
             draft.rename(work)
             usage = tree.measure(work)
             left = replace(current, written=Written(usage.files, usage.size), on_disk=usage.on_disk)
-            self._index.put_folders([left])
+            self._index.put_folder(left)
         else:
             self._index.drop_folder(folder.name)
         return cause
 
     def _adopt(self) -> None:
         """Lists the folders that are older than the index. They are kept whole."""
-        if self._index.has_mark(_ADOPTED):
+        if self._index.has_adopted():
             return
         found = []
         for name in os.listdir(self._store.work):
@@ -408,8 +412,7 @@ class WorkFolders:
                     status, record = path.lstat(), self._store.folder(name).read_record()
                     owner = record.assignment.owner if record else _owner_of(status)
                     found.append(WorkFolder(name, key, owner, status.st_uid, status.st_gid))
-        self._index.put_folders(found, replace=False)
-        self._index.mark(_ADOPTED)
+        self._index.adopt_folders(found)
 
 
 def _owner_of(status: os.stat_result) -> Owner:

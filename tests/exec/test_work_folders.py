@@ -176,7 +176,7 @@ def test_only_an_admins_retention_deletes_results_and_never_a_running_tasks(rig,
     running = rig.start(job("touch model.pt; echo up; sleep 600", upload=upload))
     rig.said(running)
     index = AttemptStore(rig.state_dir).index
-    index.put_folders([replace(index.folder(str(ended)), ended_at=0.0)])
+    index.put_folder(replace(index.folder(str(ended)), ended_at=0.0))
     rig.restart(results_retention=retention)
     if retention:
         wait_for(lambda: not folder_of(rig, ended).work.exists(), "the retention")
