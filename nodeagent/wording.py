@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 
 def count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:g} {noun}s"
 
 
 def listed(names: Iterable[str], most: int = 5) -> str:
     items = list(names)
     if len(items) > most:
         items = [*items[: most - 1], f"{len(items) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)

@@ -84,7 +84,8 @@ class Export:
                 where = f"{shown(node.path)} is a link to {shown((target,))}"
                 raise Refusal("bad_path", f"{outside.message.removesuffix('.')}: {where}.")
             names[:0] = inner
-            del trail[1 if target.startswith(b"/") else len(trail) :]
+            if target.startswith(b"/"):
+                trail = [top]
 
     def _is_elsewhere(self, path: bytes) -> bool:
         """Whether it could only be among what a container wrote outside its working folder."""

@@ -138,10 +138,10 @@ class GpuWatch:
             result.cancel()
             probe.abandon()
 
-    def _accept(self, survey: GpuProbeResult | None) -> None:
-        if survey is None and self._devices:
+    def _accept(self, probed: GpuProbeResult | None) -> None:
+        if probed is None and self._devices:
             raise Refusal("gpu_probe_failed", "nvidia-smi is no longer on the agent's PATH")
-        self._devices = _merge(self._devices.values(), survey or GpuProbeResult())
+        self._devices = _merge(self._devices.values(), probed or GpuProbeResult())
         self._publish(None)
 
     def _publish(self, fault: Reason | None) -> None:
@@ -153,14 +153,14 @@ class GpuWatch:
             self._on_change()
 
 
-def _merge(known: Iterable[_Device], survey: GpuProbeResult) -> dict[str, _Device]:
-    cards = sorted(survey.cards, key=lambda card: card.bus_id)
+def _merge(known: Iterable[_Device], probed: GpuProbeResult) -> dict[str, _Device]:
+    cards = sorted(probed.cards, key=lambda card: card.bus_id)
     # Missing from the listing is not the same as having no instances.
     unlisted = {
-        card.bus_id for card in cards if card.mig_enabled and card.uuid not in survey.listing
+        card.bus_id for card in cards if card.mig_enabled and card.uuid not in probed.listing
     }
     answering = {card.bus_id for card in cards} - unlisted
-    unreachable = (survey.unreachable | unlisted) - answering
+    unreachable = (probed.unreachable | unlisted) - answering
     # CUDA leaves out every whole GPU once it has counted a MIG instance.
     has_mig = any(card.mig_enabled for card in cards)
     devices: list[_Device] = []
@@ -168,7 +168,7 @@ def _merge(known: Iterable[_Device], survey: GpuProbeResult) -> dict[str, _Devic
         if card.bus_id in unlisted:
             continue
         if card.mig_enabled:
-            devices += _instances(card, survey)
+            devices += _instances(card, probed)
         else:
             # CUDA may or may not count a dead GPU, and a wrong guess is another task's GPU.
             certain = not has_mig and all(card.bus_id < bus_id for bus_id in unreachable)
@@ -198,8 +198,8 @@ def _whole(card: Card, index: int | None) -> _Device:
     )
 
 
-def _instances(card: Card, survey: GpuProbeResult) -> Iterator[_Device]:
-    listed = survey.listing[card.uuid]
+def _instances(card: Card, probed: GpuProbeResult) -> Iterator[_Device]:
+    listed = probed.listing[card.uuid]
     if not listed:
         fault = Reason(
             "mig_without_instances",
@@ -217,8 +217,8 @@ def _instances(card: Card, survey: GpuProbeResult) -> Iterator[_Device]:
             use = GpuUse(entry.uuid, None, instance.used_mib, instance.computing)
             path = f"gpu{card.minor}/gi{instance.gpu_instance}"
             nodes += [
-                f"nvidia-caps/nvidia-cap{survey.capabilities[name]}"
+                f"nvidia-caps/nvidia-cap{probed.capabilities[name]}"
                 for name in (f"{path}/access", f"{path}/ci{instance.compute_instance}/access")
-                if name in survey.capabilities
+                if name in probed.capabilities
             ]
         yield _Device(gpu, card.bus_id, use, nodes=tuple(nodes))

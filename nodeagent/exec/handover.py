@@ -173,7 +173,7 @@ class Handover:
         unlisted = min((it.number for it in self._assignment.earlier), default=1) - 1
         if latest < unlisted and (peers := self._peers()):
             others = [it for it in peers.peers() if it.host not in asked and not it.silent]
-            answers = await asyncio.gather(*(self._glance(peer) for peer in others))
+            answers = await asyncio.gather(*(self._ask_once(peer) for peer in others))
             for peer, folder in zip(others, answers, strict=True):
                 if folder and folder.key.number > latest:
                     latest, elsewhere = folder.key.number, (peer, folder)
@@ -214,7 +214,7 @@ class Handover:
                     return await peers.find(peer.node, self._key)
         return None
 
-    async def _glance(self, peer: HandoverPeer) -> WorkFolder | None:
+    async def _ask_once(self, peer: HandoverPeer) -> WorkFolder | None:
         found = await self._find(peer, SERVICE_PATIENCE_SECONDS)
         return found.idle if found else None
 

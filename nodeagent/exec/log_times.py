@@ -1,7 +1,6 @@
 """A log's times as they travel in reports and between agents."""
 
 import asyncio
-import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -31,8 +30,12 @@ def pack(spans: list[Span]) -> bytes:
 
 def unpack(data: bytes) -> list[Span]:
     steps = _STEPS.decode(data) if data else ()
-    offsets = list(itertools.accumulate(step for at, step in enumerate(steps) if at % 3 < 2))
-    return list(zip(offsets[::2], offsets[1::2], itertools.accumulate(steps[2::3]), strict=False))
+    spans, position, clock = list[Span](), 0, 0
+    for gap, length, delay in zip(steps[::3], steps[1::3], steps[2::3], strict=False):
+        start = position + gap
+        position, clock = start + length, clock + delay
+        spans.append((start, position, clock))
+    return spans
 
 
 def cut(data: bytes, start: int, end: int) -> bytes:

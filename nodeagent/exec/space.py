@@ -27,7 +27,7 @@ STARVED_SECONDS = 10.0
 """How long work may wait for room, with none getting any, before it asks to go elsewhere."""
 _LOOK_SECONDS = 0.5
 _PROBE_SECONDS = 5.0
-_BLAME_SECONDS = 5.0
+_USAGE_SECONDS = 5.0
 _RECOVERED = 1.25
 ADMITTED = 1.5
 """In reserves: what must be free to end a shortage, and what unpacking must leave free."""
@@ -84,14 +84,14 @@ class _Claim:
 
 
 class DiskWatch:
-    def __init__(self, host: str, store: AttemptStore, blame: Callable[[], Awaitable[str]]) -> None:
-        """`blame` gives a sentence on what fills the disk."""
-        self._host, self._store, self._blame = host, store, blame
+    def __init__(self, host: str, store: AttemptStore, usage: Callable[[], Awaitable[str]]) -> None:
+        """`usage` gives a sentence on what fills the disk."""
+        self._host, self._store, self._describe_usage = host, store, usage
         self._threads = Threads("exec-space", 2)
         self._spaces: list[Space] = []
         """That of the working folders, and then that of the logs."""
         self._short: tuple[Space, str] | None = None
-        self._culprits: str | None = None
+        self._usage: str | None = None
         self._probing_since: float | None = None
         self._probe_error: str | None = None
         self._granted: list[_Claim] = []
@@ -108,7 +108,7 @@ class DiskWatch:
             return Reason(
                 "disk_full",
                 f"{self._host} takes no more work: its disk at {space.path} has {shortage}. "
-                f"{self._culprits or ''}`nodeagentctl results` lists results, and "
+                f"{self._usage or ''}`nodeagentctl results` lists results, and "
                 "`nodeagentctl rm JOB` deletes a finished job's results and logs.",
             )
         if self._probing_since and clock.now() - self._probing_since > STALLED_SECONDS:
@@ -120,7 +120,7 @@ class DiskWatch:
         return None
 
     async def watch(self) -> None:
-        await first_of(self._keep_looking(), self._keep_probing(), self._keep_blaming())
+        await first_of(self._keep_looking(), self._keep_probing(), self._keep_describing())
 
     @contextlib.asynccontextmanager
     async def room(
@@ -205,13 +205,13 @@ class DiskWatch:
             records.write_slot(str(self._store.root / "probe"), b"", sync=True)
             os.utime(self._store.work)
 
-    async def _keep_blaming(self) -> None:
+    async def _keep_describing(self) -> None:
         while True:
             await self._looked.wait()
             if not self._short:
-                self._culprits = None
+                self._usage = None
                 continue
             began = clock.now()
             with contextlib.suppress(OSError):
-                self._culprits = await self._blame()
-            await asyncio.sleep(max(_BLAME_SECONDS, 10 * (clock.now() - began)))
+                self._usage = await self._describe_usage()
+            await asyncio.sleep(max(_USAGE_SECONDS, 10 * (clock.now() - began)))

@@ -59,7 +59,7 @@ class WorkFolders:
     ) -> None:
         """`running` gives the attempts that have not ended, or None while that is not known."""
         self._host, self._store, self._index, self._running = host, store, store.index, running
-        self.space = DiskWatch(host.name, store, self._blame)
+        self.space = DiskWatch(host.name, store, self._describe_usage)
         self.reads = Threads("exec-index", 4)
         """For look-ups, which must not wait behind writes to a stalled disk."""
         self._copies = Threads("exec-copy", 4)
@@ -288,7 +288,7 @@ class WorkFolders:
             asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._untidy.set)
         return written
 
-    async def _blame(self) -> str:
+    async def _describe_usage(self) -> str:
         def sizes() -> tuple[Counter[str], int]:
             owners = Counter(self._index.bytes_by_owner())
             for folder in self._index.open_folders():
