@@ -19,7 +19,10 @@ class PartlySubmitted(Refusal):
     def __init__(self, cause: Refusal, submitted: list[JobHandle]) -> None:
         before = f" The first {count(len(submitted), 'job')} had been taken." if submitted else ""
         super().__init__(cause.code, cause.message + before)
-        self.submitted = submitted
+        self._cause, self.submitted = cause, submitted
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PartlySubmitted, (self._cause, self.submitted)
 
 
 class Client:

@@ -2,15 +2,16 @@
 
 import contextlib
 import grp
-import http.client
 import json
 import math
 import os
 import pwd
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -31,6 +32,7 @@ MAX_IDLE_SOCKETS = 8
 T = TypeVar("T")
 Remark = Callable[[str], object]
 """Takes a sentence for whoever runs the program."""
+_Send = Callable[[HTTPConnection], None]
 
 
 class AgentGone(Refusal):
@@ -112,10 +114,14 @@ class AgentConnection:
         body: bytes | IO[bytes] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = ANSWER_WITHIN,
-    ) -> Iterator[http.client.HTTPResponse]:
+    ) -> Iterator[HTTPResponse]:
+        def send(connection: HTTPConnection) -> None:
+            connection.request(method, target, body, dict(headers or {}))
+
+        repeatable = method == "GET" or "Idempotency-Key" in (headers or {})
         try:
             with contextlib.ExitStack() as stack:
-                response = self._request(stack, method, target, body, headers or {}, timeout)
+                response = self._request(stack, send, repeatable, timeout)
                 if response.status >= 400:
                     error = json.load(response)["error"]
                     raise Refusal(error["code"], error["message"])
@@ -123,7 +129,7 @@ class AgentConnection:
         except TimeoutError:
             message = f"The agent at {self.path} does not answer; it may be frozen or overloaded."
             raise AgentGone("agent_silent", message) from None
-        except (ConnectionResetError, http.client.HTTPException):
+        except (ConnectionResetError, HTTPException):
             raise self.lost() from None
         except (json.JSONDecodeError, KeyError):
             raise Refusal(
@@ -135,7 +141,7 @@ class AgentConnection:
 
     def patiently(self, action: Callable[[], T], remark: Remark) -> T:
         """For following something: it gives up only when the agent has been away for a minute."""
-        return _repeat(
+        return self._repeat(
             action, remark, lambda it: isinstance(it, AgentGone) or it.code in PASSING, math.inf
         )
 
@@ -143,55 +149,72 @@ class AgentConnection:
         self, action: Callable[[], T], remark: Remark, passing: Collection[str] = READ_PASSING
     ) -> T:
         """For one request: it tries for a minute, but not at a path where no agent ever was."""
-        return _repeat(
+        return self._repeat(
             action, remark, lambda it: self._reached and it.code in passing, AGENT_RETURNS_WITHIN
         )
 
-    def _request(
+    def _repeat(
         self,
-        stack: contextlib.ExitStack,
-        method: str,
-        target: str,
-        body: bytes | IO[bytes] | None,
-        headers: Mapping[str, str],
-        timeout: float | None,
-    ) -> http.client.HTTPResponse:
-        def over(channel: socket.socket) -> http.client.HTTPResponse:
+        action: Callable[[], T],
+        remark: Remark,
+        passes: Callable[[Refusal], bool],
+        within: float,
+    ) -> T:
+        """`within` counts from the first failure, since a copy may have been at work for hours."""
+        last_contact, give_up_at = time.monotonic(), math.inf
+        said = None
+        while True:
+            try:
+                return action()
+            except Refusal as refusal:
+                now = time.monotonic()
+                give_up_at = min(give_up_at, now + within)
+                if refusal.code not in ("no_agent", "agent_silent"):
+                    last_contact = now
+                too_long = now > give_up_at or now - last_contact > AGENT_RETURNS_WITHIN
+                if too_long or not passes(refusal):
+                    raise
+                self._require_open()
+                gone = isinstance(refusal, AgentGone)
+                text = "waiting for the agent to come back" if gone else refusal.message
+                if text != said:
+                    remark(text)
+                    said = text
+            time.sleep(0.2)
+
+    def _request(
+        self, stack: contextlib.ExitStack, send: _Send, repeatable: bool, timeout: float | None
+    ) -> HTTPResponse:
+        def over(channel: socket.socket) -> HTTPResponse:
             channel.settimeout(timeout)
-            return stack.enter_context(self._exchange(channel, method, target, body, headers))
+            return stack.enter_context(self._exchange(channel, send))
 
         self._require_open()
         kept = self._take_idle()
         # The agent may be closing a kept socket just now, so it carries only what can be repeated.
-        if kept and (method == "GET" or "Idempotency-Key" in headers):
+        if kept and repeatable:
             with contextlib.suppress(ConnectionResetError):
                 return over(kept)
             try:
-                return over(self._connect())
-            except AgentGone:
+                return over(self._connect(timeout))
+            except Refusal:
+                # Whatever keeps the second try from being sent, the first may have arrived.
                 raise self.lost() from None
         if kept:
             kept.close()
-        return over(self._connect())
+        return over(self._connect(timeout))
 
     @contextlib.contextmanager
-    def _exchange(
-        self,
-        channel: socket.socket,
-        method: str,
-        target: str,
-        body: bytes | IO[bytes] | None,
-        headers: Mapping[str, str],
-    ) -> Iterator[http.client.HTTPResponse]:
+    def _exchange(self, channel: socket.socket, send: _Send) -> Iterator[HTTPResponse]:
         """Keeps the socket afterwards, if the answer was read to its end."""
-        connection, response = http.client.HTTPConnection("agent"), None
+        connection, response = HTTPConnection("agent"), None
         connection.sock = channel
         self._busy.add(entry := (_caller(), channel))
         try:
             self._require_open()  # `close` may have come too soon to find it among the busy.
             # The agent may refuse, and hang up, before it has read the whole body.
             with contextlib.suppress(BrokenPipeError):
-                connection.request(method, target, body, dict(headers))
+                send(connection)
             yield (response := connection.getresponse())
         finally:
             self._busy.discard(entry)
@@ -219,13 +242,18 @@ class AgentConnection:
                 idle.close()
         return None
 
-    def _connect(self) -> socket.socket:
+    def _connect(self, timeout: float | None) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
+        # With `settimeout`, a Unix socket does not wait at all for a place in the agent's queue.
+        timeval = struct.pack("ll", math.ceil(timeout or 0), 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
         try:
             with short_path(self.path) as name:
                 connection.connect(name)
         except OSError as error:
             connection.close()
+            if isinstance(error, BlockingIOError):
+                raise TimeoutError from None
             if isinstance(error, PermissionError):
                 raise Refusal("forbidden", self._who_may()) from None
             remedy = "start it with `systemctl start nodeagent` or `nodeagent run`, or use --socket"
@@ -253,25 +281,3 @@ class AgentConnection:
 def _caller() -> tuple[int, int]:
     """The agent takes a socket's requests to come from the process and the user that opened it."""
     return os.getpid(), os.geteuid()
-
-
-def _repeat(
-    action: Callable[[], T], remark: Remark, passes: Callable[[Refusal], bool], within: float
-) -> T:
-    began = last_contact = time.monotonic()
-    said = None
-    while True:
-        try:
-            return action()
-        except Refusal as refusal:
-            now = time.monotonic()
-            if refusal.code not in ("no_agent", "agent_silent"):
-                last_contact = now
-            too_long = now - began > within or now - last_contact > AGENT_RETURNS_WITHIN
-            if too_long or not passes(refusal):
-                raise
-            gone = isinstance(refusal, AgentGone)
-            text = "waiting for the agent to come back" if gone else refusal.message
-            if text != said:
-                remark(said := text)
-        time.sleep(0.2)

@@ -53,7 +53,7 @@ def download(
                     writer.finish()
                 for new, old in list(_moves(draft, place)):
                     new.replace(old)
-        except ConnectionError:
+        except (ConnectionError, TimeoutError):
             raise
         except OSError as error:
             raise Refusal("cannot_write", f"Cannot write {place}: {error.strerror}.") from None

@@ -22,6 +22,9 @@ OpenLog = Callable[[str, int, int, bool, int | None], LogReader]
 class WaitTimedOut(Refusal, TimeoutError):
     """The job goes on."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return WaitTimedOut, (self.code, self.message)
+
 
 def changes(
     connection: AgentConnection, job: JobInfo, remark: Remark, timeout: float = math.inf
@@ -70,12 +73,23 @@ def follow(
     next_attempts: dict[int, int] = {}
     slots = threading.Semaphore(MAX_LOGS_AT_ONCE)
 
+    def in_background(work: Callable[[], object]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:  # noqa: BLE001 - it is raised again in the caller's thread
+                outcomes.put(error)
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
     def read(log: LogReader, earlier: threading.Thread | None) -> None:
         if earlier is not None:
             earlier.join()
         with slots:
             try:
-                connection.patiently(partial(log.run, follow=True), lambda text: None)
+                log.follow()
             except Refusal as refusal:
                 # An attempt that is too old to be kept is no reason to miss the later ones.
                 if refusal.code != "no_such_attempt":
@@ -93,7 +107,7 @@ def follow(
                 for attempt in range(first, last_begun + 1):
                     log = open_log(job.id, task.rank, attempt, tag, tail)
                     work = partial(read, log, readers.get(task.rank))
-                    readers[task.rank] = in_background(work, outcomes.put)
+                    readers[task.rank] = in_background(work)
                     next_attempts[task.rank] = attempt + 1
             if latest.ended or (ranks and all(task.ended for task in tasks)):
                 break
@@ -107,21 +121,7 @@ def follow(
                 reader.join(ANSWER_WITHIN)
         outcomes.put(latest)
 
-    in_background(watch, outcomes.put)
+    in_background(watch)
     if isinstance(outcome := outcomes.get(), Exception):
         raise outcome
     return outcome
-
-
-def in_background(
-    work: Callable[[], object], on_error: Callable[[Exception], None]
-) -> threading.Thread:
-    def guarded() -> None:
-        try:
-            work()
-        except Exception as error:  # noqa: BLE001 - it is raised again in the caller's thread
-            on_error(error)
-
-    thread = threading.Thread(target=guarded, daemon=True)
-    thread.start()
-    return thread

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, route
-from nodeagent.client.follow import changes, follow, in_background
+from nodeagent.client.follow import changes, follow
 from nodeagent.client.logs import LogReader, logged_tasks
 from nodeagent.client.records import JobInfo
 from nodeagent.errors import Refusal
@@ -50,11 +50,11 @@ class JobHandle:
     ) -> str:
         """The output so far, as `nodeagentctl logs` prints it. Empty until the job starts."""
         tasks, output = logged_tasks(self.info(), task), io.BytesIO()
-        reader = partial(LogReader, self._connection, output.write, log.warning, self.id)
+        open_log = partial(LogReader, self._connection, output.write, log.warning, self.id)
         for each in tasks:
             if each.attempt:
-                run = reader(each.rank, attempt or each.attempt, len(tasks) > 1, tail).run
-                self._connection.retrying(partial(run, follow=False), log.warning)
+                reader = open_log(each.rank, attempt or each.attempt, len(tasks) > 1, tail)
+                self._connection.retrying(reader.run, log.warning)
         return output.getvalue().decode(errors="replace")
 
     def follow(
@@ -76,16 +76,15 @@ class JobHandle:
         def pump() -> None:
             open_log = partial(LogReader, connection, write, log.warning)
             ranks = None if task is None else [task]
-            follow(connection, job, open_log, log.warning, ranks, lines=tail)
-            inlet.shutdown(socket.SHUT_WR)
-
-        def fail(error: Exception) -> None:
-            errors.append(error)
+            try:
+                follow(connection, job, open_log, log.warning, ranks, lines=tail)
+            except Exception as error:  # noqa: BLE001 - it is raised again in the reader's thread
+                errors.append(error)
             with contextlib.suppress(OSError):  # The reader has left.
                 inlet.shutdown(socket.SHUT_WR)
 
         with inlet, outlet, contextlib.closing(connection):
-            in_background(pump, fail)
+            threading.Thread(target=pump, daemon=True).start()
             with outlet.makefile(encoding="utf-8", errors="replace", newline="") as lines:
                 yield from lines
         if errors:

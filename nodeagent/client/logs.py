@@ -55,7 +55,11 @@ class LogReader:
         """None once the agent has said where they begin."""
         self._timestamps, self._timestamp = timestamps, b""
 
-    def run(self, follow: bool) -> None:
+    def follow(self) -> None:
+        """To the attempt's end, through any restarts of the agent."""
+        self._connection.patiently(partial(self.run, follow=True), lambda text: None)
+
+    def run(self, follow: bool = False) -> None:
         options = {"lines": self._lines, "timestamps": 1 if self._timestamps else None}
         target = self._route(offset=self._offset, follow=int(follow), **options)
         timeout = None if follow else ANSWER_WITHIN

@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import click
 from click.decorators import pass_meta_key
@@ -121,9 +120,9 @@ def logs(
                 continue
             log = LogCopy(client, found.id, rank, number, len(tasks) > 1, lines, timestamps)
             if following:
-                client.patiently(partial(log.run, follow=True), lambda text: None)
+                log.follow()
             else:
-                log.run(follow=False)
+                log.run()
         except Refusal as refusal:
             if len(started) == 1 or refusal.code not in ("host_silent", "no_such_attempt"):
                 raise

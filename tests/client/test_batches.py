@@ -1,5 +1,6 @@
 """`submit_many` and its route, with real agents."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,6 +64,8 @@ def test_what_fits_in_no_batch_keeps_its_place_and_a_failure_says_what_was_taken
         client.submit_many([WAITING, WAITING, service, WAITING])
     assert caught.value.code == "name_in_use"
     assert {job.id for job in caught.value.submitted} == set(ids(client)) - set(before)
+    copy = pickle.loads(pickle.dumps(caught.value))  # As from a pool of processes.
+    assert (copy.message, copy.submitted) == (caught.value.message, caught.value.submitted)
 
 
 @pytest.mark.parametrize(

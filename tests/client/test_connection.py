@@ -2,16 +2,24 @@
 
 import json
 import os
+import socket
 import socketserver
+import stat
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler
+from types import SimpleNamespace
 
 import pytest
 
+from nodeagent import frames
 from nodeagent.client import Client, ClusterStatus, JobInfo, Refusal
 from nodeagent.client.connection import AgentConnection
+from nodeagent.client.download import download
+from nodeagent.codec import Codec
+from nodeagent.exec.transfer import Batch, Entry
 from nodeagent.socket_path import short_path
 from tests.agents.rig import environment
 
@@ -19,7 +27,9 @@ HANG_UP = "hang up"
 
 
 class Scripted(BaseHTTPRequestHandler):
-    """Takes its next answer from `script`: an error's code, or HANG_UP. After those, a job."""
+    """Takes its next answer from `script`: an error's code, HANG_UP, or a function that is called
+    before it hangs up. After those, a job.
+    """
 
     protocol_version = "HTTP/1.1"
 
@@ -27,7 +37,9 @@ class Scripted(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self, self.headers.get("Idempotency-Key")))
         step = self.server.script.pop(0) if self.server.script else None
-        if step == HANG_UP:
+        if callable(step):
+            step(self)
+        if step == HANG_UP or callable(step):
             self.close_connection = True
             return
         body = json.dumps({"error": {"code": step, "message": step}} if step else {"id": "a"})
@@ -116,6 +128,55 @@ def test_a_submission_that_may_have_arrived_is_never_called_failed(
     assert caught.value.code == code
 
 
+def test_a_submission_that_close_cuts_off_may_have_arrived_and_waits_for_nothing(server, caplog):
+    client = Client(server.path)
+    client.status()
+    server.script = [lambda request: client.close()]
+    with pytest.raises(Refusal) as caught:
+        client.submit(command=["true"])
+    assert caught.value.code == "outcome_unknown" and "waiting" not in caplog.text
+
+
+def test_a_call_that_close_cuts_off_does_not_say_that_the_agent_is_away(server, caplog):
+    client = Client(server.path)
+    server.script = [lambda request: client.close()]
+    with pytest.raises(Refusal) as caught:
+        client.status()
+    assert caught.value.code == "closed" and not caplog.text
+
+
+def test_a_call_that_fails_after_an_hour_of_work_is_still_tried_again(server, monkeypatch):
+    hours = []
+    clock = SimpleNamespace(monotonic=lambda: 3600 * len(hours), sleep=time.sleep)
+    monkeypatch.setattr("nodeagent.client.connection.time", clock)
+    server.script = [hours.append]
+    assert Client(server.path).job("a").id == "a"
+
+
+def test_a_frozen_agent_whose_queue_is_full_does_not_hold_a_call_for_ever(tmp_path):
+    with socket.socket(socket.AF_UNIX) as frozen, socket.socket(socket.AF_UNIX) as queued:
+        with short_path(path := str(tmp_path / "agent.sock")) as name:
+            frozen.bind(name)
+            frozen.listen(0)
+            queued.connect(name)
+        with pytest.raises(Refusal) as caught, AgentConnection(path).open("GET", "/", timeout=0.1):
+            pass
+    assert caught.value.code == "agent_silent"
+
+
+def test_a_copy_that_stalls_blames_the_agent_and_not_the_disk(server, tmp_path):
+    def begin_and_stall(request):
+        batch = Codec(Batch).encode(Batch((Entry((), stat.S_IFDIR | 0o755),)))
+        header = frames.LOG_HEADER.pack(frames.STDOUT, 0, len(batch))
+        request.wfile.write(b"HTTP/1.1 200 -\r\n\r\n" + header + batch)
+        request.rfile.read()
+
+    server.script = [begin_and_stall]
+    with pytest.raises(Refusal) as caught:
+        download(AgentConnection(server.path), "a", 0, None, "", str(tmp_path / "copy"), timeout=1)
+    assert caught.value.code == "agent_silent" and os.listdir(tmp_path) == ["agent.sock"]
+
+
 def test_a_path_with_no_agent_is_refused_without_waiting(tmp_path, caplog):
     with pytest.raises(Refusal) as caught:
         Client(tmp_path / "absent").status()
@@ -144,4 +205,4 @@ def test_the_client_imports_only_the_standard_library_until_it_submits(server):
     added = modules_after(program) - modules_after("pass")
     assert {name.split(".")[0] for name in added} - sys.stdlib_module_names == {"nodeagent"}
     ours = {name.split(".")[1] for name in added if name.startswith("nodeagent.")}
-    assert ours == {"client", "errors", "frames", "socket_path"}
+    assert ours == {"client", "errors", "frames", "socket_path", "wording"}

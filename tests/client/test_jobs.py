@@ -47,7 +47,7 @@ def test_a_job_gives_its_code_its_output_and_its_record(client, agent):
 
 def test_a_job_from_start_to_end_takes_one_connection(client, monkeypatch):
     connect, made = AgentConnection._connect, []
-    monkeypatch.setattr(AgentConnection, "_connect", lambda it: made.append(it) or connect(it))
+    monkeypatch.setattr(AgentConnection, "_connect", lambda *it: made.append(it) or connect(*it))
     job = client.submit(command=["echo", "hello"])
     assert (job.wait(), job.logs(), job.cancel().state) == (0, "hello\n", "succeeded")
     refusal_of(client.job, "absent")
@@ -133,6 +133,7 @@ def test_a_job_that_cannot_start_says_why_and_can_be_cancelled(client, caplog):
     assert "no known host can run" in caplog.text
     timed_out = refusal_of(job.wait, timeout=0.1)
     assert isinstance(timed_out, TimeoutError) and timed_out.code == "timed_out"
+    assert isinstance(pickle.loads(pickle.dumps(timed_out)), TimeoutError)
     assert "still pending: " in timed_out.message
     assert job.logs() == ""
     assert job.cancel().state == job.cancel().state == "cancelled"
