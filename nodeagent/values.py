@@ -59,6 +59,12 @@ def as_list(value: object) -> Sequence[object]:
 
 def text(value: object) -> str:
     """Exactly what was given. No error quotes it, so this is safe for secrets."""
+    if isinstance(value, str):
+        if "\0" in value:
+            raise BadValue("has a NUL character")
+        if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise BadValue("is not valid Unicode text")
+        return value
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int | float):
@@ -67,14 +73,8 @@ def text(value: object) -> str:
         return str(value)
     if value is None:
         raise BadValue("is empty or null; put it in quotes if it is meant as text")
-    if not isinstance(value, str):
-        found = "a list" if isinstance(value, list | tuple) else "a map"
-        raise BadValue(f"must be a single value, not {found}; put it in quotes if it is text")
-    if "\0" in value:
-        raise BadValue("has a NUL character")
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
-        raise BadValue("is not valid Unicode text")
-    return value
+    found = "a list" if isinstance(value, list | tuple) else "a map"
+    raise BadValue(f"must be a single value, not {found}; put it in quotes if it is text")
 
 
 def line(value: object, longest: int = 4096) -> str:
@@ -85,7 +85,10 @@ def line(value: object, longest: int = 4096) -> str:
     if len(result) > longest:
         raise BadValue(f"is longer than {longest} characters")
     # Joiners are part of ordinary spelling in Persian, in Indic scripts and in emoji.
-    if not re.sub(r"(?<=[^ -~])[\u200c\u200d]", "", result).isprintable():
+    if (
+        not result.isprintable()
+        and not re.sub("(?<=[^ -~])[\u200c\u200d]", "", result).isprintable()
+    ):
         raise BadValue(f"{shown(result)} has a control or invisible character")
     return result
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from nodeagent.client.connection import Remark
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import inherit, shell
-from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls
+from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
 from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
 from nodeagent.model.launch import Inherited, Launch
@@ -30,6 +30,8 @@ class JobPreparer:
         self._environ = dict(os.environ)
         self._passed_on = shell.passed_on(self._environ)
         self._secrets = shell.withheld(self._environ)
+        self._script_at = functools.lru_cache(256)(script_at)
+        self._exists = functools.lru_cache(256)(os.path.exists)
         self._captured: dict[object, dict[str, object]] = {}
         try:
             self._here = Path(os.path.realpath("."))
@@ -49,7 +51,7 @@ class JobPreparer:
         # Another user's process must not get the submitter's PATH and settings.
         inherits = inherits and not (spec.launch.image or spec.launch.user)
         folder = local_folder(spec, upload) or (self._here if inherits else None)
-        if problems := list(pitfalls(body, spec, folder, as_flags=self._as_flags)):
+        if problems := list(pitfalls(body, spec, folder, self._as_flags, self._script_at)):
             raise InvalidJob(problems)
         if lacks_gpus(body, spec, self._environ):
             option = "--gpus N" if self._as_flags else "gpus=N"
@@ -61,7 +63,7 @@ class JobPreparer:
     def _inherited(self, launch: Launch, uploads: bool) -> dict[str, object]:
         secrets = [name for name in self._secrets if name not in launch.env]
         # Looking at files costs more than all the rest, and a sweep's jobs mostly name the same.
-        files = filter(os.path.exists, shell.possible_paths(launch.command))
+        files = filter(self._exists, shell.possible_paths(launch.command))
         own_folder = not (uploads or launch.workdir)
         alike = (launch.command[0], own_folder, "PATH" in launch.env, tuple(files), tuple(secrets))
         inherited = _NOTHING_NEW
@@ -81,8 +83,12 @@ class JobPreparer:
 
 def _as_json(key: str, value: object) -> object:
     match value:
-        case None | bool() | str():
+        case str() | int() | None:
             return value
+        case list() | tuple():
+            return [_as_json(key, item) for item in value]
+        case Mapping():
+            return {name: _as_json(key, item) for name, item in value.items()}
         case numbers.Integral():
             return int(value)
         case numbers.Real():
@@ -91,9 +97,5 @@ def _as_json(key: str, value: object) -> object:
             return os.fsdecode(value)
         case timedelta():
             return value.total_seconds()
-        case Mapping():
-            return {name: _as_json(key, item) for name, item in value.items()}
-        case list() | tuple():
-            return [_as_json(key, item) for item in value]
     cause = f"cannot take a value of type {type(value).__name__}; give text, a number or a list"
     raise InvalidJob([KeyProblem(key, cause)])

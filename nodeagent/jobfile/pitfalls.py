@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from nodeagent.jobfile.directives import unmet_directives
@@ -15,15 +15,29 @@ _NO_PROGRAM = {"-", "-s", "-u", "-e", "-x", "-i", "-l"}
 _GPU_PROGRAM = re.compile(
     r"\b(torchrun|deepspeed|accelerate launch|nvidia-smi|vllm|CUDA_VISIBLE_DEVICES(?==\d))\b"
 )
+_PICKED = "CUDA_VISIBLE_DEVICES"
 _READERS = ("cat", "cp", "diff", "grep", "head", "ls", "sbatch", "stat", "tail", "wc")
 _SCRIPT_BYTES = 64 * 1024
 
 
+def script_at(name: str, folder: Path | None) -> str:
+    """Its start, or nothing if there is no such file."""
+    path = os.path.join(folder or "/", name)
+    if not (os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path)):
+        return ""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read(_SCRIPT_BYTES)
+
+
 def pitfalls(
-    document: Mapping[str, object], spec: JobSpec, folder: Path | None, as_flags: bool
+    document: Mapping[str, object],
+    spec: JobSpec,
+    folder: Path | None,
+    as_flags: bool,
+    read: Callable[[str, Path | None], str] = script_at,
 ) -> Iterator[KeyProblem]:
     """`folder` has the files that the task will find in its own, if that is known."""
-    command, line = spec.launch.command, " ".join(spec.launch.command)
+    command = spec.launch.command
     if not command:
         return
     program = os.path.basename(command[0])
@@ -33,39 +47,41 @@ def pitfalls(
         yield KeyProblem("command", f"{cause}; name a file, or use -c")
     if is_whole and (assigned := re.match(r"([A-Za-z_]\w*)=", command[0])):
         yield KeyProblem("command", f"starts with a variable; set {assigned[1]} with --env")
-    alone = not re.search(r"--(num[-_]machines|config[-_]file)\b", line)
-    if (spec.nodes or 1) > 1 and re.search(r"\baccelerate[ -]launch\b", line) and alone:
-        yield KeyProblem(
-            "command",
-            "accelerate launch would train on each host alone; start the same script with "
-            "torchrun, or give it --num_machines or --config_file",
-        )
-    if (spec.nodes or 1) > 1 and re.search(
-        r"\btorchrun\b.* --(standalone|nnodes[ =]1)(\s|$)", line
-    ):
-        cause = "torchrun would train on each host alone"
-        yield KeyProblem("command", f"{cause}; leave out --standalone and --nnodes")
-    for name, script in _scripts(spec, folder):
+    if (spec.nodes or 1) > 1:
+        for cause in _trains_alone(" ".join(command)):
+            yield KeyProblem("command", cause)
+    for name, script in _scripts(spec, folder, read):
         if unmet := unmet_directives(script, document, spec.launch.env, as_flags):
             yield KeyProblem("command", f"{name} {unmet}")
 
 
+def _trains_alone(line: str) -> Iterator[str]:
+    told_of_others = re.search(r"--(num[-_]machines|config[-_]file)\b", line)
+    if re.search(r"\baccelerate[ -]launch\b", line) and not told_of_others:
+        yield (
+            "accelerate launch would train on each host alone; start the same script with "
+            "torchrun, or give it --num_machines or --config_file"
+        )
+    if re.search(r"\btorchrun\b.* --(standalone|nnodes[ =]1)(\s|$)", line):
+        yield "torchrun would train on each host alone; leave out --standalone and --nnodes"
+
+
 def lacks_gpus(document: Mapping[str, object], spec: JobSpec, environ: Mapping[str, str]) -> bool:
     """Whether it asks for none, though its program is made for them or its user has picked some."""
-    picked = {**environ, **spec.launch.env}.get("CUDA_VISIBLE_DEVICES")
+    picked = spec.launch.env.get(_PICKED, environ.get(_PICKED))
     meant = picked or _GPU_PROGRAM.search(" ".join(spec.launch.command))
     return "gpus" not in document and bool(meant)
 
 
-def _scripts(spec: JobSpec, folder: Path | None) -> Iterator[tuple[str, str]]:
+def _scripts(
+    spec: JobSpec, folder: Path | None, read: Callable[[str, Path | None], str]
+) -> Iterator[tuple[str, str]]:
     """The text of the command, and of each file that it names, since wrappers are countless."""
     command = spec.launch.command
     yield "the script", "\n".join(command)
     if os.path.basename(command[0]) in _READERS:
         return
     for name in dict.fromkeys(possible_paths(command)):
-        known = not spec.launch.image if os.path.isabs(name) else folder is not None
-        path = os.path.join(folder or "/", name)
-        if known and os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path):
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
-                yield name, file.read(_SCRIPT_BYTES)
+        known = not spec.launch.image if name.startswith("/") else folder is not None
+        if known and (script := read(name, folder)):
+            yield name, script

@@ -55,7 +55,9 @@ def job_file_from(parsed: Document, path: Path, environ: Mapping[str, str] = os.
 
 def draft_spec(document: Mapping[str, object], upload: Path | None) -> JobSpec:
     """`to_spec` for a resolved document whose folder is not packed yet, and so has no digest."""
-    spec = to_spec({**document, "upload": "0" * 64 if upload else None})
+    if upload is None:
+        return to_spec(document)
+    spec = to_spec({**document, "upload": "0" * 64})
     return replace(spec, launch=replace(spec.launch, upload=None))
 
 

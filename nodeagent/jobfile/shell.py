@@ -36,6 +36,7 @@ _SECRET_VALUE = re.compile(
     r"(https?://|://[^/\s:]*:)[^/\s]*@|(?i:password=)|PRIVATE KEY"
     r"|^(hf_|sk-|gh[opsu]_|glpat-|xox.-)[\w-]{16}"
 )
+_PIECE_OF_A_WORD = re.compile(r"""[^\s=;&|<>()'"]+""")
 _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/", "/snap/", "/etc/")
 """Where each host has files of its own."""
 
@@ -76,7 +77,7 @@ def possible_paths(command: tuple[str, ...]) -> Iterator[str]:
     if os.path.basename(command[0]) == "make":
         yield "Makefile"
     for index, word in enumerate(command):
-        pieces = [word, *re.findall(r"""[^\s=;&|<>()'"]+""", word)[:256]]
+        pieces = list(dict.fromkeys([word, *_PIECE_OF_A_WORD.findall(word)[:256]]))
         if index and command[index - 1] == "-m":
             pieces += [word.replace(".", "/") + ending for ending in (".py", "/__main__.py")]
         # A bare program comes from PATH, whatever lies here under its name.
