@@ -11,6 +11,7 @@ from nodeagent.exec.docker.images import Images
 from nodeagent.exec.gpus import GpuWatch
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.lookups import Lookups
+from nodeagent.exec.progress import ProgressFiles
 from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
 
@@ -39,9 +40,11 @@ class ExecContext:
     """Bounds the starts under way, so that a burst of jobs leaves the agent some CPU."""
     container_starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
     """Apart from `starts`, which a frozen engine would otherwise use up."""
+    progress: ProgressFiles = field(init=False)
 
     def __post_init__(self) -> None:
         self.lookups = Lookups(self.host.name)
+        self.progress = ProgressFiles(self.host.state_dir, self.disk)
 
     def close(self) -> None:
         for threads in (self.disk, self.slow, self.lookups, self.leftovers):

@@ -8,6 +8,7 @@
 
 import asyncio
 import contextlib
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +31,7 @@ from nodeagent.exec.gpus import GpuWatch
 from nodeagent.exec.handover import HandoverPeers
 from nodeagent.exec.holder.link import Holders
 from nodeagent.exec.host import HostSettings, count_cpus, memory_bytes
-from nodeagent.exec.keeper import logfile
+from nodeagent.exec.keeper import logfile, processes
 from nodeagent.exec.keeper.lease import read_lease, write_lease
 from nodeagent.exec.keeper_link import restore_keepers
 from nodeagent.exec.kinds import attempt_for
@@ -73,6 +74,7 @@ class Executor:
         self._images = Images(self._engine, host, self._starting_images, self.work.space.claimed)
         self._site = ExecContext(host, self._store, self._gpus, self._images, fetch_upload)
         self.holders = Holders(self._site)
+        self.progress = self._site.progress
         self.peers: HandoverPeers | None = None
         """The hosts from which a retry can fetch its folder."""
         self._damaged: set[str] = set()
@@ -129,6 +131,7 @@ class Executor:
         for stored in unsettled:
             self._admit(stored, recorded=True)
         self._background.spawn(self._engine.watch())
+        self._background.spawn(self.progress.watch(self._processes))
         self._background.spawn(self._images.keep_tidy())
         for chore in (self.archive.keep(), self.work.keep_tidy(), self.work.space.watch()):
             self._background.spawn(chore)
@@ -156,6 +159,12 @@ class Executor:
         else:
             # It may be running in an engine that has not answered yet.
             self._early_stops.add(key)
+
+    async def end_back_off(self, key: AttemptKey) -> None:
+        """For a task that its keeper is waiting to restart."""
+        status = await self._site.disk(self._store.folder(name_of(key)).read_status)
+        if status and (keeper := processes.find(status.pid)) and keeper.ticks == status.ticks:
+            processes.signal_each([keeper], signal.SIGHUP)
 
     def settle(self, keys: Iterable[AttemptKey], stamp: Stamp) -> None:
         self._background.spawn(self._settle(list(keys), stamp))
@@ -283,6 +292,10 @@ class Executor:
     def _unended(self) -> list[AttemptKey] | None:
         keys = [key for key, attempt in self._attempts.items() if not attempt.ended.is_set()]
         return keys if self.surveyed else None
+
+    def _processes(self) -> list[Assignment]:
+        running = (it for it in self._attempts.values() if it.report.phase is Phase.RUNNING)
+        return [attempt.assignment for attempt in running if attempt.launch.image is None]
 
     def _starting_images(self) -> set[str]:
         starting = (it for it in self._attempts.values() if it.report.phase is Phase.STARTING)

@@ -22,7 +22,9 @@ from nodeagent.exec.lookups import OVERDUE_SECONDS, Hung
 from nodeagent.exec.process_session import connect_to_keeper, open_process_session
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session
+from nodeagent.exec.work import WorkFolders
 from nodeagent.model.launch import Inherited
+from nodeagent.model.reports import Written
 
 _MARK = "NODEAGENT_KEEPER"
 """A variable by which a task's processes are known when their keeper has been killed."""
@@ -79,6 +81,10 @@ class ProcessAttempt(LocalAttempt):
         link = await self.site.disk(connect_to_keeper, self.folder.path, self.host)
         return open_process_session(link, command, terminal, stdin, env, self.host)
 
+    async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
+        await self.site.disk(self.site.progress.remove, self.assignment.key)
+        return await super().collect_results(work, ran)
+
     @property
     def _mark(self) -> str:
         return f"{self.site.host.identity}-{self.name}"
@@ -100,6 +106,7 @@ class ProcessAttempt(LocalAttempt):
         if inherited.named:
             await self._look_up(require_named, inherited.named, workdir, account, self.host)
         env = await self._environment(account, inherited, workdir)
+        env |= await site.disk.finish(site.progress.create, self.assignment.key, account.uid)
         await self.await_lease()
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         env["CUDA_VISIBLE_DEVICES"] = await self.ask_gpus(site.gpus.visible_devices)
@@ -115,7 +122,7 @@ class ProcessAttempt(LocalAttempt):
         plan.umask = inherited.umask
         if site.under_systemd:
             plan_confinement(plan, self.assignment, site.gpus)
-        plan.stop_gently = launch.stop_gently
+        plan.stop_gently, plan.may_restart = launch.stop_gently, self.assignment.serves_host
         plan.stop_signal = signal.Signals[launch.stop_signal or "SIGTERM"].value
         if not os.geteuid():
             plan.user = (account.uid, account.gid, account.groups)

@@ -84,6 +84,8 @@ class Progress:
     """The last lines of the step that failed."""
     remark: Reason | None = None
     """Something that people should know, even though it is ready."""
+    freshness: tuple[int, ...] = ()
+    """From a task that keeps a copy of the head's state: greater for a later copy."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,8 @@
 - SIGUSR1 stops the task, and so does SIGTERM, which means that the host is shutting down.
   SIGUSR2 asks it to write its records again, into a folder that was wiped.
 - A task that may be replaced starts only under a permit, and is paused while it has none.
+- It restarts a command that asks for it, at once or after a back-off that SIGHUP ends. The
+  attempt goes on, so it keeps its GPUs, log and daemons, and needs neither the agent nor a quorum.
 - It writes a byte to the `bell` pipe when `status` has changed.
 """
 
@@ -27,6 +29,7 @@ from nodeagent.exec.keeper.stop import GracefulStop
 
 _NEVER = float("inf")
 _KILL_EVERY_SECONDS = 0.1
+_LONGEST_BACK_OFF_SECONDS = 60.0
 _PIPE_BYTES = 1024 * 1024
 _READ_BYTES = 64 * 1024
 
@@ -86,6 +89,7 @@ class Keeper:
                 plan, lambda: stop_all(self._tree), lambda: continue_all(self._tree())
             )
         self._output: int | None = None
+        self._sink = -1
         self._outcome: int | None = None
         self._task_pidfd: int | None = None
         self._task_over = False
@@ -94,6 +98,8 @@ class Keeper:
         self._kill_at = _NEVER
         self._stopped_at = _NEVER
         self._kill_guests_at = _NEVER
+        self._restart_at = _NEVER
+        self._back_off = 0.0
 
     def run(self) -> None:
         status = self._status
@@ -167,19 +173,42 @@ class Keeper:
             _complain("keep its task from other GPUs", error)
         spawn.adopt_orphans()
         self._guests.listen(self._folder)
-        self._output, sink = os.pipe()
+        self._output, self._sink = os.pipe()
         os.set_blocking(self._output, False)
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        pid, self._outcome = spawn.spawn(self._plan, self._plan, [nothing, sink, sink])
-        self._status.task_pid = pid
-        os.close(sink)
-        os.close(nothing)
-        self._status.task_ticks = _ticks(pid)
-        self._task_pidfd = os.pidfd_open(pid)
+        self._spawn()
+
+    def _spawn(self) -> None:
+        with open(os.devnull, "rb") as nothing:
+            stdio = [nothing.fileno(), self._sink, self._sink]
+            pid, self._outcome = spawn.spawn(self._plan, self._plan, stdio)
+        self._status.task_pid, self._status.task_ticks = pid, _ticks(pid)
+        # A command that restarts is found in the tree, since threads may be using a descriptor.
+        if not self._plan.may_restart:
+            os.close(self._sink)
+            self._task_pidfd = os.pidfd_open(pid)
+
+    def _schedule_restart(self, code: int) -> None:
+        doubled = min(max(2 * self._back_off, 1.0), _LONGEST_BACK_OFF_SECONDS)
+        self._back_off = 0.0 if code == records.RESTART_NOW else doubled
+        self._restart_at = clock.now() + self._back_off
+
+    def _restart_if_due(self) -> None:
+        if self._kill_at != _NEVER or (self._guard and self._guard.expired):
+            self._restart_at = _NEVER
+            self._task_ended()
+            self._reap()
+        elif clock.now() >= self._restart_at:
+            try:
+                self._spawn()
+                self._restart_at = _NEVER
+            except OSError as error:
+                _complain("restart its task", error)
+                self._schedule_restart(records.RESTART_AFTER_BACK_OFF)
 
     def _started(self) -> None:
-        self._status.started_at = time.time()
-        self._status.started_since_boot = clock.now()
+        if self._status.started_at is None:
+            self._status.started_at = time.time()
+            self._status.started_since_boot = clock.now()
         self._save(sync=False)
 
     def _turn(self) -> None:
@@ -190,6 +219,9 @@ class Keeper:
             if descriptor is not None:
                 poll.register(descriptor, select.POLLIN)
         wait = min(self._timeout_at, self._kill_at, self._kill_guests_at) - clock.now()
+        if self._restart_at != _NEVER:
+            # The lease may end meanwhile.
+            wait = min(self._restart_at - clock.now(), _KILL_EVERY_SECONDS)
         ready = [descriptor for descriptor, _ in poll.poll(min(max(wait, 0), 3600) * 1000)]
         for descriptor in ready:
             if descriptor == self._output:
@@ -205,6 +237,8 @@ class Keeper:
             self._obey(os.read(self._signals, 4096))
         if clock.now() >= self._timeout_at:
             self._stop(records.TIMEOUT)
+        if self._restart_at != _NEVER:
+            self._restart_if_due()
         if clock.now() >= self._kill_guests_at:
             self._kill_guests_at = _NEVER
             self._guests.kill_all()
@@ -217,6 +251,10 @@ class Keeper:
             self._restore()
         if signal.SIGUSR1 in numbers:
             self._stop(records.STOPPED)
+        if signal.SIGHUP in numbers:
+            self._back_off = 0.0
+            if self._restart_at != _NEVER:
+                self._restart_at = clock.now()
         # Before reaping: a shutdown may signal the task and the keeper in the same instant.
         if signal.SIGTERM in numbers:
             self._stop(records.SHUTDOWN)
@@ -228,7 +266,7 @@ class Keeper:
             try:
                 pid, raw = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
-                self._all_gone = True
+                self._all_gone = self._restart_at == _NEVER
                 return
             if not pid:
                 break
@@ -237,7 +275,11 @@ class Keeper:
             if pid == self._status.task_pid and not self._task_over:
                 self._status.exit_code = code
                 self._read_outcome()
-                self._task_ended()
+                asked = code in (records.RESTART_NOW, records.RESTART_AFTER_BACK_OFF)
+                if asked and self._plan.may_restart:
+                    self._schedule_restart(code)
+                else:
+                    self._task_ended()
             else:
                 self._guests.exited(pid, code)
         if self._task_over:

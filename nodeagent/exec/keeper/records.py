@@ -29,6 +29,10 @@ NO_START = "no_start"
 ENGINE_REFUSED = "engine_refused"
 UNGUARDED = "unguarded"
 
+# The exit codes with which a command asks to be restarted, if its plan allows that.
+RESTART_AFTER_BACK_OFF = 75
+RESTART_NOW = 76
+
 
 class Damaged(ValueError):
     """A slot holds something other than what was written to it."""
@@ -65,6 +69,7 @@ class KeeperPlan(Program):
     stop_grace: float = 10.0
     stop_signal: int = 15
     stop_gently: bool = False
+    may_restart: bool = False
     log_segment_bytes: int = 0
     log_segments: int = 0
     own_cgroup: bool = False
