@@ -1,10 +1,23 @@
 """Turning an attempt in the ledger into what its host needs to run it."""
 
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
 from nodeagent.exec.distributed import rendezvous_variables
 from nodeagent.model.jobs import NOWHERE, Attempt
 from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, Stamp
 from nodeagent.model.spec import at_level_1
 from nodeagent.state.cluster_state import ClusterState
+
+
+class TaskConfigSource(ABC):
+    """A feature's record in the ledger, which holds the config of that feature's services."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def variables_for(self, job: str) -> dict[str, str]:
+        """The job's own override them."""
 
 
 def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
@@ -15,11 +28,15 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         nodes, rank = spec.task_count, attempt.key.rank
         env["NODEAGENT_TASKS"] = str(nodes)
         env |= rendezvous_variables(nodes, rank, spot.ip, spot.port, spec.gpus, spec.launch.env)
+    launch = spec.launch
+    for record in state.extensions.values() if spec.service else ():
+        if isinstance(record, TaskConfigSource):
+            launch = replace(launch, env=record.variables_for(job.id) | launch.env)
     is_current = state.hosts[attempt.node].facts.level >= 2
     return Assignment(
         key=attempt.key,
         owner=job.owner,
-        launch=spec.launch if is_current else at_level_1(spec.launch),
+        launch=launch if is_current else at_level_1(launch),
         gpus=attempt.report.gpus,
         env=env,
         epoch=attempt.epoch,

@@ -1,4 +1,4 @@
-"""What this host tells the leader of itself: its facts, its condition and its address."""
+"""What this host tells the leader of itself, and what it tells its tasks of the head."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import structlog
 
-from nodeagent import __version__
+from nodeagent import __version__, clock
 from nodeagent.cluster.messages import Condition
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.folder import Identity
 from nodeagent.daemon.history.copying import Copier
 from nodeagent.daemon.history.local import History
+from nodeagent.daemon.peers import Peers
 from nodeagent.daemon.worker import Worker
 from nodeagent.gossip.driver import Gossip
 from nodeagent.levels import LEVEL
@@ -63,6 +64,7 @@ class HostReporter:
             executor.surveyed,
             use=executor.gpu_use,
             notices=(*filter(None, faults), *executor.notices),
+            progress=tuple(executor.progress.latest.values()),
             disk_fault=executor.disk_fault,
             lacks_history=self._copier.lacks_history,
             ledger_fault=ledger_fault,
@@ -81,6 +83,26 @@ class HostReporter:
         while True:
             await asyncio.sleep(REPORT_EVERY)
             self.report()
+
+    async def keep_announcing(self, peers: Peers) -> None:
+        files, node = self._worker.executor.progress, self._driver.node
+        while True:
+            facts, lease = self._follower.facts, self._follower.summary.lease
+            draining = self._follower.beat.draining if self._follower.beat else None
+            # An agent that has only just started knows of no head, and must not cut off a good one.
+            notice = replace(
+                files.notice, node=facts.name, ip=facts.ip, draining=draining, acting=False
+            )
+            if lease.node and (address := peers.address_of(lease.node)):
+                head, acting = peers.name_of(lease.node), node.holder.acting(clock.now())
+                notice = replace(notice, epoch=lease.epoch, head=head, head_ip=address.host)
+                notice = replace(notice, acting=acting == lease.epoch)
+            try:
+                await files.announce(notice)
+            except OSError as error:
+                log.warning("cannot tell the tasks who is head", error=str(error))
+                await asyncio.sleep(CHECK_ADDRESS_EVERY)
+            await self._driver.changed.wait(0.25 if files.latest else REPORT_EVERY)
 
     async def follow_route(self, bind: Address, gossip: Gossip) -> None:
         """For a host that listens on every address, and was not told which to give out."""

@@ -134,6 +134,7 @@ class Runtime:
             lambda: cache.follow(driver, reader, gossip),
             lambda: uploads.look_after(driver, reader),
             self._reporter.keep_reporting,
+            lambda: self._reporter.keep_announcing(peers),
             self._log_changes,
             history.keep_writing,
             history.keep_within_bounds,

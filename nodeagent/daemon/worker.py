@@ -44,6 +44,7 @@ class Worker:
             lambda resources: self.on_change(),
             lambda digest: self.fetch_upload(digest),
         )
+        self.executor.progress.on_change = lambda: self.on_change()
         self.fence = Fence(settings, self.executor, background)
         self.reconciler = Reconciler(Stamp(), ())
         self.detach()

@@ -44,7 +44,7 @@ class ExecContext:
 
     def __post_init__(self) -> None:
         self.lookups = Lookups(self.host.name)
-        self.progress = ProgressFiles(self.host.state_dir, self.disk)
+        self.progress = ProgressFiles(self.host, self.disk)
 
     def close(self) -> None:
         for threads in (self.disk, self.slow, self.lookups, self.leftovers):

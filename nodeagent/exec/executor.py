@@ -131,7 +131,7 @@ class Executor:
         for stored in unsettled:
             self._admit(stored, recorded=True)
         self._background.spawn(self._engine.watch())
-        self._background.spawn(self.progress.watch(self._processes))
+        self._background.spawn(self.progress.watch(self.processes))
         self._background.spawn(self._images.keep_tidy())
         for chore in (self.archive.keep(), self.work.keep_tidy(), self.work.space.watch()):
             self._background.spawn(chore)
@@ -228,6 +228,11 @@ class Executor:
                 self._log_followers -= 1
             pause = min(1.5 * pause, longest_pause)
 
+    def processes(self) -> list[Assignment]:
+        """The running tasks that are not containers."""
+        running = (it for it in self._attempts.values() if it.report.phase is Phase.RUNNING)
+        return [attempt.assignment for attempt in running if attempt.launch.image is None]
+
     def is_running(self, job: str) -> bool:
         return any(it.job == job and not a.ended.is_set() for it, a in self._attempts.items())
 
@@ -287,15 +292,12 @@ class Executor:
                 remove_tree(store.folder(name).path)
         self.work.load()
         self._images.load()
+        self.progress.load()
         return unsettled, settled
 
     def _unended(self) -> list[AttemptKey] | None:
         keys = [key for key, attempt in self._attempts.items() if not attempt.ended.is_set()]
         return keys if self.surveyed else None
-
-    def _processes(self) -> list[Assignment]:
-        running = (it for it in self._attempts.values() if it.report.phase is Phase.RUNNING)
-        return [attempt.assignment for attempt in running if attempt.launch.image is None]
 
     def _starting_images(self) -> set[str]:
         starting = (it for it in self._attempts.values() if it.report.phase is Phase.STARTING)

@@ -54,9 +54,9 @@ class KeeperLink:
         plan_pausing(plan, attempt.assignment, site.host)
         async with site.starts:
             await site.disk.finish(self._prepare, plan)
-            async with self._bell() as bell:
+            async with self._status_pipe() as pipe:
                 try:
-                    failure = await self._launch(bell)
+                    failure = await self._launch(pipe)
                 except Refusal as refusal:
                     failure = refusal.message
         if failure:
@@ -78,10 +78,10 @@ class KeeperLink:
 
     async def _watch(self, pidfd: int, status: records.KeeperStatus) -> None:
         if status.started_at is None and status.ended_at is None:
-            async with self._bell() as bell:
+            async with self._status_pipe() as pipe:
                 while (status := await self.status() or status).started_at is None:
                     self._attempt.known.set()
-                    if await first_of(readable(pidfd), _rung(bell)) == 0:
+                    if await first_of(readable(pidfd), _status_changed(pipe)) == 0:
                         return
         keeper = processes.find(status.pid)
         if status.started_at is not None and not status.ended_at and keeper and not keeper.dead:
@@ -99,18 +99,18 @@ class KeeperLink:
         records.replace_file(str(self._folder.path / "plan"), plan.encode())
 
     @contextlib.asynccontextmanager
-    async def _bell(self) -> AsyncIterator[int]:
-        with await self._site.disk(self._open_bell) as bell:
-            yield bell.fileno()
+    async def _status_pipe(self) -> AsyncIterator[int]:
+        with await self._site.disk(self._open_pipe) as pipe:
+            yield pipe.fileno()
 
-    def _open_bell(self) -> io.FileIO:
+    def _open_pipe(self) -> io.FileIO:
         path = self._folder.path / "bell"
         if not path.exists():
             os.mkfifo(path, 0o600)
         # Opened for writing too, so that it never reads as closed.
         return io.FileIO(os.open(path, os.O_RDWR | os.O_NONBLOCK))
 
-    async def _launch(self, bell: int) -> str | None:
+    async def _launch(self, pipe: int) -> str | None:
         """Returns what went wrong, if no keeper has claimed the attempt."""
         attempt, key = self._attempt, self._attempt.assignment.key
         command = [*bare_python(_SCRIPT), str(self._folder.path)]
@@ -119,12 +119,12 @@ class KeeperLink:
         if self._site.under_systemd:
             await systemd.start_unit(attempt.name, attempt.launch, command, attempt.host)
             ended = systemd.await_unit_end(attempt.name)
-            await first_of(_rung(bell), ended, asyncio.sleep(_CLAIM_SECONDS))
+            await first_of(_status_changed(pipe), ended, asyncio.sleep(_CLAIM_SECONDS))
             return None if await self.status() else "its keeper failed; see the journal"
         pid = await self._site.disk.finish(self._spawn, command)
         pidfd = os.pidfd_open(pid)
         try:
-            await first_of(_rung(bell), readable(pidfd), asyncio.sleep(_CLAIM_SECONDS))
+            await first_of(_status_changed(pipe), readable(pidfd), asyncio.sleep(_CLAIM_SECONDS))
             status = await self.status()
             if status and status.pid == pid:
                 return None
@@ -156,10 +156,10 @@ class KeeperLink:
         return f"its keeper failed ({lines[-1][-300:]})" if lines else "its keeper failed"
 
 
-async def _rung(bell: int) -> None:
-    await readable(bell)
+async def _status_changed(pipe: int) -> None:
+    await readable(pipe)
     with contextlib.suppress(BlockingIOError):
-        os.read(bell, 4096)
+        os.read(pipe, 4096)
 
 
 def restore_keepers(store: AttemptStore, boot_id: str, recorded: set[str]) -> list[str]:

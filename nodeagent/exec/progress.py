@@ -11,7 +11,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from nodeagent.codec import Codec
 from nodeagent.errors import Reason
 from nodeagent.excerpt import LINE_CHARACTERS
 from nodeagent.exec.folder import name_of
+from nodeagent.exec.host import HostSettings
 from nodeagent.exec.threads import Threads
 from nodeagent.model.launch import Assignment, AttemptKey
 from nodeagent.model.reports import Progress
@@ -51,7 +52,7 @@ class HeadNotice:
 
 @dataclass(frozen=True, slots=True)
 class TaskProgress:
-    """A progress file. Only `message` and `code` count, unless it is from a host service."""
+    """A progress file. Only `message` counts, unless the task serves its host."""
 
     message: str
     code: str = "progress"
@@ -70,9 +71,10 @@ _TASK_PROGRESS: Codec[TaskProgress] = Codec(TaskProgress)
 class ProgressFiles:
     """`progress/` in the state folder. Others can reach what is inside, but not list it."""
 
-    def __init__(self, state_dir: Path, disk: Threads) -> None:
-        self._folder, self._disk = state_dir / "progress", disk
-        self.head_file = self._folder / "head"
+    def __init__(self, host: HostSettings, disk: Threads) -> None:
+        self._folder, self._boot_id, self._disk = host.state_dir / "progress", host.boot_id, disk
+        self._head_file = self._folder / "head"
+        self.notice = HeadNotice()
         self.latest: dict[AttemptKey, Progress] = {}
         self.on_change: Callable[[], None] = lambda: None
 
@@ -83,16 +85,24 @@ class ProgressFiles:
             make_passable(self._folder)
             path.touch(0o600)
             os.chown(path, uid, -1)
-        return {PROGRESS_VARIABLE: str(path), HEAD_VARIABLE: str(self.head_file)}
+        return {PROGRESS_VARIABLE: str(path), HEAD_VARIABLE: str(self._head_file)}
 
     def remove(self, key: AttemptKey) -> None:
         with contextlib.suppress(OSError):
             (self._folder / name_of(key)).unlink()
 
-    def announce(self, notice: HeadNotice) -> None:
+    def load(self) -> None:
         """Blocks."""
-        make_passable(self._folder)
-        write_json(self.head_file, notice, 0o644)
+        self.notice = read_json(self._head_file, HEAD_NOTICE) or HeadNotice()
+
+    async def announce(self, notice: HeadNotice) -> None:
+        def write() -> None:
+            make_passable(self._folder)
+            write_json(self._head_file, notice, 0o644)
+
+        if (notice := replace(notice, boot_id=self._boot_id)) != self.notice:
+            await self._disk(write)
+            self.notice = notice
 
     async def watch(self, running: Callable[[], list[Assignment]]) -> None:
         while True:
@@ -112,11 +122,9 @@ class ProgressFiles:
         most = MAX_HOST_SERVICE_BYTES if task.serves_host else MAX_BYTES
         if (said := read_json(self._folder / name_of(task.key), _TASK_PROGRESS, most)) is None:
             return None
-        reason = Reason(said.code, said.message)
         if not task.serves_host:
-            reason = Reason(said.code[:40], said.message[:LINE_CHARACTERS])
-            said = TaskProgress("")
-        before = self.latest.get(task.key)
+            said = TaskProgress(said.message[:LINE_CHARACTERS])
+        reason, before = Reason(said.code, said.message), self.latest.get(task.key)
         since = before.since if before and before.reason == reason else time.time()
         return Progress(
             task.key, reason, said.since or since,

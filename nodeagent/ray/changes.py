@@ -1,35 +1,25 @@
-"""Bringing a Ray cluster's services in line with a file, and taking them down."""
+"""Applying a cluster.yaml, and taking the cluster down."""
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from nodeagent.daemon.services import Services
 from nodeagent.election.lease import Move
 from nodeagent.errors import Refusal
 from nodeagent.model.hosts import Host
 from nodeagent.model.launch import Owner
-from nodeagent.pools.commands import SetRayTerms
-from nodeagent.pools.records import RayTerms
-from nodeagent.ray.host import NUDGE, SWEEP, Nothing
+from nodeagent.ray import legacy
+from nodeagent.ray.config import Part
 from nodeagent.ray.layout import RayLayout, host_meant, lay_out
-from nodeagent.ray.leading import RAY, GetRay, Ray
-from nodeagent.ray.orders import Part
 from nodeagent.ray.plan import RayPlan
-from nodeagent.ray.services import cluster_for, specs_for
-from nodeagent.state.commands import Cancel, Submit
+from nodeagent.ray.queries import RAY, RETRY, SWEEP, Empty, GetRay, Ray
+from nodeagent.ray.record import DropRayCluster, updated_cluster
+from nodeagent.ray.services import command_for
+from nodeagent.state.commands import Cancel
 
 CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0
-
-
-@dataclass(frozen=True, slots=True)
-class Applied:
-    actions: dict[str, str]
-    """What became of each service."""
-    warnings: tuple[str, ...]
 
 
 def no_ray_cluster() -> Refusal:
@@ -37,7 +27,7 @@ def no_ray_cluster() -> Refusal:
     return Refusal("no_ray_cluster", f"There is no Ray cluster here; {remedy}.")
 
 
-class Changes:
+class RayChanges:
     def __init__(self, services: Services, caller: Owner) -> None:
         self._cluster, self._uploads, self._caller = services.cluster, services.uploads, caller
 
@@ -53,45 +43,37 @@ class Changes:
         hosts = [view.host for view in overview.hosts if not view.host.left]
         return rays[0], hosts, head.name if head else None
 
-    async def apply(self, plan: RayPlan, upload: str | None, names: Mapping[str, str]) -> Applied:
+    async def apply(
+        self, plan: RayPlan, upload: str | None, names: Mapping[str, str]
+    ) -> tuple[dict[str, str], tuple[str, ...]]:
+        """What became of each service, and warnings."""
         ray, hosts, head = await self._look()
-        everyone = ray.hosts_of(Part.FORWARDER)
-        before = (
-            RayLayout(everyone[0], everyone[1:], ray.hosts_of(Part.REDIS)) if everyone else None
-        )
+        everyone, before = ray.hosts_of(Part.FORWARDER), None
+        if everyone:
+            before = RayLayout(everyone[0], everyone[1:], ray.hosts_of(Part.REDIS))
         layout = lay_out(plan, hosts, names, head, before, ray.pooled)
-        cluster = cluster_for(plan, ray.cluster)
-        specs = specs_for(plan, cluster, layout, upload)
+        command = command_for(plan, layout, upload, self._caller)
+        # A second cluster is refused before the head has been moved for it.
+        updated_cluster(command.cluster, ray.cluster)
         if upload is not None:
             await self._uploads.spread(upload)
-        if ray.report is None or (ray.report.head is None and _has_failed(ray)):
+        upgraded = all(host.silent or host.facts.level >= command.LEVEL for host in hosts)
+        if upgraded and (ray.report is None or (ray.report.head is None and _has_failed(ray))):
             await self._place_first_head(host_meant(layout.head, hosts), head)
-        running = {service.name: service for service in ray.services if not service.cancelled}
-        actions = {}
-        for spec in specs:
-            assert spec.name is not None
-            old = running.pop(spec.name, None)
-            submit = Submit(secrets.token_hex(6), old.owner if old else self._caller, spec, True)
-            actions[spec.name] = (await self._cluster.submit(submit)).outcome.action
-        for name, service in running.items():
-            await self._cluster.submit(Cancel(service.job, self._caller))
-            actions[name] = "cancelled"
-        least, idle = plan.min_workers, plan.idle_timeout
-        terms = RayTerms(cluster.instance, layout.workers, least, idle, plan.worker_cpus)
-        if terms != ray.terms or set(actions.values()) != {"unchanged"}:
-            await self._cluster.submit(SetRayTerms(terms))
-        if ray.cluster is None:
-            await self._refuse_if_mixed()
-        failed = {each.host for each in ray.report.standings if each.failed} if ray.report else ()
-        await asyncio.gather(*(self._nudge(h) for h in hosts if h.name in failed and not h.silent))
-        return Applied(actions, layout.warnings)
-
-    async def _refuse_if_mixed(self) -> None:
-        """Two agents that each start the cluster make up different secrets."""
-        ray, _, _ = await self._look()
-        if len({each.instance for each in ray.services if not each.cancelled}) > 1:
-            message = "A cluster.yaml was applied elsewhere at the same time; apply yours again."
-            raise Refusal("applied_twice", message)
+        try:
+            words = (await self._cluster.submit(command)).outcome.action.split()
+        except Refusal as refusal:
+            too_old = refusal.code == "agent_too_old"
+            if not (too_old and await legacy.is_unchanged(self._cluster, command, ray)):
+                raise
+            words = ["unchanged"] * len(command.services)
+        actions = {s.spec.name or "": word for s, word in zip(command.services, words, strict=True)}
+        for service in ray.services:
+            if not service.cancelled:
+                actions.setdefault(service.name, "cancelled")
+        failed = {each.host for each in ray.report.parts if each.failed} if ray.report else ()
+        await asyncio.gather(*(self._retry(h) for h in hosts if h.name in failed and not h.silent))
+        return actions, layout.warnings
 
     async def _place_first_head(self, first: Host | None, head: str | None) -> None:
         if first is None or first.name == head:
@@ -103,9 +85,9 @@ class Changes:
                 lambda: self._cluster.summary.lease.node == first.id, MOVED_WITHIN
             )
 
-    async def _nudge(self, host: Host) -> None:
+    async def _retry(self, host: Host) -> None:
         with contextlib.suppress(Refusal):
-            await self._cluster.calls.gather(host.id, NUDGE, Nothing())
+            await self._cluster.calls.gather(host.id, RETRY, Empty())
 
     async def take_down(self, name: str | None) -> tuple[str, dict[str, str | None]]:
         """The cluster's name, and for each host None, or why it did not confirm."""
@@ -116,8 +98,13 @@ class Changes:
         if name not in (None, running):
             message = f"The Ray cluster here is {running}, not {name}, so it was left running."
             raise Refusal("ray_cluster_exists", message)
-        for service in reversed(ray.services):
-            await self._cluster.submit(Cancel(service.job, self._caller))
+        try:
+            await self._cluster.submit(DropRayCluster(running, self._caller))
+        except Refusal as refusal:
+            if refusal.code != "agent_too_old":
+                raise
+            for service in reversed(ray.services):
+                await self._cluster.submit(Cancel(service.job, self._caller))
         nodes = {node for service in ray.services for node in service.nodes}
         words = set(ray.hosts_of(Part.FORWARDER))
         asked = [host for host in hosts if host.id in nodes or {host.name, host.facts.ip} & words]
@@ -130,7 +117,7 @@ class Changes:
             return f"it is not answering; {later}"
         try:
             async with asyncio.timeout(CONFIRM_WITHIN):
-                await self._cluster.calls.gather(host.id, SWEEP, Nothing())
+                await self._cluster.calls.gather(host.id, SWEEP, Empty())
         except TimeoutError:
             return f"Ray has not stopped there within {CONFIRM_WITHIN:g} s, and is still stopping"
         except Refusal as refusal:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nodeagent.errors import Refusal
 from nodeagent.model.spec import JobSpec
-from nodeagent.ray.orders import COMMAND, VARIABLE, Part, PartConfig, RayCluster
+from nodeagent.ray.config import COMMAND, VARIABLE, Part, PartConfig, RayCluster
 from nodeagent.ray.report import RayReport
 from nodeagent.wording import listed
 
@@ -28,12 +28,12 @@ def driver_spec(
     if heads.intersection(hosts):
         warnings.append(f"the driver runs on the head's host, {listed(hosts)}, and is lost with it")
     # The owner may read the job's environment, and has no need of Redis.
-    orders = PartConfig(Part.DRIVER, replace(cluster, redis_password=""))
+    config = PartConfig(Part.DRIVER, replace(cluster, redis_password=""))
     passed = {f"{VARIABLE}_ENV_{name}": value for name, value in command.launch.env.items()}
     launch = replace(
         command.launch,
         command=(*COMMAND, Part.DRIVER, *command.launch.command),
-        env={VARIABLE: orders.packed(), **passed},
+        env={VARIABLE: config.packed(), **passed},
         stop_gently=True,
     )
     return replace(command, launch=launch, node=None, hosts=hosts), warnings

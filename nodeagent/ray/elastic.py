@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from nodeagent.pools.plan_input import HostPhase, PlanHost, PlanInput, Quota
 from nodeagent.pools.records import RayOffer, RayTerms
+from nodeagent.ray.config import Part
 from nodeagent.ray.load import Load, Raylet
-from nodeagent.ray.orders import Part
+from nodeagent.ray.record import PartService
 from nodeagent.ray.report import RayReport
-from nodeagent.ray.services import PartService
 
 MEMORY_SHARE = 0.7
 """Of a host's memory. Ray keeps the rest for objects."""
@@ -22,7 +22,7 @@ def with_ray(
     terms: RayTerms | None,
     load: Load,
 ) -> PlanInput:
-    instance = services[0].orders.cluster.instance
+    instance = services[0].config.cluster.instance
     terms = terms if terms and terms.instance == instance else RayTerms(instance)
     raylets = {raylet.ip: raylet for raylet in load.workers}
     failed = {each.host for each in report.of(Part.WORKER) if each.failed and not each.ready}
@@ -73,7 +73,7 @@ def with_ray(
 
 
 def _of(services: Iterable[PartService], part: Part) -> list[PartService]:
-    return [service for service in services if service.orders.part is part]
+    return [service for service in services if service.config.part is part]
 
 
 def _is_among(site: PlanHost, words: Sequence[str]) -> bool:
@@ -100,7 +100,7 @@ def _with_raylet(site: PlanHost, raylet: Raylet) -> PlanHost:
 
 
 def _offer(raylet: Raylet) -> RayOffer:
-    """Without what belongs to this one life of the worker."""
+    """Without what belongs to this one run of the worker."""
     resources = {name: n for name, n in raylet.total.items() if not name.startswith("node:")}
     return RayOffer(resources, {k: v for k, v in raylet.labels.items() if k != "ray.io/node-id"})
 
@@ -121,8 +121,9 @@ def _shared(offers: Sequence[RayOffer]) -> RayOffer | None:
 
 
 def _guess(site: PlanHost, service: PartService, terms: RayTerms) -> RayOffer:
-    assert service.orders.recipe is not None
-    role, spec, has = service.orders.recipe.role, service.job.spec, site.room.host.facts.resources
+    assert service.config.node_setup is not None
+    role, spec = service.config.node_setup.role, service.job.spec
+    has = site.room.host.facts.resources
     gpus = len(has.gpus) if spec.all_gpus else spec.gpus
     resources = {"CPU": has.cpus if terms.cpus is None else terms.cpus}
     resources |= {"memory": has.memory * MEMORY_SHARE} | role.resources

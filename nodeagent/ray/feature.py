@@ -10,7 +10,8 @@ from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.feature import Chore, Feature, FeatureContext, FeatureStatus
 from nodeagent.model.launch import Assignment
 from nodeagent.ray.host import RayHost, runnable
-from nodeagent.ray.leading import RAY, GetRay, Leading
+from nodeagent.ray.leader import RayLeader
+from nodeagent.ray.queries import RAY, GetRay
 from nodeagent.ray.status import status_of
 from nodeagent.settings import Settings
 
@@ -22,15 +23,16 @@ class RayFeature(Feature):
         self._settings = settings
 
     def join(self, context: FeatureContext) -> Sequence[Chore]:
-        self._host = host = RayHost(self._settings, context.driver, context.cluster)
-        leading = Leading(context.driver, context.cluster.calls)
-        return [lambda: host.attend(context.report_now), host.keep_tidy, leading.keep_head_fit]
+        self._host = host = RayHost(self._settings, context)
+        leader = RayLeader(context.driver, context.cluster.calls)
+        return [host.serve_old_parts, host.keep_reviewing, leader.run]
 
     def complete(self, assignment: Assignment) -> Assignment | None:
         return runnable(assignment, self._settings)
 
     def describe(self, condition: Condition) -> Condition:
-        return replace(condition, head_rank=self._host.head_rank, progress=self._host.progress)
+        progress = (*condition.progress, *self._host.old_progress.values())
+        return replace(condition, head_rank=self._host.head_rank(), progress=progress)
 
     async def status(self, cluster: Cluster, overview: Overview, for_admin: bool) -> FeatureStatus:
         replies = None

@@ -1,131 +1,87 @@
-"""The files through which a host's agent and its Ray parts tell each other things.
+"""`ray/` in the state folder: what a host's Ray parts share with each other and with its agent."""
 
-Files outlive either side, so an agent can restart without a part noticing.
-"""
-
-import contextlib
-import errno
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from nodeagent.codec import Codec, Malformed
-from nodeagent.model.reports import Progress
-from nodeagent.ray.load import Load
-from nodeagent.ray.orders import Part
+from nodeagent.codec import Codec
+from nodeagent.exec.progress import TaskProgress, make_passable, read_json
+from nodeagent.ray.config import Part
 
-T = TypeVar("T")
 LABEL = "nodeagent.ray"
 """On our containers. Its value is the cluster's instance."""
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
-    """The cluster as this host's agent sees it."""
+class PartProgress(TaskProgress):
+    """With what the other parts read there, and what the part must know after a restart."""
 
-    node: str = ""
-    ip: str = ""
-    boot_id: str = ""
-    draining: bool | None = None
-    """None while the agent has yet to hear from a leader."""
-    epoch: int = 0
-    head: str | None = None
-    head_ip: str | None = None
-    acting: bool = False
-    """This host holds the lease of `epoch`."""
-    standby_ips: tuple[str, ...] = ()
-    """Known only on a standby."""
-    has_pools: bool = False
+    claim: str | None = None
+    """Redis: `EPOCH/RANDOM` while it is the primary. It changes when Redis restarts."""
+    failures: int = 0
+    reached: tuple[str, ...] = ()
+    """These two count from when it was last ready."""
+    lineage: str | None = None
+    state_lost_at: float | None = None
+    """A worker: the line of Ray's state that it joined, and when one last gave way to another."""
 
 
 @dataclass(frozen=True, slots=True)
-class Board:
-    """What a part says of itself."""
+class StandbyFacts:
+    """What the agent of a standby tells its Redis and its head."""
 
-    progress: Progress
-    freshness: tuple[int, ...] = ()
-    """Redis: greater for a later copy of Ray's state."""
-    claim: str | None = None
-    """Redis: `EPOCH/RANDOM` while it is the primary. It changes when Redis restarts."""
+    standby_ips: tuple[str, ...] = ()
+    has_pools: bool = False
 
 
-_OUTLOOK: Codec[Outlook] = Codec(Outlook)
-_BOARD: Codec[Board] = Codec(Board)
-LOAD: Codec[Load] = Codec(Load)
+PART_PROGRESS: Codec[PartProgress] = Codec(PartProgress)
+STANDBY_FACTS: Codec[StandbyFacts] = Codec(StandbyFacts)
+
+
+class ClusterFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.facts_file, self.load_file = path / "facts", path / "load.json"
+        self.node_id_file = path / "node-id"
+        self.driver_socket = path / "door"
+        self.uses_docker = path / "uses-docker"
+        """Made before the first container is."""
+
+    def facts(self) -> StandbyFacts:
+        return read_json(self.facts_file, STANDBY_FACTS) or StandbyFacts()
+
+    def progress_file(self, part: Part) -> Path:
+        return self.path / f"{part}.progress"
+
+    def progress(self, part: Part) -> PartProgress | None:
+        return read_json(self.progress_file(part), PART_PROGRESS)
+
+    def link_progress(self, part: Part, target: Path) -> None:
+        link = self.progress_file(part)
+        # After a restart it is there, and the disk may be full.
+        if link.resolve() != target.resolve():
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
+
+    def retry_request(self, part: Part) -> Path:
+        """A file that tells a failed part to try again. The part removes it."""
+        return self.path / f"{part}.nudge"
 
 
 class RayFolder:
-    """`ray/` in the state folder."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files = path / "files"
         """Copies of `file_mounts` for containers. People write there, so they are never removed."""
-        self._instances = path / "clusters"
+        self._clusters = path / "clusters"
 
-    def of(self, instance: str) -> Path:
-        return self._instances / instance
+    def cluster(self, instance: str) -> ClusterFolder:
+        return ClusterFolder(self._clusters / instance)
 
     def instances(self) -> list[str]:
-        return os.listdir(self._instances) if self._instances.is_dir() else []
+        return os.listdir(self._clusters) if self._clusters.is_dir() else []
 
-    def make(self, instance: str) -> Path:
-        for folder in (self.path, self.files, self._instances, self.of(instance)):
+    def make(self, instance: str) -> ClusterFolder:
+        for folder in (self.path, self.files, self._clusters, self._clusters / instance):
             make_passable(folder)
-        return self.of(instance)
-
-    def outlook(self) -> Outlook:
-        return _read(self.path / "outlook", _OUTLOOK) or Outlook()
-
-    def write_outlook(self, outlook: Outlook) -> None:
-        make_passable(self.path)
-        _replace(self.path / "outlook", _OUTLOOK.encode(outlook))
-
-    def board(self, instance: str, part: Part) -> Board | None:
-        return _read(self.of(instance) / f"{part}.board", _BOARD)
-
-    def write_board(self, instance: str, part: Part, board: Board) -> None:
-        _replace(self.of(instance) / f"{part}.board", _BOARD.encode(board))
-
-    def load(self, instance: str) -> Load | None:
-        return _read(self.of(instance) / "load", LOAD)
-
-    def write_load(self, instance: str, load: Load) -> None:
-        _replace(self.of(instance) / "load", LOAD.encode(load))
-
-    def nudge(self, instance: str, part: Part) -> Path:
-        """A file that tells a failed part to try again now. The part removes it."""
-        return self.of(instance) / f"{part}.nudge"
-
-
-def make_passable(folder: Path) -> None:
-    """Others can reach what is inside, but not list it."""
-    with contextlib.suppress(FileExistsError):
-        folder.mkdir()
-        folder.chmod(0o711)
-
-
-def _read(path: Path, codec: Codec[T]) -> T | None:
-    try:
-        return codec.decode(path.read_bytes())
-    except (OSError, Malformed):
-        return None
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Not synced, since nothing here is of use after a reboot."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        # A host with a full disk must still follow the head. A reader that is unlucky reads again.
-        draft.unlink(missing_ok=True)
-        with open(path, "r+b") as file:
-            file.write(data)
-            file.truncate()
-        return
-    os.replace(draft, path)
+        return self.cluster(instance)

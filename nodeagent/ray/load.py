@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field, replace
 
+from nodeagent.codec import Codec
 from nodeagent.pools.plan_input import RayWant
 
 SAMPLES_KEPT = 5
@@ -30,7 +31,10 @@ class Load:
     """On the boot clock of the head's host."""
 
 
-class Steadier:
+LOAD_FILE: Codec[Load] = Codec(Load)
+
+
+class LoadSmoother:
     """Ray still lists work as waiting for a moment after that has taken its resources.
 
     Counted twice, it would start a host too many. So what was free in the last few samples is free.
@@ -39,7 +43,7 @@ class Steadier:
     def __init__(self) -> None:
         self._samples: deque[dict[str, Raylet]] = deque(maxlen=SAMPLES_KEPT)
 
-    def steadied(self, load: Load) -> Load:
+    def smoothed(self, load: Load) -> Load:
         def freest(now: Raylet) -> Raylet:
             new = len(self._samples) < SAMPLES_KEPT or now.id not in self._samples[0]
             earlier = [each[now.id].free for each in self._samples if now.id in each]

@@ -1,22 +1,22 @@
 """How a Ray cluster stands: each part on each host, with a reason unless it is ready."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from nodeagent.codec import stored_as
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Attempt, Task
 from nodeagent.model.reports import Progress
 from nodeagent.pools import plan_input
 from nodeagent.pools.views import MachineView
+from nodeagent.ray.config import WAITING_FOR_HEAD, Part
 from nodeagent.ray.layout import host_meant
-from nodeagent.ray.orders import Part
-from nodeagent.ray.services import PartService
+from nodeagent.ray.record import PartService
 from nodeagent.state.fit import Need, lasting_obstacle
 from nodeagent.state.lifecycle import how_it_ended
 from nodeagent.state.views import Viewer
 
-WAITING_FOR_HEAD = "waiting_for_head"
 HOST_STARTING = "host_starting"
 # Less than this may be no more than the turn of a task that is being replaced.
 STUCK_AFTER = 20.0
@@ -41,22 +41,22 @@ class RayReport:
     name: str
     address: str
     dashboard: str
-    standings: tuple[PartStatus, ...]
-    resting: tuple[str, ...] = ()
+    parts: tuple[PartStatus, ...] = field(metadata=stored_as("standings"))
+    switched_off: tuple[str, ...] = field(default=(), metadata=stored_as("resting"))
     """Its hosts that a pool has switched off, or is about to, as the services name them."""
 
     def of(self, part: Part) -> list[PartStatus]:
-        return [standing for standing in self.standings if standing.part is part]
+        return [status for status in self.parts if status.part is part]
 
     @property
     def head(self) -> str | None:
-        return next((standing.host for standing in self.of(Part.HEAD) if standing.ready), None)
+        return next((status.host for status in self.of(Part.HEAD) if status.ready), None)
 
     @property
     def standbys(self) -> list[str]:
         """Those that could take over now."""
-        copies = {standing.host for standing in self.of(Part.REDIS) if standing.ready}
-        ready = (standing.host for standing in self.of(Part.STANDBY) if standing.ready)
+        copies = {status.host for status in self.of(Part.REDIS) if status.ready}
+        ready = (status.host for status in self.of(Part.STANDBY) if status.ready)
         return [host for host in ready if host in copies and host != self.head]
 
 
@@ -71,18 +71,18 @@ class Reporter:
 
     def report(self, services: Sequence[PartService]) -> RayReport:
         hosts = list(self.viewer.state.members())
-        standings = [each for service in services for each in self._standings(service, hosts)]
-        heads = [standing for standing in standings if standing.part is Part.HEAD]
-        if all(standing.failed for standing in heads):
-            standings = [
+        parts = [each for service in services for each in self._statuses(service, hosts)]
+        heads = [status for status in parts if status.part is Part.HEAD]
+        if all(status.failed for status in heads):
+            parts = [
                 replace(each, failed=True) if each.reason.code == WAITING_FOR_HEAD else each
-                for each in standings
+                for each in parts
             ]
-        cluster = services[0].orders.cluster
+        cluster = services[0].config.cluster
         words = dict.fromkeys(word for service in services for word in service.job.spec.hosts)
-        resting = tuple(word for word in words if (m := self._away(word)) and not m.wanted)
+        switched_off = tuple(word for word in words if (m := self._away(word)) and not m.wanted)
         return RayReport(
-            cluster.name, cluster.address, cluster.dashboard, tuple(standings), resting
+            cluster.name, cluster.address, cluster.dashboard, tuple(parts), switched_off
         )
 
     def _away(self, word: str) -> MachineView | None:
@@ -93,8 +93,8 @@ class Reporter:
         )
         return next((m for m in self.pooled if word in (m.name, m.ip) and m.standing in away), None)
 
-    def _standings(self, service: PartService, hosts: list[Host]) -> Iterator[PartStatus]:
-        job, part = service.job, service.orders.part
+    def _statuses(self, service: PartService, hosts: list[Host]) -> Iterator[PartStatus]:
+        job, part = service.job, service.config.part
         tasks = [task for task in job.tasks if not task.retired]
         if part is Part.HEAD:
             yield self._head(service, tasks[0], hosts)
@@ -131,13 +131,13 @@ class Reporter:
         last = task.attempts[-1] if task.attempts and task.streak > 1 else None
         if attempt is None and last and last.node == self.head and last.report.exit_code:
             return self._on_host(service, task, state.hosts[last.node])
-        heir = next((host for host in able if host.id == self.head), able[0])
+        successor = next((host for host in able if host.id == self.head), able[0])
         return PartStatus(
-            Part.HEAD, heir.name, Reason("taking_over", "is being placed"), task.since
+            Part.HEAD, successor.name, Reason("taking_over", "is being placed"), task.since
         )
 
     def _on_host(self, service: PartService, task: Task | None, host: Host) -> PartStatus:
-        job, part = service.job, service.orders.part
+        job, part = service.job, service.config.part
 
         def failed(code: str, message: str, since: float | None) -> PartStatus:
             reason = Reason(code, message)
@@ -156,9 +156,9 @@ class Reporter:
             if task.streak:
                 ending = how_it_ended(task.attempts[-1])
                 tail = task.attempts[-1].report.tail.decode(errors="replace").splitlines()[-10:]
-                standing = failed(ending.code, ending.message, task.since)
+                status = failed(ending.code, ending.message, task.since)
                 lost = ending.code in ("host_rebooted", "host_lost", "host_shutdown")
-                return replace(standing, failed=task.streak > 1 and not lost, output=tuple(tail))
+                return replace(status, failed=task.streak > 1 and not lost, output=tuple(tail))
             stuck = self.wall_clock - task.since > STUCK_AFTER
             reason = self.viewer.why_waiting(job, task)
             return PartStatus(part, host.name, reason, task.since, failed=stuck)

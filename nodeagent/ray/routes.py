@@ -12,11 +12,12 @@ from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.keys import to_spec
-from nodeagent.model.permissions import ANYONE, admins, require_among
-from nodeagent.ray.changes import Changes, no_ray_cluster
+from nodeagent.model.permissions import ANYONE, require_among
+from nodeagent.ray.changes import RayChanges, no_ray_cluster
+from nodeagent.ray.config import RayCluster
 from nodeagent.ray.drivers import driver_spec
-from nodeagent.ray.leading import RAY, GetRay
-from nodeagent.ray.orders import RayCluster
+from nodeagent.ray.queries import RAY, GetRay
+from nodeagent.ray.record import DropRayCluster, SetRayCluster
 from nodeagent.ray.report import RayReport
 from nodeagent.ray.status import ray_in_full
 
@@ -24,13 +25,12 @@ from nodeagent.ray.status import ray_in_full
 class RayRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
         self._services = enrolment.services
-        self._changing = asyncio.Lock()
 
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/v1/ray", ANYONE, self._show),
-            Route("PUT", "/v1/ray", admins("start or change a Ray cluster"), self._apply),
-            Route("DELETE", "/v1/ray", admins("take a Ray cluster down"), self._take_down),
+            Route("PUT", "/v1/ray", SetRayCluster.PERMISSION, self._apply),
+            Route("DELETE", "/v1/ray", DropRayCluster.PERMISSION, self._take_down),
             Route("GET", "/v1/ray/token", ANYONE, self._token),
             Route("POST", "/v1/ray/drivers", ANYONE, self._drive),
         ]
@@ -58,7 +58,7 @@ class RayRoutes:
     async def _apply(self, request: web.Request) -> web.Response:
         from nodeagent.ray.file.reader import parse_cluster_file
 
-        changes = Changes(self._services(), requests.caller(request))
+        changes = RayChanges(self._services(), requests.caller(request))
         body = await requests.body(request, "text", "upload", "nodes")
         text = requests.field(body, "text", values.text) or ""
         plan = (await asyncio.to_thread(parse_cluster_file, text)).plan
@@ -66,13 +66,12 @@ class RayRoutes:
         if plan.mounts and upload is None:
             raise Refusal("bad_request", "upload: is needed, since the file has file_mounts.")
         names = requests.field(body, "nodes", _names) or {}
-        async with self._changing:
-            applied = await changes.apply(plan, upload, names)
-        made = [{"service": name, "action": action} for name, action in applied.actions.items()]
-        return web.json_response({"name": plan.name, "changes": made, "warnings": applied.warnings})
+        actions, warnings = await changes.apply(plan, upload, names)
+        made = [{"service": name, "action": action} for name, action in actions.items()]
+        return web.json_response({"name": plan.name, "changes": made, "warnings": warnings})
 
     async def _take_down(self, request: web.Request) -> web.Response:
-        changes = Changes(self._services(), requests.caller(request))
+        changes = RayChanges(self._services(), requests.caller(request))
         name, answers = await changes.take_down(request.query.get("name"))
         confirmed = [node for node, why in answers.items() if why is None]
         others = [{"node": node, "message": why} for node, why in answers.items() if why]

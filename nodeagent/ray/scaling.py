@@ -2,40 +2,20 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
 
-from nodeagent.daemon.calls import Calls, Service
+from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Refusal
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.plan_input import PlanHost, PlanInput
 from nodeagent.ray.elastic import with_ray
-from nodeagent.ray.leading import ray_of, wanted_services
+from nodeagent.ray.leader import ray_of
 from nodeagent.ray.load import Load
+from nodeagent.ray.queries import LOAD, RELEASE, GetLoad, Release
+from nodeagent.ray.record import running_services
 
 ASK_WITHIN = 2.0
 RELEASE_WITHIN = 20.0
-
-
-@dataclass(frozen=True, slots=True)
-class GetLoad:
-    instance: str
-
-
-@dataclass(frozen=True, slots=True)
-class Release:
-    instance: str
-    token: str
-
-
-@dataclass(frozen=True, slots=True)
-class Released:
-    idle: bool
-
-
-LOAD = Service("ray.load", GetLoad, Load)
-RELEASE = Service("ray.release", Release, Released)
-"""Has Ray end this host's worker, which it does only if that is idle."""
 
 
 class Scaling:
@@ -60,7 +40,7 @@ class Scaling:
         if (report := ray_of(node, with_report=True).report) is None:
             return inputs
         terms = FLEET.of(node.replica.state).ray
-        return with_ray(inputs, wanted_services(node), report, terms, self._load)
+        return with_ray(inputs, running_services(node.replica.state), report, terms, self._load)
 
     async def release(self, site: PlanHost) -> bool:
         """Work may have landed there since Ray's load was read."""

@@ -3,8 +3,8 @@
 from nodeagent.api.shapes import JsonObject, timed_reason
 from nodeagent.cluster.overview import Problem
 from nodeagent.daemon.feature import FeatureStatus, Gauge
-from nodeagent.ray.orders import Part
-from nodeagent.ray.report import HOST_STARTING, WAITING_FOR_HEAD, PartStatus, RayReport
+from nodeagent.ray.config import WAITING_FOR_HEAD, Part
+from nodeagent.ray.report import HOST_STARTING, PartStatus, RayReport
 from nodeagent.wording import count, listed
 
 _WHAT = {
@@ -58,8 +58,8 @@ def problems_of(report: RayReport) -> list[Problem]:
     return problems
 
 
-def _cause(standing: PartStatus) -> str:
-    return standing.reason.message.rstrip(".") if standing.joined else "that host has not joined"
+def _cause(status: PartStatus) -> str:
+    return status.reason.message.rstrip(".") if status.joined else "that host has not joined"
 
 
 def notes_of(report: RayReport) -> list[Problem]:
@@ -67,9 +67,9 @@ def notes_of(report: RayReport) -> list[Problem]:
     if report.head is not None and not report.standbys:
         message = f"No host stands by as Ray's head, so Ray stops if {report.head} is lost."
         notes.append(Problem("ray_no_standby", message))
-    remarks = dict.fromkeys(each.remark for each in report.standings)
+    remarks = dict.fromkeys(each.remark for each in report.parts)
     for remark in filter(None, remarks):
-        hosts = list(dict.fromkeys(each.host for each in report.standings if each.remark == remark))
+        hosts = list(dict.fromkeys(each.host for each in report.parts if each.remark == remark))
         where = listed(hosts) if len(hosts) <= 3 else count(len(hosts), "host")
         notes.append(Problem(remark.code, f"On {where}: {remark.message}."))
     return notes
@@ -79,7 +79,7 @@ def _ray(report: RayReport) -> JsonObject:
     workers = report.of(Part.WORKER)
     return {
         "name": report.name,
-        "ready": all(each.ready and not each.failed for each in report.standings),
+        "ready": all(each.ready and not each.failed for each in report.parts),
         "head": report.head,
         "standbys": report.standbys,
         "workers": {"ready": sum(each.ready for each in workers), "wanted": len(workers)},
@@ -90,11 +90,11 @@ def _ray(report: RayReport) -> JsonObject:
 
 def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
     hosts: dict[str, list[PartStatus]] = {}
-    for standing in report.standings:
-        hosts.setdefault(standing.host, []).append(standing)
+    for status in report.parts:
+        hosts.setdefault(status.host, []).append(status)
     return _ray(report) | {
-        "off": report.resting,
-        "settled": all(each.ready or each.failed for each in report.standings),
+        "off": report.switched_off,
+        "settled": all(each.ready or each.failed for each in report.parts),
         "notes": [note.message for note in notes_of(report)],
         "hosts": [
             {

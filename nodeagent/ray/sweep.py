@@ -7,14 +7,12 @@ from pathlib import Path
 from nodeagent.errors import Refusal
 from nodeagent.exec.docker.activation import STOPPED, Activation
 from nodeagent.exec.tree import remove_tree
-from nodeagent.ray.folder import LABEL, RayFolder
+from nodeagent.ray.folder import LABEL, ClusterFolder
 
-USES_DOCKER = "uses-docker"
-"""A file that is made before the first container is."""
 _DOCKER_SECONDS = 20
 
 
-def sweep(folder: RayFolder, instance: str, docker_socket: Path | None) -> None:
+def sweep(folder: ClusterFolder, docker_socket: Path | None) -> None:
     """Blocks. The folder goes last, so a sweep that fails is tried again."""
 
     def docker(*words: str) -> list[str]:
@@ -36,8 +34,8 @@ def sweep(folder: RayFolder, instance: str, docker_socket: Path | None) -> None:
             raise Refusal("docker_down", message) from None
         return done.stdout.split()
 
-    if (folder.of(instance) / USES_DOCKER).exists() and (
-        containers := docker("ps", "--all", "--quiet", f"--filter=label={LABEL}={instance}")
+    if folder.uses_docker.exists() and (
+        containers := docker("ps", "--all", "--quiet", f"--filter=label={LABEL}={folder.path.name}")
     ):
         docker("rm", "--force", "--volumes", *containers)
-    remove_tree(folder.of(instance))
+    remove_tree(folder.path)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from nodeagent.exec.gpu_confinement import plan_confinement
 from nodeagent.exec.keeper.records import KeeperPlan
+from nodeagent.ray.config import COMMAND, VARIABLE, Part, PartConfig, RayCluster
 from nodeagent.ray.host import runnable
-from nodeagent.ray.orders import COMMAND, VARIABLE, Part, PartConfig, RayCluster
 from nodeagent.settings import Settings
 from tests.exec.rig import ME, job
 from tests.exec.test_gpus import probed, smi  # noqa: F401

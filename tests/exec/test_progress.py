@@ -38,10 +38,16 @@ def test_a_users_progress_outlives_the_agent_and_goes_with_the_task(rig):
 
 
 def test_only_a_host_service_says_more_than_one_line(rig):
-    said = {"message": "x" * 1000, "failed": True, "output": ["line"], "freshness": [9]}
+    said = {
+        "message": "x" * 1000,
+        "code": "own",
+        "failed": True,
+        "output": ["line"],
+        "freshness": [9],
+    }
     plain = progress_of(rig, rig.start(reporting(json.dumps(said))))
     assert (len(plain.reason.message), plain.failed) == (LINE_CHARACTERS, False)
-    assert (plain.output, plain.freshness) == ((), ())
+    assert (plain.reason.code, plain.output, plain.freshness) == ("progress", (), ())
     full = progress_of(rig, rig.start(replace(reporting(json.dumps(said)), serves_host=True)))
     assert (full.failed, full.output, full.freshness) == (True, ("line",), (9,))
 
@@ -56,6 +62,7 @@ def test_a_file_that_makes_no_sense_is_passed_over(rig):
 
 @pytest.mark.parametrize("owner", [ME, SOMEONE])
 def test_a_task_reads_who_is_head(rig, owner):
-    rig.executor.progress.announce(HeadNotice(epoch=4, head="gpu-02", head_ip="192.0.2.2"))
+    notice = HeadNotice(epoch=4, head="gpu-02", head_ip="192.0.2.2")
+    rig.wait(rig.executor.progress.announce(notice))
     heard = json.loads(rig.run(job("cat $NODEAGENT_HEAD_FILE", owner=owner, workdir="/")).tail)
     assert (heard["epoch"], heard["head"], heard["head_ip"]) == (4, "gpu-02", "192.0.2.2")

@@ -6,14 +6,14 @@ from nodeagent.errors import Reason
 from nodeagent.pools.plan import plan
 from nodeagent.pools.plan_input import Bundle, LabelRule, RayWant
 from nodeagent.pools.records import RayTerms
+from nodeagent.ray.config import Part
 from nodeagent.ray.elastic import with_ray
 from nodeagent.ray.layout import RayLayout
-from nodeagent.ray.load import SAMPLES_KEPT, Load, Raylet, Steadier
-from nodeagent.ray.orders import Part
+from nodeagent.ray.load import SAMPLES_KEPT, Load, LoadSmoother, Raylet
 from nodeagent.ray.plan import NodeRole, RayPlan
+from nodeagent.ray.record import running_services
 from nodeagent.ray.report import PartStatus, RayReport
-from nodeagent.ray.services import cluster_for, services_among, specs_for
-from nodeagent.state.commands import Submit
+from nodeagent.ray.services import command_for
 from tests.pools.harness import Elastic
 from tests.schedule.harness import ROOT
 
@@ -28,15 +28,14 @@ class WithRay(Elastic):
         super().__init__()
         self.add_pool(5, idle_timeout=1000)
         file = RayPlan("lab", NodeRole(()), NodeRole(()), head_cpus=0)
-        ray = cluster_for(file, None)
-        for spec in specs_for(file, ray, RayLayout("base", WORKERS, ("base", "p1")), None):
-            self.do(Submit(spec.name, ROOT, spec))
-        self.terms, self.load = RayTerms(ray.instance, WORKERS), Load()
+        command = command_for(file, RayLayout("base", WORKERS, ("base", "p1")), None, ROOT)
+        self.do(command)
+        self.terms, self.load = RayTerms(command.cluster.instance, WORKERS), Load()
 
     def think(self):
         self.settle()
         ready = [PartStatus(Part.WORKER, name, Reason("", ""), 0, ready=True) for name in self.up()]
-        services = services_among(self.state.services.values())
+        services = running_services(self.state)
         report, inputs = RayReport("lab", "", "", tuple(ready)), self.inventory.inputs(self.now)
         return plan(with_ray(inputs, services, report, self.terms, self.load))
 
@@ -104,11 +103,11 @@ def test_the_files_minimum_and_idle_time_hold_and_nothing_stops_on_old_news(clus
 
 
 def test_resources_that_were_just_taken_still_count_for_the_work_that_took_them():
-    steadier = Steadier()
+    smoother = LoadSmoother()
 
     def free(cpus):
         raylet = Raylet("id", "ip", {"CPU": 4}, {"CPU": cpus})
-        return steadier.steadied(Load((raylet,))).workers[0].free["CPU"]
+        return smoother.smoothed(Load((raylet,))).workers[0].free["CPU"]
 
     assert [free(3) for _ in range(SAMPLES_KEPT + 1)] == [4] * SAMPLES_KEPT + [3]
     assert [free(0) for _ in range(SAMPLES_KEPT + 1)] == [3] * SAMPLES_KEPT + [0]

@@ -6,14 +6,15 @@ import pytest
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Facts, Host
+from nodeagent.ray.config import Part, config_of
 from nodeagent.ray.drivers import driver_spec
+from nodeagent.ray.failover import FAILING_FOR, HeadFailover
 from nodeagent.ray.layout import lay_out
-from nodeagent.ray.orders import Part, orders_of
 from nodeagent.ray.plan import NodeRole, Ports, RayPlan, ShellCommand
+from nodeagent.ray.record import updated_cluster
 from nodeagent.ray.report import PartStatus, RayReport
-from nodeagent.ray.services import cluster_for, specs_for
-from nodeagent.ray.succession import FAILING_FOR, Succession
-from tests.schedule.harness import spec
+from nodeagent.ray.services import command_for
+from tests.schedule.harness import ROOT, spec
 
 ROLE = NodeRole((ShellCommand("start", "ray start"),))
 PLAN = RayPlan("lab", ROLE, ROLE, "192.0.2.1", ("192.0.2.2", "192.0.2.3", "d", "192.0.2.9"))
@@ -26,18 +27,25 @@ def hosts(**priorities):
     ]
 
 
+def command(plan):
+    return command_for(plan, lay_out(plan, hosts(), {}, None, None), None, ROOT)
+
+
 def services(plan):
-    layout = lay_out(plan, hosts(), {}, None, None)
-    return {each.name: each for each in specs_for(plan, cluster_for(plan, None), layout, None)}
+    return {each.spec.name: each.spec for each in command(plan).services}
+
+
+def cluster_for(plan, running):
+    return updated_cluster(command(plan).cluster, running)
 
 
 def report(head, failing=False, standbys="abc"):
-    def standing(part, host, ready=True):
+    def status(part, host, ready=True):
         return PartStatus(part, host, Reason("ready", ""), 0.0, ready=ready, failed=not ready)
 
-    parts = [standing(part, host) for part in (Part.REDIS, Part.STANDBY) for host in standbys]
-    workers = [standing(Part.WORKER, host) for host in "abcd"]
-    return RayReport("lab", "", "", (standing(Part.HEAD, head, not failing), *parts, *workers))
+    parts = [status(part, host) for part in (Part.REDIS, Part.STANDBY) for host in standbys]
+    workers = [status(Part.WORKER, host) for host in "abcd"]
+    return RayReport("lab", "", "", (status(Part.HEAD, head, not failing), *parts, *workers))
 
 
 def test_standbys_are_hosts_that_may_be_head_and_stay_when_others_turn_up():
@@ -61,7 +69,9 @@ def test_the_heads_share_goes_to_a_worker_of_its_own_unless_it_has_no_cpus():
     made = services(replace(PLAN, head_cpus=4, head_gpus=2))
     own = made["lab-head-worker"]
     assert (own.hosts, own.gpus) == (("a",), 2)
-    assert orders_of(own.launch).recipe.role.resources == {"CPU": 4, "GPU": 2}
+    wanted = command(replace(PLAN, head_cpus=4, head_gpus=2)).services
+    (role,) = (each.role for each in wanted if each.spec == own)
+    assert role.node_setup.role.resources == {"CPU": 4, "GPU": 2}
     made = services(replace(PLAN, head_cpus=0))
     assert "lab-head-worker" not in made
     assert "a" not in made["lab-worker"].hosts
@@ -72,14 +82,6 @@ def test_a_running_cluster_keeps_its_secrets_and_bars_a_second():
     assert cluster_for(PLAN, running) == running != cluster_for(PLAN, None)
     with pytest.raises(Refusal, match="ray down"):
         cluster_for(replace(PLAN, name="other"), running)
-
-
-def test_a_change_of_users_restarts_only_the_standby():
-    cluster, layout = cluster_for(PLAN, None), lay_out(PLAN, hosts(), {}, None, None)
-    before, after = (
-        specs_for(plan, cluster, layout, None) for plan in (PLAN, replace(PLAN, users=("ann",)))
-    )
-    assert [each.name for each in after if each not in before] == ["lab-standby"]
 
 
 def test_the_dashboard_is_private_unless_the_file_opens_it_and_changes_only_with_the_ports():
@@ -95,19 +97,19 @@ def test_a_driver_avoids_the_head_and_the_standbys_and_learns_nothing_of_redis()
     cluster = cluster_for(PLAN, None)
     driver, warnings = driver_spec(spec(), cluster, report("a"))
     assert (driver.hosts, warnings) == (("d",), [])
-    assert orders_of(driver.launch).cluster.redis_password == ""
+    assert config_of(driver.launch).cluster.redis_password == ""
     assert "is lost with it" in driver_spec(spec(node="a"), cluster, report("a"))[1][0]
 
 
 def test_a_head_that_keeps_failing_tries_each_standby_once():
-    succession, head, tried, now = Succession(), "a", [], 0.0
+    failover, head, tried, now = HeadFailover(), "a", [], 0.0
     while head:
         tried.append(head)
-        assert succession.heir(report(head, failing=True), head, set("abcd"), now) is None
+        assert failover.successor(report(head, failing=True), head, set("abcd"), now) is None
         now += FAILING_FOR
-        head = succession.heir(report(head, failing=True), head, set("abcd"), now)
+        head = failover.successor(report(head, failing=True), head, set("abcd"), now)
     assert tried == ["a", "b", "c"]
 
 
 def test_a_head_that_is_no_standby_makes_way_at_once():
-    assert Succession().heir(report("d", failing=True), "d", set("bcd"), 0.0) == "b"
+    assert HeadFailover().successor(report("d", failing=True), "d", set("bcd"), 0.0) == "b"

@@ -1,4 +1,4 @@
-"""The life of a keeper.
+"""What a keeper does, from its start to its end.
 
 - It starts its task only if it is the one that fills the blank `status` slot, and has synced it.
   So any number of keepers may be started for one attempt.
@@ -80,7 +80,7 @@ class Keeper:
         self._status = status
         self._signals = signals
         self._log = LogWriter(folder, plan.log_segment_bytes, plan.log_segments, 0)
-        self._guests = SideProcesses(plan)
+        self._side_processes = SideProcesses(plan)
         self._guard = None if plan.epoch is None else Guard(plan)
         self._container = Container(plan) if plan.container else None
         self._pauser = None
@@ -97,13 +97,13 @@ class Keeper:
         self._timeout_at = _NEVER
         self._kill_at = _NEVER
         self._stopped_at = _NEVER
-        self._kill_guests_at = _NEVER
+        self._kill_side_at = _NEVER
         self._restart_at = _NEVER
         self._back_off = 0.0
 
     def run(self) -> None:
         status = self._status
-        self._ring()
+        self._notify_agent()
         if os.path.exists(f"{self._folder}/stop"):
             status.cause = records.STOPPED
         elif self._guard and self._guard.expired:
@@ -172,7 +172,7 @@ class Keeper:
         except OSError as error:
             _complain("keep its task from other GPUs", error)
         spawn.adopt_orphans()
-        self._guests.listen(self._folder)
+        self._side_processes.listen(self._folder)
         self._output, self._sink = os.pipe()
         os.set_blocking(self._output, False)
         self._spawn()
@@ -215,10 +215,10 @@ class Keeper:
         init = self._container.init if self._container else None
         poll = select.poll()
         own = (self._signals, self._output, self._outcome, init)
-        for descriptor in (*own, *self._guests.descriptors()):
+        for descriptor in (*own, *self._side_processes.descriptors()):
             if descriptor is not None:
                 poll.register(descriptor, select.POLLIN)
-        wait = min(self._timeout_at, self._kill_at, self._kill_guests_at) - clock.now()
+        wait = min(self._timeout_at, self._kill_at, self._kill_side_at) - clock.now()
         if self._restart_at != _NEVER:
             # The lease may end meanwhile.
             wait = min(self._restart_at - clock.now(), _KILL_EVERY_SECONDS)
@@ -232,16 +232,16 @@ class Keeper:
                 self._task_ended()
                 self._all_gone = True
             elif descriptor != self._signals:
-                self._guests.serve(descriptor)
+                self._side_processes.serve(descriptor)
         if self._signals in ready:
             self._obey(os.read(self._signals, 4096))
         if clock.now() >= self._timeout_at:
             self._stop(records.TIMEOUT)
         if self._restart_at != _NEVER:
             self._restart_if_due()
-        if clock.now() >= self._kill_guests_at:
-            self._kill_guests_at = _NEVER
-            self._guests.kill_all()
+        if clock.now() >= self._kill_side_at:
+            self._kill_side_at = _NEVER
+            self._side_processes.kill_all()
         if clock.now() >= self._kill_at and not self._all_gone:
             self._kill()
             self._kill_at = clock.now() + _KILL_EVERY_SECONDS
@@ -281,14 +281,14 @@ class Keeper:
                 else:
                     self._task_ended()
             else:
-                self._guests.exited(pid, code)
+                self._side_processes.exited(pid, code)
         if self._task_over:
             self._stop("")
 
     def _task_ended(self) -> None:
         self._task_over = True
-        self._guests.hang_up()
-        self._kill_guests_at = clock.now() + OUTLAST_SECONDS
+        self._side_processes.hang_up()
+        self._kill_side_at = clock.now() + OUTLAST_SECONDS
         if self._guard and self._guard.expired and not self._status.cause:
             self._status.cause = records.LEASE_ENDED
 
@@ -311,7 +311,7 @@ class Keeper:
             return
         self._stopped_at = clock.now()
         self._kill_at = self._stopped_at + self._plan.stop_grace
-        self._guests.shut()
+        self._side_processes.shut()
         if not self._task_over:
             self._status.cause = cause
         _thread.start_new_thread(self._signal_programs, (self._task_over,))
@@ -366,7 +366,7 @@ class Keeper:
     def _restore(self) -> None:
         self._log.close()
         if not self._container and not os.path.exists(f"{self._folder}/control"):
-            self._guests.listen(self._folder)
+            self._side_processes.listen(self._folder)
         self._save(sync=False)
         try:
             records.replace_file(f"{self._folder}/assignment", self._record)
@@ -378,15 +378,15 @@ class Keeper:
             records.write_slot(f"{self._folder}/status", self._status.encode(), sync=sync)
         except OSError as error:
             _complain("record its status", error)
-        self._ring()
+        self._notify_agent()
 
-    def _ring(self) -> None:
+    def _notify_agent(self) -> None:
         try:
-            bell = os.open(f"{self._folder}/bell", os.O_WRONLY | os.O_NONBLOCK)
+            pipe = os.open(f"{self._folder}/bell", os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(bell, b".")
+                os.write(pipe, b".")
             finally:
-                os.close(bell)
+                os.close(pipe)
         except OSError:
             # No agent listens. The next one reads the status when it starts.
             return

@@ -15,14 +15,14 @@ from nodeagent.exec.keeper import processes, records
 from nodeagent.exec.keeper.processes import signal
 from nodeagent.exec.keeper.spawn import spawn
 
-_MOST_GUESTS = 64
+_MOST_AT_ONCE = 64
 OUTLAST_SECONDS = 2.0
 
 
 class SideProcesses:
     def __init__(self, plan: records.KeeperPlan) -> None:
         self._plan = plan
-        self._door: _socket.socket | None = None
+        self._listener: _socket.socket | None = None
         self._links: dict[int, _socket.socket] = {}
         self._pids: dict[int, int] = {}
         """By the descriptor of their link."""
@@ -30,28 +30,28 @@ class SideProcesses:
 
     def listen(self, folder: str) -> None:
         self.shut()
-        door = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
             # The folder's own path may be too long for a socket's address.
             os.chdir(folder)
-            door.bind("control")
-            door.listen(_MOST_GUESTS)
-            door.setblocking(False)
-            self._door = door
+            listener.bind("control")
+            listener.listen(_MOST_AT_ONCE)
+            listener.setblocking(False)
+            self._listener = listener
         except OSError:
             # The task can run without.
-            door.close()
+            listener.close()
         os.chdir("/")
 
     def shut(self) -> None:
-        if self._door is not None:
-            self._door.close()
-            self._door = None
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
 
     def descriptors(self) -> list[int]:
-        if self._door is None or len(self._links) >= _MOST_GUESTS:
+        if self._listener is None or len(self._links) >= _MOST_AT_ONCE:
             return list(self._links)
-        return [*self._links, self._door.fileno()]
+        return [*self._links, self._listener.fileno()]
 
     def serve(self, descriptor: int) -> None:
         try:
@@ -60,8 +60,8 @@ class SideProcesses:
                 self._drop(descriptor)
             elif descriptor in self._links:
                 self._start(descriptor)
-            elif self._door is not None and descriptor == self._door.fileno():
-                accepted = self._door._accept()[0]  # type: ignore[attr-defined]
+            elif self._listener is not None and descriptor == self._listener.fileno():
+                accepted = self._listener._accept()[0]  # type: ignore[attr-defined]
                 self._links[accepted] = _socket.socket(fileno=accepted)
         except (OSError, ValueError, EOFError):
             self._drop(descriptor)
@@ -77,7 +77,7 @@ class SideProcesses:
             self._kill(pid)
 
     def exited(self, pid: int, code: int) -> None:
-        for descriptor in [link for link, guest in self._pids.items() if guest == pid]:
+        for descriptor in [link for link, each in self._pids.items() if each == pid]:
             try:
                 self._links[descriptor].send(bytes([code]))
             except OSError:
@@ -94,7 +94,7 @@ class SideProcesses:
         raw = b"".join(extra[2] for extra in extras)
         stdio = [int.from_bytes(raw[at : at + 4], sys.byteorder) for at in range(0, len(raw), 4)]
         try:
-            if len(stdio) != 3 or self._door is None:
+            if len(stdio) != 3 or self._listener is None:
                 raise EOFError
             command = records.Program()
             command.load(data)

@@ -103,7 +103,7 @@ def token(client: AgentConnection, as_json: bool) -> None:
 @click.pass_obj
 def env(client: AgentConnection, as_json: bool) -> None:
     """Print what Ray's own commands need on this host: eval "$(nodeagentctl ray env)"."""
-    from nodeagent.ray.orders import environment_with
+    from nodeagent.ray.config import environment_with
 
     answer = client.get(route("ray"))
     variables = {

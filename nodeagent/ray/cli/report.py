@@ -10,7 +10,7 @@ import click
 from nodeagent.ctl.progress import StepState
 from nodeagent.ctl.screen import Json, plain, remark, say, show_json, with_age
 from nodeagent.ctl.table import table
-from nodeagent.ray.report import WAITING_FOR_HEAD
+from nodeagent.ray.config import WAITING_FOR_HEAD
 from nodeagent.wording import count, listed
 
 LAST_LINES = 15

@@ -1,24 +1,24 @@
-"""`python -m nodeagent.ray.parts PART`, with its orders in the environment."""
+"""`python -m nodeagent.ray.parts PART`, with its config in the environment."""
 
 import asyncio
 import importlib
 import os
 import sys
 
-from nodeagent.ray.orders import VARIABLE, Part, unpack
-from nodeagent.ray.parts.post import Post
+from nodeagent.ray.config import VARIABLE, Part, unpack
+from nodeagent.ray.parts.context import PartContext
 
-_MODULES = {Part.REDIS: "redis_keeper"}
+_MODULES = {Part.REDIS: "redis_replication"}
 
 
 async def _main() -> int:
-    orders = unpack(os.environ[VARIABLE])
+    config = unpack(os.environ[VARIABLE])
     # Only its own part, since every host keeps several of these processes in memory.
-    part = importlib.import_module(f"{__package__}.{_MODULES.get(orders.part, orders.part)}")
-    if orders.part is Part.DRIVER:
-        return int(await part.drive(orders.cluster, sys.argv[2:]))
-    await part.serve(Post(orders))
-    return 0
+    part = importlib.import_module(f"{__package__}.{_MODULES.get(config.part, config.part)}")
+    if config.part is Part.DRIVER:
+        return int(await part.drive(config.cluster, sys.argv[2:]))
+    context = PartContext(config)
+    return await context.exit_code_of(part.serve(context))
 
 
 if __name__ == "__main__":

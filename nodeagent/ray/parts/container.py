@@ -19,16 +19,15 @@ from typing import Any
 from nodeagent.exec.docker.activation import STOPPED, Activation
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of
+from nodeagent.ray.config import DOCKER_VARIABLE, HOST_ENV_VARIABLE, digest
 from nodeagent.ray.file.options import kept
 from nodeagent.ray.folder import LABEL
-from nodeagent.ray.orders import DOCKER_VARIABLE, HOST_ENV_VARIABLE, digest
 from nodeagent.ray.parts import programs
-from nodeagent.ray.parts.exchange import Exchange
+from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.login import Login, shell
-from nodeagent.ray.parts.post import Failure, Post
-from nodeagent.ray.parts.sandbox import Call, Sandbox
+from nodeagent.ray.parts.sandbox import Invocation, Sandbox
+from nodeagent.ray.parts.shared_folder import SharedFolder
 from nodeagent.ray.plan import ContainerPlan
-from nodeagent.ray.sweep import USES_DOCKER
 
 MOST_SHARED_MEMORY = 200 * 10**9
 _ENTRYPOINT_RUNS_US_WITHIN = 2.0
@@ -41,16 +40,23 @@ class ContainerSandbox(Sandbox):
     shared = "/run/nodeagent-ray"
 
     def __init__(
-        self, post: Post, exchange: Exchange, login: Login, wanted: ContainerPlan, name: str
+        self,
+        context: PartContext,
+        folder: SharedFolder,
+        login: Login,
+        wanted: ContainerPlan,
+        name: str,
     ) -> None:
-        self.exchange, self.identity, self.image = exchange, "", wanted.image
-        self._post, self._wanted, self._name = post, wanted, name
+        self.folder, self.identity, self.image = folder, "", wanted.image
+        self._context, self._wanted, self._name = context, wanted, name
         socket, program = os.environ.get(DOCKER_VARIABLE), shutil.which("docker")
         if not socket:
-            raise Failure("no_docker", "Docker is turned off there, by the docker_socket setting")
+            raise PartFailure(
+                "no_docker", "Docker is turned off there, by the docker_socket setting"
+            )
         if program is None or not os.path.exists(socket):
             missing = "there is no `docker` command" if program is None else f"{socket} is missing"
-            raise Failure("no_docker", f"Docker is not installed or not running: {missing}")
+            raise PartFailure("no_docker", f"Docker is not installed or not running: {missing}")
         self._docker = [program, f"--host=unix://{socket}"]
         self._activation = Activation(socket)
         # The user's registry login, files and variables count, in or out of Docker's group.
@@ -60,12 +66,14 @@ class ContainerSandbox(Sandbox):
         """Gives the image's id."""
         if not self._wanted.pull and (found := await self.image_id(self.image)):
             return found
-        self._post.step("pulling", f"pulling {self.image}")
-        call, output = self._as_user("pull", "--", self.image), programs.Output()
+        self._context.step("pulling", f"pulling {self.image}")
+        call, output = self._as_user("pull", "--", self.image), programs.OutputPipe()
         failed = await programs.run(call.words, call.env, output)
         if not (found := await self.image_id(self.image)):
             tail = output.tail()
-            raise Failure("pull_failed", f"cannot pull {self.image}: {''.join(tail[-1:])}", tail)
+            raise PartFailure(
+                "pull_failed", f"cannot pull {self.image}: {''.join(tail[-1:])}", tail
+            )
         if failed:
             print(f"nodeagent: going on with the {self.image} that this host has", flush=True)
         return found
@@ -89,15 +97,15 @@ class ContainerSandbox(Sandbox):
             if LABEL not in labels:
                 remedy = f"remove it with `docker rm -f {self._name}`, or change container_name"
                 message = f"a container named {self._name} is there, and is not ours; {remedy}"
-                raise Failure("container_in_the_way", message)
+                raise PartFailure("container_in_the_way", message)
             if labels.get(_MADE_FROM) == made_from:
                 self.identity = old["Id"]
                 return
             await self._ask("cannot remove the old container", "rm", "--force", "-v", old["Id"])
-        self._post.step("creating", f"making the container {self._name}")
-        (self._post.home / USES_DOCKER).touch()
-        self.exchange.prepare()
-        self.exchange.close()
+        self._context.step("creating", f"making the container {self._name}")
+        self._context.folder.uses_docker.touch()
+        self.folder.prepare()
+        self.folder.close()
         # The name reads better in `docker ps`.
         image = self.image if await self.image_id(self.image) == image else image
         theirs = await self._expanded_options()
@@ -113,9 +121,9 @@ class ContainerSandbox(Sandbox):
             *theirs,
             *ours,
             *(f"--env={name}" for name in variables),
-            _bind(self.exchange.path, self.shared, "readonly"),
+            _bind(self.folder.path, self.shared, "readonly"),
             *(
-                f"--label={LABEL}={self._post.cluster.instance}",
+                f"--label={LABEL}={self._context.cluster.instance}",
                 f"--label={_MADE_FROM}={made_from}",
             ),
             *("--", image, "bash", "-c", f"trap exit TERM; {self._end_with_lifeline}"),
@@ -126,33 +134,33 @@ class ContainerSandbox(Sandbox):
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        self.exchange.prepare()
+        self.folder.prepare()
         try:
             await self._start()
             yield
         finally:
-            self.exchange.close()
+            self.folder.close()
             if (first := processes.find(self._first)) and self._first:
                 processes.signal_each([first], processes.signal.SIGKILL)
             self._first = 0
 
-    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Call:
+    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         # By name only, since anyone can read a command line.
         passed = [f"--env={name}" for name in variables]
         enter = [*self._docker, "exec", "--interactive", *passed, self.identity]
-        return Call([*enter, *words], {**os.environ, **variables})
+        return Invocation([*enter, *words], {**os.environ, **variables})
 
     async def _start(self) -> None:
         try:
             await self._ask("Docker cannot start the container", "restart", "-t0", self.identity)
-        except Failure as failure:
+        except PartFailure as failure:
             if "could not select device driver" in "".join((failure.message, *failure.output)):
                 remedy = "install nvidia-container-toolkit there and restart Docker"
                 message = f"Docker cannot give a container GPUs; {remedy}"
-                raise Failure("no_nvidia_runtime", message) from None
+                raise PartFailure("no_nvidia_runtime", message) from None
             raise
         held = not await first_of(
-            self.exchange.hold_lifeline(), asyncio.sleep(_ENTRYPOINT_RUNS_US_WITHIN)
+            self.folder.hold_lifeline(), asyncio.sleep(_ENTRYPOINT_RUNS_US_WITHIN)
         )
         self._first = (await self._inspect("container", self.identity))["State"]["Pid"]
         if self._first and not held:
@@ -161,14 +169,12 @@ class ContainerSandbox(Sandbox):
             await self._ask(
                 "cannot run bash in the container", "exec", "-du0", self.identity, *watch
             )
-            held = not await first_of(
-                self.exchange.hold_lifeline(), asyncio.sleep(_LIFELINE_WITHIN)
-            )
+            held = not await first_of(self.folder.hold_lifeline(), asyncio.sleep(_LIFELINE_WITHIN))
         if not (self._first and held):
-            output = programs.Output()
+            output = programs.OutputPipe()
             await programs.run([*self._docker, "logs", "--tail=20", self.identity], None, output)
             message = "the container ended at once; its entrypoint must go on to run bash"
-            raise Failure("container_failed", message, output.tail())
+            raise PartFailure("container_failed", message, output.tail())
 
     @property
     def _end_with_lifeline(self) -> str:
@@ -194,7 +200,7 @@ class ContainerSandbox(Sandbox):
             # It has every device node, whatever it was given.
             for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
                 variables[name] = os.environ[name]
-        return variables | self._post.cluster.environment()
+        return variables | self._context.cluster.environment()
 
     async def _expanded_options(self) -> list[str]:
         if not self._wanted.options:
@@ -216,20 +222,20 @@ class ContainerSandbox(Sandbox):
     async def _inspect(self, kind: str, name: str) -> dict[str, Any]:
         try:
             printed = await self._ask("Docker does not answer", kind, "inspect", "--", name)
-        except Failure as failure:
+        except PartFailure as failure:
             if "no such" in failure.message.lower() and "dial unix" not in failure.message:
                 return {}
-            raise Failure("docker_down", failure.message) from None
+            raise PartFailure("docker_down", failure.message) from None
         return dict(json.loads(printed)[0])
 
     async def _ask(self, what: str, *words: str) -> str:
         if await self.engine_is_stopped():
-            raise Failure("docker_down", f"Docker is down: {STOPPED}")
+            raise PartFailure("docker_down", f"Docker is down: {STOPPED}")
         return await programs.ask([*self._docker, *words], None, "container_failed", what)
 
-    def _as_user(self, *words: str) -> Call:
+    def _as_user(self, *words: str) -> Invocation:
         command = self._login.command(shell(shlex.join([*self._docker, *words])))
-        return Call(command, self._login.environment())
+        return Invocation(command, self._login.environment())
 
 
 def _bind(source: Path, target: str, *more: str) -> str:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nodeagent import clock
+from nodeagent.ray.config import FOLDER_VARIABLE, UPLOAD_VARIABLE, VARIABLE, RayCluster
 from nodeagent.ray.folder import RayFolder
-from nodeagent.ray.orders import FOLDER_VARIABLE, UPLOAD_VARIABLE, VARIABLE, RayCluster
-from nodeagent.ray.parts.door import enter, request
+from nodeagent.ray.parts.driver_socket import connect, request
 
 WORKER_IS_UP_WITHIN = 300.0
 _NO_DRIVER = 125
@@ -24,25 +24,25 @@ _NO_DRIVER = 125
 
 async def drive(cluster: RayCluster, command: Sequence[str]) -> int:
     loop, (out, into) = asyncio.get_running_loop(), os.pipe()
-    if (door := await _enter(cluster, out)) is None:
+    if (worker := await _connect(cluster, out)) is None:
         return _give_up("Ray's worker on this host is not up")
     os.close(out)
     pipe = open(into, "wb")  # noqa: SIM115 - closing it is what stops the driver
     with contextlib.suppress(BrokenPipeError):
         _send(command, pipe)
     loop.add_signal_handler(signal.SIGTERM, pipe.close)
-    with door, contextlib.suppress(OSError):
-        if code := await loop.sock_recv(door, 1):
+    with worker, contextlib.suppress(OSError):
+        if code := await loop.sock_recv(worker, 1):
             return code[0]
     return _give_up("Ray's worker on this host stopped, and the driver with it")
 
 
-async def _enter(cluster: RayCluster, stdin: int) -> socket.socket | None:
-    home = RayFolder(Path(os.environ[FOLDER_VARIABLE])).of(cluster.instance)
+async def _connect(cluster: RayCluster, stdin: int) -> socket.socket | None:
+    folder = RayFolder(Path(os.environ[FOLDER_VARIABLE])).cluster(cluster.instance)
     give_up_at, said = clock.now() + WORKER_IS_UP_WITHIN, False
     while clock.now() < give_up_at:
-        if door := enter(home, cluster.token, stdin, sys.stdout.fileno()):
-            return door
+        if worker := connect(folder, cluster.token, stdin, sys.stdout.fileno()):
+            return worker
         if not said:
             print("nodeagent: waiting for Ray's worker on this host", flush=True)
             said = True

@@ -9,66 +9,66 @@ import functools
 import resource
 from typing import NoReturn
 
+from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of, for_ever
-from nodeagent.ray.folder import Outlook
-from nodeagent.ray.orders import LOOPBACK, Part
+from nodeagent.ray.config import LOOPBACK, Part
+from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.listeners import Listener, listeners
-from nodeagent.ray.parts.locks import Lock
-from nodeagent.ray.parts.post import Failure, Post
+from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.proxy import CONNECT_WITHIN, listen, splice
 from nodeagent.ray.parts.tunnel import authenticate
 
 _LISTEN_AGAIN_AFTER = 1.0
 
 
-async def serve(post: Post) -> None:
+async def serve(context: PartContext) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Each of Ray's worker processes has a connection of its own.
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    await first_of(post.keep_trying(Forwarder(post).run), _needless(post))
+    await first_of(Forwarder(context).run(), _no_longer_needed(context))
 
 
-async def _needless(post: Post) -> None:
-    await post.stopped()
+async def _no_longer_needed(context: PartContext) -> None:
+    await context.stop.wait()
     # A worker that is stopping has yet to tell the head so, and one that drains is still at work.
-    await Lock(post.home, Part.WORKER).take()
+    await FileLock(context.folder, Part.WORKER).take()
 
 
 class Forwarder:
-    def __init__(self, post: Post) -> None:
-        self._post = post
-        self._outlook = Outlook()
+    def __init__(self, context: PartContext) -> None:
+        self._context = context
+        self._notice = HeadNotice()
         self._open: set[asyncio.StreamWriter] = set()
 
     async def run(self) -> None:
         """Returns when this host's address has changed, to be run again."""
-        self._outlook = await self._post.outlook()
-        own_ip = self._outlook.ip
+        self._notice = await self._context.head_notice()
+        own_ip = self._notice.ip
         with contextlib.ExitStack() as servers:
-            for listener in await asyncio.to_thread(listeners, self._post.cluster, own_ip):
+            for listener in await asyncio.to_thread(listeners, self._context.cluster, own_ip):
                 servers.callback((await self._listen(listener)).close)
-            while self._outlook.ip == own_ip:
-                self._post.ready(f"forwarding to {self._outlook.head or 'no head yet'}")
-                news = asyncio.ensure_future(self._post.outlook(self._differs))
+            while self._notice.ip == own_ip:
+                self._context.ready(f"forwarding to {self._notice.head or 'no head yet'}")
+                news = asyncio.ensure_future(self._context.head_notice(self._differs))
                 await first_of(news, self._stand_in_for_dashboard())
-                self._outlook = news.result()
+                self._notice = news.result()
                 for writer in self._open:
                     writer.transport.abort()
 
-    def _differs(self, new: Outlook) -> bool:
-        old = self._outlook
+    def _differs(self, new: HeadNotice) -> bool:
+        old = self._notice
         return (new.epoch, new.head_ip, new.ip) != (old.epoch, old.head_ip, old.ip)
 
     async def _stand_in_for_dashboard(self) -> NoReturn:
         """Ray tells clients on every host that its dashboard is on this port of their loopback."""
-        cluster, outlook = self._post.cluster, self._outlook
+        cluster, notice = self._context.cluster, self._notice
         port = cluster.dashboard_port
         while True:
-            if not cluster.private_dashboard or outlook.head_ip in (None, outlook.ip):
+            if not cluster.private_dashboard or notice.head_ip in (None, notice.ip):
                 await for_ever()
             # If the head has just left this host, its dashboard may still have the port.
             with (
-                contextlib.suppress(Failure),
+                contextlib.suppress(PartFailure),
                 contextlib.closing(await self._listen(Listener(LOOPBACK, port, port))),
             ):
                 await for_ever()
@@ -81,18 +81,18 @@ class Forwarder:
     async def _carry(
         self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        cluster, outlook, writers = self._post.cluster, self._outlook, [writer]
+        cluster, notice, writers = self._context.cluster, self._notice, [writer]
         self._open.add(writer)
         try:
-            if outlook.head_ip is None:
+            if notice.head_ip is None:
                 return
             async with asyncio.timeout(CONNECT_WITHIN):
-                head = await asyncio.open_connection(outlook.head_ip, port)
+                head = await asyncio.open_connection(notice.head_ip, port)
                 writers.append(head[1])
                 self._open.add(head[1])
-                if port == cluster.dashboard_port and cluster.needs_tunnel(outlook.head_ip):
+                if port == cluster.dashboard_port and cluster.needs_tunnel(notice.head_ip):
                     await authenticate(head, cluster)
-            if outlook is self._outlook:
+            if notice is self._notice:
                 await splice((reader, writer), head)
         except (OSError, EOFError):
             # The caller sees its connection close, which is what a head that is down does too.

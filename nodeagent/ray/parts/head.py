@@ -9,16 +9,15 @@ from typing import NoReturn
 from nodeagent import clock
 from nodeagent.errors import Reason
 from nodeagent.exec.racing import first_of
-from nodeagent.ray.orders import LOOPBACK, Part
-from nodeagent.ray.parts.life import Life, Running
+from nodeagent.ray.config import LOOPBACK, Part
+from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, PartFailure, TransientFailure
 from nodeagent.ray.parts.load_watch import watch_load
-from nodeagent.ray.parts.locks import Lock
-from nodeagent.ray.parts.post import LOOK_EVERY, Failure, Mishap, Post
+from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.preparation import Preparation
-from nodeagent.ray.parts.probe import Answer, knock
-from nodeagent.ray.parts.redis_link import LINEAGE, Link, NoAnswer
+from nodeagent.ray.parts.probe import ProbeResult, probe
+from nodeagent.ray.parts.redis_client import LINEAGE, NoAnswer, RedisClient
 from nodeagent.ray.parts.sandbox import Sandbox
-from nodeagent.ray.parts.standby import Receipt
+from nodeagent.ray.parts.supervisor import RaySupervisor, RunningRay
 from nodeagent.ray.parts.tunnel import serving_tunnel
 from nodeagent.ray.plan import Ports
 
@@ -31,65 +30,59 @@ PORT_FREED_WITHIN = 5.0
 _FORWARDED = {"port": "gcs", "dashboard_host": "dashboard_host", "dashboard_port": "dashboard"}
 
 
-async def serve(post: Post) -> None:
-    preparation, lock = Preparation(post), Lock(post.home, Part.HEAD)
-
-    async def live() -> None:
-        outlook = await post.outlook()
-        receipt = Receipt(preparation, outlook.boot_id)
-        while not (identity := receipt.read()):
-            await _wait_for(post, Part.STANDBY, "its setup")
-        await lock.take(lambda: post.step("waiting", "waiting for the old head to stop"))
-        try:
-            sandbox = preparation.sandbox()
-            sandbox.identity = identity
-            head = Head(preparation, sandbox, outlook.ip)
-            async with serving_tunnel(post.cluster, outlook.ip):
-                await Life(preparation, sandbox, head, {}).live()
-        except Failure as failure:
-            if failure.code == "container_failed":
-                receipt.withdraw()
-            raise
-        finally:
-            lock.release()
-
-    await first_of(post.keep_trying(live), post.stopped())
+async def serve(context: PartContext) -> None:
+    await first_of(_run_head(context), context.stop.wait())
 
 
-async def _wait_for(post: Post, part: Part, what: str) -> None:
+async def _run_head(context: PartContext) -> None:
+    preparation, ip = Preparation(context), (await context.head_notice()).ip
+    while not (identity := preparation.head_sandbox()):
+        await _wait_for(context, Part.STANDBY, "its setup")
+    lock = FileLock(context.folder, Part.HEAD)
+    await lock.take(lambda: context.step("waiting", "waiting for the old head to stop"))
+    try:
+        sandbox = preparation.sandbox()
+        sandbox.identity = identity
+        async with serving_tunnel(context.cluster, ip):
+            await RaySupervisor(preparation, sandbox, RayHead(preparation, sandbox, ip), {}).run()
+    except PartFailure as failure:
+        if failure.code == "container_failed":
+            preparation.set_head_sandbox("")
+        raise
+
+
+async def _wait_for(context: PartContext, part: Part, what: str) -> None:
     """A moment's wait. The other part's failure is the head's too, or no standby would step in."""
-    board = post.folder.board(post.cluster.instance, part)
-    if board and board.progress.failed:
-        reason = board.progress.reason
-        post.pass_on(Failure(reason.code, reason.message, board.progress.output))
+    if (other := context.folder.progress(part)) and other.failed:
+        context.pass_on(PartFailure(other.code, other.message, other.output))
     else:
-        post.step("waiting", f"waiting for {what}")
+        context.step("waiting", f"waiting for {what}")
     await asyncio.sleep(LOOK_EVERY / 2)
 
 
-def _port_in_use(port: int) -> Mishap:
+def _port_in_use(port: int) -> TransientFailure:
     remedy = "free it, or set ports_from under nodeagent: in the file"
-    return Mishap("port_in_use", f"the head's port {port} is in use; {remedy}")
+    return TransientFailure("port_in_use", f"the head's port {port} is in use; {remedy}")
 
 
-class Head:
+class RayHead:
     vital: tuple[str, ...] = ("gcs_server", "raylet")
 
     def __init__(self, preparation: Preparation, sandbox: Sandbox, ip: str) -> None:
-        self._post, self._role, self._ip = preparation.post, preparation.recipe.role, ip
-        self._cluster, self._sandbox = self._post.cluster, sandbox
+        self._context, self._role, self._ip = preparation.context, preparation.node_setup.role, ip
+        self._cluster, self._sandbox = self._context.cluster, sandbox
         self._dashboard_ip = LOOPBACK if self._cluster.private_dashboard else ip
         self._claim: str | None = None
         self._refusals: dict[str, int] = {}
         self._dashboard_is_late = False
 
-    async def clearance(self) -> dict[str, object]:
+    async def start_options(self) -> dict[str, object]:
         cluster = self._cluster
         password = secrets.token_hex(32)
         while not (claim := self._posted_claim()) or not await self._admit_ray(password):
-            await _wait_for(self._post, Part.REDIS, "Redis")
+            await _wait_for(self._context, Part.REDIS, "Redis")
         self._claim = claim
-        if await knock(self._ip, cluster.gcs_port, 1.0, greet=False) is Answer.GIVEN:
+        if await probe(self._ip, cluster.gcs_port, 1.0, greet=False) is ProbeResult.ANSWERED:
             raise _port_in_use(cluster.gcs_port)
         await self._await_dashboard_port()
         chosen_by_ray = (
@@ -127,20 +120,19 @@ class Head:
     async def _await_dashboard_port(self) -> None:
         """This host's forwarder has it until it hears that the head is here."""
         port, give_up_at = self._cluster.dashboard_port, clock.now() + PORT_FREED_WITHIN
-        while await knock(self._dashboard_ip, port, 1.0, greet=False) is Answer.GIVEN:
+        while await probe(self._dashboard_ip, port, 1.0, greet=False) is ProbeResult.ANSWERED:
             if clock.now() > give_up_at:
                 raise _port_in_use(port)
             await asyncio.sleep(LOOK_EVERY)
 
-    async def still_cleared(self) -> NoReturn:
+    async def watch_dependencies(self) -> NoReturn:
         while self._posted_claim() == self._claim:
             await asyncio.sleep(LOOK_EVERY)
-        raise Mishap("redis_restarted", "Redis has restarted")
+        raise TransientFailure("redis_restarted", "Redis has restarted")
 
-    async def serve(self, ray: Running) -> NoReturn:
-        while True:
-            load = watch_load(self._post, self._sandbox, ray.started.python)
-            await first_of(self._watch_servers(), load)
+    async def serve(self, ray: RunningRay) -> None:
+        load = watch_load(self._context, self._sandbox, ray.started.python)
+        await first_of(self._watch_servers(), load)
 
     async def _watch_servers(self) -> NoReturn:
         cluster, named = self._cluster, False
@@ -151,22 +143,22 @@ class Head:
         refusals = self._refusals = {}
         while True:
             if not named:
-                async with Link(cluster, self._ip) as link:
+                async with RedisClient(cluster, self._ip) as redis:
                     with contextlib.suppress(NoAnswer):
-                        await link.call("SETNX", LINEAGE, secrets.token_hex(8))
-                        await link.call("ACL", "SETUSER", "default", "off", "resetpass")
+                        await redis.call("SETNX", LINEAGE, secrets.token_hex(8))
+                        await redis.call("ACL", "SETUSER", "default", "off", "resetpass")
                         named = True
             # Ray's smallest install has neither, so only one that was once there can be missed.
             for name, (ip, port) in servers.items():
-                if await knock(ip, port, 1.0, greet=False) is not Answer.REFUSED:
+                if await probe(ip, port, 1.0, greet=False) is not ProbeResult.REFUSED:
                     refusals[name] = 0
                 elif name in refusals:
                     refusals[name] += 1
                     if refusals[name] >= CLOSED_PROBES:
-                        raise Mishap("process_ended", f"the {name} ended")
+                        raise TransientFailure("process_ended", f"the {name} ended")
             await asyncio.sleep(1.0)
 
-    async def is_serving(self, ray: Running) -> None:
+    async def until_serving(self, ray: RunningRay) -> None:
         """After a restart, Ray takes the former dashboard's address for a sign of life."""
         give_up_at = clock.now() + DASHBOARD_WITHIN
         while ray.started.dashboard and "dashboard" not in self._refusals:
@@ -175,7 +167,7 @@ class Head:
                 return
             await asyncio.sleep(LOOK_EVERY)
 
-    def remark(self, ray: Running) -> Reason | None:
+    def remark(self, ray: RunningRay) -> Reason | None:
         if self._dashboard_is_late and "dashboard" not in self._refusals:
             return Reason("no_dashboard", "Ray's dashboard has not started; see its dashboard.log")
         for name, field in _FORWARDED.items():
@@ -188,14 +180,14 @@ class Head:
         return None
 
     def _posted_claim(self) -> str | None:
-        board = self._post.folder.board(self._cluster.instance, Part.REDIS)
-        claim = board.claim if board else None
+        redis = self._context.folder.progress(Part.REDIS)
+        claim = redis.claim if redis else None
         return claim if claim and claim.startswith(f"{os.environ['NODEAGENT_EPOCH']}/") else None
 
     async def _admit_ray(self, password: str) -> bool:
         """Ray passes the password around, so it is good only until the GCS has connected."""
-        async with Link(self._cluster, self._ip) as link:
+        async with RedisClient(self._cluster, self._ip) as redis:
             with contextlib.suppress(NoAnswer):
-                await link.call("ACL", "SETUSER", "default", "on", "resetpass", f">{password}")
+                await redis.call("ACL", "SETUSER", "default", "on", "resetpass", f">{password}")
                 return True
         return False

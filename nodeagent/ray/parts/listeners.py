@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 
-from nodeagent.ray.orders import FORWARDER_IP, LOOPBACK, RayCluster
+from nodeagent.ray.config import FORWARDER_IP, LOOPBACK, RayCluster
 
 _EVERYWHERE = "0.0.0.0"
 

@@ -2,57 +2,54 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import subprocess
 from dataclasses import replace
 from typing import NoReturn
 
-import msgpack
-
 from nodeagent import clock
 from nodeagent.excerpt import LINE_CHARACTERS
+from nodeagent.exec.progress import decode_json, write_json
 from nodeagent.exec.racing import first_of
-from nodeagent.ray.folder import LOAD
-from nodeagent.ray.load import Load, Steadier
+from nodeagent.ray.load import LOAD_FILE, Load, LoadSmoother
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.container import ContainerSandbox
-from nodeagent.ray.parts.door import beside, request
-from nodeagent.ray.parts.post import Post
+from nodeagent.ray.parts.context import PartContext
+from nodeagent.ray.parts.driver_socket import request
 from nodeagent.ray.parts.sandbox import Sandbox
 
 TRY_AGAIN_AFTER = 10.0
 _MAX_LINE_BYTES = 16 * 2**20
 
 
-async def watch_load(post: Post, sandbox: Sandbox, python: str) -> NoReturn:
-    async def wanted(is_so: bool) -> None:
-        while post.folder.outlook().has_pools != is_so:
+async def watch_load(context: PartContext, sandbox: Sandbox, python: str) -> NoReturn:
+    async def until_pools(exist: bool) -> None:
+        while context.folder.facts().has_pools != exist:
             await asyncio.sleep(1.0)
 
     while True:
-        await wanted(True)
-        await first_of(_read(post, sandbox, python), wanted(False))
+        await until_pools(exist=True)
+        await first_of(_read(context, sandbox, python), until_pools(exist=False))
 
 
-async def _read(post: Post, sandbox: Sandbox, python: str) -> None:
+async def _read(context: PartContext, sandbox: Sandbox, python: str) -> None:
     def tell(load: Load) -> None:
         with contextlib.suppress(OSError):
-            post.folder.write_load(post.cluster.instance, replace(load, at=clock.now()))
+            write_json(context.folder.load_file, replace(load, at=clock.now()))
 
-    call, steadier, said, unread = beside(sandbox, python), Steadier(), b"", b""
+    entry, smoother, said, unread = sandbox.entry_point(python), LoadSmoother(), b"", b""
     out, into = os.pipe()
     try:
         os.write(into, request([python, f"{sandbox.shared}/load.py"], {}))
         pipes = (subprocess.PIPE, subprocess.STDOUT, out)
-        async with programs.running(call.words, call.env, *pipes) as process:
+        async with programs.running(entry.words, entry.env, *pipes) as process:
             assert process.stdout is not None
             while data := await process.stdout.read(2**16):
                 *lines, unread = (unread[-_MAX_LINE_BYTES:] + data).split(b"\n")
                 for line in filter(None, lines):
-                    try:
-                        tell(steadier.steadied(LOAD.decode(msgpack.packb(json.loads(line)))))
-                    except (ValueError, OverflowError):
+                    if load := decode_json(line, LOAD_FILE):
+                        tell(smoother.smoothed(load))
+                    else:
                         said = line
     finally:
         os.close(out)

@@ -4,18 +4,18 @@ import asyncio
 import fcntl
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from nodeagent import clock
+from nodeagent.ray.folder import ClusterFolder
 
 SETUP = "setup"
 """Held for a step that may change the host, which the head's and the worker's setups share."""
 _TRY_EVERY = 0.05
 
 
-class Lock:
-    def __init__(self, folder: Path, name: str) -> None:
-        self._descriptor = os.open(folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+class FileLock:
+    def __init__(self, folder: ClusterFolder, name: str) -> None:
+        self._descriptor = os.open(folder.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     async def take(
         self, on_waiting: Callable[[], None] = lambda: None, at_most: float = float("inf")

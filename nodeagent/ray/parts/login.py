@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nodeagent.exec.accounts import Account, process_account
+from nodeagent.exec.progress import PROGRESS_VARIABLE
 from nodeagent.model.launch import Owner
-from nodeagent.ray.orders import VARIABLE
+from nodeagent.ray.config import VARIABLE
+
+# This part's PYTHONPATH leads to nodeagent's libraries, which would hide the user's.
+_THIS_PARTS_OWN = (VARIABLE, PROGRESS_VARIABLE, "PYTHONPATH")
 
 
 def shell(command: str, python_path: str | None = None) -> list[str]:
@@ -36,8 +40,7 @@ class Login:
         return Login(replace(self.account, groups=(*self.account.groups, gid)))
 
     def environment(self) -> dict[str, str]:
-        # This part's own PYTHONPATH leads to nodeagent's libraries, which would hide the user's.
-        kept = (name for name in os.environ if not name.startswith((VARIABLE, "PYTHONPATH")))
+        kept = (name for name in os.environ if not name.startswith(_THIS_PARTS_OWN))
         name = self.account.name
         own = {"HOME": self.home, "USER": name, "LOGNAME": name, "SHELL": "/bin/bash"}
         return {name: os.environ[name] for name in kept} | own

@@ -6,28 +6,29 @@ from collections.abc import Callable
 from functools import partial
 
 from nodeagent.exec.keeper import processes
-from nodeagent.ray.orders import Part, digest
+from nodeagent.ray.config import Part, digest
 from nodeagent.ray.parts import programs
+from nodeagent.ray.parts.completed_steps import CompletedSteps, Validity
 from nodeagent.ray.parts.container import ContainerSandbox
-from nodeagent.ray.parts.exchange import Exchange
+from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.login import Login, shell
-from nodeagent.ray.parts.marks import Done, Marks
 from nodeagent.ray.parts.mounts import place_mounts
-from nodeagent.ray.parts.post import Failure, Post
 from nodeagent.ray.parts.sandbox import HostSandbox, Sandbox
+from nodeagent.ray.parts.shared_folder import SharedFolder
 from nodeagent.ray.plan import ShellCommand
 
 # Installers leave these behind, and whoever needs one starts it again.
 _NO_DAEMONS = (b"gpg-agent\n", b"dirmngr\n", b"keyboxd\n")
 _STRAGGLERS_END_WITHIN = 0.5
+_HEAD_SANDBOX = ("standby",)
 
 
-def command_failure(command: ShellCommand, code: int, output: programs.Output) -> Failure:
+def command_failure(command: ShellCommand, code: int, output: programs.OutputPipe) -> PartFailure:
     """Everyone can read the message, and a command may hold a login. Only admins get the output."""
     text = " ".join(command.text.split())
     shown = text if len(text) <= 80 else f"{text[:77]}..."
     lines = (*output.tail(), f"The command was: {shown}")
-    return Failure("command_failed", f"{command.key} exited with {code}", lines)
+    return PartFailure("command_failed", f"{command.key} exited with {code}", lines)
 
 
 async def left_a_daemon(pids: Callable[[], set[int]], before: set[int]) -> bool:
@@ -40,55 +41,70 @@ async def left_a_daemon(pids: Callable[[], set[int]], before: set[int]) -> bool:
 
 
 class Preparation:
-    def __init__(self, post: Post) -> None:
-        assert post.orders.recipe is not None
-        self.post, self.recipe, self.marks = post, post.orders.recipe, Marks(post)
-        self._side = Part.WORKER if post.orders.part is Part.WORKER else Part.HEAD
+    def __init__(self, context: PartContext) -> None:
+        assert context.config.node_setup is not None
+        self.context, self.node_setup = context, context.config.node_setup
+        self.steps = CompletedSteps(context)
+        self._side = Part.WORKER if context.config.part is Part.WORKER else Part.HEAD
 
-    @property
-    def digest(self) -> str:
-        recipe, role = self.recipe, self.recipe.role
-        texts = [[each.text for each in some] for some in (recipe.initialization, role.setup)]
+    def head_sandbox(self) -> str:
+        """The identity of the one that the standby has set up for this file and boot, if any."""
+        content, _, identity = self.steps.read(_HEAD_SANDBOX).partition(" ")
+        return identity if content == self._digest() else ""
+
+    def set_head_sandbox(self, identity: str) -> None:
+        if identity:
+            self.steps.write(_HEAD_SANDBOX, f"{self._digest()} {identity}")
+        else:
+            self.steps.clear(_HEAD_SANDBOX)
+
+    def _digest(self) -> str:
+        wanted, role = self.node_setup, self.node_setup.role
+        texts = [[each.text for each in some] for some in (wanted.initialization, role.setup)]
         box = role.container and (role.container.image, role.container.name, role.container.options)
-        return digest(recipe.user, recipe.upload, [m.target for m in recipe.mounts], texts, box)
+        targets = [mount.target for mount in wanted.mounts]
+        return digest(digest(wanted.user, wanted.upload, targets, texts, box), self.context.boot_id)
 
     def sandbox(self) -> Sandbox:
-        login, container = Login.of(self.recipe.user), self.recipe.role.container
-        exchange = Exchange(self.post.home / self._side, None if container else login.account)
+        login, container = Login.of(self.node_setup.user), self.node_setup.role.container
+        folder = SharedFolder(
+            self.context.folder.path / self._side, None if container else login.account
+        )
         if container is None:
-            return HostSandbox(exchange, login)
+            return HostSandbox(folder, login)
         name = container.name + ("-head" if self._side is Part.HEAD else "")
-        return ContainerSandbox(self.post, exchange, login, container, name)
+        return ContainerSandbox(self.context, folder, login, container, name)
 
     async def prepared_sandbox(self) -> Sandbox:
-        recipe, login = self.recipe, Login.of(self.recipe.user)
-        boot = (await self.post.outlook()).boot_id
-        mounts = await place_mounts(self.post, recipe, self.marks, login)
-        for number, command in enumerate(recipe.initialization, start=1):
-            texts = [each.text for each in recipe.initialization[:number]]
-            content = digest(boot, recipe.user, recipe.upload, texts)
-            await self.marks.once(
+        wanted, login = self.node_setup, Login.of(self.node_setup.user)
+        mounts = await place_mounts(self.context, wanted, self.steps, login)
+        for number, command in enumerate(wanted.initialization, start=1):
+            texts = [each.text for each in wanted.initialization[:number]]
+            content = digest(self.context.boot_id, wanted.user, wanted.upload, texts)
+            await self.steps.once(
                 (command.key,), content, partial(self._initialize, command, login)
             )
         sandbox = self.sandbox()
         if isinstance(sandbox, ContainerSandbox):
             # By its id from then on: a tag may move, and the cluster must keep its one Ray.
-            image = self.marks.read(slot := ("image", sandbox.image))
+            image = self.steps.read(key := ("image", sandbox.image))
             if not (image and await sandbox.image_id(image)):
-                self.marks.write(slot, image := await sandbox.pull())
+                self.steps.write(key, image := await sandbox.pull())
             await sandbox.make(image, mounts)
         return sandbox
 
-    async def _initialize(self, command: ShellCommand, login: Login) -> Done:
-        self.post.step("initializing", f"running {command.key}")
-        output, before = programs.Output(), _pids_of_this_part()
+    async def _initialize(self, command: ShellCommand, login: Login) -> Validity:
+        self.context.step("initializing", f"running {command.key}")
+        output, before = programs.OutputPipe(), _pids_of_this_part()
         words = login.command(shell(command.text))
         if code := await programs.run(words, login.environment(), output):
             raise command_failure(command, code, output)
-        lives_on = await left_a_daemon(_pids_of_this_part, before)
-        return Done.WHILE_THIS_PART_RUNS if lives_on else Done.FOR_GOOD
+        if not await left_a_daemon(_pids_of_this_part, before):
+            return Validity.FOR_GOOD
+        output.outlive_this_process()
+        return Validity.THIS_ATTEMPT
 
 
 def _pids_of_this_part() -> set[int]:
-    """Its keeper adopts whatever a command leaves running, and ends that along with the part."""
+    """Its keeper adopts whatever a command leaves running, and ends that along with the attempt."""
     return {each.pid for each in processes.descendants({os.getppid()}, processes.living())}

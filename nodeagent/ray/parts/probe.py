@@ -11,13 +11,13 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040
 _LISTENING = b"0A"
 
 
-class Answer(enum.Enum):
-    GIVEN = enum.auto()
+class ProbeResult(enum.Enum):
+    ANSWERED = enum.auto()
     REFUSED = enum.auto()
-    NONE = enum.auto()
+    SILENT = enum.auto()
 
 
-async def knock(ip: str, port: int, within: float, greet: bool = True) -> Answer:
+async def probe(ip: str, port: int, within: float, greet: bool = True) -> ProbeResult:
     """The kernel accepts connections for a frozen process, so a gRPC server must also reply.
 
     A greeting needs no token and no copy of Ray. One with TLS replies by hanging up.
@@ -30,10 +30,10 @@ async def knock(ip: str, port: int, within: float, greet: bool = True) -> Answer
                     writer.write(_HTTP2_GREETING)
                     await reader.read(1)
     except TimeoutError:
-        return Answer.NONE
+        return ProbeResult.SILENT
     except OSError:
-        return Answer.REFUSED
-    return Answer.GIVEN
+        return ProbeResult.REFUSED
+    return ProbeResult.ANSWERED
 
 
 def listening_ports(pid: int) -> list[int]:

@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 from nodeagent.excerpt import LINE_CHARACTERS, short_lines, tidy
-from nodeagent.ray.parts.post import Failure
+from nodeagent.ray.parts.context import PartFailure
 
 TAIL_LINES = 15
 _ANSWER_WITHIN = 120.0
@@ -21,7 +21,7 @@ _NOISE = re.compile(
 )
 
 
-class Output:
+class OutputPipe:
     """A pipe for a program to write to. It stays open for whatever that leaves running."""
 
     def __init__(self) -> None:
@@ -38,15 +38,26 @@ class Output:
         lines = (*self._lines, tidy(self._unfinished))
         return tuple(line[:LINE_CHARACTERS] for line in lines if line)
 
+    def outlive_this_process(self) -> None:
+        """For a daemon, whose next write after this part's restart would otherwise kill it."""
+        if self._open:
+            os.set_blocking(self._source, True)
+            actions = [(os.POSIX_SPAWN_DUP2, self._source, 0)]
+            os.posix_spawnp("cat", ["cat"], os.environ, file_actions=actions)
+            self._close()
+
+    def _close(self) -> None:
+        self._open = False
+        asyncio.get_running_loop().remove_reader(self._source)
+        os.close(self._source)
+
     def _read(self) -> None:
         try:
             data = os.read(self._source, 64 * 1024) if self._open else None
         except BlockingIOError:
             return
         if data == b"":
-            self._open = False
-            asyncio.get_running_loop().remove_reader(self._source)
-            os.close(self._source)
+            self._close()
         elif data:
             *lines, rest = (self._unfinished + data).split(b"\n")
             # A progress bar redraws one line for ever.
@@ -81,7 +92,7 @@ async def running(
 async def run(
     words: Sequence[str],
     env: Mapping[str, str] | None,
-    output: Output,
+    output: OutputPipe,
     stdin: int = subprocess.DEVNULL,
 ) -> int:
     try:
@@ -99,9 +110,9 @@ async def ask(words: Sequence[str], env: Mapping[str, str] | None, code: str, wh
             async with asyncio.timeout(_ANSWER_WITHIN):
                 out, err = await process.communicate()
         except TimeoutError:
-            raise Failure(code, f"{what}: no answer within {_ANSWER_WITHIN:g} s") from None
+            raise PartFailure(code, f"{what}: no answer within {_ANSWER_WITHIN:g} s") from None
     if process.returncode:
         said = [line for line in short_lines(err) if not _NOISE.fullmatch(line)][-TAIL_LINES:]
         cause = next((line for line in reversed(said) if "--help" not in line), "it said nothing")
-        raise Failure(code, f"{what}: {cause.rstrip('.')}", said if len(said) > 1 else ())
+        raise PartFailure(code, f"{what}: {cause.rstrip('.')}", said if len(said) > 1 else ())
     return os.fsdecode(out)

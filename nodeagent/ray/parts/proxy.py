@@ -7,27 +7,27 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from nodeagent.exec.racing import first_of
-from nodeagent.ray.parts.post import Failure
+from nodeagent.ray.parts.context import PartFailure
 
 CONNECT_WITHIN = 3.0
 _CHUNK_BYTES = 256 * 1024
 
-Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+ConnectionHandler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
-async def listen(handler: Handler, host: str, port: int) -> asyncio.Server:
+async def listen(handler: ConnectionHandler, host: str, port: int) -> asyncio.Server:
     try:
         return await asyncio.start_server(handler, host, port, backlog=1024)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             remedy = "stop what listens there, such as a Ray that was started by hand"
-            raise Failure("port_in_use", f"port {port} is in use; {remedy}") from None
+            raise PartFailure("port_in_use", f"port {port} is in use; {remedy}") from None
         cause = os.strerror(error.errno) if error.errno else error
-        raise Failure("cannot_listen", f"cannot listen on {host}:{port}: {cause}") from None
+        raise PartFailure("cannot_listen", f"cannot listen on {host}:{port}: {cause}") from None
 
 
-async def splice(one: Connection, other: Connection) -> None:
+async def splice(one: StreamPair, other: StreamPair) -> None:
     """Returns when either end has closed."""
     for _, writer in (one, other):
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

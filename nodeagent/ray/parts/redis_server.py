@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NoReturn
 
-from nodeagent.ray.orders import RayCluster
+from nodeagent.ray.config import RayCluster
 from nodeagent.ray.parts import programs
+from nodeagent.ray.parts.context import PartFailure, TransientFailure
 from nodeagent.ray.parts.login import Login
-from nodeagent.ray.parts.post import Failure, Mishap
-from nodeagent.ray.parts.redis_link import USER
+from nodeagent.ray.parts.redis_client import USER
 
 REPLICAS_USER = "follow"
 """Off until a primary has the freshest state, since an empty one would empty its replicas."""
@@ -23,9 +23,13 @@ _DAMAGED = re.compile(r"Bad file format|Unrecoverable error|Short read|Error rea
 _STOP_WITHIN = 3.0
 
 
-class Server:
+class RedisServer:
     def __init__(
-        self, process: asyncio.subprocess.Process, output: programs.Output, data: Path, port: int
+        self,
+        process: asyncio.subprocess.Process,
+        output: programs.OutputPipe,
+        data: Path,
+        port: int,
     ) -> None:
         self._process, self._output, self._data, self._port = process, output, data, port
 
@@ -34,26 +38,28 @@ class Server:
         tail = self._output.tail()
         if any("Address already in use" in line for line in tail):
             remedy = "free it, or set ports_from under nodeagent: in the file"
-            raise Failure("port_in_use", f"Redis's port {self._port} is in use; {remedy}")
+            raise PartFailure("port_in_use", f"Redis's port {self._port} is in use; {remedy}")
         if code > 0 and any(map(_DAMAGED.search, tail)):
             aside = self._data.with_name("redis.damaged")
             shutil.rmtree(aside, ignore_errors=True)
             self._data.rename(aside)
-            raise Mishap("redis_damaged", f"Redis's files are damaged, and now in {aside}", tail)
-        raise Mishap("redis_ended", "Redis ended", tail)
+            raise TransientFailure(
+                "redis_damaged", f"Redis's files are damaged, and now in {aside}", tail
+            )
+        raise TransientFailure("redis_ended", "Redis ended", tail)
 
 
 @contextlib.asynccontextmanager
-async def running_redis(cluster: RayCluster, ip: str, home: Path) -> AsyncIterator[Server]:
+async def running_redis(cluster: RayCluster, ip: str, home: Path) -> AsyncIterator[RedisServer]:
     # In Debian the two are one program, and only the second comes without a service on 6379.
     program = shutil.which("redis-server") or shutil.which("redis-check-rdb")
     if program is None:
-        raise Failure("no_redis", "Redis is not installed; run `apt install redis-tools` there")
+        raise PartFailure("no_redis", "Redis is not installed; run `apt install redis-tools` there")
     login, data = Login.of(None if os.geteuid() else "nobody"), home / "redis"
     data.mkdir(mode=0o700, exist_ok=True)
     os.chown(data, login.account.uid, login.account.gid)
     start = f"cd {shlex.quote(str(data))} && exec -a redis-server {shlex.quote(program)} -"
-    output = programs.Output()
+    output = programs.OutputPipe()
     words = login.command(["bash", "-c", start])
     async with programs.running(
         words, login.environment(), output.sink, output.sink, subprocess.PIPE
@@ -63,7 +69,7 @@ async def running_redis(cluster: RayCluster, ip: str, home: Path) -> AsyncIterat
         process.stdin.write(_settings(cluster, ip).encode())
         process.stdin.close()
         try:
-            yield Server(process, output, data, cluster.redis_port)
+            yield RedisServer(process, output, data, cluster.redis_port)
         finally:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 process.terminate()

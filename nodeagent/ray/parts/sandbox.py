@@ -14,21 +14,21 @@ from dataclasses import dataclass
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of
 from nodeagent.ray.parts import programs
-from nodeagent.ray.parts.exchange import Exchange
+from nodeagent.ray.parts.context import PartFailure
 from nodeagent.ray.parts.login import Login
-from nodeagent.ray.parts.post import Failure
+from nodeagent.ray.parts.shared_folder import SharedFolder
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Invocation:
     words: list[str]
     env: dict[str, str]
 
 
 class Sandbox(abc.ABC):
-    exchange: Exchange
+    folder: SharedFolder
     shared: str
-    """The exchange's path, from inside."""
+    """The folder's path, from inside."""
     identity: str
     """Changes when what setup has done is gone."""
     _first: int = 0
@@ -38,8 +38,12 @@ class Sandbox(abc.ABC):
         """Nothing runs in it at first, and nothing is left running afterwards."""
 
     @abc.abstractmethod
-    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Call:
+    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         """How to run `words` inside."""
+
+    def entry_point(self, python: str) -> Invocation:
+        """It reads a command from its input, and runs that as `ray start` was run."""
+        return self.call([python, "-I", f"{self.shared}/run_command.py"], {})
 
     def pids(self) -> set[int]:
         space = self._space_of(self._first)
@@ -69,8 +73,8 @@ class Sandbox(abc.ABC):
 class HostSandbox(Sandbox):
     """For a file without Docker. It shares the host's files, network and users."""
 
-    def __init__(self, exchange: Exchange, login: Login) -> None:
-        self.exchange, self.shared, self.identity = exchange, str(exchange.path), "host"
+    def __init__(self, folder: SharedFolder, login: Login) -> None:
+        self.folder, self.shared, self.identity = folder, str(folder.path), "host"
         self._login = login
 
     @contextlib.asynccontextmanager
@@ -80,27 +84,27 @@ class HostSandbox(Sandbox):
             *(("--user", "--map-current-user") if os.geteuid() else ()),
             *("bash", "-c", self._wait_for_lifeline),
         ]
-        output = programs.Output()
+        output = programs.OutputPipe()
         env = self._login.environment()
-        self.exchange.prepare()
+        self.folder.prepare()
         async with programs.running(words, env, output.sink, output.sink) as outer:
             os.close(output.sink)
             try:
-                if await first_of(self.exchange.hold_lifeline(), outer.wait()):
+                if await first_of(self.folder.hold_lifeline(), outer.wait()):
                     message = "cannot give Ray a pid space of its own"
-                    raise Failure("no_pid_space", message, output.tail())
+                    raise PartFailure("no_pid_space", message, output.tail())
                 self._first = next(p.pid for p in processes.living() if p.parent == outer.pid)
                 yield
             finally:
-                self.exchange.close()
+                self.folder.close()
                 if self._first:
                     # The kernel lets it end only when every process inside has.
                     self._first = 0
                     await outer.wait()
 
-    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Call:
+    def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         user = ("--user", "--preserve-credentials") if os.geteuid() else ()
         enter = ["nsenter", f"--target={self._first}", "--pid", "--mount", *user, "--"]
-        return Call(
+        return Invocation(
             [*enter, *self._login.command(words)], {**self._login.environment(), **variables}
         )

@@ -10,8 +10,8 @@ import hmac
 import secrets
 from collections.abc import AsyncIterator
 
-from nodeagent.ray.orders import LOOPBACK, RayCluster
-from nodeagent.ray.parts.proxy import CONNECT_WITHIN, Connection, listen, splice
+from nodeagent.ray.config import LOOPBACK, RayCluster
+from nodeagent.ray.parts.proxy import CONNECT_WITHIN, StreamPair, listen, splice
 
 _CHALLENGE_BYTES = 32
 
@@ -20,7 +20,7 @@ def _answer_to(challenge: bytes, cluster: RayCluster) -> bytes:
     return hmac.digest(cluster.token.encode(), b"nodeagent dashboard " + challenge, "sha256")
 
 
-async def authenticate(head: Connection, cluster: RayCluster) -> None:
+async def authenticate(head: StreamPair, cluster: RayCluster) -> None:
     """Raises OSError or EOFError."""
     reader, writer = head
     writer.write(_answer_to(await reader.readexactly(_CHALLENGE_BYTES), cluster))

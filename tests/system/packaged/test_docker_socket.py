@@ -18,10 +18,10 @@ SYSTEMCTL = '#!/bin/sh\necho "$*" >> /run/asked\nexec /usr/bin/systemctl "$@"\n'
 SWEEP = """
 from pathlib import Path
 from nodeagent.ray.folder import RayFolder
-from nodeagent.ray.sweep import USES_DOCKER, sweep
-folder = RayFolder(Path("/tmp/ray"))
-(folder.make("one") / USES_DOCKER).touch()
-sweep(folder, "one", Path("/var/run/docker.sock"))
+from nodeagent.ray.sweep import sweep
+folder = RayFolder(Path("/tmp/ray")).make("one")
+folder.uses_docker.touch()
+sweep(folder, Path("/var/run/docker.sock"))
 """
 
 

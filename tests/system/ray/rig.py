@@ -96,10 +96,10 @@ def _name_of(pid):
 class Lab:
     """Servers named gpu1, gpu2... A worker has a Ray resource with its host's name."""
 
-    def __init__(self, network, cluster):
+    def __init__(self, network, cluster, shared=()):
         assert (VENV / "bin/ray").exists(), f"Ray is not in {VENV}; run `make .venv-ray/has-ray`"
         self.network, self.cluster = network, cluster
-        self.room = Room(network, cluster, shared=borrowed_folders())
+        self.room = Room(network, cluster, shared=[*borrowed_folders(), *shared])
         self.servers, self.docker = self.room.servers, False
 
     def __getitem__(self, name):

@@ -1,6 +1,6 @@
 """Where a forwarder opens the dashboard, on a host with several networks."""
 
-from nodeagent.ray.orders import RayCluster
+from nodeagent.ray.config import RayCluster
 from nodeagent.ray.parts.listeners import listeners
 from nodeagent.ray.plan import Ports
 

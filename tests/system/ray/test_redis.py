@@ -1,19 +1,24 @@
-"""The copies of Ray's state: real Redis under its keepers, which the test tells who is head."""
+"""The copies of Ray's state: real Redis under its part, which the test tells who is head."""
 
 import asyncio
 import os
 import shutil
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from nodeagent.exec.keeper import processes
-from nodeagent.ray import orders
-from nodeagent.ray.folder import Outlook, RayFolder
-from nodeagent.ray.orders import Part, PartConfig, RayCluster
-from nodeagent.ray.parts.redis_link import Link, NoAnswer
+from nodeagent.exec import progress
+from nodeagent.exec.detached import bare_python
+from nodeagent.exec.keeper import processes, records
+from nodeagent.ray import config
+from nodeagent.ray.config import Part, PartConfig, RayCluster
+from nodeagent.ray.folder import RayFolder, StandbyFacts
+from nodeagent.ray.parts.redis_client import NoAnswer, RedisClient
 from tests.system.conftest import require
+from tests.system.testbed.interior import ROOT
 from tests.waiting import wait_for
 
 CLUSTER = RayCluster("lab", "one", "token", "password")
@@ -21,26 +26,42 @@ CLUSTER = RayCluster("lab", "one", "token", "password")
 
 class Copy:
     def __init__(self, host):
-        self.host, self.folder = host, RayFolder(host.folder / "ray")
-        self.data = self.folder.make(CLUSTER.instance) / "redis"
+        self.host, self.folder = host, RayFolder(host.folder / "ray").make(CLUSTER.instance)
+        self.data = self.folder.path / "redis"
 
     def start(self):
+        attempt = Path(tempfile.mkdtemp(dir=self.host.folder))
         env = {
-            orders.VARIABLE: PartConfig(Part.REDIS, CLUSTER).packed(),
-            orders.FOLDER_VARIABLE: str(self.folder.path),
-            orders.BOOT_VARIABLE: "boot",
-            **{f"NODEAGENT_{name}": "0" for name in ("JOB_ID", "TASK", "ATTEMPT", "NODE")},
+            config.VARIABLE: PartConfig(Part.REDIS, CLUSTER).packed(),
+            config.FOLDER_VARIABLE: self.host.folder / "ray",
+            config.BOOT_VARIABLE: "boot",
+            progress.HEAD_VARIABLE: self.host.folder / "head",
+            progress.PROGRESS_VARIABLE: attempt / "progress",
+            **{"NODEAGENT_NODE": self.host.name, "PATH": os.environ["PATH"], "PYTHONPATH": ROOT},
         }
-        self.keeper = self.host.spawn(sys.executable, "-m", "nodeagent.ray.parts", env=env)
+        plan = records.KeeperPlan()
+        plan.arguments = (os.fsencode(sys.executable), b"-m", b"nodeagent.ray.parts")
+        plan.env = tuple(tuple(map(os.fsencode, pair)) for pair in env.items())
+        plan.may_restart, plan.log_segment_bytes, plan.log_segments = True, 2**20, 1
+        (attempt / "plan").write_bytes(plan.encode())
+        (attempt / "assignment").touch()
+        script = Path(records.__file__).with_name("__main__.py")
+        self.keeper = self.host.spawn(*bare_python(script), attempt)
+
+    def part(self):
+        (found,) = (each for each in processes.living() if each.parent == self.keeper.pid)
+        return found
 
     def tell(self, epoch, head, everyone):
         ips = tuple(copy.host.address for copy in everyone)
         own, theirs = (self.host.name, self.host.address), (head.host.name, head.host.address)
-        self.folder.write_outlook(Outlook(*own, "boot", False, epoch, *theirs, head is self, ips))
+        progress.write_json(self.folder.facts_file, StandbyFacts(ips))
+        notice = progress.HeadNotice(*own, "boot", False, epoch, *theirs, head is self)
+        progress.write_json(self.host.folder / "head", notice)
 
     def call(self, *words, cluster=CLUSTER):
         async def ask():
-            async with Link(cluster, self.host.address) as link:
+            async with RedisClient(cluster, self.host.address) as link:
                 return await link.call(*words)
 
         return self.host.call(asyncio.run, ask())
@@ -56,20 +77,20 @@ class Copy:
 
     def await_claim(self, epoch, other_than=None):
         def claim():
-            board = self.folder.board(CLUSTER.instance, Part.REDIS)
-            found = board and board.claim
+            said = self.folder.progress(Part.REDIS)
+            found = said and said.claim
             return found and found != other_than and found.startswith(f"{epoch}/") and found
 
         return wait_for(claim, f"a claim on {self.host}", 60)
 
     def await_step(self, message):
         def step():
-            return self.folder.board(CLUSTER.instance, Part.REDIS).progress.reason.message
+            return self.folder.progress(Part.REDIS).message
 
         wait_for(lambda: step() == message, message, 60)
 
     def kill_redis(self):
-        children = processes.descendants({self.keeper.pid}, processes.living())
+        children = processes.descendants({self.part().pid}, processes.living())
         processes.signal_each(children, signal.SIGKILL)
 
 
@@ -116,14 +137,14 @@ def test_a_stale_standby_takes_the_freshest_copy_before_it_claims(network, copie
 def test_a_primary_that_has_lost_its_files_does_not_empty_its_replicas(copies, harm):
     first = copies[0]
     claim = first.await_claim(1)
-    first.keeper.send_signal(signal.SIGSTOP)
+    os.kill(first.part().pid, signal.SIGSTOP)
     first.kill_redis()
     if harm == "wiped":
         shutil.rmtree(first.data)
     else:
         for file in first.data.glob("*/*.aof"):
             file.write_bytes(b"*1\r\nrubbish" + file.read_bytes())
-    first.keeper.send_signal(signal.SIGCONT)
+    os.kill(first.part().pid, signal.SIGCONT)
 
     first.await_claim(1, other_than=claim)
     assert first.call("HGET", "early", "field") == b"value"
@@ -167,7 +188,7 @@ def test_a_call_heeds_a_stop_at_any_turn_and_no_deadline_but_its_own(host):
 
     async def stop_at_each_turn():
         for turns in range(200):
-            async with Link(CLUSTER, host.address, 30) as link:
+            async with RedisClient(CLUSTER, host.address, 30) as link:
                 calls = asyncio.ensure_future(link.call_all([("PING",)] * 50))
                 for _ in range(turns):
                     await asyncio.sleep(0)
@@ -176,7 +197,7 @@ def test_a_call_heeds_a_stop_at_any_turn_and_no_deadline_but_its_own(host):
                 assert calls.cancelled() == was_running, f"it went on after a stop at turn {turns}"
 
     async def wait_for_a_slow_answer():
-        async with Link(CLUSTER, host.address, 30) as link:
+        async with RedisClient(CLUSTER, host.address, 30) as link:
             return await link.call("BLPOP", "nothing", 5.5)
 
     host.call(asyncio.run, stop_at_each_turn())

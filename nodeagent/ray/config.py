@@ -1,11 +1,12 @@
-"""What each part of a Ray cluster is told. It travels in its service's environment."""
+"""What each part of a Ray cluster is told. It travels in its task's environment."""
 
 import base64
 import enum
+import functools
 import hashlib
 from dataclasses import dataclass, field
 
-from nodeagent.codec import Codec, Malformed
+from nodeagent.codec import Codec, Malformed, stored_as
 from nodeagent.model.launch import Launch
 from nodeagent.ray.plan import FileMount, NodeRole, Ports, ShellCommand
 
@@ -22,6 +23,8 @@ LOOPBACK = "127.0.0.1"
 FORWARDER_IP = "127.0.0.2"
 """Ray would replace 127.0.0.1 with the node's own address."""
 RECONNECT_SECONDS = 7 * 24 * 3600
+WAITING_FOR_HEAD = "waiting_for_head"
+"""The code of a part's progress."""
 
 
 class Part(enum.StrEnum):
@@ -86,7 +89,7 @@ def environment_with(token: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class NodeSetup:
     """All that goes into a head or a worker."""
 
     role: NodeRole
@@ -101,29 +104,28 @@ class Recipe:
 class PartConfig:
     part: Part
     cluster: RayCluster
-    recipe: Recipe | None = None
-    users: tuple[str, ...] = ()
-    """The file's `users`. Only the standby has them, since its restart does not disturb Ray."""
+    node_setup: NodeSetup | None = field(default=None, metadata=stored_as("recipe"))
 
     def packed(self) -> str:
-        return base64.b64encode(_ORDERS.encode(self)).decode()
+        return base64.b64encode(_PART_CONFIG.encode(self)).decode()
 
 
-_ORDERS: Codec[PartConfig] = Codec(PartConfig)
+_PART_CONFIG: Codec[PartConfig] = Codec(PartConfig)
 
 
+@functools.lru_cache(16)
 def unpack(text: str) -> PartConfig:
-    return _ORDERS.decode(base64.b64decode(text))
+    return _PART_CONFIG.decode(base64.b64decode(text))
 
 
-def orders_of(launch: Launch) -> PartConfig | None:
+def config_of(launch: Launch) -> PartConfig | None:
     if launch.command[: len(COMMAND)] != COMMAND or launch.image is not None:
         return None
     try:
-        orders = unpack(launch.env.get(VARIABLE, ""))
+        config = unpack(launch.env.get(VARIABLE, ""))
     except (Malformed, ValueError):
         return None
-    return orders if orders.cluster.instance.isalnum() else None
+    return config if config.cluster.instance.isalnum() else None
 
 
 def digest(*things: object) -> str:

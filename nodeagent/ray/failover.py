@@ -7,18 +7,18 @@
 
 from collections.abc import Set
 
-from nodeagent.ray.orders import Part
+from nodeagent.ray.config import Part
 from nodeagent.ray.report import RayReport
 
 FAILING_FOR = 15.0
 
 
-class Succession:
+class HeadFailover:
     def __init__(self) -> None:
         self._failing: tuple[str, float] | None = None
         self._tried: set[str] = set()
 
-    def heir(self, report: RayReport, head: str, eligible: Set[str], now: float) -> str | None:
+    def successor(self, report: RayReport, head: str, eligible: Set[str], now: float) -> str | None:
         if report.head is not None:
             self._failing = None
             self._tried.clear()

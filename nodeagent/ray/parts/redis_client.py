@@ -7,7 +7,7 @@ from typing import Any
 from redis.asyncio import Connection
 from redis.exceptions import RedisError
 
-from nodeagent.ray.orders import RayCluster
+from nodeagent.ray.config import RayCluster
 
 USER = "nodeagent"
 """Ours. Redis's default user is Ray's, with a password for one start of the head."""
@@ -31,13 +31,13 @@ class Freshness:
     offset: int = 0
 
 
-class Link:
+class RedisClient:
     def __init__(self, cluster: RayCluster, ip: str, within: float = 2.0) -> None:
         self.ip, self.within = ip, within
         self._cluster = cluster
         self._connection: Connection | None = None
 
-    async def __aenter__(self) -> "Link":
+    async def __aenter__(self) -> "RedisClient":
         return self
 
     async def __aexit__(self, *_: object) -> None:

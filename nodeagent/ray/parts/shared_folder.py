@@ -1,4 +1,4 @@
-"""The folder that a part shares with its sandbox: our hook, its notes, and our answers."""
+"""The folder that a part shares with its sandbox: our hook, its messages, and our answers."""
 
 import asyncio
 import errno
@@ -13,11 +13,11 @@ from nodeagent.exec.racing import readable
 
 HOOK_MODULE = "nodeagent_ray_hook"
 _INSIDE = Path(__file__).with_name("inside")
-_NOTE_BYTES = 4 * 1024 * 1024
+_MESSAGE_BYTES = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
+class HookMessage:
     kind: str
     """`asked`, and then `started` or `failed`."""
     id: str
@@ -30,7 +30,7 @@ class Note:
     env: dict[str, str] = field(default_factory=dict, repr=False)
 
 
-class Exchange:
+class SharedFolder:
     def __init__(self, folder: Path, user: Account | None) -> None:
         """With no `user` it is for a container, whose user may be any. The way to it is closed."""
         self._outer, self._user = folder, user
@@ -45,7 +45,7 @@ class Exchange:
         for stale in self.path.iterdir():
             if not stale.is_dir():
                 stale.unlink()
-        for name in ("hook.py", "beside.py", "load.py"):
+        for name in ("hook.py", "run_command.py", "load.py"):
             copy = f"hook/{HOOK_MODULE}.py" if name == "hook.py" else name
             shutil.copyfile(_INSIDE / name, self.path / copy)
             (self.path / copy).chmod(0o644)
@@ -71,20 +71,20 @@ class Exchange:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    async def next_note(self, *kinds: str) -> Note:
+    async def next_message(self, *kinds: str) -> HookMessage:
         while True:
             line, whole, rest = self._unread.partition(b"\n")
             if not whole:
                 await readable(self._descriptors[0])
-                self._unread = self._unread[-_NOTE_BYTES:] + os.read(self._descriptors[0], 65536)
+                self._unread = self._unread[-_MESSAGE_BYTES:] + os.read(self._descriptors[0], 65536)
                 continue
             self._unread = rest
             try:
-                note = Note(**json.loads(line))
+                message = HookMessage(**json.loads(line))
             except (ValueError, TypeError):
                 continue
-            if note.kind in kinds and str(note.id).isalnum():
-                return note
+            if message.kind in kinds and str(message.id).isalnum():
+                return message
 
     def write(self, name: str, content: object) -> None:
         draft = self.path / f".{name}"

@@ -1,0 +1,151 @@
+"""All that is done for a Ray cluster of the last release, whose only record was its services.
+
+- While the ledger is at level 1, such a cluster can be applied unchanged, and taken down.
+- At level 2 the leader carries it over into a record. No spec changes, so nothing restarts.
+- Its parts go on running that release's code, which has its own files for the head and for its
+  progress. The agent translates both ways, so that old and new parts can share a host.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from nodeagent.codec import Codec, Malformed
+from nodeagent.daemon.cluster import Cluster
+from nodeagent.errors import Refusal
+from nodeagent.exec.progress import HeadNotice, replace_unsynced, write_json
+from nodeagent.model.launch import Assignment
+from nodeagent.model.reports import Progress
+from nodeagent.ray.config import VARIABLE, Part, PartConfig
+from nodeagent.ray.folder import PartProgress, RayFolder, StandbyFacts
+from nodeagent.ray.load import LOAD_FILE
+from nodeagent.ray.queries import Ray
+from nodeagent.ray.record import (
+    RECORDS,
+    RayRecord,
+    RayRecords,
+    ServiceRole,
+    SetRayCluster,
+    running_services,
+    updated_cluster,
+)
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import Command
+from nodeagent.state.commands import Submit
+
+T = TypeVar("T")
+
+
+async def is_unchanged(cluster: Cluster, command: SetRayCluster, ray: Ray) -> bool:
+    """A Submit under the id of a job changes nothing, and is refused if its spec differs."""
+    running = {service.name: service for service in ray.services if not service.cancelled}
+    names = {wanted.spec.name for wanted in command.services}
+    if ray.cluster is None or command.users or running.keys() != names:
+        return False
+    try:
+        for wanted in command.services:
+            config = wanted.role.config(updated_cluster(command.cluster, ray.cluster))
+            launch = replace(wanted.spec.launch, env={VARIABLE: config.packed()})
+            old = running[wanted.spec.name or ""]
+            await cluster.submit(Submit(old.job, old.owner, replace(wanted.spec, launch=launch)))
+    except Refusal as refusal:
+        if refusal.code != "key_reused":
+            raise
+        return False
+    return replace(command.terms, instance=ray.cluster.instance) == ray.terms
+
+
+@dataclass(frozen=True, slots=True)
+class CarryOverRay(Command):
+    """It also follows what a host with that release, or a `cancel`, has since done to a service."""
+
+    PERMISSION = SetRayCluster.PERMISSION
+    LEVEL = 2
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        RECORDS.put(state, records_from_services(state))
+
+
+def records_from_services(state: ClusterState) -> RayRecords:
+    records: dict[str, RayRecord] = {}
+    for service in running_services(state):
+        config, name = service.config, service.config.cluster.name
+        known = RECORDS.of(state).by_name.get(name)
+        empty = RayRecord(config.cluster, {}, known.users if known else ())
+        role = ServiceRole(config.part, config.node_setup)
+        records.setdefault(name, empty).services[service.job.id] = role
+    return RayRecords(records)
+
+
+@dataclass(frozen=True, slots=True)
+class OldHeadNotice(HeadNotice):
+    standby_ips: tuple[str, ...] = ()
+    has_pools: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class OldProgress:
+    progress: Progress
+    freshness: tuple[int, ...] = ()
+    claim: str | None = None
+
+
+_OLD_HEAD_NOTICE: Codec[OldHeadNotice] = Codec(OldHeadNotice)
+_OLD_PROGRESS: Codec[OldProgress] = Codec(OldProgress)
+
+
+def is_old(part: Assignment) -> bool:
+    return "nodeagent.raycluster.parts" in part.launch.command
+
+
+def lacks_its_files(progress: Progress) -> bool:
+    """To start Ray again, an old part copies files from its package, which the upgrade removed."""
+    return progress.reason.code == "host_error" and "/raycluster/parts/" in progress.reason.message
+
+
+class OldParts:
+    def __init__(self, folder: RayFolder) -> None:
+        self._folder = folder
+        self._copied: dict[Path, object] = {}
+
+    def translate(
+        self, parts: Iterable[tuple[PartConfig, Assignment]], notice: HeadNotice
+    ) -> list[Progress]:
+        """Blocks."""
+        found = []
+        for config, assignment in parts:
+            folder = self._folder.cluster(config.cluster.instance)
+            with contextlib.suppress(OSError):
+                self._tell(notice, folder.facts())
+            if config.part is Part.HEAD and (load := _read(folder.path / "load", LOAD_FILE)):
+                self._copy(folder.load_file, load)
+            old = _read(folder.path / f"{config.part}.board", _OLD_PROGRESS)
+            if old and (said := old.progress).key == assignment.key:
+                found.append(replace(said, freshness=old.freshness))
+                new = PartProgress(said.reason.message, said.reason.code, claim=old.claim)
+                new = replace(new, failed=said.failed, output=said.output)
+                self._copy(folder.progress_file(config.part), new)
+        return found
+
+    def _tell(self, notice: HeadNotice, facts: StandbyFacts) -> None:
+        path = self._folder.path / "outlook"
+        told = _read(path, _OLD_HEAD_NOTICE) or OldHeadNotice()
+        news = replace(told, **asdict(notice), **(asdict(facts) if facts.standby_ips else {}))
+        # An agent that was just upgraded knows of no head, and must not cut off a good one.
+        if notice.head_ip is not None and news != told:
+            replace_unsynced(path, _OLD_HEAD_NOTICE.encode(news))
+
+    def _copy(self, path: Path, record: object) -> None:
+        if self._copied.get(path) != record:
+            with contextlib.suppress(OSError):
+                write_json(path, record)
+                self._copied[path] = record
+
+
+def _read(path: Path, codec: Codec[T]) -> T | None:
+    try:
+        return codec.decode(path.read_bytes())
+    except (OSError, Malformed):
+        return None

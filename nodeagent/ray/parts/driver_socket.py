@@ -1,0 +1,128 @@
+"""The socket through which a driver's job gets a command into the worker's sandbox.
+
+The job sends Ray's token with two descriptors, its input and its output, and gets back an exit
+code. Whoever has the token can already run anything there, through Ray.
+
+The executor's `exec` cannot stand in for it. The job runs as its owner, who must not reach a
+keeper's socket, and a session through the agent would stall the driver while the agent is stopped.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import os
+import socket
+from collections.abc import Sequence
+
+from nodeagent.exec.racing import readable
+from nodeagent.ray.folder import ClusterFolder
+from nodeagent.ray.parts import programs
+from nodeagent.ray.parts.sandbox import Invocation
+from nodeagent.socket_path import short_path
+
+_ADMITTED = b"+"
+_RAYS_PYTHON = ""
+"""As a command's first word."""
+_HANDSHAKE_WITHIN = 10.0
+
+
+def request(command: Sequence[str], env: dict[str, str], upload_bytes: int = 0) -> bytes:
+    """The first line of input for `inside/run_command.py`."""
+    return json.dumps({"command": list(command), "env": env, "size": upload_bytes}).encode() + b"\n"
+
+
+def connect(folder: ClusterFolder, token: str, stdin: int, stdout: int) -> socket.socket | None:
+    """The exit code will come on the socket. None while the worker is not up."""
+    worker = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(OSError), short_path(str(folder.driver_socket)) as address:
+        worker.settimeout(_HANDSHAKE_WITHIN)
+        worker.connect(address)
+        socket.send_fds(worker, [token.encode()], [stdin, stdout])
+        if worker.recv(1) == _ADMITTED:
+            worker.setblocking(False)
+            return worker
+    worker.close()
+    return None
+
+
+async def drain_node(folder: ClusterFolder, token: str, stdout: int, *flags: str) -> bool:
+    """Runs `ray drain-node` beside the worker, and says whether Ray agreed."""
+    out, into = os.pipe()
+    try:
+        command = (_RAYS_PYTHON, "-m", "ray.scripts.scripts", "drain-node", *flags)
+        os.write(into, request(command, {}))
+        if (worker := await asyncio.to_thread(connect, folder, token, out, stdout)) is None:
+            return False
+        with worker:
+            # When Ray agrees, the worker may end and take the command with it.
+            return await asyncio.get_running_loop().sock_recv(worker, 1) in (b"", b"\0")
+    finally:
+        os.close(out)
+        os.close(into)
+
+
+async def release_if_idle(folder: ClusterFolder, token: str) -> bool:
+    """For the agent. Ray decides at the worker, so no task can slip in."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        flags = (
+            f"--node-id={await asyncio.to_thread(folder.node_id_file.read_text)}",
+            "--reason=DRAIN_NODE_REASON_IDLE_TERMINATION",
+            "--reason-message=its pool is switching this host off",
+        )
+        if await drain_node(folder, token, nowhere.fileno(), *flags):
+            # Signing off a worker that Ray knows to be gone would hold up the next one.
+            await asyncio.to_thread(folder.node_id_file.unlink, missing_ok=True)
+            return True
+    return False
+
+
+class DriverSocket:
+    def __init__(self, folder: ClusterFolder, token: str) -> None:
+        self._path, self._token = folder.driver_socket, token
+        self._drivers = 0
+
+    async def serve(self, entry: Invocation) -> None:
+        """For as long as Ray is up. Cancelling it ends the drivers, with no exit code."""
+        loop = asyncio.get_running_loop()
+        self._path.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener:
+            with short_path(str(self._path)) as address:
+                listener.bind(address)
+            self._path.chmod(0o666)
+            listener.listen()
+            listener.setblocking(False)
+            async with asyncio.TaskGroup() as drivers:
+                while True:
+                    try:
+                        job, _ = await loop.sock_accept(listener)
+                        drivers.create_task(self._run_driver(job, entry))
+                    except OSError:
+                        await asyncio.sleep(1.0)
+
+    async def drivers_ended(self) -> None:
+        while self._drivers:
+            await asyncio.sleep(0.2)
+
+    async def _run_driver(self, job: socket.socket, entry: Invocation) -> None:
+        with job, contextlib.ExitStack() as closing, contextlib.suppress(OSError):
+            async with asyncio.timeout(_HANDSHAKE_WITHIN):
+                await readable(job.fileno())
+            token, descriptors, _, _ = socket.recv_fds(job, 256, 2)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+                closing.callback(os.close, descriptor)
+            if not hmac.compare_digest(token, self._token.encode()) or len(descriptors) != 2:
+                return
+            stdin, out = descriptors
+            job.send(_ADMITTED)
+            self._drivers += 1
+            try:
+                async with programs.running(entry.words, entry.env, out, out, stdin) as driver:
+                    closing.close()
+                    code = await driver.wait()
+            finally:
+                self._drivers -= 1
+            # A driver that the sandbox took with it has no exit code of its own.
+            await asyncio.sleep(0.1 if code else 0)
+            job.send(bytes([code if code >= 0 else 128 - code]))

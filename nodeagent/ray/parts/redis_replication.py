@@ -1,0 +1,146 @@
+"""Keeps this standby's copy of Ray's state: the primary on the head, and a replica elsewhere.
+
+- A Redis that has just started feeds no replica.
+- Before it becomes the primary, it takes the freshest copy among the standbys that answer.
+- It then posts a claim, without which Ray's head does not start and no replica turns to it.
+- The old primary takes no writes once its head is fenced, and becomes a replica of the new one.
+"""
+
+import asyncio
+import contextlib
+import secrets
+
+from nodeagent import clock
+from nodeagent.exec.progress import HeadNotice
+from nodeagent.exec.racing import first_of
+from nodeagent.ray.config import WAITING_FOR_HEAD
+from nodeagent.ray.parts.context import PartContext, TransientFailure
+from nodeagent.ray.parts.redis_client import MARK, Freshness, NoAnswer, RedisClient, Word
+from nodeagent.ray.parts.redis_server import REPLICAS_USER, running_redis
+
+TICK = 1.0
+PEER_ANSWERS_WITHIN = 0.3
+HEAD_ANSWERS_WITHIN = 1.0
+EMPTY_WAITS_FOR = 10.0
+"""With no state of its own, how long it waits for a standby that is just starting."""
+HUNG_AFTER = 30.0
+
+
+async def serve(context: PartContext) -> None:
+    await first_of(_run_redis(context), context.stop.wait())
+
+
+async def _run_redis(context: PartContext) -> None:
+    ip = (await context.head_notice()).ip
+    context.step("starting_redis", "starting Redis")
+    async with (
+        running_redis(context.cluster, ip, context.folder.path) as server,
+        RedisClient(context.cluster, ip, HUNG_AFTER) as redis,
+    ):
+        await first_of(server.ended(), RedisReplication(context, redis).run())
+
+
+class RedisReplication:
+    def __init__(self, context: PartContext, redis: RedisClient) -> None:
+        self._context, self._redis = context, redis
+        self._claim: str | None = None
+        self._claimed_epoch: int | None = None
+        self._following: str | None = None
+
+    async def run(self) -> None:
+        """Returns when this host's address has changed."""
+        answered_at = clock.now()
+        while (notice := await self._context.head_notice()).ip == self._redis.ip:
+            try:
+                await self._turn(notice)
+                answered_at = clock.now()
+            except NoAnswer as error:
+                if str(error).startswith(("LOADING", "Redis is loading")):
+                    answered_at = clock.now()
+                elif clock.now() - answered_at >= HUNG_AFTER:
+                    raise TransientFailure("redis_hung", f"Redis does not serve: {error}") from None
+                await asyncio.sleep(0.05)
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(TICK):
+                    await self._context.head_notice(notice.__ne__)
+
+    async def _turn(self, notice: HeadNotice) -> None:
+        own = await self._redis.freshness()
+        if notice.head_ip not in (None, self._redis.ip):
+            await self._follow(notice)
+        elif notice.acting and self._context.folder.facts().standby_ips:
+            await self._lead(notice, own)
+        elif self._claim is None:
+            self._context.step(WAITING_FOR_HEAD, "waiting for a head to be elected")
+        self._context.update(freshness=(own.epoch, own.tick), claim=self._claim)
+
+    async def _follow(self, notice: HeadNotice) -> None:
+        assert notice.head_ip is not None
+        self._claim = self._claimed_epoch = None
+        # A former primary that is head again feeds replicas before it has looked for fresher state.
+        if self._following != notice.head_ip and await self._has_claimed(notice):
+            await self._redis.call("ACL", "SETUSER", REPLICAS_USER, "off")
+            await self._redis.call("CLIENT", "KILL", "TYPE", "replica")
+            await self._redis.call("REPLICAOF", notice.head_ip, self._context.cluster.redis_port)
+            self._following = notice.head_ip
+        linked = (await self._redis.replication()).get("master_link_status") == "up"
+        if linked and self._following == notice.head_ip:
+            self._context.ready(f"a replica of {notice.head}")
+        else:
+            self._context.step(WAITING_FOR_HEAD, f"waiting for the primary on {notice.head}")
+
+    async def _has_claimed(self, notice: HeadNotice) -> bool:
+        found = await self._ask(notice.head_ip or "", HEAD_ANSWERS_WITHIN)
+        return found is not None and found.is_author and found.epoch == notice.epoch
+
+    async def _lead(self, notice: HeadNotice, own: Freshness) -> None:
+        claiming = self._claimed_epoch != notice.epoch
+        if claiming:
+            self._context.step("claiming", "looking for the freshest copy of Ray's state")
+            await self._redis.call("REPLICAOF", "NO", "ONE")
+            self._following = None
+            own = await self._take_freshest()
+        await self._redis.call("SET", MARK, f"{notice.epoch} {own.tick + 1} {self._redis.ip}")
+        if claiming:
+            await self._redis.call("ACL", "SETUSER", REPLICAS_USER, "on")
+            self._claimed_epoch = notice.epoch
+            self._claim = f"{notice.epoch}/{secrets.token_hex(4)}"
+        self._context.ready("the primary")
+
+    async def _take_freshest(self) -> Freshness:
+        own, give_up_at = await self._redis.freshness(), clock.now() + EMPTY_WAITS_FOR
+        peers = [ip for ip in self._context.folder.facts().standby_ips if ip != self._redis.ip]
+        while True:
+            answers = dict(zip(peers, await asyncio.gather(*map(self._ask, peers)), strict=True))
+            copies = sorted((found, ip) for ip, found in answers.items() if found and found > own)
+            if copies:
+                await self._copy_from(copies[-1][1])
+                return copies[-1][0]
+            if own.epoch or None not in answers.values() or clock.now() > give_up_at:
+                return own
+            await asyncio.sleep(0.1)
+
+    async def _ask(self, ip: str, within: float = PEER_ANSWERS_WITHIN) -> Freshness | None:
+        async with RedisClient(self._context.cluster, ip, within) as peer:
+            with contextlib.suppress(NoAnswer):
+                return await peer.freshness()
+        return None
+
+    async def _copy_from(self, ip: str) -> None:
+        """Key by key, since a replica whose primary is gone refuses to be replicated."""
+        print(f"nodeagent: taking the fresher copy of Ray's state from {ip}", flush=True)
+        async with RedisClient(self._context.cluster, ip, HUNG_AFTER) as peer:
+            keys = await peer.call("KEYS", "*")
+            dumps = await peer.call_all([("DUMP", key) for key in keys])
+        restores: list[tuple[Word, ...]] = [
+            ("RESTORE", key, 0, dump) for key, dump in zip(keys, dumps, strict=True) if dump
+        ]
+        # A trial first, so that a copy from a newer Redis fails before our own is gone.
+        try:
+            for _, _, _, dump in restores[:1]:
+                await self._redis.call("RESTORE", "nodeagent:trial", 1000, dump, "REPLACE")
+        except NoAnswer as error:
+            print(f"nodeagent: cannot use that copy, and keeping our own: {error}", flush=True)
+            return
+        await self._redis.call_all([("MULTI",), ("FLUSHALL",), *restores, ("EXEC",)])
