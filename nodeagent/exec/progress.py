@@ -148,7 +148,8 @@ def decode_json(data: bytes, codec: Codec[T]) -> T | None:
 
 def read_json(path: Path, codec: Codec[T], most_bytes: int = -1) -> T | None:
     try:
-        with open(path, "rb") as file:
+        # Its owner may hold a lease on it, which would keep a plain open waiting.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return decode_json(file.read(most_bytes), codec)
     except OSError:
         return None

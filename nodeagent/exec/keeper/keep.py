@@ -182,10 +182,15 @@ class Keeper:
             stdio = [nothing.fileno(), self._sink, self._sink]
             pid, self._outcome = spawn.spawn(self._plan, self._plan, stdio)
         self._status.task_pid, self._status.task_ticks = pid, _ticks(pid)
-        # A command that restarts is found in the tree, since threads may be using a descriptor.
         if not self._plan.may_restart:
             os.close(self._sink)
-            self._task_pidfd = os.pidfd_open(pid)
+        pidfd = os.pidfd_open(pid)
+        if self._task_pidfd is None:
+            self._task_pidfd = pidfd
+        else:
+            # Under the same number, which another thread may be about to use.
+            os.dup2(pidfd, self._task_pidfd, inheritable=False)
+            os.close(pidfd)
 
     def _schedule_restart(self, code: int) -> None:
         doubled = min(max(2 * self._back_off, 1.0), _LONGEST_BACK_OFF_SECONDS)
