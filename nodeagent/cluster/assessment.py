@@ -25,7 +25,7 @@ def assess(overview: Overview, reachable: Set[str], retiring: Set[str] = frozens
     # A full disk can vote only for as long as the ledger's own room lasts.
     unsure = {view.host.id for view in hosts if view.no_vote or _has_disk_fault(view)}
     present = [node for node in overview.voters if node in reachable and node not in unsure]
-    spare_votes = max(len(present) - (len(overview.voters) // 2 + 1), 0) if overview.leader else 0
+    spare_votes = max(len(present) - overview.majority, 0) if overview.leader else 0
     standbys = [
         view.host.name
         for view in hosts
@@ -84,12 +84,11 @@ def cannot_commit(overview: Overview) -> str | None:
     """Why the leader, which a majority hears, can commit nothing. It has no full stop."""
     views = [view for view in overview.hosts if view.host.id in overview.voters]
     unable = [view.host.name for view in views if view.no_vote]
-    need = len(overview.voters) // 2 + 1
     # Only what the leader has synced itself is sent on.
     leader_unable = any(view.no_vote and view.host.id == overview.leader for view in views)
-    if len(overview.voters) - len(unable) >= need and not leader_unable:
+    if len(overview.voters) - len(unable) >= overview.majority and not leader_unable:
         return None
-    needs = f"{need} of {count(len(overview.voters), 'voter')}"
+    needs = f"{overview.majority} of {count(len(overview.voters), 'voter')}"
     if leader_unable:
         needs = f"its leader and {needs}"
     return f"The cluster has no quorum: {listed(unable)} cannot vote, and it needs {needs}"
@@ -100,11 +99,11 @@ def missing_quorum(overview: Overview, reachable: Set[str]) -> str:
     missing = [node for node in overview.voters if node not in reachable]
     if not overview.voters:
         return "The cluster has no quorum: this node has yet to hear from any voter"
-    if len(missing) <= len(overview.voters) - (len(overview.voters) // 2 + 1):
+    if len(missing) <= len(overview.voters) - overview.majority:
         return "The cluster has no quorum: enough voters answer, but no leader reaches this node"
     names = sorted(host.name if (host := overview.host(node)) else node for node in missing)
     who = f"the voter {names[0]} is" if len(names) == 1 else f"the voters {listed(names)} are"
-    need = f"{len(overview.voters) // 2 + 1} of {len(overview.voters)}"
+    need = f"{overview.majority} of {len(overview.voters)}"
     return f"The cluster has no quorum: {who} missing, and it needs {need}"
 
 
@@ -125,8 +124,8 @@ def _host_problems(view: HostView, overview: Overview, reachable: Set[str]) -> I
     name = host.name
     if host.silent or host.id not in reachable:
         who = f"The voter {name}" if host.id in overview.voters else name
-        fate = f", so the state of its {count(view.tasks, 'task')} is unknown" if view.tasks else ""
-        yield Problem("node_silent", f"{who} is not answering{fate}.", host.silent_since, name)
+        rest = f", so the state of its {count(view.tasks, 'task')} is unknown" if view.tasks else ""
+        yield Problem("node_silent", f"{who} is not answering{rest}.", host.silent_since, name)
         return
     disks = [notice for notice in view.notices if notice.code in DISK_CODES]
     vote = [view.no_vote] if view.no_vote and view.no_vote.code != BEHIND else []

@@ -79,11 +79,11 @@ class Dispatch:
 
     def _offer(self, place: Place, now: float) -> None:
         number = next(self._ids)
-        nodes = {seat.node for seat in place.seats}
+        nodes = {task.node for task in place.seats}
         self._offers[number] = _OpenOffer(place, nodes, now + CLAIM_WITHIN)
-        for seat in place.seats:
-            port = place.rendezvous.port if place.rendezvous and seat.key.rank == 0 else None
-            self._term.send(seat.node, Offer(self._term.number, number, seat.gpus, port))
+        for task in place.seats:
+            port = place.rendezvous.port if place.rendezvous and task.key.rank == 0 else None
+            self._term.send(task.node, Offer(self._term.number, number, task.gpus, port))
 
     def claim(self, node: str, claim: Claim, now: float) -> None:
         offer = self._offers.get(claim.id)

@@ -109,7 +109,8 @@ class Follower:
         new_leader = sender != self.leader(now) or old is None or old.term != beat.term
         self.beat, self._leader, self.heard_at = beat, sender, now
         self.holder.observe(beat.summary.lease, now)
-        if mode := Mode.RESIGNED if beat.summary.resign else self._parting:
+        mode = Mode.RESIGNED if beat.summary.resign else self._parting
+        if mode:
             self.holder.change_mode(mode, now)
         if new_leader:
             self.holder.renew_now(now)
@@ -129,9 +130,12 @@ class Follower:
         return self._session + int(now * 1000)
 
     def take_offer(self, sender: str, offer: Offer) -> None:
-        free = self.reconciler.may_claim(offer.gpus) and self._parting is None
-        free = free and self.condition.disk_fault is None
-        accepted = free and (offer.port is None or self._port_is_free(offer.port))
+        accepted = (
+            self.reconciler.may_claim(offer.gpus)
+            and self._parting is None
+            and self.condition.disk_fault is None
+            and (offer.port is None or self._port_is_free(offer.port))
+        )
         self._send(sender, Claim(offer.term, offer.id, accepted))
 
     def take_orders(self, orders: Orders, now: float) -> None:
@@ -149,9 +153,8 @@ class Follower:
             self._send(self._leader, renew)
         if self._report_wanted and now >= self._next_report_at and self._leader and self.beat:
             self._report_wanted = False
-            self._next_report_at = now + REPORT_PAUSE_FOR_EACH_ATTEMPT * len(
-                self.reconciler.attempts
-            )
+            pause = REPORT_PAUSE_FOR_EACH_ATTEMPT * len(self.reconciler.attempts)
+            self._next_report_at = now + pause
             self._send(self._leader, self._report(self.beat, now))
 
     def _report(self, beat: Beat, now: float) -> Report:

@@ -67,6 +67,15 @@ class Overview:
     def freshness(self) -> tuple[int, int]:
         return (self.generation, self.index)
 
+    @property
+    def members(self) -> list[Host]:
+        """The hosts that have not left, also those that are off."""
+        return [view.host for view in self.hosts if not view.host.left]
+
+    @property
+    def majority(self) -> int:
+        return len(self.voters) // 2 + 1
+
     def host(self, node: str | None) -> Host | None:
         return next((view.host for view in self.hosts if view.host.id == node), None)
 
@@ -157,7 +166,6 @@ def _job_problems(state: ClusterState, leader: Leader | None) -> list[Problem]:
                 reason = leader.planner.amend(line.need, never)
                 if reason.code == never.code:
                     message = f"Job {ticket.job} {reason.message}."
-                    problems.append(
-                        Problem(never.code, message, state.jobs[ticket.job].submitted_at)
-                    )
+                    since = state.jobs[ticket.job].submitted_at
+                    problems.append(Problem(never.code, message, since))
     return problems

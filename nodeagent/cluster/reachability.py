@@ -110,13 +110,13 @@ class Evidence:
         self.suspects = tuple(suspects)
         self._stretches = {each.node: self._stretches.get(each.node, {}) for each in self.suspects}
 
-    def take(self, witness: str, findings: Findings, now: float) -> None:
+    def take(self, observer: str, findings: Findings, now: float) -> None:
         for each in findings.unreached:
             if (stretches := self._stretches.get(each.node)) is None:
                 continue
-            if witness not in stretches or stretches[witness].end <= findings.beat_sent_at:
+            if observer not in stretches or stretches[observer].end <= findings.beat_sent_at:
                 start = now - each.seconds * (1 - CLOCK_DRIFT)
-                stretches[witness] = _Stretch(start, findings.beat_sent_at, each.answered)
+                stretches[observer] = _Stretch(start, findings.beat_sent_at, each.answered)
 
     def is_up(self, node: str, within: float, now: float) -> bool:
         stretches = self._stretches.get(node, {}).values()
@@ -126,20 +126,20 @@ class Evidence:
         looked_for = max(patience - NOTICED_WITHIN, PROBE_EVERY)
         if self.is_up(node, max(patience, FRESH_FOR + looked_for), now):
             return False
-        return leader in self._witnesses(node, looked_for, now)
+        return leader in self._observers(node, looked_for, now)
 
     def is_paused(
         self, node: str, peers: Set[str], permit: float, silent_for: float, now: float
     ) -> bool:
         """`peers` holds the hosts that the task's keeper tries, and its own."""
         seconds = permit * (1 + CLOCK_DRIFT) + PAUSE_MARGIN
-        witnesses = self._witnesses(node, seconds, now) & peers
-        return silent_for >= FRESH_FOR + seconds and 2 * len(witnesses) > len(peers)
+        observers = self._observers(node, seconds, now) & peers
+        return silent_for >= FRESH_FOR + seconds and 2 * len(observers) > len(peers)
 
-    def _witnesses(self, node: str, seconds: float, now: float) -> set[str]:
+    def _observers(self, node: str, seconds: float, now: float) -> set[str]:
         end = now - FRESH_FOR
         return {
-            witness
-            for witness, stretch in self._stretches.get(node, {}).items()
+            observer
+            for observer, stretch in self._stretches.get(node, {}).items()
             if stretch.start <= end - seconds and stretch.end >= end
         }

@@ -18,7 +18,7 @@ HAND_OVER_AGAIN_AFTER = 2.0
 # A hand-over takes four writes in turn, and the head's lease is not renewed meanwhile.
 HAND_OVER_WRITES = 4
 # Candidates that answer a new leader's first beat are all heard before one is chosen.
-CANVASS_FOR = 0.2
+HEAR_CANDIDATES_FOR = 0.2
 
 
 class Roles:
@@ -30,11 +30,11 @@ class Roles:
             term.raft.send_heartbeats,
             now,
         )
-        self._canvass_until = now + CANVASS_FOR
+        self._choose_from = now + HEAR_CANDIDATES_FOR
         self._hand_over_at = -math.inf
 
     def candidates(self, now: float) -> Iterator[Candidate]:
-        if now < self._canvass_until and len(self._state.hosts) > 1:
+        if now < self._choose_from and len(self._state.hosts) > 1:
             return
         move = self._state.lease.move
         for host in self._state.members():
@@ -74,7 +74,7 @@ class Roles:
         if successor := self._successor(nodes, stopping, now):
             self._hand_over_at = now + HAND_OVER_AGAIN_AFTER
             raft.hand_over(successor, now)
-        elif now >= self._canvass_until and (
+        elif now >= self._choose_from and (
             roster := next_roster(raft.log.roster, nodes, raft.me, self._leaving(nodes, now))
         ):
             self._term.change_roster(roster, now)
@@ -168,5 +168,6 @@ class Roles:
         reply = self._raft.replication.followers[node].reply
         if reply is None or reply.applying:
             return False
+        # `agreed` gives the most that a majority reaches. Negated, it is the least time they need.
         majority = -roster.agreed(lambda voter: -voter_health.write_seconds(term, voter, now))
         return HAND_OVER_WRITES * max(reply.write_seconds, majority) < term.state.lease.seconds / 2
