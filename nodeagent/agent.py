@@ -49,7 +49,7 @@ async def run(settings: Settings) -> int:
         parts.push_async_callback(background.close)
         await worker.recover()
         enrolment = Enrolment(settings, folder, port, worker, enabled, background)
-        parts.push_async_callback(_close_runtime, enrolment)
+        parts.push_async_callback(enrolment.close)
         if settings.metrics_bind is not None:
             from nodeagent.api.monitoring import serve_monitoring
 
@@ -105,11 +105,6 @@ def _own_identity(folder: StateFolder, settings: Settings) -> Identity | None:
             "run `nodeagent reset` here, and join this host as a new node.",
         )
     return identity
-
-
-async def _close_runtime(enrolment: Enrolment) -> None:
-    if enrolment.runtime is not None:
-        await enrolment.runtime.close()
 
 
 def _status_line(enrolment: Enrolment, worker: Worker) -> str:

@@ -61,7 +61,14 @@ class Calls:
         async def answer(stream: Stream) -> None:
             question = service.question.decode(await receive_promptly(stream))
             with kept_alive(stream, _STILL_HERE, self._background):
-                await _relay(stream, service, in_turn(question))
+                try:
+                    async with contextlib.aclosing(in_turn(question)) as replies:
+                        async for reply in replies:
+                            await stream.send(_REPLY + service.reply.encode(reply))
+                except Refusal as refusal:
+                    await stream.send(_REFUSAL + REASON.encode(refusal.reason))
+                else:
+                    await stream.send(_END)
 
         self._handlers[service.name] = in_turn
         self._transport.serve(service.name, answer)
@@ -117,25 +124,18 @@ class Calls:
         return replies, failures
 
 
+async def next_within(replies: AsyncGenerator[Reply, None], seconds: float | None) -> Reply | None:
+    """None at their end. Raises TimeoutError, also where the other agent keeps the call alive."""
+    async with asyncio.timeout(seconds):
+        return await anext(replies, None)
+
+
 async def receive_promptly(stream: Stream) -> bytes:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(FROZEN_AFTER):
             if (frame := await stream.receive()) is not None:
                 return frame
     raise LinkError("link_lost", "The other agent stopped answering.")
-
-
-async def _relay(
-    stream: Stream, service: Service[Question, Reply], replies: AsyncGenerator[Reply, None]
-) -> None:
-    async with contextlib.aclosing(replies):
-        try:
-            async for reply in replies:
-                await stream.send(_REPLY + service.reply.encode(reply))
-        except Refusal as refusal:
-            await stream.send(_REFUSAL + REASON.encode(refusal.reason))
-        else:
-            await stream.send(_END)
 
 
 @contextlib.contextmanager

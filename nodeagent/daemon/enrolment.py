@@ -13,6 +13,7 @@ import structlog
 
 from nodeagent.background import Background
 from nodeagent.daemon import machine
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.folder import FORMAT, Identity, StateFolder
 from nodeagent.daemon.overview_cache import OverviewCache
@@ -171,20 +172,22 @@ class Enrolment:
             if refusal.code != "no_quorum":
                 await self._withdraw(runtime, left=False)
             raise
-        await _three_voters(runtime)
+        # One voter becomes three by way of two, and two bear no failure, not even a restart.
+        if len(runtime.cluster.peers.up()) >= 2:
+            await runtime.driver.changed.until(
+                lambda: len(runtime.cluster.summary.voters) >= 3, VOTERS_WITHIN, notified=True
+            )
         log.info("joined the cluster")
 
     async def _take_key(self, runtime: Runtime, token: JoinToken) -> None:
         ring = KeyRing((token.key,), token.serial)
-        await self._try_key(runtime, ring, token.addresses)
+        await self._try_key(runtime.cluster, ring, token.addresses)
         await runtime.services.keys.take(ring)
         await runtime.gossip.join(token.addresses)
 
-    async def _try_key(self, runtime: Runtime, ring: KeyRing, addresses: Sequence[Address]) -> None:
+    async def _try_key(self, cluster: Cluster, ring: KeyRing, addresses: Sequence[Address]) -> None:
         """A member gives up its key only for one that works."""
-        trial = Transport(
-            self._port, runtime.cluster.id, runtime.cluster.node_id, ring, self._background
-        )
+        trial = Transport(self._port, cluster.id, cluster.node_id, ring, self._background)
         failures = []
         try:
             for address in addresses:
@@ -205,9 +208,8 @@ class Enrolment:
             if (runtime := self.runtime) is None:
                 return
             await runtime.hand_over(Mode.RESIGNED)
-            if not await runtime.cluster.watch(
-                lambda: runtime.cluster.node_id not in runtime.cluster.summary.voters, LEAVE_WITHIN
-            ):
+            cluster, me = runtime.cluster, runtime.cluster.node_id
+            if not await cluster.watch(lambda: me not in cluster.summary.voters, LEAVE_WITHIN):
                 raise Refusal(
                     "still_voting",
                     f"{self.settings.name} takes no more work, but its vote has yet to move to "
@@ -216,13 +218,14 @@ class Enrolment:
             await self._withdraw(runtime, left=True)
             log.info("left the cluster")
 
+    async def close(self) -> None:
+        if self.runtime is not None:
+            await self.runtime.close()
+
     async def token(self) -> str:
         runtime = self.require_runtime()
-        peers = [
-            address
-            for node in runtime.cluster.peers.up()
-            if (address := runtime.cluster.peers.address_of(node))
-        ]
+        known = runtime.cluster.peers
+        peers = [known.members[node].address for node in known.up()]
         if not peers and self.settings.advertise is None:
             # No peer has shown yet which of this host's networks is the cluster's.
             peers = await asyncio.to_thread(own_addresses, self._port.address, ())
@@ -335,11 +338,3 @@ class Enrolment:
                 f"{self.settings.name} is out of the cluster, but cannot clear {self._folder.path} "
                 f"({error.strerror}); mend that, and run `nodeagent reset`.",
             ) from None
-
-
-async def _three_voters(runtime: Runtime) -> None:
-    """One voter becomes three by way of two, and two bear no failure, not even a restart."""
-    if len(runtime.cluster.peers.up()) >= 2:
-        await runtime.driver.changed.until(
-            lambda: len(runtime.cluster.summary.voters) >= 3, VOTERS_WITHIN, notified=True
-        )

@@ -52,7 +52,8 @@ class Fence:
     def set(self, epoch: int, deadline: float) -> None:
         old_epoch, old_deadline = self._lease or self._executor.lease or (0, math.inf)
         self._lease = (epoch, deadline)
-        self._cuts += deadline < old_deadline
+        if deadline < old_deadline:
+            self._cuts += 1
         if self._writing is None:
             self._writing = self._background.spawn(self._write())
         if self._address is None:

@@ -12,16 +12,17 @@ Read = Callable[[int, int | None], AsyncGenerator[tuple[int, bytes], None]]
 
 async def find_last_lines(read: Read, lines: int, floor: int) -> tuple[int, int]:
     """Their start, which is no less than `floor`, and the log's end. A gap has no lines."""
-    size, start, end, last = FIRST_PART_BYTES, None, floor, b""
+    size, end, last = FIRST_PART_BYTES, floor, b""
     counts: list[tuple[int, int]] = []
     async with contextlib.aclosing(read(floor, size)) as chunks:
         async for offset, data in chunks:
-            start, end, last = offset if start is None else start, offset + len(data), data[-1:]
+            end, last = offset + len(data), data[-1:]
             counts.append((offset, data.count(b"\n")))
-    if start is None or not lines:
+    if not counts or not lines:
         return end, end
+    start = counts[0][0]
     # The newline at the log's very end starts no line.
-    wanted = lines + (last == b"\n")
+    wanted = lines + 1 if last == b"\n" else lines
     while True:
         for offset, count in reversed(counts):
             if count >= wanted:

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nodeagent.cluster.lookup import AttemptLocation
-from nodeagent.daemon.calls import Calls, Service
+from nodeagent.daemon.calls import Service
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.last_lines import find_last_lines
-from nodeagent.daemon.queries import ATTEMPT, GetAttempt, LedgerReader
+from nodeagent.daemon.queries import ATTEMPT, GetAttempt
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
 from nodeagent.exec.executor import Executor
@@ -56,9 +57,9 @@ LOG = Service("log", ReadLog, Chunk)
 
 
 class Logs:
-    def __init__(self, executor: Executor, calls: Calls, reader: LedgerReader) -> None:
-        self._executor, self._calls, self._reader = executor, calls, reader
-        calls.serve(LOG, self._read_own)
+    def __init__(self, executor: Executor, cluster: Cluster) -> None:
+        self._executor, self._cluster = executor, cluster
+        cluster.calls.serve(LOG, self._read_own)
 
     async def _read_own(self, question: ReadLog) -> AsyncGenerator[Chunk, None]:
         key, follow, position = question.key, question.follow, question.offset
@@ -91,10 +92,9 @@ class Logs:
         query = replace(query, job=wanted.key.job, number=wanted.key.number)
         reading = _Reading(wanted, lines)
         while True:
+            from_host = partial(self._read_host, place)
             try:
-                async with contextlib.aclosing(
-                    reading.go_on(partial(self._read_host, place))
-                ) as items:
+                async with contextlib.aclosing(reading.go_on(from_host)) as items:
                     async for item in items:
                         remarked = False
                         yield item
@@ -117,8 +117,7 @@ class Logs:
                 yield f"{why}; waiting for it"
             await asyncio.sleep(pause)
             pause = min(2 * pause, RETRY_AFTER[1])
-            with contextlib.suppress(LinkError):
-                place = await self._locate_again(query, place)
+            place = await self._locate_again(query, place)
 
     async def _read_host(
         self, place: AttemptLocation, wanted: ReadLog
@@ -131,7 +130,7 @@ class Logs:
                 data = report.tail[len(report.tail) - (report.log_size - wanted.offset) :]
                 yield Chunk(wanted.offset, data, report.times)
                 return
-        async with contextlib.aclosing(self._calls.call(place.node, LOG, wanted)) as chunks:
+        async with contextlib.aclosing(self._cluster.calls.call(place.node, LOG, wanted)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -143,10 +142,7 @@ class Logs:
         while True:
             piece = whole
             if offset < whole.log_size and not _has_the_rest(whole, replace(wanted, offset=offset)):
-                with contextlib.suppress(LinkError):
-                    piece = (
-                        await self._locate_again(replace(query, log_from=offset), place)
-                    ).report
+                piece = (await self._locate_again(replace(query, log_from=offset), place)).report
             for item in _kept_by_ledger(piece, offset, why):
                 yield item
             if not offset < piece.log_size < whole.log_size:
@@ -155,11 +151,11 @@ class Logs:
 
     async def _locate_again(self, query: GetAttempt, known: AttemptLocation) -> AttemptLocation:
         try:
-            return (await self._reader.read(ATTEMPT, query))[0]
+            return (await self._cluster.query(ATTEMPT, query))[0]
         except Refusal as refusal:
-            if refusal.code != "no_quorum":
-                raise
-            return known
+            if isinstance(refusal, LinkError) or refusal.code == "no_quorum":
+                return known
+            raise
 
 
 _Source = Callable[[ReadLog], AsyncGenerator[Item, None]]
@@ -200,9 +196,8 @@ class _Reading:
     async def _read_bytes(
         self, source: _Source, offset: int, tail: int | None
     ) -> AsyncGenerator[tuple[int, bytes], None]:
-        async with contextlib.aclosing(
-            source(ReadLog(self.wanted.key, offset, tail=tail))
-        ) as items:
+        wanted = ReadLog(self.wanted.key, offset, tail=tail)
+        async with contextlib.aclosing(source(wanted)) as items:
             async for item in items:
                 if isinstance(item, Chunk):
                     yield item.offset, item.data

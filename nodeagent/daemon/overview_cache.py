@@ -21,7 +21,7 @@ from nodeagent.net.address import Address
 # Every node refreshes after a change, and a hundred at once would hold up the leader. So beyond a
 # few hosts they take their time, unless there are hosts that they have not heard of.
 FEW_HOSTS = 20
-LEISURE_FOR_EACH_HOST = 0.12
+DELAY_FOR_EACH_HOST = 0.12
 TURN_FOR_EACH_HOST = 0.008
 MAX_TURNS = 3
 TIDY_EVERY = 10.0
@@ -69,21 +69,18 @@ class OverviewCache:
                 if driver.leader is not None and wanted_for == self._fetched_for:
                     self._tidy(gossip)
                 continue
-            leisure = LEISURE_FOR_EACH_HOST * (len(members) - FEW_HOSTS) * random.random()
-            await driver.changed.until(lacks_hosts, leisure, notified=True)
+            delay = DELAY_FOR_EACH_HOST * (len(members) - FEW_HOSTS) * random.random()
+            await driver.changed.until(lacks_hosts, delay, notified=True)
             wanted_for = await _once_steady(node, len(members))
             if replies := await reader.from_leader(OVERVIEW, GetOverview(with_work=False)):
                 self.overview, self._fetched_for = replies[0], wanted_for
-                hosts = [view.host for view in self.overview.hosts]
-                gossip.vouch([_member(h.facts) for h in hosts if not (h.left or h.silent)])
+                gossip.vouch([_member(h.facts) for h in self.overview.members if not h.silent])
                 self._tidy(gossip)
                 await self._save()
 
     def _tidy(self, gossip: Gossip) -> None:
         """Gossip dials the ledger's hosts for ever, and no others that are gone."""
-        hosts = {
-            view.host.id: view.host.facts for view in self.overview.hosts if not view.host.left
-        }
+        hosts = {host.id: host.facts for host in self.overview.members}
         for member in list(gossip.membership.members.values()):
             if member.state in (MemberState.FAILED, MemberState.LEFT) and member.id not in hosts:
                 gossip.forget(member.id)

@@ -46,7 +46,7 @@ class Peers:
 
     def hosts(self) -> list[Host]:
         """All of the cluster's, also those that are off."""
-        return [view.host for view in self.last_overview.hosts if not view.host.left]
+        return self.last_overview.members
 
     def up(self) -> list[str]:
         """The other nodes, voters first."""

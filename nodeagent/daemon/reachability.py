@@ -67,10 +67,9 @@ class Prober:
 class Permits:
     """Passes the leader's confirmations, and the cluster's addresses, on to the keepers."""
 
-    def __init__(
-        self, state_dir: Path, boot_id: str, driver: Driver, directory: OverviewCache
-    ) -> None:
-        self._state_dir, self._boot_id, self._directory = state_dir, boot_id, directory
+    def __init__(self, state_dir: Path, boot_id: str, driver: Driver, cache: OverviewCache) -> None:
+        self._permit_path, self._peers_path = permit_path(state_dir), peers_path(state_dir)
+        self._boot_id, self._cache = boot_id, cache
         self._follower = driver.node.follower
         self._wanted = asyncio.Event()
         self._confirmed_at: float | None = None
@@ -86,23 +85,21 @@ class Permits:
         with contextlib.closing(Threads("permits", 1)) as disk:
             while True:
                 self._wanted.clear()
-                self._confirmed_at, names = follower.confirmed_at, map(name_of, follower.doubtful)
+                self._confirmed_at = at = follower.confirmed_at
+                doubtful = [name_of(key) for key in follower.doubtful]
                 try:
                     # Also the first time, which takes the file's room before the disk can fill.
-                    path = permit_path(self._state_dir)
-                    await disk(
-                        write_confirmation, path, self._boot_id, self._confirmed_at, [*names]
-                    )
+                    await disk(write_confirmation, self._permit_path, self._boot_id, at, doubtful)
                     await self._write_peers(disk)
                 except OSError as error:
                     log.debug("permit_not_written", error=str(error))
                 await self._wanted.wait()
 
     async def _write_peers(self, disk: Threads) -> None:
-        overview, facts = self._directory.overview, self._follower.facts
+        overview, facts = self._cache.overview, self._follower.facts
         if overview.host(facts.id) is None or self._peers_as_of == overview.freshness:
             return
-        hosts = (view.host for view in overview.hosts if view.host.id != facts.id)
-        peers = [(host.joined, host.facts.ip, host.facts.port) for host in hosts if not host.left]
-        await disk(write_peers, peers_path(self._state_dir), overview.freshness, facts.ip, peers)
+        others = (host for host in overview.members if host.id != facts.id)
+        peers = [(host.joined, host.facts.ip, host.facts.port) for host in others]
+        await disk(write_peers, self._peers_path, overview.freshness, facts.ip, peers)
         self._peers_as_of = overview.freshness

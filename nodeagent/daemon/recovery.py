@@ -97,8 +97,7 @@ async def plan_recovery(enrolment: Enrolment, backup: Backup | None) -> Recovery
             "that still run.",
         )
     overview, age = runtime.cluster.peers.last_overview, (copy.generation, copy.index)
-    later = overview.hosts if overview.freshness > age else ()
-    hosts = [view.host.facts for view in later if not view.host.left]
+    hosts = [host.facts for host in overview.members] if overview.freshness > age else []
     plan = _plan(copy, holder, as_of, survivors, hosts, enrolment.settings.name)
     if best.last_index and (best.generation, best.last_index) > age:
         warning = f"{best.facts.name} has a later copy than the backup; leave --from out to use it."
@@ -137,21 +136,18 @@ def _plan(
 
 
 async def _survivors(runtime: Runtime) -> tuple[LedgerInfo, ...]:
-    if await runtime.cluster.overview(with_work=False):
+    cluster = runtime.cluster
+    if await cluster.overview(with_work=False):
         raise Refusal(
             "has_quorum",
             "The cluster has quorum, so there is nothing to recover; give up a lost host with "
             "`nodeagentctl node forget`.",
         )
-    nodes = {
-        runtime.cluster.node_id,
-        *runtime.cluster.peers.members,
-        *runtime.driver.node.replica.state.hosts,
-    }
-    nodes |= {view.host.id for view in runtime.cluster.peers.last_overview.hosts}
-    answers, failures = await runtime.cluster.calls.ask_each(nodes, LEDGER_INFO, GetLedgerInfo())
+    nodes = {cluster.node_id, *cluster.peers.members, *runtime.driver.node.replica.state.hosts}
+    nodes |= {view.host.id for view in cluster.peers.last_overview.hosts}
+    answers, failures = await cluster.calls.ask_each(nodes, LEDGER_INFO, GetLedgerInfo())
     if others := [node for node, failure in failures.items() if failure.code == "wrong_key"]:
-        names = listed(sorted(map(runtime.cluster.peers.name_of, others)))
+        names = listed(sorted(map(cluster.peers.name_of, others)))
         raise Refusal(
             "wrong_key",
             f"An agent with another key runs at {names}. If "
@@ -201,11 +197,9 @@ async def recover(enrolment: Enrolment, plan: RecoveryPlan, backup: Backup | Non
         runtime.driver.begin_generation(stored)
     log.warning("recovering the cluster", source=plan.holder or "a backup")
     cluster, node = runtime.cluster, runtime.driver.node
-    if (
-        not await cluster.watch(lambda: node.leader is not None, LEAD_WITHIN)
-        and not runtime.driver.leader
-    ):
-        cause = runtime.driver.disk_fault.message if runtime.driver.disk_fault else "See its log."
+    leads = await cluster.watch(lambda: node.leader is not None, LEAD_WITHIN)
+    if not leads and cluster.leader is None:
+        cause = cluster.disk_fault.message if cluster.disk_fault else "See its log."
         raise Refusal("disk_fault", f"The recovery is not on disk yet, and goes on. {cause}")
 
     def all_have_reported() -> bool:

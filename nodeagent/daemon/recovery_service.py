@@ -10,8 +10,9 @@ from nodeagent import clock
 from nodeagent.cluster.recovery import copy_of, lacks_result
 from nodeagent.daemon import backups
 from nodeagent.daemon.calls import Calls, Service
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
-from nodeagent.daemon.queries import LedgerQuery, LedgerReader
+from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.exec.store import AttemptStore
 from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import AttemptKey
@@ -71,9 +72,9 @@ LACKING = Service("lacking", FindLacking, Lacking)
 
 
 class RecoveryService:
-    def __init__(self, cluster_id: str, state_dir: Path, driver: Driver) -> None:
-        self._cluster_id, self._attempts, self._driver = cluster_id, AttemptStore(state_dir), driver
-        self._node = driver.node
+    def __init__(self, cluster: Cluster, state_dir: Path, driver: Driver) -> None:
+        self._cluster, self._driver, self._node = cluster, driver, driver.node
+        self._attempts = AttemptStore(state_dir)
 
     def serve(self, calls: Calls) -> None:
         calls.serve(LEDGER_INFO, self._ledger_info)
@@ -97,7 +98,7 @@ class RecoveryService:
     async def _back_up(self, query: GetBackup) -> AsyncGenerator[BackupChunk, None]:
         stored = query.answerer(self._node).stored(committed_only=not query.stale)
         data = await asyncio.to_thread(
-            lambda: backups.pack(self._cluster_id, copy_of(stored), time.time())
+            lambda: backups.pack(self._cluster.id, copy_of(stored), time.time())
         )
         for start in range(0, len(data), PIECE_BYTES):
             yield BackupChunk(data[start : start + PIECE_BYTES])
@@ -106,13 +107,13 @@ class RecoveryService:
         state = query.answerer(self._node).replica.state
         yield Lacking(tuple(key for key in query.keys if lacks_result(state, key)))
 
-    async def recall_results(self, reader: LedgerReader) -> None:
+    async def recall_results(self) -> None:
         """After a recovery, so that a job that has ended since the copy does not run again."""
         node = self._node
         while True:
             if node.follower.summary.recovering and not node.follower.recalled:
                 generation, results = node.generation, await asyncio.to_thread(self._results)
-                replies = await reader.from_leader(LACKING, FindLacking(tuple(results)))
+                replies = await self._cluster.query_leader(LACKING, FindLacking(tuple(results)))
                 if replies and generation == node.generation:
                     node.follower.recall(results[key] for key in replies[0].keys)
                     self._driver.poke()

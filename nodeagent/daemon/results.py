@@ -6,12 +6,13 @@ checks the caller's rights itself. Where the ledger still has the job, its word 
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from nodeagent.daemon.calls import Calls, Question, Service
-from nodeagent.daemon.queries import JOB, OVERVIEW, GetJob, GetOverview, LedgerReader
+from nodeagent.daemon.calls import Calls, Question, Service, next_within
+from nodeagent.daemon.cluster import Cluster
+from nodeagent.daemon.queries import JOB, GetJob
 from nodeagent.daemon.worker import Worker
 from nodeagent.errors import Refusal
 from nodeagent.exec.handover import FoundFolder, HandoverPeer, find_here
@@ -111,11 +112,9 @@ class Misses:
 class Results:
     """This node's side, as the one that asks."""
 
-    def __init__(
-        self, worker: Worker, calls: Calls, reader: LedgerReader, hosts: Callable[[], list[Host]]
-    ) -> None:
-        self._calls, self._reader, self._hosts = calls, reader, hosts
-        _OwnResults(worker).serve(calls)
+    def __init__(self, worker: Worker, cluster: Cluster) -> None:
+        self._cluster, self._calls = cluster, cluster.calls
+        _OwnResults(worker).serve(cluster.calls)
         worker.executor.peers = self
 
     async def find_job(
@@ -123,7 +122,7 @@ class Results:
     ) -> tuple[Access, JobView | None]:
         """A job whose record has gone, or is out of reach on a full disk, is known by its id."""
         try:
-            (view,) = await self._reader.read(JOB, GetJob(text, caller))
+            (view,) = await self._cluster.query(JOB, GetJob(text, caller))
         except Refusal as refusal:
             if refusal.code not in ("no_such_job", "disk_fault"):
                 raise
@@ -136,7 +135,7 @@ class Results:
     ) -> tuple[list[Located], Misses]:
         pages, misses = await self._ask_all(LIST, question, job, LIST_WITHIN)
         found = [Located(peer, folder) for peer, page in pages for folder in page.folders]
-        return sorted(found, key=_order), misses
+        return sorted(found, key=lambda place: place.folder.key), misses
 
     def read(self, access: Access, at: Located, path: bytes | None) -> AsyncGenerator[Batch, None]:
         return self._calls.call(at.peer.node, READ, ReadFolder(access, at.folder.name, path))
@@ -149,7 +148,7 @@ class Results:
     # For a retry on this host
 
     def peers(self) -> list[HandoverPeer]:
-        return [HandoverPeer(host.id, host.name, host.silent) for host in self._hosts()]
+        return [_as_peer(host) for host in self._cluster.peers.hosts()]
 
     async def find(self, node: str, key: AttemptKey) -> FoundFolder:
         (found,) = await self._calls.gather(node, FIND, key)
@@ -160,17 +159,6 @@ class Results:
 
     async def release(self, node: str, folder: WorkFolder) -> None:
         await self._calls.gather(node, RELEASE, Handed(folder.name, folder.key))
-
-    async def _every_host(self) -> list[HandoverPeer]:
-        """From the leader if there is one, since this node's list may lack a host that is new."""
-        for overview in (
-            await self._reader.from_leader(OVERVIEW, GetOverview(with_work=False)) or ()
-        ):
-            hosts = (view.host for view in overview.hosts)
-            return [
-                HandoverPeer(host.id, host.name, host.silent) for host in hosts if not host.left
-            ]
-        return self.peers()
 
     async def _ask_all(
         self,
@@ -184,39 +172,38 @@ class Results:
 
         async def ask(peer: HandoverPeer) -> None:
             try:
-                async with contextlib.aclosing(
-                    self._calls.call(peer.node, service, question)
-                ) as it:
-                    while True:
-                        async with asyncio.timeout(within):
-                            if (reply := await anext(it, None)) is None:
-                                return
+                call = self._calls.call(peer.node, service, question)
+                async with contextlib.aclosing(call):
+                    while reply := await next_within(call, within):
                         replies.append((peer, reply))
             except (LinkError, TimeoutError):
                 misses.silent.append(peer.host)
             except Refusal as refusal:
                 misses.refused[peer.host] = refusal
 
-        if not (peers := await self._every_host()):
+        # From the leader if there is one, since this node's list may lack a host that is new.
+        overview = await self._cluster.overview(with_work=False)
+        if not (hosts := (overview or self._cluster.peers.last_overview).members):
             raise Refusal("no_quorum", "This node has yet to hear which hosts the cluster has.")
-        await asyncio.gather(*map(ask, _possible_hosts(peers, job)))
+        await asyncio.gather(*(ask(_as_peer(host)) for host in _possible_hosts(hosts, job)))
         misses.silent.sort()
         return replies, misses
 
 
-def _order(place: Located) -> tuple[str, int, int]:
-    key = place.folder.key
-    return key.job, key.rank, key.number
+def _as_peer(host: Host) -> HandoverPeer:
+    return HandoverPeer(host.id, host.name, host.silent)
 
 
-def _possible_hosts(peers: list[HandoverPeer], job: JobView | None) -> Iterable[HandoverPeer]:
+def _possible_hosts(hosts: list[Host], job: JobView | None) -> list[Host]:
     """All of them, unless the record names the host of every attempt."""
-    if job is None or any(task.attempt > bool(task.node) for task in job.tasks) or job.service:
-        return peers
+    if job is None or job.service:
+        return hosts
+    if any(task.attempt > (1 if task.node else 0) for task in job.tasks):
+        return hosts
     names = {task.node for task in job.tasks if task.node}
+    named = [host for host in hosts if host.name in names]
     # A host may have been renamed since.
-    known = names <= {peer.host for peer in peers}
-    return [peer for peer in peers if peer.host in names or not known]
+    return named if names == {host.name for host in named} else hosts
 
 
 class _OwnResults:

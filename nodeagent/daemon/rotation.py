@@ -38,7 +38,7 @@ async def rotate(services: Services) -> Rotation:
     change = ChangeKey(KeyStep.ACCEPT, ring.primary, ring.serial)
     nodes: set[str] = set()
     try:
-        nodes = set(_members(await _overview(cluster)))
+        nodes = {host.id for host in (await _overview(cluster)).members}
         holders = await _everywhere(cluster, nodes, change)
     except Refusal as refusal:
         await cluster.calls.ask_each(nodes, KEY, replace(change, step=KeyStep.ABANDON))
@@ -52,10 +52,10 @@ async def rotate(services: Services) -> Rotation:
         raise Refusal(refusal.code, f"{refusal.message} {rest}") from None
     retire = replace(change, step=KeyStep.RETIRE, holders=tuple(sorted(holders)))
     _, failures = await cluster.calls.ask_each(holders, KEY, retire)
-    names = _members(overview)
-    rotated = sorted(name for node, name in names.items() if node in holders)
-    switchable = (name for share in shares for name in share.switchable)
-    missed = sorted({*names.values(), *switchable}.difference(rotated))
+    rotated = sorted(host.name for host in overview.members if host.id in holders)
+    switchable = {name for share in shares for name in share.switchable}
+    everyone = switchable.union(host.name for host in overview.members)
+    missed = sorted(everyone.difference(rotated))
     with contextlib.suppress(Refusal):  # Only the event would be missing.
         await cluster.submit(Rotated(tuple(missed)))
     return Rotation(rotated, missed, sorted(map(cluster.peers.name_of, failures)))
@@ -66,12 +66,9 @@ async def rotate_by_hand(services: Services) -> Rotation:
     cluster, keys = services.cluster, services.keys
     await keys.take(keys.ring.successor(time.time()))
     # Gossip may know of a newcomer before the overview does.
-    nodes = {*_members(cluster.peers.last_overview), *cluster.peers.up()} - {cluster.node_id}
-    return Rotation([cluster.facts.name], sorted(set(map(cluster.peers.name_of, nodes))), [])
-
-
-def _members(overview: Overview) -> dict[str, str]:
-    return {view.host.id: view.host.name for view in overview.hosts if not view.host.left}
+    others = {host.id for host in cluster.peers.hosts() if host.id != cluster.node_id}
+    others.update(cluster.peers.up())
+    return Rotation([cluster.facts.name], sorted(set(map(cluster.peers.name_of, others))), [])
 
 
 async def _overview(cluster: Cluster) -> Overview:
@@ -90,8 +87,8 @@ async def _everywhere(cluster: Cluster, nodes: set[str], change: ChangeKey) -> s
         for failure in failures.values():
             if not isinstance(failure, LinkError):
                 raise failure
-        hosts = [view.host for view in (await _overview(cluster)).hosts] if failures else []
-        up = [host for host in hosts if host.id in failures and not (host.silent or host.left)]
+        hosts = (await _overview(cluster)).members if failures else []
+        up = [host for host in hosts if host.id in failures and not host.silent]
         if not up:
             return done
         if clock.now() >= give_up_at:

@@ -117,22 +117,22 @@ class Runtime:
 
         # What the API and the other agents use.
         QueryService(driver, history, features).serve(calls)
-        recovery = RecoveryService(cluster_id, folder.path, driver)
+        recovery = RecoveryService(cluster, folder.path, driver)
         recovery.serve(calls)
-        uploads = Uploads(folder.uploads, me, calls, peers)
+        uploads = Uploads(folder.uploads, cluster, driver)
         self.services = Services(
             cluster,
             StatusReader(cluster, driver, transport, features),
             KeyStore(settings.name, folder, identity, transport, calls),
-            Logs(executor, calls, reader),
-            Results(worker, calls, reader, peers.hosts),
+            Logs(executor, cluster),
+            Results(worker, cluster),
             Sessions(executor, transport, calls, background),
             uploads,
         )
 
         self._chores: list[Chore] = [
             lambda: cache.follow(driver, reader, gossip),
-            lambda: uploads.look_after(driver, reader),
+            uploads.look_after,
             self._reporter.keep_reporting,
             lambda: self._reporter.keep_announcing(peers),
             self._log_changes,
@@ -142,7 +142,7 @@ class Runtime:
             LogCopier(history, driver, calls).run,
             prober.run,
             permits.run,
-            lambda: recovery.recall_results(reader),
+            recovery.recall_results,
         ]
         if settings.advertise is None and port.address.is_wildcard:
             self._chores.append(lambda: self._reporter.follow_route(port.address, gossip))
@@ -212,7 +212,7 @@ class Runtime:
                 head = (lease.node, lease.epoch)
                 event = "new head" if lease.node else "no head"
                 log.info(event, head=name_of(lease.node), epoch=lease.epoch)
-            if cluster.refusal not in (None, refusal):
-                log.warning("not admitted", reason=cluster.refusal and cluster.refusal.message)
+            if cluster.refusal is not None and cluster.refusal != refusal:
+                log.warning("not admitted", reason=cluster.refusal.message)
             refusal = cluster.refusal
             await self.driver.changed.wait()

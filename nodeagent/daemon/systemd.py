@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import os
+import subprocess
 from collections.abc import Callable
 
 import structlog
@@ -64,22 +65,15 @@ class Supervisor:
 async def _ask(*question: str) -> str:
     """What systemctl says, or nothing if it cannot be asked."""
     try:
-        asking = await asyncio.create_subprocess_exec(
-            "systemctl",
-            *question,
-            stdout=asyncio.subprocess.PIPE,
+        answer = await asyncio.to_thread(
+            subprocess.run,
+            ["systemctl", *question],
+            stdout=subprocess.PIPE,
             # Without NOTIFY_SOCKET, on which newer versions would report their own exit.
             env={"PATH": DEFAULT_PATH, "LC_ALL": "C"},
+            timeout=ANSWER_WITHIN,
         )
-    except OSError as error:
-        log.warning("cannot run systemctl", reason=error.strerror)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        log.warning("cannot ask systemd", reason=str(error))
         return ""
-    try:
-        async with asyncio.timeout(ANSWER_WITHIN):
-            return (await asking.communicate())[0].decode(errors="replace").strip()
-    except TimeoutError:
-        log.warning("systemd does not answer", question=question[0])
-        return ""
-    finally:
-        if asking.returncode is None:
-            asking.kill()
+    return answer.stdout.decode(errors="replace").strip()

@@ -92,7 +92,6 @@ class UploadFolder:
             file, room = await _THREADS(self._begin)
             self._drafts.add(draft)
             try:
-                copies = await _THREADS(self._list) if sender else {}
                 async for chunk in chunks:
                     draft.size += len(chunk)
                     if draft.size > MAX_UPLOAD_BYTES:
@@ -102,8 +101,8 @@ class UploadFolder:
                         self._require_share_of_drafts(draft, room)
                     await _THREADS(self._write, file, chunk, digest)
                 name = digest.hexdigest()
-                if sender and name not in copies:
-                    self._require_room(draft, sender, await _THREADS(self._list), room)
+                if sender and name not in (copies := await _THREADS(self._list)):
+                    self._require_room(draft, sender, copies, room)
                 await _THREADS(self._commit, file, self._path / name)
             finally:
                 self._drafts.remove(draft)
@@ -131,13 +130,13 @@ class UploadFolder:
             raise OSError(0, f"uploads may take {room >> 20} MiB there")
 
     @contextlib.contextmanager
-    def _refusing(self, deed: str) -> Iterator[None]:
+    def _refusing(self, action: str) -> Iterator[None]:
         try:
             yield
         except ConnectionError:
             raise
         except OSError as error:
-            message = f"Cannot {deed} in {self._path} ({error.strerror or error})."
+            message = f"Cannot {action} in {self._path} ({error.strerror or error})."
             raise Refusal("disk_fault", message) from None
 
     # These block.

@@ -17,10 +17,11 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from nodeagent.daemon.calls import Calls, Service
+from nodeagent.cluster.node import Node
+from nodeagent.daemon.calls import Service, next_within
+from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
-from nodeagent.daemon.peers import Peers
-from nodeagent.daemon.queries import OVERVIEW, GetOverview, LedgerQuery, LedgerReader
+from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.daemon.upload_folder import Sender, UploadFolder, is_draft
 from nodeagent.errors import Refusal
 from nodeagent.wording import listed
@@ -73,18 +74,22 @@ class _NotFound(Refusal):
         """The nodes that have said so."""
 
 
+class _NotSent(Refusal):
+    """The other node's failure, as against one of this node's own disk."""
+
+
 class Uploads:
-    def __init__(self, folder: Path, me: str, calls: Calls, peers: Peers) -> None:
-        self._folder, self._me, self._calls = UploadFolder(folder), me, calls
-        self._peers = peers
+    def __init__(self, folder: Path, cluster: Cluster, driver: Driver) -> None:
+        self._folder, self._cluster, self._node = UploadFolder(folder), cluster, driver.node
+        self._me, self._calls, self._peers = cluster.node_id, cluster.calls, cluster.peers
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._senders: dict[str, str] = {}
         """Of the uploads that were sent to this host, or for a new job."""
         self._owners: dict[str, str] = {}
         """Of the uploads of unfinished jobs, if this node holds the ledger."""
-        self._reader: LedgerReader | None = None
-        calls.serve(READ, self._read)
-        calls.serve(KEEP, self._keep)
+        self._calls.serve(READ, self._read)
+        self._calls.serve(KEEP, self._keep)
+        self._calls.serve(NEEDED, self._needed)
 
     async def store(self, chunks: AsyncIterator[bytes], sender: str = "") -> str:
         digest = await self._folder.store(chunks, self._share_of(sender))
@@ -96,7 +101,7 @@ class Uploads:
         try:
             await self._obtain(digest)
         except _NotFound as missing:
-            raise await self._verdict(digest, missing) from None
+            raise await self._why_missing(digest, missing) from None
         return self._folder.path_of(digest)
 
     async def spread(self, digest: str, sender: str = "") -> None:
@@ -117,9 +122,8 @@ class Uploads:
         asked = [asyncio.ensure_future(keeps(node)) for node in targets]
 
         def have_majority() -> bool:
-            return (
-                sum(ask.done() and ask.result() for ask in asked[: len(voters)]) > len(voters) // 2
-            )
+            keeping = [ask for ask in asked[: len(voters)] if ask.done() and ask.result()]
+            return len(keeping) > len(voters) // 2
 
         try:
             pending = set(asked)
@@ -137,27 +141,20 @@ class Uploads:
             code = "queue_full" if refusals and refusals[0].code == "queue_full" else "no_quorum"
             raise Refusal(code, f"Too few voters took the upload, so no job was made. {cause}")
 
-    async def look_after(self, driver: Driver, reader: LedgerReader) -> None:
-        async def answer(query: WhichNeeded) -> AsyncGenerator[Needed, None]:
-            if driver.node.leader is None:
-                raise Refusal("not_leader", "That node no longer leads.")
-            yield Needed(tuple(_owners_of_needed(driver).keys() & query.digests))
-
-        self._reader = reader
-        self._calls.serve(NEEDED, answer)
+    async def look_after(self) -> None:
         while True:
             await asyncio.sleep(REVIEW_EVERY)
             try:
-                await self._review(driver, reader)
+                await self._review()
             except Refusal as refusal:
                 log.warning("cannot look after uploads", error=refusal.message)
 
-    async def _review(self, driver: Driver, reader: LedgerReader) -> None:
-        node, copies, now = driver.node, await self._folder.copies(), time.time()
+    async def _review(self) -> None:
+        node, copies, now = self._node, await self._folder.copies(), time.time()
         summary = node.follower.summary
         holder = node.id in node.raft.log.roster.members
         current = holder and node.replica.applied >= summary.index - _MOST_ENTRIES_BEHIND
-        self._owners = _owners_of_needed(driver) if current else {}
+        self._owners = _owners_of_needed(node) if current else {}
         for digest in self._owners.keys() - copies.keys():
             with contextlib.suppress(Refusal):
                 await self._obtain(digest)
@@ -172,10 +169,10 @@ class Uploads:
 
         unused = copies.keys() - self._owners.keys()
         idle = tuple(name for name in unused if now - copies[name].used_at > kept_for(name))
-        if not idle or driver.leader is None or summary.recovering:
+        if not idle or self._cluster.leader is None or summary.recovering:
             return
         # A node's own ledger may be one that it has stopped receiving, so the leader is asked.
-        for answer in await reader.from_leader(NEEDED, WhichNeeded(idle)) or ():
+        for answer in await self._cluster.query_leader(NEEDED, WhichNeeded(idle)) or ():
             for name in idle:
                 if name in answer.digests:
                     await self._folder.use(name)
@@ -183,54 +180,45 @@ class Uploads:
                     self._senders.pop(name, None)
 
     def _share_of(self, sender: str) -> Sender:
-        known = (*self._senders.items(), *self._owners.items())
-        return Sender(sender, frozenset(digest for digest, name in known if name == sender != ""))
+        known = (*self._senders.items(), *self._owners.items()) if sender else ()
+        return Sender(sender, frozenset(digest for digest, name in known if name == sender))
 
     async def _obtain(self, digest: str, hint: str = "", sender: Sender | None = None) -> None:
         lacking = {self._me}
         async with self._fetching.setdefault(digest, asyncio.Lock()):
             if await self._folder.use(digest):
                 return
-            for node in dict.fromkeys(filter(None, [hint, *self._peers.up()])):
-                if node == self._me:
+            for node in dict.fromkeys([hint, *self._peers.up()]):
+                if node in ("", self._me):
                     continue
-                if copied := await self._copy_from(node, digest, sender):
-                    return
-                if copied is not None:
+                try:
+                    async with contextlib.aclosing(self._read_from(node, digest)) as chunks:
+                        if await self._folder.store(chunks, sender) == digest:
+                            return
                     lacking.add(node)
+                except _NotSent as failure:
+                    if failure.code == "no_upload":
+                        lacking.add(node)
         raise _NotFound(digest, lacking)
 
-    async def _copy_from(self, node: str, digest: str, sender: Sender | None) -> bool | None:
-        """False if that node has no sound copy, and None if it does not say."""
-        failures = []
-
-        async def pieces() -> AsyncGenerator[bytes, None]:
-            try:
-                async with contextlib.aclosing(self._calls.call(node, READ, Wanted(digest))) as got:
-                    while piece := await _next_piece(got):
-                        yield piece.data
-            except Refusal as refusal:
-                failures.append(refusal)
-                raise
-
+    async def _read_from(self, node: str, digest: str) -> AsyncGenerator[bytes, None]:
         try:
-            async with contextlib.aclosing(pieces()) as chunks:
-                return await self._folder.store(chunks, sender) == digest
+            async with contextlib.aclosing(self._calls.call(node, READ, Wanted(digest))) as pieces:
+                while piece := await next_within(pieces, STALLED_AFTER):
+                    yield piece.data
         except Refusal as refusal:
-            if not failures:
-                raise
-            return False if refusal.code == "no_upload" else None
+            raise _NotSent(refusal.code, refusal.message) from None
+        except TimeoutError:
+            raise _NotSent("disk_fault", "The host that has the upload does not read it.") from None
 
-    async def _verdict(self, digest: str, missing: _NotFound) -> Refusal:
-        query = GetOverview(with_work=False)
-        if not self._reader or not (overviews := await self._reader.from_leader(OVERVIEW, query)):
+    async def _why_missing(self, digest: str, missing: _NotFound) -> Refusal:
+        if (overview := await self._cluster.overview(with_work=False)) is None:
             return missing
-        hosts = [view.host for view in overviews[0].hosts if not view.host.left]
-        if unheard := [host.name for host in hosts if host.id not in missing.lacking]:
+        if unheard := [host.name for host in overview.members if host.id not in missing.lacking]:
             return Refusal(
                 "no_upload",
-                f"No host that answers has the upload {digest[:12]}. It may be on "
-                f"{listed(unheard)}; `nodeagentctl node forget` gives up a host that is gone.",
+                f"{missing.message} It may be on {listed(unheard)}; "
+                "`nodeagentctl node forget` gives up a host that is gone.",
             )
         return Refusal(
             "upload_lost",
@@ -247,19 +235,15 @@ class Uploads:
         self._senders.setdefault(wanted.digest, wanted.sender)
         yield UploadChunk(b"")
 
-
-async def _next_piece(pieces: AsyncIterator[UploadChunk]) -> UploadChunk | None:
-    try:
-        async with asyncio.timeout(STALLED_AFTER):
-            return await anext(pieces, None)
-    except TimeoutError:
-        raise Refusal("disk_fault", "The host that has the upload does not read it.") from None
+    async def _needed(self, query: WhichNeeded) -> AsyncGenerator[Needed, None]:
+        needed = _owners_of_needed(query.answerer(self._node))
+        yield Needed(tuple(needed.keys() & query.digests))
 
 
-def _owners_of_needed(driver: Driver) -> dict[str, str]:
+def _owners_of_needed(node: Node) -> dict[str, str]:
     return {
         spec.launch.upload: job.owner.name
-        for job in driver.node.replica.state.unfinished.values()
+        for job in node.replica.state.unfinished.values()
         for spec in (job.spec, *job.earlier.values())
         if spec.launch.upload
     }

@@ -138,10 +138,12 @@ class Copier:
         # A recovery may begin on a host that never held the ledger.
         recovered = generation != self._generation
         sources = [peer for peer in self._peers() if recovered or peer in members]
-        enough, missed = False, leader not in (node.id, *sources) and not sources
+        enough = False
+        missed = not sources and leader != node.id
         for source in sorted(sources, key=lambda peer: peer != leader):
             try:
-                enough |= await self._copy_from(source) and source == leader
+                if await self._copy_from(source) and source == leader:
+                    enough = True
             except Refusal:
                 missed = True
         if not missed:
@@ -154,9 +156,8 @@ class Copier:
         async for page in versions_of(self._calls, source, start):
             complete = page.complete
             if ids := await history.read(partial(_lacking, page.versions)):
-                async with contextlib.aclosing(
-                    self._calls.call(source, ROWS, GetRows(ids))
-                ) as call:
+                call = self._calls.call(source, ROWS, GetRows(ids))
+                async with contextlib.aclosing(call):
                     async for reply in call:
                         await history.write(partial(HistoryStore.merge, rows=reply.rows))
             if page.versions:
@@ -167,7 +168,9 @@ class Copier:
 
     async def _versions(self, question: ListVersions) -> AsyncGenerator[Versions, None]:
         complete = not self.lacks_history
-        await self._history.flush_within(FLUSH_WITHIN)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_WITHIN):
+                await self._history.flush()
         cursor, versions = await self._history.read(lambda store: store.versions(question.after))
         yield Versions(cursor, versions, complete)
 

@@ -8,7 +8,6 @@
 """
 
 import asyncio
-import contextlib
 import sqlite3
 import time
 from collections.abc import Callable
@@ -91,11 +90,6 @@ class History:
         while self._written < taken and self.fault is None:
             await self.written.wait()
 
-    async def flush_within(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.flush()
-
     def is_being_erased(self, job: Job) -> bool:
         erasures = (change for change in self._queue if isinstance(change, Erasure))
         return any(each.job == job.id and each.by.may_touch(job.owner.name) for each in erasures)
@@ -140,10 +134,9 @@ class History:
         except Refusal as refusal:
             self.fault = refusal.reason
             self._wanted.set()
-            self.written.notify()
-            return
-        del self._queue[: len(batch)]
-        self._written, self.fault = self._written + len(batch), None
+        else:
+            del self._queue[: len(batch)]
+            self._written, self.fault = self._written + len(batch), None
         self.written.notify()
 
     async def _call(self, connection: _Connection, work: Callable[[HistoryStore], T]) -> T:
