@@ -41,7 +41,8 @@ def download(
     with client.open("GET", target, timeout=timeout) as response:
         batches = _batches(client, response)
         first = next(batches)
-        is_folder = isinstance(top := first.pieces[0], Entry) and stat.S_ISDIR(top.mode)
+        top = first.pieces[0]
+        is_folder = isinstance(top, Entry) and stat.S_ISDIR(top.mode)
         place = _place(path, destination, is_folder)
         beside = place if place.is_dir() and not place.is_symlink() else place.parent
         try:

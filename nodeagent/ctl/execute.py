@@ -6,6 +6,7 @@ import sys
 import click
 
 from nodeagent.client.connection import AgentConnection, route
+from nodeagent.ctl import terminal
 from nodeagent.ctl.job_names import pick_id
 from nodeagent.errors import Refusal
 
@@ -28,10 +29,10 @@ def exec(
     command: tuple[str, ...],
 ) -> None:
     """Run a command beside a running task, on whichever host it is."""
+    # These are slow to import, and `nodeagentctl --help` loads every command.
     import asyncio
 
-    from nodeagent.ctl.session import converse
-    from nodeagent.ctl.terminal import window
+    from nodeagent.ctl.session import run_session
 
     if command[:1] == ("--",):
         command = command[1:]
@@ -41,7 +42,7 @@ def exec(
         raise click.UsageError("Name a job and a command, such as `exec -it JOB -- bash`.")
     if any("\ud800" <= char <= "\udfff" for word in command for char in word):
         raise Refusal("bad_request", "The command has bytes that are not UTF-8.")
-    rows, columns = window() if tty else (None, None)
+    rows, columns = terminal.size() if tty else (None, None)
     term = (os.environ.get("TERM") or "xterm") if tty else None
     target = route(
         *("jobs", pick_id(client, job), "exec"),
@@ -51,4 +52,4 @@ def exec(
     if len(target) > MAX_ROUTE_BYTES:
         raise Refusal("bad_request", "The command is too long; pipe it to `exec -i JOB -- sh`.")
     client.get(target)
-    sys.exit(asyncio.run(converse(client.path, target, interactive, tty)))
+    sys.exit(asyncio.run(run_session(client.path, target, interactive, tty)))

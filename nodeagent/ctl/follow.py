@@ -51,10 +51,10 @@ def attend(client: AgentConnection, job: JobInfo, detach: bool, as_json: bool) -
     except (KeyboardInterrupt, OSError):
         remark(f"\nDetached. Job {job.id} goes on; `nodeagentctl cancel {job.id}` stops it.")
         raise
-    leave_with(job, as_json)
+    exit_with_outcome(job, as_json)
 
 
-def leave_with(job: JobInfo, as_json: bool) -> NoReturn:
+def exit_with_outcome(job: JobInfo, as_json: bool) -> NoReturn:
     """Says what became of a job that has ended, and exits with its code."""
     if as_json:
         show_json(job.raw)

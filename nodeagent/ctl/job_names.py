@@ -16,7 +16,7 @@ def find_job(client: AgentConnection, text: str) -> JobInfo:
 def pick_job(client: AgentConnection, text: str) -> JobInfo:
     """For a command whose own output does not say which job a name meant."""
     job = find_job(client, text)
-    if job.name == text.strip() != job.id:
+    if job.name == text.strip() and job.name != job.id:
         remark(f"nodeagent: {job.name} is job {job.id} ({job.state})")
     return job
 

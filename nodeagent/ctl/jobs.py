@@ -9,8 +9,8 @@ from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.logs import logged_tasks, require_log_options
-from nodeagent.client.records import JobInfo
-from nodeagent.ctl.follow import leave_with, results_of, show_until_end
+from nodeagent.client.records import JobInfo, TaskInfo
+from nodeagent.ctl.follow import exit_with_outcome, results_of, show_until_end
 from nodeagent.ctl.job_names import find_job, pick_job
 from nodeagent.ctl.log_copy import LogCopy
 from nodeagent.ctl.screen import (
@@ -150,7 +150,7 @@ def _log_text(
 @click.pass_obj
 def wait(client: AgentConnection, job: str, as_json: bool) -> None:
     """Wait for a job to end, and exit with its code."""
-    leave_with(show_until_end(client, pick_job(client, job), ranks=()), as_json)
+    exit_with_outcome(show_until_end(client, pick_job(client, job), ranks=()), as_json)
 
 
 @click.command()
@@ -209,32 +209,35 @@ def _explain_job(answer: Json) -> None:
         say(results)
     click.echo()
     rows = [
-        [
-            *(task.rank, task.state, task.node, task.attempt, task.exit_code),
-            len(task.gpus) or None,
-            (task.reason and task.reason.message)
-            or (task.restarted and f"restarted after: {task.restarted.message}"),
-        ]
-        for task in job.tasks
+        [it.rank, it.state, it.node, it.attempt, it.exit_code, len(it.gpus) or None, _reason(it)]
+        for it in job.tasks
     ]
     table(("TASK", "STATE", "NODE", "ATTEMPT", "EXIT", "GPUS", "REASON"), rows)
+
+
+def _reason(task: TaskInfo) -> str | None:
+    if task.reason and task.reason.message:
+        return task.reason.message
+    return f"restarted after: {task.restarted.message}" if task.restarted else None
 
 
 def _explain_node(node: Json) -> None:
     roles = [role for role in ("head", "voter", "draining") if node[role]]
     verb = "has" if node["state"] in ("failed", "left") else "is"
-    standing = f"{verb} {node['state']}" + (f" ({', '.join(roles)})" if roles else "")
-    paragraph(f"{node['name']} at {node['address']} {standing}.", bold=True)
+    state = f"{verb} {node['state']}" + (f" ({', '.join(roles)})" if roles else "")
+    paragraph(f"{node['name']} at {node['address']} {state}.", bold=True)
     has = [count(node["cpus"], "CPU"), f"{node['memory_mib'] / 1024:.0f} GiB of memory"]
     has += [count(len(node["gpus"]), "GPU"), "Docker" if node["docker"] else "no working Docker"]
     paragraph(f"It has {', '.join(has)}, and head_priority {node['head_priority']}.")
     if labels := [f"{key}={value}" for key, value in node["labels"].items()]:
         paragraph(f"Its labels are {', '.join(labels)}.")
     if pool := node.get("pool"):
-        said = filter(
-            None, [pool["note"] and f"it {pool['note']}", (pool["fault"] or {}).get("message")]
-        )
-        paragraph("; ".join([f"It is {pool['state']} in the pool {pool['pool']}", *said]) + ".")
+        clauses = [f"It is {pool['state']} in the pool {pool['pool']}"]
+        if pool["note"]:
+            clauses.append(f"it {pool['note']}")
+        if pool["fault"]:
+            clauses.append(pool["fault"]["message"])
+        paragraph("; ".join(clauses) + ".")
     for problem in node["problems"]:
         paragraph(f"! {with_age(problem)}", 2, fg="red")
     if node["gpus"]:

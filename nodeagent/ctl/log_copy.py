@@ -1,6 +1,5 @@
 """Copying one attempt's log to standard output."""
 
-import os
 import sys
 import threading
 
@@ -8,6 +7,7 @@ from nodeagent.client.connection import AgentConnection
 from nodeagent.client.logs import LogReader
 from nodeagent.ctl.output import EscapeFilter
 from nodeagent.ctl.screen import remark
+from nodeagent.ctl.terminal import write_all
 from nodeagent.timestamps import Stamper
 
 _NO_TIMES = (
@@ -32,17 +32,17 @@ class LogCopy(LogReader):
         timestamps: bool = False,
     ) -> None:
         super().__init__(client, self._show, remark, job, rank, attempt, tag, lines, timestamps)
-        self._stamper = Stamper() if timestamps else None
+        self._stamper = Stamper()
         self._said_no_times = False
         self._escapes = EscapeFilter() if sys.stdout.isatty() else None
 
     def _mark_gap(self, size: int) -> None:
         if not sys.stdout.isatty():
             super()._mark_gap(size)
-            self._stamper = self._stamper and Stamper()
+            self._stamper.mid_line = False
 
     def _take(self, data: bytes, timestamp: bytes) -> None:
-        if self._stamper and data:
+        if self._timestamps and data:
             if not (timestamp or self._said_no_times):
                 self._said_no_times = True
                 remark(_NO_TIMES)
@@ -51,7 +51,8 @@ class LogCopy(LogReader):
 
     def _finish(self) -> None:
         super()._finish()
-        _put(self._escapes.finish() if self._escapes else b"")
+        if self._escapes:
+            _put(self._escapes.finish())
 
     def _show(self, data: bytes) -> None:
         _put(self._escapes.feed(data) if self._escapes else data)
@@ -59,5 +60,4 @@ class LogCopy(LogReader):
 
 def _put(data: bytes) -> None:
     with _writing:
-        while data:
-            data = data[os.write(sys.stdout.fileno(), data) :]
+        write_all(sys.stdout.fileno(), data)

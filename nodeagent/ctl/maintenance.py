@@ -29,7 +29,8 @@ def drain(client: AgentConnection, name: str, now: bool, wait: bool) -> None:
     told = None
     while (tasks := client.get(route("nodes", name))["tasks"]) and wait:
         if tasks != told:
-            remark(f"{name} still runs {count(told := tasks, 'task')}.")
+            remark(f"{name} still runs {count(tasks, 'task')}.")
+            told = tasks
         time.sleep(CHECK_DRAIN_EVERY)
     rest = f"still runs {count(tasks, 'task')}" if tasks else "is empty"
     say(f"{name} is draining, and {rest}.")

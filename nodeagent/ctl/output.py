@@ -36,7 +36,7 @@ class EscapeFilter:
     def finish(self) -> bytes:
         """What was held back. A colour does not outlast its log."""
         rest = plain(self._held + self._decoder.decode(b"", final=True))
-        return (rest + _NO_COLOUR * self._coloured).encode()
+        return (rest + _NO_COLOUR if self._coloured else rest).encode()
 
     def _replace(self, token: re.Match[str]) -> str:
         self._coloured |= bool(token["kept"])

@@ -27,13 +27,13 @@ _RETRY_EVERY = 0.2
 _AGENT_GONE = "The connection broke."
 _CTRL_C = b"\x03"
 _LAST = (frames.EXIT, frames.ERROR)
-_EXCHANGED = (frames.STDOUT, frames.STDERR, frames.NEXT, frames.ACK)
+_FOR_THE_CHANNEL = (frames.STDOUT, frames.STDERR, frames.NEXT, frames.ACK)
 _MINUTES = f"{RESUME_WITHIN_SECONDS / 60:g} minutes"
 
 
-async def converse(socket_path: str, target: str, with_input: bool, with_terminal: bool) -> int:
+async def run_session(socket_path: str, target: str, with_input: bool, with_terminal: bool) -> int:
     raw = with_input and with_terminal and os.isatty(terminal.STDIN)
-    with terminal.raw(raw):
+    with terminal.raw_mode() if raw else contextlib.nullcontext():
         return await _Session(socket_path, with_input, with_terminal, raw).run(target)
 
 
@@ -41,7 +41,7 @@ class _Session:
     def __init__(self, socket_path: str, with_input: bool, with_terminal: bool, raw: bool) -> None:
         self._socket_path = socket_path
         self._with_input, self._with_terminal, self._raw = with_input, with_terminal, raw
-        self._exchange = SessionChannel()
+        self._channel = SessionChannel()
         # Threads, since these may be files, which the event loop cannot watch. Output that nobody
         # reads, as in a pager, must not keep the session from being resumed.
         self._reading, self._writing = Threads("input", 1), Threads("output", 1)
@@ -88,18 +88,18 @@ class _Session:
             if self._raw and self._reconnecting and _CTRL_C in data:
                 self._end(128 + signal.SIGINT)
                 break
-            await self._exchange.put(frames.STDIN + data)
+            await self._channel.put(frames.STDIN + data)
             if not data:
                 break
         await for_ever()
 
     async def _pass_output(self) -> None:
         while True:
-            frame = await self._exchange.peek()
+            frame = await self._channel.peek()
             stream = terminal.STDOUT if frame[:1] == frames.STDOUT else terminal.STDERR
             if len(frame) > 1:
                 await self._writing(terminal.write_all, stream, frame[1:])
-            self._exchange.used()
+            self._channel.used()
 
     async def _stay_connected(self, target: str) -> None:
         while True:
@@ -115,7 +115,7 @@ class _Session:
             target = route("sessions", self._token)
             await asyncio.sleep(_RETRY_EVERY)
         self._reconnecting = False
-        await self._exchange.await_all_used()
+        await self._channel.await_all_used()
         if self._last is None:
             raise Refusal("link_lost", "The connection to the command was lost.")
         if self._last[:1] == frames.ERROR:
@@ -134,12 +134,12 @@ class _Session:
             # Closing this closes the WebSocket, with no wait for an agent that may be frozen.
             async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
                 socket = await client.ws_connect(url)
-                listening = asyncio.ensure_future(self._listen(socket))
-                await first_of(listening, self._speak(socket))
-                cause = listening.result()
+                receiving = asyncio.ensure_future(self._receive(socket))
+                await first_of(receiving, self._send(socket))
+                cause = receiving.result()
         return cause
 
-    async def _listen(self, socket: aiohttp.ClientWebSocketResponse) -> str:
+    async def _receive(self, socket: aiohttp.ClientWebSocketResponse) -> str:
         cause = _AGENT_GONE
         async for message in socket:
             if message.type is not aiohttp.WSMsgType.BINARY:
@@ -153,28 +153,28 @@ class _Session:
             elif kind == frames.SESSION:
                 self._token = frame[1:].decode()
                 self._heard()
-            elif kind in _EXCHANGED:
+            elif kind in _FOR_THE_CHANNEL:
                 self._heard()
                 if self._token is None:
-                    await self._exchange.await_room()
+                    await self._channel.await_room()
                 try:
-                    self._exchange.receive(frame)
+                    self._channel.receive(frame)
                 except BadFrame:
                     raise Refusal("link_lost", "Another client has used this session.") from None
         return cause
 
-    async def _speak(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+    async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         """Never returns, since what the agent sent before it went is still to be read."""
 
         async def send_sizes() -> None:
             while self._with_terminal:
                 self._resized.clear()
-                await socket.send_bytes(frames.RESIZE + frames.SIZE.pack(*terminal.window()))
+                await socket.send_bytes(frames.RESIZE + frames.SIZE.pack(*terminal.size()))
                 await self._resized.wait()
             await for_ever()
 
         await self._answered.wait()
-        send = self._exchange.send_for_ever if self._token else self._exchange.send_once
+        send = self._channel.send_for_ever if self._token else self._channel.send_once
         with contextlib.suppress(OSError, aiohttp.ClientError):
             await first_of(send_sizes(), send(socket.send_bytes))
         await for_ever()
@@ -191,7 +191,8 @@ class _Session:
         heard_at, turns = self._heard_at, 0
         while True:
             await asyncio.sleep(1)
-            heard_at, turns = self._heard_at, turns + 1 if self._heard_at == heard_at else 0
+            turns = turns + 1 if self._heard_at == heard_at else 0
+            heard_at = self._heard_at
             if turns >= SILENT_AFTER and self._token and not (self._reconnecting or self._last):
                 self._begin_reconnecting("The command's host, or the agent here, is silent.")
 

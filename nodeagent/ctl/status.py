@@ -77,9 +77,9 @@ def _show(
         "Nodes": ", ".join(
             f"{n} {state}" for state, n in Counter(n["state"] for n in nodes).items()
         ),
-        "GPUs": gpus and f"{_free(gpus, status)} of {len(gpus)} free",
+        "GPUs": f"{_free(gpus, status)} of {len(gpus)} free" if gpus else "",
         "GPU caps": caps,
-        "Jobs": (jobs or "none") if _work_known(status) else "unknown, since no voter answers",
+        "Jobs": (jobs or "none") if status["work_known"] else "unknown, since no voter answers",
     }
     for heading, text in (*rows.items(), *feature_rows(status)):
         if text:
@@ -93,7 +93,7 @@ def _show(
         paragraph(f"Not listed: {states}. --all lists every node.")
     if gpus and (all_gpus or len(gpus) <= GPUS_SHOWN_UNASKED):
         click.echo()
-        gpu_table([node for node in nodes if node["state"] != "left"], _work_known(status))
+        gpu_table([node for node in nodes if node["state"] != "left"], status["work_known"])
     if status["warnings"]:
         click.echo()
         _remarks(status["warnings"], "Note:", "yellow")
@@ -102,7 +102,7 @@ def _show(
 def _notable(status: Json) -> list[Json]:
     """Nodes in trouble, then the head and the voters, so that the problems stay on the screen."""
     named = {problem["node"] for problem in status["problems"]}
-    head = status["head"] and status["head"]["name"]
+    head = status["head"]["name"] if status["head"] else None
     troubled = [n for n in status["nodes"] if n["name"] in named or n["state"] in _UNWELL]
     troubled.sort(key=lambda node: node["state"] not in _UNWELL)
     del troubled[TROUBLED_NODES_SHOWN:]
@@ -117,11 +117,8 @@ def _remarks(items: list[Json], mark: str, colour: str) -> None:
         if seen[item["code"]] <= MAX_REMARKS_OF_A_KIND:
             paragraph(f"{mark} {with_age(item)}", len(mark) + 1, fg=colour)
     for code, number in seen.items():
-        if number > MAX_REMARKS_OF_A_KIND:
-            paragraph(
-                f"{mark} {number - MAX_REMARKS_OF_A_KIND} more like that ({code}); see --json.",
-                fg=colour,
-            )
+        if (more := number - MAX_REMARKS_OF_A_KIND) > 0:
+            paragraph(f"{mark} {more} more like that ({code}); see --json.", fg=colour)
 
 
 def _quorum(status: Json) -> str:
@@ -131,12 +128,8 @@ def _quorum(status: Json) -> str:
     return f"yes, with {voters}; can bear {count(status['bearable_failures'], 'failure')}"
 
 
-def _work_known(status: Json) -> bool:
-    return bool(status.get("work_known", True))
-
-
 def _free(gpus: list[tuple[Json, Json]], status: Json) -> int | str:
-    return sum(_is_free(*pair) for pair in gpus) if _work_known(status) else "?"
+    return sum(_is_free(*pair) for pair in gpus) if status["work_known"] else "?"
 
 
 def _is_free(node: Json, gpu: Json) -> bool:
@@ -157,8 +150,8 @@ def _node_row(node: Json, status: Json) -> list[object]:
         node["address"],
         "draining" if node["draining"] and node["state"] == "alive" else node["state"],
         ", ".join(role for role, held in roles.items() if held),
-        node["tasks"] if _work_known(status) else "?",
-        models and f"{free} of {len(node['gpus'])} {models}",
+        node["tasks"] if status["work_known"] else "?",
+        f"{free} of {len(node['gpus'])} {models}" if models else None,
         " ".join(f"{key}={value}" for key, value in node["labels"].items()),
     ]
 
@@ -172,9 +165,9 @@ def gpu_table(nodes: list[Json], work_known: bool = True) -> None:
             return f"fault: {gpu['fault']['code']}"
         if not work_known:
             return "?"
-        return (
-            f"job {gpu['job']}" if gpu["job"] else gpu["foreign"] and f"outside: {gpu['foreign']}"
-        )
+        if gpu["job"]:
+            return f"job {gpu['job']}"
+        return f"outside: {gpu['foreign']}" if gpu["foreign"] else None
 
     rows = [
         [

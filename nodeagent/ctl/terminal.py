@@ -13,11 +13,11 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 _READ_BYTES = 64 * 1024
 
 
-def window() -> tuple[int, int]:
+def size() -> tuple[int, int]:
     # Any of the three may be redirected, and LINES and COLUMNS do not follow a resize.
     terminal = next(filter(os.isatty, (STDIN, STDOUT, STDERR)), None)
-    size = shutil.get_terminal_size() if terminal is None else os.get_terminal_size(terminal)
-    return size.lines or 24, size.columns or 80
+    found = shutil.get_terminal_size() if terminal is None else os.get_terminal_size(terminal)
+    return found.lines or 24, found.columns or 80
 
 
 def read_input() -> bytes:
@@ -43,14 +43,12 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def raw(wanted: bool) -> Iterator[None]:
-    saved = termios.tcgetattr(STDIN) if wanted else None
+def raw_mode() -> Iterator[None]:
+    saved = termios.tcgetattr(STDIN)
     try:
-        if saved is not None:
-            tty.setraw(STDIN, termios.TCSANOW)
+        tty.setraw(STDIN, termios.TCSANOW)
         yield
     finally:
-        if saved is not None:
-            # The window may have been closed.
-            with contextlib.suppress(termios.error):
-                termios.tcsetattr(STDIN, termios.TCSADRAIN, saved)
+        # The window may have been closed.
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(STDIN, termios.TCSADRAIN, saved)

@@ -1,14 +1,13 @@
 """`doctor`."""
 
 import json
-import shutil
 import sys
 import textwrap
 
 import click
 
 from nodeagent.client.connection import ANSWER_WITHIN, AgentConnection, route
-from nodeagent.ctl.screen import Json, json_option, plain, show_json
+from nodeagent.ctl.screen import Json, columns, json_option, plain, show_json
 
 MAX_FINDINGS_OF_A_KIND = 5
 SECONDS_PER_HOST = 7.0
@@ -27,9 +26,9 @@ def doctor(client: AgentConnection, all_paths: bool, as_json: bool) -> None:
     """
     hosts = sum(node["state"] != "left" for node in client.get(route("status"))["nodes"])
     # More than the agent allows itself for its three rounds.
-    patience = 3 * ANSWER_WITHIN + SECONDS_PER_HOST * hosts
+    timeout = 3 * ANSWER_WITHIN + SECONDS_PER_HOST * hosts
     target = route("doctor", all_paths=all_paths or None)
-    with client.open("GET", target, timeout=patience) as response:
+    with client.open("GET", target, timeout=timeout) as response:
         answer = json.load(response)
     show_json(answer) if as_json else _show(answer["findings"])
     sys.exit(0 if answer["ok"] else 1)
@@ -51,7 +50,6 @@ def _show(findings: list[Json]) -> None:
 
 def _paragraph(margin: str, text: str) -> None:
     """In a pipe it is one line, for grep."""
-    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    width = max(columns - _MARGIN, 40)
+    width = max(columns() - _MARGIN, 40)
     lines = textwrap.wrap(plain(text), width, break_long_words=False, break_on_hyphens=False)
     click.echo(margin + f"\n{' ' * _MARGIN}".join(lines))

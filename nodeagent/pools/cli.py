@@ -84,8 +84,8 @@ def explain_pool(pool: Json) -> None:
         paragraph(with_age(pool["reason"]))
     click.echo()
     rows = [
-        [host["name"], host["state"], span(host["since"]), "yes" * host["wanted"], host["note"]]
-        for host in pool["hosts"]
+        [it["name"], it["state"], span(it["since"]), "yes" if it["wanted"] else "", it["note"]]
+        for it in pool["hosts"]
     ]
     table(("HOST", "STATE", "FOR", "WANTED", "NOTE"), rows)
     alike: dict[tuple[str, ...], list[str]] = {}
