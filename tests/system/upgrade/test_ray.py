@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from nodeagent.client.connection import route
 from nodeagent.exec.keeper.processes import read_proc
 from tests import release
 from tests.system.conftest import require
@@ -105,3 +106,22 @@ def test_a_half_upgraded_cluster_fails_over_both_ways_and_is_taken_down(lab):
 
     assert "3 hosts confirmed" in third.agent.ctl("ray", "down")
     assert not any(lab.raylets(server) or lab.vital(server, "redis") for server in lab.servers)
+
+
+def test_a_cluster_in_a_backup_of_the_last_release_is_carried_over(cluster):
+    """The file's host never joins, so no part starts."""
+    body = {"text": "cluster_name: lab\nprovider: {type: local, head_ip: absent}\n"}
+    (old,) = cluster.form(1)
+    old.client.put(route("ray"), body)
+    token = old.client.get(route("ray", "token"))["token"]
+    cluster.ctl(old, "backup", backup := cluster.folder / "backup")
+    old.stop()
+
+    new = cluster.add(old=False)
+    new.start()
+    new.ctl("recover", "--yes", "--from", backup)
+    new.ctl("node", "forget", old.name)
+    record = wait_for(lambda: cluster.agreed_state([new]).get("ray"), "the record")
+    assert record["by_name"]["lab"]["cluster"]["token"] == token
+    changes = new.client.put(route("ray"), body)["changes"]
+    assert [change["action"] for change in changes] == ["unchanged"] * 5
