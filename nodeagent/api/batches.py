@@ -1,8 +1,10 @@
 """The route that takes many jobs in one request."""
 
+import asyncio
 import hashlib
 import secrets
 from collections.abc import Mapping
+from functools import partial
 
 from aiohttp import web
 
@@ -21,8 +23,9 @@ from nodeagent.model.spec import MAX_JOBS_IN_A_BATCH, Placement
 from nodeagent.state.batch import BatchedJob, SubmitMany
 from nodeagent.state.quotas import size_of
 
-MAX_BYTES_IN_THE_LEDGER = 2**20
-"""An array or a range of ports is far larger there than in the body."""
+# In the ledger, an array is far larger than in the body, and each job has its own variables.
+MAX_OWN_BYTES, MAX_BYTES_WITH_INHERITED = 2**20, 8 * 2**20
+MAX_UPLOADS = 16
 _KEYS = ("jobs", "inherited", "inherited_env")
 
 
@@ -42,14 +45,18 @@ class BatchRoutes:
         batch = await requests.body_as(
             request, lambda body: _batch(body, owner, seed), *_KEYS, most_values=len(data)
         )
-        for job in batch.jobs:
-            require_rights(request, job.spec)
+        for index, job in enumerate(batch.jobs):
+            try:
+                require_rights(request, job.spec)
+            except Refusal as refusal:
+                raise Refusal(refusal.code, f"jobs[{index}]: {refusal.message}") from None
+        uploads = {job.spec.launch.upload for job in batch.jobs if job.spec.launch.upload}
+        if len(uploads) > MAX_UPLOADS:
+            raise Refusal("too_large", f"A batch may have at most {MAX_UPLOADS} uploads.")
         services, shape = self._services(), {"jobs": [job.id for job in batch.jobs]}
         if key and await made_earlier(services.cluster, next(batch.submits())):
             return web.json_response(shape | {"action": "unchanged", "warnings": []})
-        for upload in {job.spec.launch.upload for job in batch.jobs}:
-            if upload is not None:
-                await services.uploads.spread(upload, owner.name)
+        await asyncio.gather(*(services.uploads.spread(each, owner.name) for each in uploads))
         answer = await services.cluster.submit(batch)
         action, reason = answer.outcome.action, answer.job.reason if answer.job else None
         return web.json_response(
@@ -64,7 +71,7 @@ def _batch(body: Mapping[str, object], owner: Owner, seed: str) -> SubmitMany:
         raise Refusal("bad_request", "jobs: must list at least one job.")
     if len(documents) > MAX_JOBS_IN_A_BATCH:
         raise Refusal("too_large", f"A batch may have at most {MAX_JOBS_IN_A_BATCH} jobs.")
-    inherited = requests.field(body, "inherited", _inherited) or ()
+    inherited = requests.field(body, "inherited", partial(_inherited, len(documents))) or ()
     env = requests.field(body, "inherited_env", lambda value: inherit.read({"env": value}).env)
     jobs, size = [], 0
     for index, document in enumerate(documents):
@@ -76,9 +83,12 @@ def _batch(body: Mapping[str, object], owner: Owner, seed: str) -> SubmitMany:
             message = f"jobs[{index}]: a service or an every-node job must be submitted alone."
             raise Refusal("not_batchable", message)
         jobs.append(job)
-        if (size := size + size_of(job.spec)) > MAX_BYTES_IN_THE_LEDGER:
+        if (size := size + size_of(job.spec)) > MAX_OWN_BYTES:
             raise Refusal("too_large", "These jobs have too many tasks for one batch.")
-    return SubmitMany(owner, tuple(jobs), inherited, env or {})
+    batch = SubmitMany(owner, tuple(jobs), inherited, env or {})
+    if batch.size() > MAX_BYTES_WITH_INHERITED:
+        raise Refusal("too_large", "These jobs inherit too much for one batch.")
+    return batch
 
 
 def _job(job_id: str, document: object, inheritances: int) -> BatchedJob:
@@ -93,7 +103,9 @@ def _job(job_id: str, document: object, inheritances: int) -> BatchedJob:
     return BatchedJob(job_id, spec, values.integer(place, 0, inheritances - 1))
 
 
-def _inherited(value: object) -> tuple[Inherited, ...]:
+def _inherited(jobs: int, value: object) -> tuple[Inherited, ...]:
+    if len(_list(value)) > jobs:
+        raise values.BadValue("is longer than the list of jobs")
     found = tuple(map(inherit.read, _list(value)))
     if any(each.env for each in found):
         raise values.BadValue("has an env, which a batch takes as inherited_env")

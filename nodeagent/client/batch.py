@@ -1,5 +1,7 @@
 """Sending many jobs, in as few requests as the agent takes."""
 
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,34 @@ from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.model.spec import MAX_JOBS_IN_A_BATCH
 
 Body = Mapping[str, Any]
+_FOR_FEWER = ("too_large", "not_batchable", "agent_too_old", "not_found")
+"""Refusals of a batch that its jobs would not meet alone."""
 
 
 def prepare_all(
-    jobs: Iterable[Mapping[str, object]], remark: Remark
-) -> list[tuple[Body, Path | None]]:
-    preparer, prepared = JobPreparer(remark), list[tuple[Body, Path | None]]()
+    jobs: Iterable[Mapping[str, object]], sender: JobSender, remark: Remark
+) -> list[Body]:
+    """The shell and each folder are read once, so a generator must not change them as it goes."""
+    preparer, shell = JobPreparer(remark), (dict(os.environ), os.getcwd())
+    bodies, folders = [], Counter[Path | None]()
     for index, keys in enumerate(jobs):
         if not isinstance(keys, Mapping):
             raise Refusal("invalid_job", f"jobs[{index}]: must be a map of a job's keys")
         try:
-            prepared.append(preparer.prepare(keys))
+            body, upload = preparer.prepare(keys)
         except InvalidJob as error:
             raise Refusal(error.code, f"jobs[{index}]: {error.message}") from None
-    return prepared
+        bodies.append(sender.attach(body, upload))
+        folders[upload] += 1
+    if isinstance(jobs, Sequence):
+        return bodies
+    changed = [str(it) for it, uses in folders.items() if it and uses > 1 and sender.is_stale(it)]
+    if shell != (dict(os.environ), os.getcwd()):
+        changed.append("this program's variables or current folder")
+    if changed:
+        remedy = "give each job its own `upload`, `env` or `workdir`, or use `submit`"
+        raise Refusal("invalid_job", f"{changed[0]} changed while the jobs were listed; {remedy}.")
+    return bodies
 
 
 def send_all(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
@@ -42,7 +58,7 @@ def _send(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
     try:
         yield from sender.post_once(route("batches"), _batch(bodies))["jobs"]
     except Refusal as refusal:
-        if refusal.code not in ("too_large", "not_batchable"):
+        if refusal.code not in _FOR_FEWER:
             raise
         yield from _send(sender, bodies[: len(bodies) // 2])
         yield from _send(sender, bodies[len(bodies) // 2 :])

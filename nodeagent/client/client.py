@@ -59,7 +59,7 @@ class Client:
         from nodeagent.client.batch import prepare_all, send_all
 
         sender = JobSender(self._connection, log.warning, log.info)
-        bodies = [sender.attach(*each) for each in prepare_all(jobs, log.warning)]
+        bodies = prepare_all(jobs, sender, log.warning)
         handles: list[JobHandle] = []
         try:
             for job_id in send_all(sender, bodies):

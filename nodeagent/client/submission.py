@@ -38,6 +38,10 @@ class JobSender:
             self._digests[upload] = self._upload(upload)
         return {**body, "upload": self._digests[upload]}
 
+    def is_stale(self, folder: Path) -> bool:
+        """Whether it has changed since it was uploaded."""
+        return self._upload(folder) != self._digests[folder]
+
     def send(self, target: str, body: Mapping[str, object]) -> JobInfo:
         return JobInfo.from_json(self.post_once(target, body))
 

@@ -73,6 +73,8 @@ class Leader:
         self._askers: dict[str, str] = {}
         self._refused: dict[str, Reason] = {}
         self._answers_due: list[str] = []
+        self._unapplied: dict[str, tuple[int, int]] = {}
+        """The jobs and bytes of each batch that is proposed, which the quotas cannot see yet."""
 
     def viewer(self, now: float) -> Viewer:
         explainer = Explainer(self.dispatch.scheduler, now)
@@ -136,6 +138,8 @@ class Leader:
 
     def applied(self, index: int, record: Record | None, now: float) -> None:
         self.term.applied(index)
+        if record is not None and record.request is not None:
+            self._unapplied.pop(record.request, None)
         if record is None or isinstance(record.command, VotersChanged):
             self._review_at = now
         elif isinstance(record.command, Grant | Tenure):
@@ -267,6 +271,8 @@ class Leader:
             self._refuse(request, objection)
         else:
             term.propose(request.id, command, request.id)
+            if isinstance(command, SubmitMany):
+                self._unapplied[request.id] = (len(command.jobs), command.size())
 
     def _hosts_below(self, level: int) -> list[str]:
         return [host.name for host in self.term.state.members() if host.facts.level < level]
@@ -289,6 +295,8 @@ class Leader:
     def _no_room_for(self, owner: str, jobs: int, size: int) -> Reason | None:
         if not self.term.raft.has_room:
             return _DISKS_FULL
+        for more_jobs, more_bytes in self._unapplied.values():
+            jobs, size = jobs + more_jobs, size + more_bytes
         return self.term.state.usage.no_room_for(owner, jobs, size, self.term.level)
 
     def _refuse(self, request: Request, refusal: Reason) -> None:

@@ -32,19 +32,22 @@ class SubmitMany(Command):
     inherited_env: dict[str, str] = field(default_factory=dict, repr=False)
     """Of each of those. It is most of a job's size, and is here only once."""
 
+    def __post_init__(self) -> None:
+        places = {job.inherited for job in self.jobs}
+        if not places or not places <= {None, *range(len(self.inherited))}:
+            raise ValueError("a batch needs jobs, and all that they inherit")
+
     def level(self) -> int:
         return max(self.LEVEL, *(level_of(job.spec) for job in self.jobs))
 
     def size(self) -> int:
-        sizes = [size_of_inherited(each) for each in self._with_env()]
+        env = size_of_inherited(Inherited(self.inherited_env))
+        sizes = [env + size_of_inherited(each) for each in self.inherited]
         shared = sum(sizes[job.inherited] for job in self.jobs if job.inherited is not None)
         return shared + sum(size_of(job.spec) for job in self.jobs)
 
-    def _with_env(self) -> list[Inherited]:
-        return [replace(each, env=self.inherited_env) for each in self.inherited]
-
     def submits(self) -> Iterator[Submit]:
-        whole = self._with_env()
+        whole = [replace(each, env=self.inherited_env) for each in self.inherited]
         for job in self.jobs:
             spec = job.spec
             if job.inherited is not None:
@@ -56,7 +59,7 @@ class SubmitMany(Command):
         if first in state.jobs:
             return Outcome("unchanged", first)
         require_room(state, len(self.jobs))
-        for submit in self.submits():
+        for index, submit in enumerate(self.submits()):
             if submit.job not in state.jobs:
-                submit.apply(state, at)
+                submit.apply(state, at + index * 1e-6)  # Lists of jobs go by this time.
         return Outcome("created", first)

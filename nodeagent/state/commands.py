@@ -206,8 +206,9 @@ class Evict(Command):
 def require_room(state: ClusterState, jobs: int) -> None:
     most = MAX_UNFINISHED_JOBS[state.level]
     if len(state.unfinished) + jobs > most:
-        message = f"The cluster already has {len(state.unfinished)} unfinished jobs"
-        raise Refusal("queue_full", f"{message}; wait or cancel some.")
+        has = min(most, len(state.unfinished))
+        message = f"The cluster already has {has} unfinished jobs; wait or cancel some."
+        raise Refusal("queue_full", message)
 
 
 def _still_wanted(state: ClusterState, key: AttemptKey) -> tuple[Job, Attempt] | None:

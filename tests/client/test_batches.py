@@ -51,12 +51,34 @@ def test_one_mistake_takes_no_job_and_is_named(client):
     assert ids(client) == before
 
 
+def test_a_generator_may_make_each_jobs_folder_but_not_change_a_shared_one(
+    client, tmp_path, monkeypatch
+):
+    def sweep(folder_of):
+        for rate in "12":
+            (folder := tmp_path / folder_of(rate)).mkdir(exist_ok=True)
+            (folder / "rate").write_text(rate)
+            yield {"command": ["cat", "rate"], "upload": folder}
+
+    def seeded():
+        for seed in "12":
+            monkeypatch.setenv("SEED", seed)
+            yield WAITING
+
+    before = ids(client)
+    assert "same changed while" in refusal_of(client.submit_many, sweep(lambda _: "same")).message
+    assert "variables" in refusal_of(client.submit_many, seeded()).message
+    assert ids(client) == before
+    jobs = client.submit_many(sweep(str))
+    assert [(job.wait(), job.logs()) for job in jobs] == [(0, "1"), (0, "2")]
+
+
 def test_what_fits_in_no_batch_keeps_its_place_and_a_failure_says_what_was_taken(client):
     service = WAITING | {"service": True, "name": "web"}
     large = WAITING | {"env": {"BALLAST": "x" * 100_000}}
     wanted = [WAITING, service, large, large, large, WAITING]
     jobs = client.submit_many(wanted)
-    assert sorted(jobs, key=lambda job: job.info().submitted_at) == jobs
+    assert ids(client)[-6:] == [job.id for job in jobs]
     assert [job.info().service for job in jobs] == [each is service for each in wanted]
 
     before = ids(client)
@@ -79,6 +101,17 @@ def test_what_fits_in_no_batch_keeps_its_place_and_a_failure_says_what_was_taken
         ({"jobs": [WAITING | {"inherited": 0}]}, "invalid_job", "jobs[0]: inherited"),
         ({"jobs": [WAITING | {"inherited": 1}], "inherited": [{}]}, "invalid_job", "jobs[0]"),
         ({"jobs": [WAITING], "inherited": [{"env": {"A": "b"}}]}, "bad_request", "inherited_env"),
+        ({"jobs": [WAITING], "inherited": [{}] * 2}, "bad_request", "longer than the list"),
+        ({"jobs": [WAITING | {"upload": f"{n:064}"} for n in range(17)]}, "too_large", "uploads"),
+        (
+            {
+                "jobs": [WAITING | {"inherited": 0}] * 100,
+                "inherited": [{}],
+                "inherited_env": {"BALLAST": "x" * 100_000},
+            },
+            "too_large",
+            "inherit too much",
+        ),
     ],
 )
 def test_a_bad_batch_is_refused_whole(agent, body, code, words):
@@ -110,4 +143,4 @@ def test_the_leader_dies_during_a_sweep_and_every_job_is_taken_once(cluster, tmp
         assert handles[-1].wait() == 0 and len(lines_of(tmp_path / "runs")) == 1
         names = {job.id: job.name for job in own.jobs()}
         assert [names.pop(each.id) for each in handles[:-1]] == [job["name"] for job in jobs]
-        assert list(names) == [handles[-1].id]
+        assert list(names) == [handles[-1].id] and ids(own) == [each.id for each in handles]

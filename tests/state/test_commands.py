@@ -74,3 +74,14 @@ def test_a_batch_that_the_queue_cannot_hold_takes_no_job(monkeypatch):
     assert not cluster.state.jobs
     assert cluster.do(SubmitMany(user("ann"), jobs[:2])).action == "created"
     assert [(job.id, job.order) for job in cluster.state.jobs.values()] == [("j0", 1), ("j1", 2)]
+
+
+def test_batches_that_arrive_together_count_towards_one_quota(monkeypatch):
+    monkeypatch.setattr("nodeagent.state.quotas.MAX_JOBS_OF_AN_OWNER", 3)
+    world = settled(1, 1, 1)
+    node = world.hosts[0].agent.node
+    for name in "ab":
+        jobs = tuple(BatchedJob(f"{name}{n}", spec(node="nowhere")) for n in range(2))
+        node.requests.add(name, SubmitMany(user("ann"), jobs), world.timeline.now)
+    (answer,) = node.step(world.timeline.now).answers
+    assert (answer.id, answer.outcome.refusal.code) == ("b", "queue_full")
