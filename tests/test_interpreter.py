@@ -33,8 +33,10 @@ from nodeagent.daemon import interpreter
 environment = dict(os.environ)
 with interpreter.sparing_imports():
     import difflib as deferred, nodeagent.agent
+    from html import escape
 assert dict(os.environ) == environment
-assert not {"difflib", "idna", "charset_normalizer"} & sys.modules.keys()
+assert not {"difflib", "idna", "charset_normalizer", "html"} & sys.modules.keys()
+assert escape("<\x27>", quote=False) == "&lt;\x27&gt;"
 import yarl
 assert yarl.URL("http://bücher.example").raw_host == "xn--bcher-kva.example"
 assert deferred.get_close_matches("gpu", ["gpus"]) == ["gpus"]

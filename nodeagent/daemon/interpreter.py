@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.util
 import os
 import resource
 import sqlite3
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 TRIM_EVERY = 20.0
 LONG_COLLECTION = 0.05
@@ -34,12 +35,31 @@ _SELDOM_USED = (
     "structlog.stdlib",
     "uuid",
 )
+# aiohttp imports these by name, for its own command, its error pages and proxies.
+_SELDOM_CALLED = {
+    "argparse": ("ArgumentParser",),
+    "html": ("escape",),
+    "urllib.request": ("getproxies", "proxy_bypass"),
+}
 
 
 class _DeferredModule(types.ModuleType):
     """Imports the real one at its first use. `importlib`'s LazyLoader does so at any `import`."""
 
-    def __getattr__(self, name: str) -> object:
+    @classmethod
+    def with_functions(cls, name: str, functions: Iterable[str]) -> "_DeferredModule":
+        """To import one of these from it is no use yet, but to call one is."""
+        module, spec = cls(name), importlib.util.find_spec(name)
+        assert spec is not None
+        module.__path__ = spec.submodule_search_locations or []  # `from` asks for it.
+        for function in functions:
+            setattr(module, function, module._calling(function))
+        return module
+
+    def _calling(self, name: str) -> Callable[..., object]:
+        return lambda *arguments, **keywords: self.__getattr__(name)(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
         self.withdraw()
         return getattr(importlib.import_module(self.__name__), name)
 
@@ -54,6 +74,7 @@ def sparing_imports() -> Iterator[None]:
     for name in _NEVER_USED:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     deferred = [_DeferredModule(name) for name in _SELDOM_USED]
+    deferred += [_DeferredModule.with_functions(*each) for each in _SELDOM_CALLED.items()]
     for module in deferred:
         sys.modules.setdefault(module.__name__, module)
     before = dict(os.environ)
