@@ -85,6 +85,3 @@ def _refuse_input() -> None:
         raise Refusal("invalid_job", advice)
     if stat.S_ISFIFO(source.st_mode) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
         remark(advice)
-
-
-COMMANDS = (run,)

@@ -52,6 +52,3 @@ def relay(client: AgentConnection) -> None:
     from nodeagent.ctl.relay import relay
 
     relay(client, sys.stdin.buffer, sys.stdout.buffer)
-
-
-COMMANDS = (up, down, relay)
