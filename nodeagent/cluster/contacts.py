@@ -22,7 +22,7 @@ class Contact:
     session: int | None = None
     report: Report | None = None
     attempts: dict[AttemptKey, AttemptReport] = field(default_factory=dict)
-    balked: bool = False
+    declined: bool = False
     """It let an offer lapse or turned one down, and gets no more until it is heard again."""
     refusal: Reason | None = None
     told_at: dict[tuple[str, AttemptKey], float] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Contact:
         return self.report is not None and self.answers(now) and not self.report.condition.stopping
 
     def hear(self, now: float) -> None:
-        self.heard_at, self.balked = now, False
+        self.heard_at, self.declined = now, False
 
     def take(self, report: Report) -> bool:
         """Accepts reports only in the order in which they were made, also across restarts."""

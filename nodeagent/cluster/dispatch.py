@@ -50,7 +50,7 @@ class Dispatch:
         self._ids = itertools.count(1)
         self._begin_at = now + SETTLE_FOR
         self._disk_fault_since: dict[str, float] = {}
-        self.head_in_office: str | None = None
+        self.serving_head: str | None = None
         self.stale: set[str] = set()
         """Nodes whose report and ledger entries are to be compared again."""
 
@@ -99,12 +99,12 @@ class Dispatch:
 
     def _withdraw(self, number: int, culprits: set[str], now: float) -> None:
         for node in sorted(culprits):
-            self._term.contact(node, now).balked = True
+            self._term.contact(node, now).declined = True
         self.stale |= culprits
         self.scheduler.close_offer(self._offers.pop(number).place, now)
 
     def _presence(self, contact: Contact, now: float) -> Presence:
-        if contact.report is None or contact.balked or not contact.available(now):
+        if contact.report is None or contact.declined or not contact.available(now):
             return Presence()
         live = self._state.live_on(contact.node)
         running = [report for report in contact.report.attempts if report.phase is not Phase.ENDED]
@@ -116,7 +116,7 @@ class Dispatch:
         for report in running:
             if report.key not in live:
                 foreign |= dict.fromkeys(report.gpus, f"attempt {report.key}")
-        epoch = self._term.state.lease.epoch if self.head_in_office == contact.node else None
+        epoch = self._term.state.lease.epoch if self.serving_head == contact.node else None
         return Presence(True, epoch, foreign, contact.report.condition.disk_fault is not None)
 
     # Reports and orders.
@@ -184,7 +184,7 @@ class Dispatch:
             elif not host.silent and silent_for >= SILENT_AFTER:
                 since = term.wall_clock() - silent_for
                 term.propose(("silent", host.id), SetSilent(host.id, since))
-            usable = contact.available(now) and not contact.balked
+            usable = contact.available(now) and not contact.declined
             if usable != self.scheduler.rooms.presence(host.id).answers:
                 self.stale.add(host.id)
             live = sorted(self._state.live_on(host.id).items())

@@ -127,7 +127,12 @@ class Leader:
             message.facts.id == contact.node and contact.take(message)
         ):
             # A pulse changes nothing unless something was left to do.
-            if isinstance(message, Report) or contact.attempts or contact.told_at or contact.balked:
+            if (
+                isinstance(message, Report)
+                or contact.attempts
+                or contact.told_at
+                or contact.declined
+            ):
                 self.dispatch.stale.add(contact.node)
             contact.hear(now)
             if contact.report is not None:
@@ -171,9 +176,9 @@ class Leader:
     def work(self, stopping: bool, now: float) -> None:
         term, roles = self.term, self.roles
         self._wake(now)
-        if (head := roles.head_in_office(now)) != self.dispatch.head_in_office:
-            self.dispatch.stale |= {node for node in (head, self.dispatch.head_in_office) if node}
-            self.dispatch.head_in_office = head
+        if (head := roles.serving_head(now)) != self.dispatch.serving_head:
+            self.dispatch.stale |= {node for node in (head, self.dispatch.serving_head) if node}
+            self.dispatch.serving_head = head
         if now >= self._review_at or term.state.changed_hosts or stopping:
             self._review_at = now + REVIEW_EVERY
             self._review_level()

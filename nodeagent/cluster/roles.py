@@ -54,7 +54,7 @@ class Roles:
                     node=host.id,
                 )
 
-    def head_in_office(self, now: float) -> str | None:
+    def serving_head(self, now: float) -> str | None:
         """The head, while it is renewing and means to stay."""
         lease = self._state.lease
         renewing = now - self.grantor.renewed_at < lease.seconds / 2
@@ -155,7 +155,7 @@ class Roles:
             return None
         wanted = choose_voters(raft.log.roster, nodes, raft.me)
         ready = [node for node in able if self._could_lead_at_once(node, now)]
-        if (head := self.head_in_office(now)) in ready and head in wanted:
+        if (head := self.serving_head(now)) in ready and head in wanted:
             return head
         if stopping:
             return max(ready or able, key=lambda node: (node in wanted, nodes[node].preference))
