@@ -12,8 +12,8 @@ from typing import Any
 from nodeagent.exec.docker.engine import Engine, parse_time
 from nodeagent.exec.docker.given import Given, given_to, stamp_of
 from nodeagent.exec.docker.image_files import ROOT
+from nodeagent.exec.docker.layer import upper_folder
 from nodeagent.exec.docker.layout import ContainerLayout
-from nodeagent.exec.docker.top_folder import upper_folder
 
 _ADDED, _DELETED = 1, 2
 _ENVIRONMENT_MARKS = ("/pyvenv.cfg", "/conda-meta")
@@ -32,7 +32,7 @@ class LayerChanges:
 
 
 async def find(engine: Engine, container: str) -> LayerChanges | None:
-    entry = await engine.call("GET", f"/containers/{container}/json")
+    entry = await engine.container(container)
     if (start := parse_time(entry["State"]["StartedAt"])) is None:
         return None
     started_at, layout = int(start), ContainerLayout.of(entry)
@@ -53,8 +53,10 @@ async def _resolved(
     path = ROOT
     for part in end.parts[1:]:
         path /= part
-        if target := await engine.link_target(container, str(path)):
-            layout, path = layout.through(path, PurePosixPath(target)), PurePosixPath(target)
+        found = await engine.path_status(container, str(path))
+        if found and found["linkTarget"]:
+            target = PurePosixPath(found["linkTarget"])
+            layout, path = layout.through(path, target), target
     return layout
 
 

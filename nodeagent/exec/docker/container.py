@@ -9,11 +9,10 @@
 
 import asyncio
 import contextlib
-import functools
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import structlog
 
@@ -21,22 +20,19 @@ from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import endings
-from nodeagent.exec.accounts import Account, numeric_user, owner_account
+from nodeagent.exec.accounts import Account, owner_account
 from nodeagent.exec.attempt import CalledOff, LocalAttempt
 from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker import limits, request, survey, written
 from nodeagent.exec.docker.creation import Creation
-from nodeagent.exec.docker.credentials import registry_auth
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.exec_session import open_container_session
 from nodeagent.exec.docker.output import copy_output
 from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.results import ContainerResults
-from nodeagent.exec.docker.rights import OwnersRights
-from nodeagent.exec.docker.stop import stop_container, stop_signal
+from nodeagent.exec.docker.stop import stop_container
 from nodeagent.exec.docker.survey import BY_FORCE, ContainerState
 from nodeagent.exec.docker.unfinished import start_tap
-from nodeagent.exec.docker.upload_links import past_upload_links
 from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.keeper import records
@@ -71,12 +67,13 @@ class ContainerAttempt(LocalAttempt):
         engine: Engine,
     ) -> None:
         super().__init__(stored, context, background, on_report)
-        self.engine = engine
+        self.engine, self._images = engine, context.images
         self.container = survey.container_name(self.assignment.key, context.host)
         self.read_disk = asyncio.Event()
         self._ulimits: limits.Ulimits | None = None
         self._results = ContainerResults(self, engine, self.inspect, self._account)
-        self._check_again: Callable[[], Coroutine[Any, Any, None]] | None = None
+        self._volumes: Volumes | None = None
+        """Set if this agent made the container."""
         self._dies_with_engine: int | None = None
         """With live-restore off, `engine.restarts` when it was last seen running."""
 
@@ -163,7 +160,7 @@ class ContainerAttempt(LocalAttempt):
             state = await self._make_anew()
         if state.started_at is None:
             has_keeper = self.assignment.epoch is not None
-            number = 0 if has_keeper else await stop_signal(self.engine, state.id)
+            number = 0 if has_keeper else state.stop_signal
             await start_tap(self.site, self.engine, self.folder, self.launch, state.id, number)
         return state
 
@@ -191,14 +188,6 @@ class ContainerAttempt(LocalAttempt):
             line = "[nodeagent: output may be missing here, which Docker did not give in time]"
             with contextlib.suppress(OSError):
                 await self.site.disk(self.folder.append_to_log, line)
-
-    async def act(self, container: str, action: str, query: dict[str, str] | None = None) -> None:
-        """Stops, kills or awaits a container that may have ended or gone already."""
-        try:
-            await self.engine.call("POST", f"/containers/{container}/{action}", query, None, None)
-        except EngineError as error:
-            if error.status not in (404, 409):
-                raise
 
     def saw_running(self) -> None:
         self._dies_with_engine = None if self.engine.live_restore else self.engine.restarts
@@ -251,61 +240,22 @@ class ContainerAttempt(LocalAttempt):
         # One that is there may hold half of a checkpoint.
         if earlier := await self.inspect():
             await self.engine.call("DELETE", f"/containers/{earlier.id}", BY_FORCE, seconds=None)
-        launch, context, name = self.launch, self.site, self.launch.image or ""
         await self.await_boot()
-        account, admin = await self._account(), self.assignment.owner.admin
-        rights = OwnersRights(context, account, self.waiting)
-        if not admin:
-            rights.check_options(launch)
-        # A mistyped path should not have to wait for a long pull.
-        volumes = Volumes(context, self.engine, account, admin, self.waiting)
-        launch = await volumes.prepare(launch)
-        if admin:
-            image = await context.images.ensure(
-                name,
-                launch.pull,
-                lambda: context.lookups.patiently(self.waiting, registry_auth, name, account),
-                self.waiting,
-            )
-        else:
-            image = await rights.ensure_image(launch)
-            self._check_again = functools.partial(volumes.check_unmoved, launch.mounts)
-        if launch.upload:
-            ids = numeric_user(launch.user or "") or (account.uid, account.gid)
-            await self.make_work_folder(ids)
-            launch = await context.disk(past_upload_links, launch, self.folder.work)
+        account = await self._account()
         if self._ulimits is None:
             known = limits.limits_of(self.engine)
             # A head job's keeper starts it only once.
             guess = known.certain or self.assignment.epoch is None
             self._ulimits = known.choices[0] if guess else ()
-        creation = Creation(self, self.engine, account, launch, image, volumes)
-        try:
-            state = await creation.run(self._ulimits, self._request_container)
-        except EngineError as error:
-            raise CalledOff(request.refused(error.message, self.launch, self.host)) from error
-        await context.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
+        creation = Creation(self, self.engine, account, self._ulimits)
+        state = await creation.run(self._images)
+        self._volumes = creation.volumes
+        await self.site.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
         return state
-
-    async def _request_container(self, body: dict[str, Any]) -> ContainerState:
-        self.waiting(None)
-        try:
-            async with self.site.container_starts:
-                query = {"name": self.container}
-                await self.engine.call("POST", "/containers/create", query, body, seconds=None)
-        except EngineError as error:
-            # A conflict is our earlier request, still under way, unless the container is not ours.
-            holder = await survey.inspect(self.engine, self.container, self.site.host)
-            if error.status != 409 or (holder and not holder.ours):
-                raise
-        else:
-            if state := await self.inspect():
-                return state
-        raise EngineDown("it is still creating the container")
 
     async def _remove_placeholders(self, last: ContainerState | None) -> None:
         """A container that is kept needs its links."""
-        placeholders = Placeholders.of(self.site.host.state_dir, self.name)
+        placeholders = Placeholders(self.site.host.state_dir, self.name)
         if not await self.site.disk(placeholders.folder.exists):
             return
         if last is None or await survey.inspect(self.engine, last.id, self.site.host) is None:
@@ -316,8 +266,8 @@ class ContainerAttempt(LocalAttempt):
         return await self.site.lookups.patiently(self.waiting, owner_account, owner, self.host)
 
     async def _start(self, container: str) -> None:
-        if self._check_again and not self.stop_order:
-            await self.unless_stopped(self._check_again())
+        if self._volumes and self._volumes.checked and not self.stop_order:
+            await self.unless_stopped(self._volumes.check_unmoved())
         async with self.site.container_starts:
             if self.stop_order:
                 # An earlier agent's request to start it may still be on its way.
@@ -347,10 +297,10 @@ class ContainerAttempt(LocalAttempt):
         self.running(*started)
         self.known.set()
         await first_of(
-            self.act(state.id, "wait"),
+            self.engine.act(state.id, "wait"),
             self.follow_output(state.id),
             self._enforce_timeout(started[1]),
-            self._enforce_stop(state.id),
+            self._enforce_stop(state),
         )
 
     async def _enforce_timeout(self, started: float) -> None:
@@ -359,9 +309,9 @@ class ContainerAttempt(LocalAttempt):
             self.stop(endings.timed_out(self.launch, self.host))
         await for_ever()
 
-    async def _enforce_stop(self, container: str) -> None:
+    async def _enforce_stop(self, state: ContainerState) -> None:
         await self.stopping.wait()
-        await stop_container(self, container)
+        await stop_container(self, self.engine, state)
 
     async def _killed_by_engine(self, state: ContainerState) -> bool:
         if self._dies_with_engine is not None:

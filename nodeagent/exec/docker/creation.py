@@ -1,22 +1,22 @@
-"""Making an attempt's container, once its image and its volumes' sources are there."""
+"""Making an attempt's container: its volumes' sources, its image, the request, and its layer."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from nodeagent.exec.accounts import Account
-from nodeagent.exec.attempt import LocalAttempt
-from nodeagent.exec.docker import adaptation, given, hostname, limits, request
-from nodeagent.exec.docker.engine import Engine
+from nodeagent.exec.accounts import Account, numeric_user
+from nodeagent.exec.attempt import CalledOff, LocalAttempt
+from nodeagent.exec.docker import adaptation, given, hostname, limits, request, rights, survey
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.groups import GroupCheck
-from nodeagent.exec.docker.identity import group_names
 from nodeagent.exec.docker.image_files import GROUP, look_into
-from nodeagent.exec.docker.images import Image
+from nodeagent.exec.docker.images import Image, Images
+from nodeagent.exec.docker.layer import Layer
 from nodeagent.exec.docker.mount_table import MountTable, past_image_links
 from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.proxies import proxy_environment
-from nodeagent.exec.docker.survey import ContainerState, container_name
+from nodeagent.exec.docker.survey import ContainerState
+from nodeagent.exec.docker.upload_links import past_upload_links
 from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.lookups import Hung
 from nodeagent.model.launch import Launch, Mount
@@ -24,89 +24,121 @@ from nodeagent.model.launch import Launch, Mount
 
 class Creation:
     def __init__(
-        self,
-        attempt: LocalAttempt,
-        engine: Engine,
-        account: Account,
-        launch: Launch,
-        image: Image,
-        volumes: Volumes,
+        self, attempt: LocalAttempt, engine: Engine, account: Account, ulimits: limits.Ulimits
     ) -> None:
         self._attempt, self._context, self._engine = attempt, attempt.site, engine
-        self._account, self._launch, self._image, self._volumes = account, launch, image, volumes
+        self._account, self._ulimits = account, ulimits
         self._admin = attempt.assignment.owner.admin
+        self._name = survey.container_name(attempt.assignment.key, self._context.host)
         self._groups = GroupCheck(engine, account, attempt.host)
-        self._placeholders = Placeholders.of(self._context.host.state_dir, attempt.name)
+        self._placeholders = Placeholders(self._context.host.state_dir, attempt.name)
+        self.volumes = Volumes(attempt, engine, account)
 
-    async def run(
-        self,
-        ulimits: limits.Ulimits,
-        create: Callable[[dict[str, Any]], Awaitable[ContainerState]],
-    ) -> ContainerState:
-        """`create` sends the request. Raises Refusal, EngineDown or EngineError."""
-        context, launch, work = self._context, self._launch, self._attempt.folder.work
-        asked = request.all_mounts(launch, context.host.mounts, work)
-        mounts, adapted, table = await self._adapt(asked)
-        folders = [*self._image.volumes, request.working_folder(launch) or self._image.workdir]
+    async def run(self, images: Images) -> ContainerState:
+        """Raises CalledOff or Refusal, or EngineDown or EngineError where another try may help."""
+        attempt, account = self._attempt, self._account
+        if not self._admin:
+            rights.check_options(attempt.launch, attempt.host)
+        # A mistyped path should not have to wait for a long pull.
+        launch = await self.volumes.prepare(attempt.launch)
+        image = await rights.ensure_image(attempt, images, account)
+        if launch.upload:
+            ids = numeric_user(launch.user or "") or (account.uid, account.gid)
+            await attempt.make_work_folder(ids)
+            launch = await self._context.disk(past_upload_links, launch, attempt.folder.work)
+        try:
+            return await self._make(launch, image)
+        except EngineError as error:
+            raise CalledOff(request.refused(error.message, attempt.launch, attempt.host)) from error
+
+    async def _make(self, launch: Launch, image: Image) -> ContainerState:
+        context, volumes = self._context, self.volumes
+        asked = request.all_mounts(launch, context.host.mounts, self._attempt.folder.work)
+        if self._admin and not adaptation.is_needed(image, launch, self._account):
+            mounts, env, layer = {mount: mount for mount in asked}, dict[str, str](), None
+        else:
+            mounts, env, layer = await self._adapt(launch, image, asked)
+            # What was looked into must be what runs, though its name may move meanwhile.
+            launch = replace(launch, image=image.id)
+        folders = [*image.volumes, request.working_folder(launch) or image.workdir]
         real = list(mounts.values())
-        paths = {it: await self._volumes.is_folder(it) for it in real if it.source.startswith("/")}
-        await self._volumes.make_mount_points(real, folders, self._attempt.folder)
+        paths = {it: await volumes.is_folder(it) for it in real if it.source.startswith("/")}
+        await volumes.make_mount_points(real, folders)
         links = {}
-        if adapted.layer and table and not table.is_plain:
-            links = await context.disk.finish(self._placeholders.make, paths, table)
+        if layer and not layer.mounts.is_plain:
+            links = await context.disk.finish(self._placeholders.make, paths, layer.mounts)
         mounts = {key: replace(it, source=links.get(it, it.source)) for key, it in mounts.items()}
-        # What was looked into must be what runs, though its name may move meanwhile.
-        launch = replace(launch, image=self._image.id) if table else launch
-        assignment = replace(self._attempt.assignment, launch=launch)
-        prepared = await self._prepare(adapted, mounts, ulimits)
-        state = await create(request.create_request(assignment, context.host, prepared))
+        state = await self._send(await self._request(launch, image, mounts, env, layer))
 
-        if adapted.layer:
-            await adapted.layer.unpack(self._engine, state.id, self._account)
+        if layer:
+            await layer.unpack(self._engine, state.id, self._account)
         if links:
             await context.disk.finish(self._placeholders.replace, links)
-        await self._volumes.hand_over(real, folders)
-        if table and not self._admin and (table.may_hide(GROUP) or not table.is_plain):
-            await self._groups.of_container(state.id)
+        await volumes.hand_over(real, folders)
+        if not self._admin:
+            assert layer is not None
+            if layer.mounts.may_hide(GROUP) or not layer.mounts.is_plain:
+                await self._groups.of_container(state.id)
         return state
 
     async def _adapt(
-        self, asked: list[Mount]
-    ) -> tuple[dict[Mount, Mount], adaptation.Adaptation, MountTable | None]:
-        attempt, launch, account = self._attempt, self._launch, self._account
-        name = container_name(attempt.assignment.key, self._context.host)
-        needed = await adaptation.is_needed(self._engine, self._image, launch, account)
-        if self._admin and not needed:
-            return {mount: mount for mount in asked}, adaptation.Adaptation(), None
-        names = await self._context.lookups.patiently(attempt.waiting, group_names, account)
-        own_env = self._context.host.env | launch.env
-        async with look_into(self._engine, self._image.id, name) as files:
+        self, launch: Launch, image: Image, asked: list[Mount]
+    ) -> tuple[dict[Mount, Mount], dict[str, str], Layer]:
+        """Where each mount really lies, defaults for variables, and what is to be unpacked."""
+        context, account, waiting = self._context, self._account, self._attempt.waiting
+        groups = await context.lookups.patiently(waiting, adaptation.group_names, account)
+        own_env = context.host.env | launch.env
+        async with look_into(self._engine, image.id, self._name) as files:
             mounts = await past_image_links(files, asked)
             # A new volume that the agent cannot reach is treated like those of the image.
-            new = {it for it in mounts.values() if self._admin and it.source in self._volumes.new}
-            image = replace(self._image, volumes=(*self._image.volumes, *(it.target for it in new)))
+            new = {it for it in mounts.values() if self._admin and it.source in self.volumes.new}
+            image = replace(image, volumes=(*image.volumes, *(it.target for it in new)))
             table = await MountTable.of(files, set(mounts.values()) - new, image.volumes)
             if not self._admin:
                 await self._groups.of_image(files, replaced=not table.may_hide(GROUP))
-            adapted = await adaptation.adapt(files, image, launch, account, table, own_env, names)
-        return mounts, adapted, table
+            layer = Layer(files, table)
+            env = await adaptation.adapt(layer, image, launch, account, own_env, groups)
+        return mounts, env, layer
 
-    async def _prepare(
-        self, adapted: adaptation.Adaptation, mounts: dict[Mount, Mount], ulimits: limits.Ulimits
-    ) -> request.HostPreparation:
+    async def _request(
+        self,
+        launch: Launch,
+        image: Image,
+        mounts: dict[Mount, Mount],
+        env: dict[str, str],
+        layer: Layer | None,
+    ) -> dict[str, Any]:
         attempt, context, account = self._attempt, self._context, self._account
-        defaults = request.default_environment(self._launch, account) | adapted.env
+        defaults = request.default_environment(launch, account) | env
         # A home that does not answer must not hold up a container that has no other use for it.
         with contextlib.suppress(Hung):
             defaults |= await context.lookups(proxy_environment, account, self._engine.socket)
-        on_hosts_network = request.network_mode(self._launch) == "host"
-        return request.HostPreparation(
+        on_hosts_network = request.network_mode(launch) == "host"
+        prepared = request.HostPreparation(
             account=account,
-            env=attempt.task_environment(defaults, self._image.variables),
+            env=attempt.task_environment(defaults, image.env),
             gpu_nodes=await attempt.ask_gpus(context.gpus.device_nodes),
             shm_size=limits.shared_memory(attempt.assignment, len(context.gpus.gpus)),
-            ulimits=ulimits,
+            ulimits=self._ulimits,
             extra_hosts=await hostname.extra_hosts() if on_hosts_network else [],
             mounts=mounts,
-            given=given.label_of(adapted.layer.given.values() if adapted.layer else ()),
+            given=given.label_of(layer.given.values() if layer else ()),
         )
+        assignment = replace(attempt.assignment, launch=launch)
+        return request.create_request(assignment, context.host, prepared)
+
+    async def _send(self, body: dict[str, Any]) -> ContainerState:
+        engine, name, host = self._engine, self._name, self._context.host
+        self._attempt.waiting(None)
+        try:
+            async with self._context.container_starts:
+                await engine.call("POST", "/containers/create", {"name": name}, body, seconds=None)
+        except EngineError as error:
+            # A conflict is our earlier request, still under way, unless the container is not ours.
+            holder = await survey.inspect(engine, name, host)
+            if error.status != 409 or (holder and not holder.ours):
+                raise
+        else:
+            if (state := await survey.inspect(engine, name, host)) and state.ours:
+                return state
+        raise EngineDown("it is still creating the container")

@@ -14,6 +14,7 @@ import struct
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -31,6 +32,8 @@ PREFERRED_API = (1, 44)
 ANSWER_SECONDS = 60.0
 PING_SECONDS = 2.0
 PING_ANSWER_SECONDS = 10.0
+EARLIEST_EVENT_NS = 10**9
+"""For all the events that the engine remembers. It takes 0 for no time at all."""
 _RECONNECT_SECONDS = 0.5
 _REMEMBERED_EVENTS = 256
 _CREDENTIALS = struct.Struct("iII")
@@ -51,6 +54,10 @@ class EngineError(Exception):
         super().__init__(message)
         self.status = status
         self.message = message
+
+
+class NoSuchObject(EngineError):
+    """The engine has no such image, container, volume or file."""
 
 
 def error_message(body: bytes | str) -> str:
@@ -138,6 +145,18 @@ class Engine:
         return self.fault is not None and self.fault.code == "no_docker"
 
     @property
+    def data_folder(self) -> Path:
+        return Path(self.info.get("DockerRootDir") or "/")
+
+    @property
+    def remapped_root(self) -> int | None:
+        """The uid that root has in the engine's images, if it has `userns-remap`."""
+        # Such an engine's data folder is named UID.GID.
+        uid = self.data_folder.stem
+        shifts = "name=userns" in (self.info.get("SecurityOptions") or ())
+        return int(uid) if shifts and uid.isdecimal() else None
+
+    @property
     def notices(self) -> tuple[Reason, ...]:
         if self.live_restore:
             return ()
@@ -169,20 +188,27 @@ class Engine:
         seconds: float | None = ANSWER_SECONDS,
     ) -> Any:
         """The decoded answer, or None if it is empty."""
-        return _decoded(await self._fetch(method, self._versioned(path), query, body, seconds))
+        return _decoded(await self._fetch(method, self._versioned(path), seconds, query, body))
 
     async def describe(self, seconds: float | None = ANSWER_SECONDS) -> Any:
         """What `docker info` shows. In the newest API, since ours leaves out containerd."""
-        return _decoded(await self._fetch("GET", "/info", None, None, seconds)) or {}
+        return _decoded(await self._fetch("GET", "/info", seconds)) or {}
 
     async def find(self, path: str) -> Any:
         """The description of an image, container or volume, or None if there is no such."""
-        try:
+        with contextlib.suppress(NoSuchObject):
             return await self.call("GET", path)
+
+    async def container(self, name: str) -> Any:
+        return await self.call("GET", f"/containers/{name}/json")
+
+    async def act(self, container: str, action: str, query: dict[str, str] | None = None) -> None:
+        """Stops, kills or awaits a container that may have ended or gone already."""
+        try:
+            await self.call("POST", f"/containers/{container}/{action}", query, seconds=None)
         except EngineError as error:
-            if error.status == 404:
-                return None
-            raise
+            if error.status not in (404, 409):
+                raise
 
     async def image(self, name: str) -> Any:
         return await self.find(f"/images/{name}/json")
@@ -194,7 +220,7 @@ class Engine:
         since_ns = min(moment_ns, now_ns)
         since, until = (f"{ns // 10**9}.{ns % 10**9:09}" for ns in (since_ns, now_ns))
         query = {"since": since, "until": until, "filters": json.dumps(filters)}
-        data = await self._fetch("GET", self._versioned("/events"), query, None, ANSWER_SECONDS)
+        data = await self._fetch("GET", self._versioned("/events"), ANSWER_SECONDS, query)
         events = filter(None, map(_decoded, data.splitlines()))
         return [event for event in events if event["timeNano"] > since_ns]
 
@@ -206,37 +232,27 @@ class Engine:
         async with self._open(method, self._versioned(path), query, headers=headers) as response:
             yield response.content
 
-    async def put(self, path: str, query: dict[str, str], data: AsyncIterator[bytes]) -> None:
-        async with self._open("PUT", self._versioned(path), query, data=data):
+    async def unpack(self, container: str, folder: str, tar: AsyncIterator[bytes]) -> None:
+        """Docker does this as root, with the container's volumes mounted."""
+        route = self._versioned(f"/containers/{container}/archive")
+        query = {"path": folder, "noOverwriteDirNonDir": "true"}
+        async with self._open("PUT", route, query, data=tar):
             return
 
-    async def link_target(self, container: str, path: str) -> str | None:
-        """Where the link at `path` leads in the end, as an absolute path."""
-        status = await self.path_status(container, path)
-        return (str(status["linkTarget"]) or None) if status else None
-
     async def path_status(self, container: str, path: str) -> Any:
-        """Docker's lstat() of it, or None if it is missing."""
+        """Docker's lstat() of it, or None if it is missing. `linkTarget` is a resolved path."""
         route = self._versioned(f"/containers/{container}/archive")
-        try:
-            with reaching_engine():
-                async with (
-                    asyncio.timeout(ANSWER_SECONDS),
-                    self._open("HEAD", route, {"path": path}) as response,
-                ):
-                    status = base64.b64decode(response.headers["X-Docker-Container-Path-Stat"])
-        except EngineError as error:
-            if error.status == 404:
-                return None
-            raise
-        return json.loads(status)
+        with contextlib.suppress(NoSuchObject), reaching_engine():
+            async with (
+                asyncio.timeout(ANSWER_SECONDS),
+                self._open("HEAD", route, {"path": path}) as answer,
+            ):
+                return json.loads(base64.b64decode(answer.headers["X-Docker-Container-Path-Stat"]))
 
     async def has_restarted_since_start_of(self, container: str) -> bool:
         """The engine keeps its latest events in memory only. False where that cannot tell."""
-        query = {"since": "1", "until": f"{time.time():.6f}"}
-        data = await self._fetch("GET", self._versioned("/events"), query, None, ANSWER_SECONDS)
-        events = data.splitlines()
-        started = any(container.encode() in line and b'"Action":"start"' in line for line in events)
+        events = await self.events_after(EARLIEST_EVENT_NS, {})
+        started = any(it["Action"] == "start" and it["Actor"]["ID"] == container for it in events)
         return len(events) < _REMEMBERED_EVENTS and not started
 
     async def close(self) -> None:
@@ -246,7 +262,7 @@ class Engine:
 
     async def _stay_connected(self) -> None:
         """Returns or raises when the engine has gone."""
-        data = await self._fetch("GET", "/version", None, None, PING_ANSWER_SECONDS)
+        data = await self._fetch("GET", "/version", PING_ANSWER_SECONDS)
         try:
             versions = json.loads(data)
             api = choose_api(versions["ApiVersion"], versions.get("MinAPIVersion") or "1.0")
@@ -279,7 +295,7 @@ class Engine:
         announced = False
         while True:
             try:
-                await self._fetch("GET", "/_ping", None, None, PING_ANSWER_SECONDS)
+                await self._fetch("GET", "/_ping", PING_ANSWER_SECONDS)
                 if not announced:
                     await self._on_reached()
                 announced = True
@@ -317,9 +333,9 @@ class Engine:
         self,
         method: str,
         path: str,
-        query: dict[str, str] | None,
-        body: object,
         seconds: float | None,
+        query: dict[str, str] | None = None,
+        body: object = None,
     ) -> bytes:
         with reaching_engine():
             async with asyncio.timeout(seconds), self._open(method, path, query, body) as answer:
@@ -359,7 +375,8 @@ class Engine:
                     message = error_message(await response.read())
                 if response.status >= 500 and any(sign in message for sign in _CONTAINERD_DOWN):
                     raise EngineDown(message)
-                raise EngineError(response.status, message)
+                kind = NoSuchObject if response.status == 404 else EngineError
+                raise kind(response.status, message)
             yield response
         finally:
             response.close()

@@ -39,15 +39,15 @@ class GuardedContainerAttempt(ContainerAttempt):
     async def _supervise(self, state: ContainerState) -> None:
         await first_of(super()._supervise(state), self._keep_guarded(state.id))
 
-    async def _enforce_stop(self, container: str) -> None:
+    async def _enforce_stop(self, state: ContainerState) -> None:
         await self.stopping.wait()
         give_up_at = clock.now() + RESUME_WITHIN_SECONDS
         while await self.site.disk(self.folder.has, "paused"):
             if clock.now() >= give_up_at:
-                await self.act(container, "kill")
+                await self.engine.act(state.id, "kill")
                 return
             await asyncio.sleep(_LOOK_EVERY_SECONDS)
-        await super()._enforce_stop(container)
+        await super()._enforce_stop(state)
 
     async def _await_permit(self, container: str) -> None:
         plan = self._plan(container)

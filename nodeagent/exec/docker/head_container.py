@@ -9,7 +9,6 @@ from nodeagent.exec.attempt import CalledOff
 from nodeagent.exec.docker import request
 from nodeagent.exec.docker.container import ContainerAttempt
 from nodeagent.exec.docker.engine import EngineError, error_message
-from nodeagent.exec.docker.stop import stop_signal
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.keeper import processes, records
 from nodeagent.exec.keeper.container import members
@@ -54,12 +53,12 @@ class HeadContainerAttempt(ContainerAttempt):
     async def _plan(self) -> records.KeeperPlan:
         state = await self.create()
         if state.started_at is not None:
-            await self.act(state.id, "kill")
-            await self.act(state.id, "wait")
+            await self.engine.act(state.id, "kill")
+            await self.engine.act(state.id, "wait")
             raise CalledOff(endings.keeper_killed(self.host))
         await self.await_lease()
         plan = records.KeeperPlan()
-        plan.container, plan.stop_signal = state.id, await stop_signal(self.engine, state.id)
+        plan.container, plan.stop_signal = state.id, state.stop_signal
         plan.engine_socket, plan.engine_version = self.engine.socket, self.engine.version
         return plan
 
@@ -85,8 +84,8 @@ class HeadContainerAttempt(ContainerAttempt):
         await self.await_engine()
         while (state := await self.inspect()) and state.running:
             with contextlib.suppress(EngineError):
-                await self.act(state.id, "kill")
-            await self.act(state.id, "wait")
+                await self.engine.act(state.id, "kill")
+            await self.engine.act(state.id, "wait")
         if status.ended_at is None:
             await self.store_output(self.container)
             return endings.keeper_killed(self.host)

@@ -6,6 +6,7 @@ An image's id fixes its content, so the answers are kept.
 
 import asyncio
 import contextlib
+import functools
 import os
 import stat
 import weakref
@@ -15,8 +16,8 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from nodeagent.exec.docker.container_files import MAX_BYTES, members, read_entry, reading_archive
-from nodeagent.exec.docker.engine import Engine, environment_of
-from nodeagent.exec.docker.survey import probe_container
+from nodeagent.exec.docker.engine import Engine
+from nodeagent.exec.docker.survey import remove_container
 from nodeagent.exec.threads import Threads
 
 T = TypeVar("T")
@@ -60,63 +61,43 @@ class ImageListing:
     has_all_folders: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ImageConfig:
-    user: str
-    env: dict[str, str]
-    program: str
-
-
-_Key = tuple[str, str]
-_answers: dict[_Key, dict[object, Any]] = {}
-"""By engine and image, with the latest used last."""
-_locks = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
+_locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+"""By engine and image."""
 
 
 def absolute(path: str) -> PurePosixPath:
     return PurePosixPath(os.path.normpath("/" + path.lstrip("/")))
 
 
-async def config_of(engine: Engine, image: str) -> ImageConfig:
-    config = (await engine.call("GET", f"/images/{image}/json")).get("Config") or {}
-    program = (config.get("Entrypoint") or config.get("Cmd") or [""])[0]
-    return ImageConfig(config.get("User") or "", environment_of(config), program)
+@functools.lru_cache(maxsize=_MOST_IMAGES)
+def _answers_about(socket: str, image: str) -> dict[object, Any]:
+    return {}
 
 
 @contextlib.asynccontextmanager
 async def look_into(engine: Engine, image: str, beside: str) -> AsyncIterator["ImageFiles"]:
-    key = engine.socket, image
+    """`image` is an id, and `beside` the name of the container for which it is asked about."""
     # An array's tasks would each make a probe and ask the same.
-    async with _locks.setdefault(key, asyncio.Lock()), contextlib.AsyncExitStack() as held:
-        answers = _answers.pop(key, {})
-        _answers[key] = answers if len(answers) < _MOST_ANSWERS else {}
-        if len(_answers) > _MOST_IMAGES:
-            del _answers[next(iter(_answers))]
-
-        async def make_probe() -> str:
-            return await held.enter_async_context(probe_container(engine, image, beside))
-
-        yield ImageFiles(engine, image, _answers[key], make_probe)
+    async with (
+        _locks.setdefault((engine.socket, image), asyncio.Lock()),
+        contextlib.aclosing(ImageFiles(engine, image, f"{beside}-probe")) as files,
+    ):
+        yield files
 
 
 class ImageFiles:
     """Each method raises EngineDown or EngineError."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        image: str,
-        answers: dict[object, Any],
-        make_probe: Callable[[], Awaitable[str]],
-    ) -> None:
-        self._engine, self._image, self._answers = engine, image, answers
-        self._make_probe, self._probe = make_probe, ""
+    def __init__(self, engine: Engine, image: str, probe: str) -> None:
+        self._engine, self._image = engine, image
+        self._probe, self._has_probe = probe, False
+        self._answers = _answers_about(engine.socket, image)
+        if len(self._answers) >= _MOST_ANSWERS:
+            self._answers.clear()
 
-    async def config(self) -> ImageConfig:
-        if "config" not in self._answers:
-            self._answers["config"] = await config_of(self._engine, self._image)
-        known: ImageConfig = self._answers["config"]
-        return known
+    async def aclose(self) -> None:
+        if self._has_probe:
+            await remove_container(self._engine, self._probe)
 
     async def resolve(self, path: PurePosixPath) -> PurePosixPath:
         """Where it leads, which may be missing."""
@@ -145,10 +126,18 @@ class ImageFiles:
     async def _cached(self, ask: Callable[[Any], Awaitable[T]], subject: object) -> T:
         key = ask.__name__, subject
         if key not in self._answers:
-            self._probe = self._probe or await self._make_probe()
+            if not self._has_probe:
+                await self._make_probe()
             self._answers[key] = await ask(subject)
         answer: T = self._answers[key]
         return answer
+
+    async def _make_probe(self) -> None:
+        """It is never started, and has no volume that could hide a file."""
+        body = {"Image": self._image, "Cmd": ["none"], "HostConfig": {"NetworkMode": "none"}}
+        await remove_container(self._engine, self._probe)
+        self._has_probe = True
+        await self._engine.call("POST", "/containers/create", {"name": self._probe}, body, None)
 
     async def _status(self, path: PurePosixPath) -> File | None:
         if (found := await self._engine.path_status(self._probe, str(path))) is None:

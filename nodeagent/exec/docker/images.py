@@ -29,10 +29,16 @@ _LONGEST_PAUSE_SECONDS = 60.0
 @dataclass(frozen=True, slots=True)
 class Image:
     id: str
-    variables: frozenset[str]
-    """The names that it sets."""
+    user: str
+    """Without a group. Empty if the image names none."""
+    env: dict[str, str]
+    program: str
     workdir: str
     volumes: tuple[str, ...]
+
+    @property
+    def is_for_root(self) -> bool:
+        return self.user in ("", "0", "root")
 
 
 class Images:
@@ -85,8 +91,14 @@ class Images:
         self._given.setdefault(name, set()).add(entry["Id"])
         self._pulled.mark_used(entry["Id"], time.time())
         config = entry.get("Config") or {}
-        variables, volumes = frozenset(environment_of(config)), tuple(config.get("Volumes") or ())
-        return Image(entry["Id"], variables, config.get("WorkingDir") or "", volumes)
+        return Image(
+            id=entry["Id"],
+            user=(config.get("User") or "").partition(":")[0],
+            env=environment_of(config),
+            program=(config.get("Entrypoint") or config.get("Cmd") or [""])[0],
+            workdir=config.get("WorkingDir") or "",
+            volumes=tuple(config.get("Volumes") or ()),
+        )
 
     async def ensure(
         self,
@@ -111,11 +123,15 @@ class Images:
     async def _pull_with_retries(
         self, name: str, auth: str | None, say: Callable[[Reason], None]
     ) -> None:
+        def report(progress: PullProgress) -> None:
+            say(Reason("pulling", f"{self._host} is pulling {name}{progress}."))
+
         failures: dict[Cause, list[float]] = {cause: [] for cause in Cause}
         while True:
             progress, removed = PullProgress(), self._removal.removed
             try:
-                return await self._pull(name, auth, progress, say)
+                async with self._pulled.pulling(name):
+                    return await pull(self._engine, name, auth, progress, report)
             except EngineError as error:
                 cause, refusal = cause_of(error.message, name), self._refusal(error, name, auth)
             times = failures[cause]
@@ -134,15 +150,6 @@ class Images:
                 await asyncio.sleep(RETRY_SECONDS)
             else:
                 raise refusal
-
-    async def _pull(
-        self, name: str, auth: str | None, progress: PullProgress, say: Callable[[Reason], None]
-    ) -> None:
-        def report() -> None:
-            say(Reason("pulling", f"{self._host} is pulling {name}{progress}."))
-
-        async with self._pulled.pulling(name):
-            await pull(self._engine, name, auth, progress, report)
 
     async def _await_room(
         self, size: int, removed: int, refusal: Refusal, say: Callable[[Reason], None]

@@ -51,7 +51,7 @@ async def copy_output(
     engine: Engine, container: str, folder: AttemptFolder, disk: Threads, *, follow: bool
 ) -> None:
     """With `follow` it goes on until it is cancelled. Without, the container must have ended."""
-    details = await engine.call("GET", f"/containers/{container}/json")
+    details = await engine.container(container)
     config = details["HostConfig"]["LogConfig"]
     size, files = config["Config"]["max-size"], int(config["Config"]["max-file"])
     old = tuple(map(int, engine.version.split("."))) < _DOCKER_23

@@ -6,7 +6,6 @@ lead first to the placeholders and then to the real sources. They last as long a
 
 import contextlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.exec.docker.image_files import absolute
@@ -16,16 +15,12 @@ from nodeagent.exec.tree import remove_tree
 from nodeagent.model.launch import Mount
 
 
-@dataclass(frozen=True, slots=True)
 class Placeholders:
     """Its methods block."""
 
-    folder: Path
-
-    @classmethod
-    def of(cls, state_dir: Path, attempt: str) -> "Placeholders":
+    def __init__(self, state_dir: Path, attempt: str) -> None:
         # The attempt's own folder goes earlier than a container that is kept.
-        return cls(state_dir / "exec" / "mounts" / attempt)
+        self.folder = state_dir / "exec" / "mounts" / attempt
 
     def make(self, mounts: dict[Mount, bool], table: MountTable) -> dict[Mount, str]:
         """`mounts` says of each whether it is a folder. Gives the sources for Docker."""

@@ -83,7 +83,11 @@ class PullProgress:
 
 
 async def pull(
-    engine: Engine, name: str, auth: str | None, progress: PullProgress, report: Callable[[], None]
+    engine: Engine,
+    name: str,
+    auth: str | None,
+    progress: PullProgress,
+    report: Callable[[PullProgress], None],
 ) -> None:
     """Cancelling this closes the connection, upon which the engine gives up the pull."""
     repository, tag = split_reference(name)
@@ -104,7 +108,7 @@ async def pull(
                         raise EngineError(500, failure)
                     progress.update(event)
                 if clock.now() >= due:
-                    report()
+                    report(progress)
                     due = clock.now() + PROGRESS_SECONDS
     except TimeoutError:
         raise EngineError(500, f"nothing came for {STALLED_SECONDS / 60:g} minutes") from None

@@ -21,7 +21,13 @@ from typing import Any
 import structlog
 
 from nodeagent.codec import Codec, Malformed
-from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, parse_time
+from nodeagent.exec.docker.engine import (
+    EARLIEST_EVENT_NS,
+    Engine,
+    EngineDown,
+    EngineError,
+    parse_time,
+)
 from nodeagent.exec.docker.references import as_listed, split_reference
 from nodeagent.exec.threads import Threads
 from nodeagent.files import write_durably
@@ -79,7 +85,7 @@ class PulledImages:
         self._images: dict[str, PulledImage] = {}
         self._used_at: dict[str, float] = {}
         self._pulls: dict[str, _Pulls] = {}
-        self._read_until_ns = 10**9
+        self._read_until_ns = EARLIEST_EVENT_NS
         self._changing = asyncio.Lock()
 
     def __len__(self) -> int:

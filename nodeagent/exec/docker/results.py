@@ -14,6 +14,7 @@ from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import resume, written
 from nodeagent.exec.docker.changes import find
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
+from nodeagent.exec.docker.layout import ContainerLayout
 from nodeagent.exec.docker.survey import ContainerState
 from nodeagent.exec.handover import Source
 from nodeagent.exec.index import WorkFolder
@@ -71,7 +72,8 @@ class ContainerResults:
     async def resume(self, anew: Callable[[], Awaitable[ContainerState]]) -> ContainerState:
         """A container with the task's earlier files. `anew` replaces it with an empty one."""
         attempt, state, used = self._attempt, await anew(), False
-        if not await resume.works_outside_volumes(self._engine, state.id):
+        layout = ContainerLayout.of(await self._engine.container(state.id))
+        if layout.is_mounted(layout.top):
             return state
 
         async def copy(batches: AsyncGenerator[Batch, None]) -> None:

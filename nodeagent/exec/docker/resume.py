@@ -16,23 +16,17 @@ from nodeagent.errors import Refusal
 from nodeagent.exec.accounts import numeric_user
 from nodeagent.exec.docker.container_files import read_entry
 from nodeagent.exec.docker.engine import Engine, EngineError
-from nodeagent.exec.docker.info import remapped_root
+from nodeagent.exec.docker.image_files import look_into
 from nodeagent.exec.docker.layer import for_all
 from nodeagent.exec.docker.layout import ContainerLayout
-from nodeagent.exec.docker.survey import probe_container
 from nodeagent.exec.transfer import Batch, Caveat, Data, Entry
 
 _KINDS = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
 
 
-async def works_outside_volumes(engine: Engine, container: str) -> bool:
-    layout = ContainerLayout.of(await engine.call("GET", f"/containers/{container}/json"))
-    return not layout.is_mounted(layout.top)
-
-
 async def put_back(engine: Engine, container: str, batches: AsyncGenerator[Batch, None]) -> None:
     """Raises Refusal, after which the container may hold a part of the files."""
-    entry = await engine.call("GET", f"/containers/{container}/json")
+    entry = await engine.container(container)
     layout, failures = ContainerLayout.of(entry), list[Refusal]()
 
     async def body(user: tuple[int, int] | None) -> AsyncIterator[bytes]:
@@ -45,12 +39,11 @@ async def put_back(engine: Engine, container: str, batches: AsyncGenerator[Batch
         except Refusal as refusal:
             failures.append(refusal)
 
-    query = {"path": str(layout.top), "noOverwriteDirNonDir": "true"}
     try:
         await _require_plain_mounts(engine, layout, entry["Image"], entry["Name"])
         user = await _ids_of(engine, container, entry["Config"]["User"])
-        shifted = await remapped_root(engine) is not None
-        await engine.put(f"/containers/{container}/archive", query, body(None if shifted else user))
+        shifted = engine.remapped_root is not None
+        await engine.unpack(container, str(layout.top), body(None if shifted else user))
     except (EngineError, tarfile.TarError) as error:
         failures.append(Refusal("not_unpacked", f"Docker did not take them ({error})"))
     if failures:
@@ -78,9 +71,9 @@ async def _require_plain_mounts(
         if not layout.mounts.isdisjoint(mount.parents):
             raise Refusal("unsafe_mounts", f"the volume at {mount} lies inside another")
     # In the task's own container, a volume could hide the very link that it was mounted through.
-    async with probe_container(engine, image, name.lstrip("/")) as probe:
+    async with look_into(engine, image, name.lstrip("/")) as files:
         for path in sorted(paths):
-            if await engine.link_target(probe, str(path)):
+            if await files.resolve(path) != path:
                 raise Refusal("unsafe_mounts", f"the image's {path} is a link")
 
 

@@ -9,10 +9,11 @@ import asyncio
 import contextlib
 import math
 import signal
-from typing import TYPE_CHECKING
 
 from nodeagent import clock
-from nodeagent.exec.docker.engine import Engine, EngineError
+from nodeagent.exec.attempt import LocalAttempt
+from nodeagent.exec.docker.engine import Engine
+from nodeagent.exec.docker.survey import ContainerState
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.keeper.container import first_process, hold_open
 from nodeagent.exec.keeper.processes import Process
@@ -20,30 +21,17 @@ from nodeagent.exec.keeper.stop import GracefulStop
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.threads import Threads
 
-if TYPE_CHECKING:
-    from nodeagent.exec.docker.container import ContainerAttempt
 
-
-async def stop_signal(engine: Engine, container: str) -> int:
-    """The job's or the image's, which Docker takes as a number or a name."""
-    name = ""
-    with contextlib.suppress(EngineError):
-        entry = await engine.call("GET", f"/containers/{container}/json")
-        name = (entry["Config"].get("StopSignal") or "").upper().removeprefix("SIG")
-    return int(name if name.isdecimal() else getattr(signal, f"SIG{name}", signal.SIGTERM))
-
-
-async def stop_container(attempt: "ContainerAttempt", container: str) -> None:
+async def stop_container(attempt: LocalAttempt, engine: Engine, state: ContainerState) -> None:
     assert attempt.stop_order is not None
-    number = await stop_signal(attempt.engine, container)
     # Each agent that takes up the stop counts from the order, so restarts do not prolong it.
     left = max(0.0, attempt.stop_order.since_boot + attempt.launch.stop_grace - clock.now())
 
     def begin() -> tuple[Process, GracefulStop] | None:
-        init = first_process(container)
+        init = first_process(state.id)
         if init is None or not processes.may_signal(init):
             return None
-        return init, hold_open(init, number, left, lambda: attempt.folder.has("paused"))
+        return init, hold_open(init, state.stop_signal, left, lambda: attempt.folder.has("paused"))
 
     async def signal_programs(init: Process, stop: GracefulStop) -> None:
         while await thread(stop.turn):
@@ -54,8 +42,8 @@ async def stop_container(attempt: "ContainerAttempt", container: str) -> None:
     with contextlib.closing(Threads("container-stop", 1)) as thread:
         begun = await thread(begin)
         # The engine's own count is in whole seconds, and holds if the agent dies.
-        by_engine = attempt.act(container, "stop", {"t": str(math.ceil(left))})
+        by_engine = engine.act(state.id, "stop", {"t": str(math.ceil(left))})
         ours = signal_programs(*begun) if begun else for_ever()
         engine_stopped_it = await first_of(by_engine, ours, asyncio.sleep(left)) == 0
         if not engine_stopped_it:
-            await attempt.act(container, "kill")
+            await engine.act(state.id, "kill")

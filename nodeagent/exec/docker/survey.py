@@ -7,7 +7,7 @@ adopted with no record on disk.
 import base64
 import contextlib
 import json
-from collections.abc import AsyncIterator
+import signal
 from dataclasses import dataclass, replace
 
 import structlog
@@ -37,6 +37,7 @@ class ContainerState:
     finished_at: float | None
     exit_code: int
     out_of_memory: bool
+    stop_signal: int
 
 
 def container_name(key: AttemptKey, host: HostSettings) -> str:
@@ -80,7 +81,14 @@ async def inspect(engine: Engine, name: str, host: HostSettings) -> ContainerSta
         parse_time(state["FinishedAt"]),
         state["ExitCode"],
         state["OOMKilled"],
+        _signal_number(entry["Config"].get("StopSignal") or "SIGTERM"),
     )
+
+
+def _signal_number(text: str) -> int:
+    """Docker takes the job's or the image's stop signal as a number or a name."""
+    name = text.upper().removeprefix("SIG")
+    return int(name if name.isdecimal() else getattr(signal, f"SIG{name}", signal.SIGTERM))
 
 
 async def remove_container(engine: Engine, container: str) -> None:
@@ -91,16 +99,3 @@ async def remove_container(engine: Engine, container: str) -> None:
     except EngineError as error:
         if error.status not in (404, 409):
             log.warning("container_not_removed", container=container[:12], error=error.message)
-
-
-@contextlib.asynccontextmanager
-async def probe_container(engine: Engine, image: str, beside: str) -> AsyncIterator[str]:
-    """For looking into an image. It is never started, and has no volume that could hide a file."""
-    name = f"{beside}-probe"
-    body = {"Image": image, "Cmd": ["none"], "HostConfig": {"NetworkMode": "none"}}
-    await remove_container(engine, name)
-    try:
-        await engine.call("POST", "/containers/create", {"name": name}, body, None)
-        yield name
-    finally:
-        await remove_container(engine, name)

@@ -12,45 +12,44 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from nodeagent.errors import Reason, Refusal
+from nodeagent.errors import Refusal
 from nodeagent.exec.accounts import Account, is_folder
-from nodeagent.exec.context import ExecContext
-from nodeagent.exec.docker import as_user, named_volumes, request
+from nodeagent.exec.attempt import LocalAttempt
+from nodeagent.exec.docker import as_user, request
 from nodeagent.exec.docker.as_user import FILE, FOLDER, NOTHING, SHARED_FOLDER
 from nodeagent.exec.docker.engine import Engine, EngineError
 from nodeagent.exec.docker.image_files import absolute
-from nodeagent.exec.docker.named_volumes import DEFAULT_LABEL, OWNER_LABEL, SHARED_LABEL
 from nodeagent.exec.docker.ownership import give_tree, make_inside
 from nodeagent.exec.docker.sources import exposes_docker
 from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.lookups import run_child
 from nodeagent.model.launch import Launch, Mount
 
+_OWNER_LABEL = "nodeagent.owner"
+_SHARED_LABEL = "nodeagent.shared"
+_DEFAULT_LABEL = "nodeagent.default"
+"""On a named volume that was made for the host's `volumes` setting."""
 _NVIDIA_DEVICES = "/var/run/nvidia-container-devices"
 """NVIDIA's runtime can be set to take a volume below this for a request for a GPU."""
 
 
 class Volumes:
-    def __init__(
-        self,
-        context: ExecContext,
-        engine: Engine,
-        account: Account,
-        admin: bool,
-        waiting: Callable[[Reason | None], None],
-    ) -> None:
-        self._context, self._engine, self._account, self._admin = context, engine, account, admin
-        self._disk, self._lookups, self._waiting = context.disk, context.lookups, waiting
+    def __init__(self, attempt: LocalAttempt, engine: Engine, account: Account) -> None:
+        self._attempt, self._context, self._engine = attempt, attempt.site, engine
+        self._account, self._admin = account, attempt.assignment.owner.admin
+        self._disk, self._lookups = self._context.disk, self._context.lookups
         self._agent = replace(account, uid=os.geteuid(), gid=os.getegid())
         self._own: dict[str, Path] = {}
         """The owner's named volumes, and where Docker keeps them."""
         self._shared: list[Path] = []
         """The host's default ones that we made, and that are still empty."""
+        self.checked: list[str] = []
+        """The resolved sources that the owner, who is no admin, was seen to reach."""
         self.new: set[str] = set()
         """Named volumes that this agent has made, and cannot hand over since it is not root."""
 
@@ -62,6 +61,7 @@ class Volumes:
                 await self._make_for_admin(mount)
             elif mount.source.startswith("/"):
                 mount = replace(mount, source=await self._source(mount.source, FOLDER))
+                self.checked.append(mount.source)
             elif all(mount.source != each.source for each in self._context.host.mounts):
                 await self._claim(mount, launch)
             mounts.append(mount)
@@ -76,35 +76,36 @@ class Volumes:
             return True
         # NFS may shut root out, and the host's own volumes may lie where the owner cannot look.
         for account in dict.fromkeys((self._account, self._agent)):
-            if await self._lookups.patiently(self._waiting, is_folder, mount.source, account):
+            if await self._lookups.patiently(
+                self._attempt.waiting, is_folder, mount.source, account
+            ):
                 return True
         return False
 
-    async def check_unmoved(self, mounts: tuple[Mount, ...]) -> None:
+    async def check_unmoved(self) -> None:
         """Docker follows links when it starts a container, which may be long after it was made."""
-        for source in (mount.source for mount in mounts if mount.source.startswith("/")):
+        for source in self.checked:
             if await self._source(source, NOTHING) != source:
                 raise self._refusal(source, "it became a link while the task was starting")
 
-    async def make_mount_points(
-        self, mounts: list[Mount], folders: list[str], attempt: AttemptFolder
-    ) -> None:
+    async def make_mount_points(self, mounts: list[Mount], folders: list[str]) -> None:
         """`mounts` are as Docker gets them, and it would also make `folders`."""
+        own = self._attempt.folder
         for mount in mounts:
             asks_for_gpus = str(absolute(mount.target)).startswith(_NVIDIA_DEVICES)
             if asks_for_gpus and not self._admin and mount not in self._context.host.mounts:
                 raise self._refusal(f"a volume at {mount.target}", "ask for GPUs with gpus")
         async for outer, inside, make in self._mount_points(mounts, folders):
             path = os.path.join(outer.source, inside)
-            if outer.source == str(attempt.work):
+            if outer.source == str(own.work):
                 # It is the task's own, and its user need not be the owner.
                 with contextlib.suppress(OSError):
-                    await self._disk.finish(_make_in_upload, attempt, inside, make == FOLDER)
+                    await self._disk.finish(_make_in_upload, own, inside, make == FOLDER)
             elif outer.source.startswith("/") and (self._account.uid or not self._admin):
                 try:
                     await self._real_path(path, make, self._account)
                 except OSError as error:
-                    if not self._admin and not await self._exists(path):
+                    if not self._admin and await self._agents_error(path):
                         target = os.path.join(outer.target, inside)
                         cause = f"{target} lies inside it, and {path} cannot be made"
                         raise self._refusal(outer.source, f"{cause} ({_cause(error)})") from None
@@ -145,7 +146,8 @@ class Volumes:
         try:
             await self._real_path(mount.source, FOLDER, self._account)
         except OSError as error:
-            if self._account.uid and not mount.read_only and await self._is_missing(mount.source):
+            to_write = self._account.uid and not mount.read_only
+            if to_write and isinstance(await self._agents_error(mount.source), FileNotFoundError):
                 cause = f"it is missing, and that user cannot make it ({_cause(error)})"
                 raise self._refusal(mount.source, cause) from None
 
@@ -157,25 +159,19 @@ class Volumes:
                     make = FOLDER if mount.read_only else SHARED_FOLDER
                     await self._real_path(mount.source, make, self._agent)
         elif not mount.read_only:
-            volume = await self._named(mount, {DEFAULT_LABEL: ""})
-            if DEFAULT_LABEL in (volume.get("Labels") or {}) and not os.geteuid():
+            volume = await self._named(mount.source, {_DEFAULT_LABEL: ""})
+            if _DEFAULT_LABEL in (volume.get("Labels") or {}) and not os.geteuid():
                 with contextlib.suppress(OSError):
-                    if await self._disk(named_volumes.is_empty, volume["Mountpoint"]):
+                    if await self._disk(_is_empty, volume["Mountpoint"]):
                         self._shared.append(Path(volume["Mountpoint"]))
 
-    async def _exists(self, path: str) -> bool:
-        """For the agent. The host's own volumes may lie where the owner cannot look."""
-        try:
-            return bool(await self._real_path(path, NOTHING, self._agent))
-        except OSError:
-            return False
-
-    async def _is_missing(self, path: str) -> bool:
+    async def _agents_error(self, path: str) -> OSError | None:
+        """Why the agent cannot reach it. The host's volumes may lie where the owner cannot look."""
         try:
             await self._real_path(path, NOTHING, self._agent)
         except OSError as error:
-            return isinstance(error, FileNotFoundError)
-        return False
+            return error
+        return None
 
     async def _source(self, source: str, make: str) -> str:
         try:
@@ -193,14 +189,14 @@ class Volumes:
         account, what = self._account, f"the volume {mount.source}"
         if self._admin and (launch.user or not account.uid):
             return
-        volume = await self._named(mount, {OWNER_LABEL: account.name})
+        volume = await self._named(mount.source, {_OWNER_LABEL: account.name})
         labels, path = volume.get("Labels") or {}, volume["Mountpoint"]
-        if labels.get(OWNER_LABEL) == account.name and not os.geteuid():
+        if labels.get(_OWNER_LABEL) == account.name and not os.geteuid():
             self._own[mount.source] = Path(path)
-        if self._admin or SHARED_LABEL in labels or labels.get(OWNER_LABEL) == account.name:
+        if self._admin or _SHARED_LABEL in labels or labels.get(_OWNER_LABEL) == account.name:
             return
-        if OWNER_LABEL in labels:
-            raise self._refusal(what, f"it is {labels[OWNER_LABEL]}'s; choose another name")
+        if _OWNER_LABEL in labels:
+            raise self._refusal(what, f"it is {labels[_OWNER_LABEL]}'s; choose another name")
         with contextlib.suppress(OSError):
             found = await self._disk(os.stat, path)
             if found.st_uid == account.uid or found.st_gid in account.groups:
@@ -208,17 +204,23 @@ class Volumes:
         remedy = f"an admin can hand it over with `chown {account.name} {path}`"
         raise self._refusal(what, f"it is someone else's; {remedy}")
 
-    async def _named(self, mount: Mount, labels: dict[str, str]) -> Any:
+    async def _named(self, name: str, labels: dict[str, str]) -> Any:
+        """Docker's description of the volume, which gets the labels if it has to be made."""
+        body = {"Name": name, "Labels": labels}
         try:
-            volume, made = await named_volumes.ensure(self._engine, mount.source, labels)
+            if volume := await self._engine.find(f"/volumes/{name}"):
+                return volume
+            await self._engine.call("POST", "/volumes/create", body=body)
+            # Another user's job may have made it first.
+            volume = await self._engine.call("GET", f"/volumes/{name}")
         except EngineError as error:
-            raise self._refusal(f"the volume {mount.source}", error.message.rstrip(".")) from None
-        if made and os.geteuid():
-            self.new.add(mount.source)
+            raise self._refusal(f"the volume {name}", error.message.rstrip(".")) from None
+        if volume.get("Labels") == labels and os.geteuid():
+            self.new.add(name)
         return volume
 
     async def _real_path(self, path: str, make: str, account: Account) -> str:
-        return await self._lookups.patiently(self._waiting, _real_path, path, make, account)
+        return await self._lookups.patiently(self._attempt.waiting, _real_path, path, make, account)
 
     def _refusal(self, what: str, cause: str) -> Refusal:
         name, host = self._account.name, self._context.host.name
@@ -243,6 +245,11 @@ def _real_path(path: str, make: str, account: Account) -> str:
     if isinstance(answer := json.loads(output), int):
         raise OSError(answer, os.strerror(answer))
     return str(answer)
+
+
+def _is_empty(path: str) -> bool:
+    with os.scandir(path) as entries:
+        return not any(entries)
 
 
 def _cause(error: OSError) -> str:

@@ -15,7 +15,6 @@ import structlog
 from nodeagent.exec.docker.changes import LayerChanges, find
 from nodeagent.exec.docker.container_files import members, reading_archive
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
-from nodeagent.exec.docker.info import remapped_root
 from nodeagent.exec.docker.survey import remove_container
 from nodeagent.exec.folder import name_of, outside_folder
 from nodeagent.exec.threads import Threads
@@ -31,10 +30,7 @@ async def batches(
     engine: Engine, container: str, changes: LayerChanges, key: AttemptKey, uid: int | None
 ) -> AsyncGenerator[Batch, None]:
     """Raises EngineDown or EngineError unless it gives them all. `uid` is None for an admin's."""
-    # Docker reads as root, with the volumes mounted wherever the container's links now lead.
-    only_uid = uid if changes.layout.mounts else None
-    outside, shifted_root = outside_folder(key), await remapped_root(engine)
-    pieces = _pieces(engine, container, changes, outside, only_uid, shifted_root)
+    pieces = _pieces(engine, container, changes, outside_folder(key), uid)
     with contextlib.closing(Threads("exec-written", 1)) as thread, contextlib.closing(pieces):
         while piece := await thread.finish(_next_of, pieces):
             yield Batch((piece,))
@@ -46,13 +42,12 @@ def _next_of(pieces: Iterator[TreeRecord]) -> TreeRecord | None:
 
 
 def _pieces(
-    engine: Engine,
-    container: str,
-    changes: LayerChanges,
-    outside: bytes,
-    only_uid: int | None,
-    shifted_root: int | None,
+    engine: Engine, container: str, changes: LayerChanges, outside: bytes, uid: int | None
 ) -> Generator[TreeRecord, None, None]:
+    # Docker reads as root, with the volumes mounted wherever the container's links now lead.
+    only_uid = uid if changes.layout.mounts else None
+    shifted_root = engine.remapped_root
+
     def from_root(root: PurePosixPath) -> Iterator[TreeRecord]:
         for path, member, tar in members(engine, container, root):
             if not (place := _place_of(path, member, changes, outside)):
