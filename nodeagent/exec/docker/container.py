@@ -161,7 +161,7 @@ class ContainerAttempt(LocalAttempt):
         if state.started_at is None:
             has_keeper = self.assignment.epoch is not None
             number = 0 if has_keeper else state.stop_signal
-            await start_tap(self.site, self.engine, self.folder, self.launch, state.id, number)
+            await start_tap(self, self.engine, state.id, number)
         return state
 
     async def follow_output(self, container: str) -> None:

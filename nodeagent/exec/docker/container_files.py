@@ -10,10 +10,11 @@ from collections.abc import Generator, Iterator
 from pathlib import PurePosixPath
 from urllib.parse import urlencode
 
-from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, reaching_engine, read_some
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError, reaching_engine
 from nodeagent.exec.transfer import BATCH_BYTES
 
 MAX_BYTES = 4 << 20
+_HEADER_BYTES = 64 << 10
 _SILENT_SECONDS = 600.0
 
 
@@ -33,19 +34,12 @@ async def read_entry(
 
     Raises TarError.
     """
-    packed = bytearray()
-    try:
-        async with engine.stream("GET", f"/containers/{container}/archive", {"path": path}) as body:
-            while len(packed) <= MAX_BYTES + (64 << 10) and (chunk := await read_some(body)):
-                packed += chunk
-    except EngineError as error:
-        if error.status == 404:
-            return None
-        raise
+    if (packed := await engine.pack(container, path, MAX_BYTES + _HEADER_BYTES)) is None:
+        return None
     with tarfile.open(fileobj=io.BytesIO(packed), mode="r:") as tar:
         if (entry := tar.next()) is None:
             raise tarfile.ReadError("the archive is empty")
-    return entry, bytes(packed[entry.offset_data : entry.offset_data + entry.size])
+    return entry, packed[entry.offset_data : entry.offset_data + entry.size]
 
 
 def members(

@@ -6,7 +6,7 @@ from typing import Any
 
 from nodeagent.exec.accounts import Account, numeric_user
 from nodeagent.exec.attempt import CalledOff, LocalAttempt
-from nodeagent.exec.docker import adaptation, given, hostname, limits, request, rights, survey
+from nodeagent.exec.docker import adaptation, limits, request, rights, survey
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.groups import GroupCheck
 from nodeagent.exec.docker.image_files import GROUP, look_into
@@ -65,20 +65,23 @@ class Creation:
         paths = {it: await volumes.is_folder(it) for it in real if it.source.startswith("/")}
         await volumes.make_mount_points(real, folders)
         links = {}
-        if layer and not layer.mounts.is_plain:
+        if layer and layer.has_changes and not layer.mounts.is_plain:
             links = await context.disk.finish(self._placeholders.make, paths, layer.mounts)
         mounts = {key: replace(it, source=links.get(it, it.source)) for key, it in mounts.items()}
-        state = await self._send(await self._request(launch, image, mounts, env, layer))
+        env = await self._environment(image, env)
+        given = layer.given.values() if layer else ()
+        body = await request.create_request(
+            self._attempt, launch, self._account, env, mounts, self._ulimits, given
+        )
+        state = await self._send(body)
 
-        if layer:
+        if layer and layer.has_changes:
             await layer.unpack(self._engine, state.id, self._account)
         if links:
             await context.disk.finish(self._placeholders.replace, links)
         await volumes.hand_over(real, folders)
-        if not self._admin:
-            assert layer is not None
-            if layer.mounts.may_hide(GROUP) or not layer.mounts.is_plain:
-                await self._groups.of_container(state.id)
+        if layer and not self._admin:
+            await self._groups.of_container(state.id, layer.mounts)
         return state
 
     async def _adapt(
@@ -100,32 +103,13 @@ class Creation:
             env = await adaptation.adapt(layer, image, launch, account, own_env, groups)
         return mounts, env, layer
 
-    async def _request(
-        self,
-        launch: Launch,
-        image: Image,
-        mounts: dict[Mount, Mount],
-        env: dict[str, str],
-        layer: Layer | None,
-    ) -> dict[str, Any]:
-        attempt, context, account = self._attempt, self._context, self._account
-        defaults = request.default_environment(launch, account) | env
+    async def _environment(self, image: Image, for_image: dict[str, str]) -> dict[str, str]:
+        defaults = request.default_environment(self._attempt.launch, self._account) | for_image
         # A home that does not answer must not hold up a container that has no other use for it.
         with contextlib.suppress(Hung):
-            defaults |= await context.lookups(proxy_environment, account, self._engine.socket)
-        on_hosts_network = request.network_mode(launch) == "host"
-        prepared = request.HostPreparation(
-            account=account,
-            env=attempt.task_environment(defaults, image.env),
-            gpu_nodes=await attempt.ask_gpus(context.gpus.device_nodes),
-            shm_size=limits.shared_memory(attempt.assignment, len(context.gpus.gpus)),
-            ulimits=self._ulimits,
-            extra_hosts=await hostname.extra_hosts() if on_hosts_network else [],
-            mounts=mounts,
-            given=given.label_of(layer.given.values() if layer else ()),
-        )
-        assignment = replace(attempt.assignment, launch=launch)
-        return request.create_request(assignment, context.host, prepared)
+            lookups, socket = self._context.lookups, self._engine.socket
+            defaults |= await lookups(proxy_environment, self._account, socket)
+        return self._attempt.task_environment(defaults, image.env)
 
     async def _send(self, body: dict[str, Any]) -> ContainerState:
         engine, name, host = self._engine, self._name, self._context.host

@@ -213,6 +213,13 @@ class Engine:
     async def image(self, name: str) -> Any:
         return await self.find(f"/images/{name}/json")
 
+    async def image_id(self, name: str) -> str | None:
+        """None also for a name that the engine refuses."""
+        with contextlib.suppress(EngineError):
+            if entry := await self.image(name):
+                return str(entry["Id"])
+        return None
+
     async def events_after(self, moment_ns: int, filters: dict[str, list[str]]) -> list[Any]:
         """Of the latest events, which are all that the engine remembers."""
         now_ns = time.time_ns()
@@ -231,6 +238,16 @@ class Engine:
         """Read it with `read_some`."""
         async with self._open(method, self._versioned(path), query, headers=headers) as response:
             yield response.content
+
+    async def pack(self, container: str, path: str, enough: int) -> bytes | None:
+        """The start of a tar archive of the path, or None if it is missing."""
+        route, packed = f"/containers/{container}/archive", bytearray()
+        with contextlib.suppress(NoSuchObject):
+            async with self.stream("GET", route, {"path": path}) as body:
+                while len(packed) <= enough and (chunk := await read_some(body)):
+                    packed += chunk
+            return bytes(packed)
+        return None
 
     async def unpack(self, container: str, folder: str, tar: AsyncIterator[bytes]) -> None:
         """Docker does this as root, with the container's volumes mounted."""

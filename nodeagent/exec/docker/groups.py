@@ -16,6 +16,7 @@ from nodeagent.exec.accounts import Account
 from nodeagent.exec.docker.container_files import MAX_BYTES, read_entry
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.image_files import GROUP, ImageFiles
+from nodeagent.exec.docker.mount_table import MountTable
 
 _NOT_PLAIN = f"is not a plain file of at most {MAX_BYTES >> 20} MiB"
 _MAX_STEPS = 40
@@ -38,8 +39,10 @@ class GroupCheck:
         if (found and not file) or (real != GROUP and not replaced):
             raise self._refusal(_NOT_PLAIN)
 
-    async def of_container(self, container: str) -> None:
-        """For one in which a volume may hold the file."""
+    async def of_container(self, container: str, mounts: MountTable) -> None:
+        """Looks only where a volume may hold the file."""
+        if mounts.is_plain and not mounts.may_hide(GROUP):
+            return
         folder, names, user = "/", list(GROUP.parts[1:]), self.account.name
         for _ in range(_MAX_STEPS):
             path = posixpath.normpath(posixpath.join(folder, names.pop(0)))

@@ -115,9 +115,8 @@ class ImageRemoval:
         containers = await self._engine.call("GET", "/containers/json", {"all": "1"})
         found = {container["ImageID"] for container in containers or ()}
         for name in self._wanted():
-            with contextlib.suppress(EngineError):
-                if entry := await self._engine.image(name):
-                    found.add(entry["Id"])
+            if image := await self._engine.image_id(name):
+                found.add(image)
         return found
 
     async def _remove(self, entry: Any) -> bool:

@@ -39,7 +39,8 @@ class Layer:
         self.root_owned: dict[PurePosixPath, File] = {}
         self.opens_top = False
 
-    def __bool__(self) -> bool:
+    @property
+    def has_changes(self) -> bool:
         return bool(self.given or self.root_owned or self.opens_top)
 
     def set_in_etc(self, path: PurePosixPath, content: bytes) -> None:

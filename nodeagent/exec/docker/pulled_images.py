@@ -47,10 +47,6 @@ class PulledImage:
     pulled_at: float
     """When our last pull of it had ended, on the wall clock, which the engine shares."""
 
-    def accounts_for(self, entry: Any) -> bool:
-        """Whether the engine's description of it shows that no one else has named it."""
-        return set(names_of(entry)) <= set(self.names) and not self.was_tagged_since(entry)
-
     def was_tagged_since(self, entry: Any) -> bool:
         # With the containerd store a pull sets this time too, and so does losing the last tag.
         text = (entry.get("Metadata") or {}).get("LastTagTime")
@@ -107,8 +103,10 @@ class PulledImages:
         return sorted(found, key=self._used_at.__getitem__)
 
     def is_ours(self, entry: Any) -> bool:
-        image = self._images.get(entry["Id"])
-        return image is not None and image.accounts_for(entry)
+        """Whether the engine's description of an image shows that no one else has named it."""
+        if (image := self._images.get(entry["Id"])) is None:
+            return False
+        return set(names_of(entry)) <= set(image.names) and not image.was_tagged_since(entry)
 
     def mark_used(self, image: str, at: float) -> None:
         if image in self._used_at and at > self._used_at[image]:
@@ -204,22 +202,17 @@ class PulledImages:
         elif not self._images:
             return
         elif action == "destroy":
-            if image := await self._id_of((actor.get("Attributes") or {}).get("image", "")):
+            name = (actor.get("Attributes") or {}).get("image", "")
+            if image := await self._engine.image_id(name):
                 self.mark_used(image, at)
         elif action == "delete":
             if self._pulled_before(actor["ID"], at):
                 await self.forget(actor["ID"])
-        elif (image := await self._id_of(actor["ID"])) and self._pulled_before(image, at):
+        elif (image := await self._engine.image_id(actor["ID"])) and self._pulled_before(image, at):
             await self._give_up(image, actor["ID"])
 
     def _pulled_before(self, image: str, moment: float) -> bool:
         return image in self._images and self._images[image].pulled_at < moment
-
-    async def _id_of(self, name: str) -> str | None:
-        with contextlib.suppress(EngineError):
-            if entry := await self._engine.image(name):
-                return str(entry["Id"])
-        return None
 
     async def _give_up(self, image: str, name: str) -> None:
         if image in self._images:

@@ -2,19 +2,23 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nodeagent.errors import Reason
 from nodeagent.exec import endings
 from nodeagent.exec.accounts import Account
-from nodeagent.exec.docker.given import GIVEN_LABEL
+from nodeagent.exec.attempt import LocalAttempt
+from nodeagent.exec.docker import hostname, limits
+from nodeagent.exec.docker.given import GIVEN_LABEL, label_of
+from nodeagent.exec.docker.image_files import File
 from nodeagent.exec.docker.output import LOG_CONFIG
 from nodeagent.exec.docker.survey import labels
 from nodeagent.exec.endings import Termination
-from nodeagent.exec.host import HostSettings, count_cpus
-from nodeagent.model.launch import Assignment, Device, Launch, Mount, Ulimit
+from nodeagent.exec.host import count_cpus
+from nodeagent.model.launch import Assignment, Device, Launch, Mount
 from nodeagent.model.reports import Ending
 
 WORKSPACE = "/workspace"
@@ -31,23 +35,6 @@ _INFINIBAND = Path("/dev/infiniband")
 _INIT_FAILURE = re.compile(rb"\[FATAL tini \(\d+\)\] exec (.*) failed: (.*)\n?")
 
 
-@dataclass(frozen=True, slots=True)
-class HostPreparation:
-    """What the host has found out or prepared for one container."""
-
-    account: Account
-    env: dict[str, str]
-    gpu_nodes: list[str]
-    shm_size: int
-    ulimits: tuple[Ulimit, ...]
-    """Unless the job has its own."""
-    extra_hosts: list[str]
-    mounts: dict[Mount, Mount]
-    """Each as it was asked for, and as Docker gets it."""
-    given: str
-    """The label of what becomes the owner's."""
-
-
 def default_environment(launch: Launch, account: Account) -> dict[str, str]:
     # Without this Docker's init signals only the command itself, which is often just a shell.
     env = {"TINI_KILL_PROCESS_GROUP": "1"}
@@ -56,13 +43,24 @@ def default_environment(launch: Launch, account: Account) -> dict[str, str]:
     return env
 
 
-def create_request(
-    assignment: Assignment, host: HostSettings, prepared: HostPreparation
+async def create_request(
+    attempt: LocalAttempt,
+    launch: Launch,
+    account: Account,
+    env: dict[str, str],
+    mounts: dict[Mount, Mount],
+    ulimits: limits.Ulimits,
+    given: Iterable[File],
 ) -> dict[str, Any]:
-    account, launch = prepared.account, assignment.launch
+    """`launch` has the paths and the image that were checked, and its own `ulimits` win.
+
+    `mounts` has each as it was asked for, and as Docker gets it. `given` becomes the owner's.
+    """
+    assignment, context = replace(attempt.assignment, launch=launch), attempt.site
+    gpu_nodes = await attempt.ask_gpus(context.gpus.device_nodes)
     gpus = ",".join(assignment.gpus)
     # CUDA images say `all`, which an engine whose default runtime is NVIDIA's obeys.
-    env = prepared.env | {"NVIDIA_VISIBLE_DEVICES": gpus or "void"}
+    env = env | {"NVIDIA_VISIBLE_DEVICES": gpus or "void"}
     if launch.privileged:
         # It has every device node, whatever it asked for.
         env["CUDA_VISIBLE_DEVICES"] = gpus
@@ -74,7 +72,7 @@ def create_request(
         "Env": [*(f"{name}={value}" for name, value in env.items()), *unset],
         "User": launch.user or f"{account.uid}:{account.gid}",
         "WorkingDir": working_folder(launch),
-        "Labels": labels(assignment, host) | {GIVEN_LABEL: prepared.given},
+        "Labels": labels(assignment, context.host) | {GIVEN_LABEL: label_of(given)},
         "StopTimeout": round(launch.stop_grace),
         "ExposedPorts": {f"{port.container_port}/{port.protocol}": {} for port in launch.ports},
         "HostConfig": {
@@ -84,14 +82,15 @@ def create_request(
             "Privileged": launch.privileged,
             # Else `userns-remap` would bar the host's network, and give files to no user.
             "UsernsMode": "host",
-            "ExtraHosts": prepared.extra_hosts,
+            "ExtraHosts": await hostname.extra_hosts() if _network_mode(launch) == "host" else [],
             "IpcMode": launch.ipc or "",
+            "ShmSize": limits.shared_memory(attempt.assignment, len(context.gpus.gpus)),
             # Else a setuid program or a file's capabilities would make its user root.
             **({} if admin else {"SecurityOpt": ["no-new-privileges"], "CapDrop": ["ALL"]}),
             **_network(launch),
-            **_storage(assignment, host.mounts, prepared.mounts),
-            **_devices(assignment, prepared.gpu_nodes),
-            **_limits(launch, prepared),
+            **_storage(assignment, context.host.mounts, mounts),
+            **_devices(assignment, gpu_nodes),
+            **_limits(launch, ulimits),
         },
     }
     if launch.command:
@@ -115,10 +114,10 @@ def _network(launch: Launch) -> dict[str, Any]:
     for port in launch.ports:
         binding = {"HostIp": port.host_address, "HostPort": str(port.host_port)}
         bindings.setdefault(f"{port.container_port}/{port.protocol}", []).append(binding)
-    return {"NetworkMode": network_mode(launch), "PortBindings": bindings}
+    return {"NetworkMode": _network_mode(launch), "PortBindings": bindings}
 
 
-def network_mode(launch: Launch) -> str:
+def _network_mode(launch: Launch) -> str:
     return launch.network or ("bridge" if launch.ports else "host")
 
 
@@ -173,13 +172,12 @@ def _devices(assignment: Assignment, gpu_nodes: list[str]) -> dict[str, Any]:
     }
 
 
-def _limits(launch: Launch, prepared: HostPreparation) -> dict[str, Any]:
-    ulimits = (*prepared.ulimits, *launch.ulimits)
+def _limits(launch: Launch, defaults: limits.Ulimits) -> dict[str, Any]:
+    ulimits = (*defaults, *launch.ulimits)
     return {
         "NanoCpus": round(min(max(launch.cpus, 0.01), count_cpus()) * 1e9) if launch.cpus else 0,
         "Memory": launch.memory or 0,
         "MemorySwap": launch.memory or 0,
-        "ShmSize": prepared.shm_size,
         "Ulimits": [
             {"Name": limit.name, "Soft": limit.soft, "Hard": limit.hard}
             for limit in {limit.name: limit for limit in ulimits}.values()

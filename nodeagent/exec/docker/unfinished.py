@@ -16,13 +16,12 @@ from pathlib import Path
 import structlog
 
 from nodeagent.errors import Refusal
-from nodeagent.exec.context import ExecContext
+from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.detached import bare_python, start_detached
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.keeper import tap
 from nodeagent.exec.threads import Threads
-from nodeagent.model.launch import Launch
 
 _READY_WITHIN_SECONDS = 5.0
 _LOOK_EVERY_SECONDS = 0.005
@@ -50,18 +49,12 @@ class Unfinished:
     """Both in nanoseconds since the epoch."""
 
 
-async def start_tap(
-    context: ExecContext,
-    engine: Engine,
-    folder: AttemptFolder,
-    launch: Launch,
-    container: str,
-    signal: int,
-) -> None:
+async def start_tap(attempt: LocalAttempt, engine: Engine, container: str, signal: int) -> None:
     """For a container that has not been started. Returns once the tap is attached.
 
     Unless `signal` is 0, the tap also stops the container when the host shuts down.
     """
+    context, folder, launch = attempt.site, attempt.folder, attempt.launch
     name = tap.socket_name(container)
     command = [*bare_python(Path(tap.__file__).resolve()), str(folder.path)]
     command += [os.path.abspath(engine.socket), engine.version, container]

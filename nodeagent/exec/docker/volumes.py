@@ -43,6 +43,7 @@ class Volumes:
         self._attempt, self._context, self._engine = attempt, attempt.site, engine
         self._account, self._admin = account, attempt.assignment.owner.admin
         self._disk, self._lookups = self._context.disk, self._context.lookups
+        self._waiting = attempt.waiting
         self._agent = replace(account, uid=os.geteuid(), gid=os.getegid())
         self._own: dict[str, Path] = {}
         """The owner's named volumes, and where Docker keeps them."""
@@ -76,9 +77,7 @@ class Volumes:
             return True
         # NFS may shut root out, and the host's own volumes may lie where the owner cannot look.
         for account in dict.fromkeys((self._account, self._agent)):
-            if await self._lookups.patiently(
-                self._attempt.waiting, is_folder, mount.source, account
-            ):
+            if await self._lookups.patiently(self._waiting, is_folder, mount.source, account):
                 return True
         return False
 
@@ -220,7 +219,7 @@ class Volumes:
         return volume
 
     async def _real_path(self, path: str, make: str, account: Account) -> str:
-        return await self._lookups.patiently(self._attempt.waiting, _real_path, path, make, account)
+        return await self._lookups.patiently(self._waiting, _real_path, path, make, account)
 
     def _refusal(self, what: str, cause: str) -> Refusal:
         name, host = self._account.name, self._context.host.name
