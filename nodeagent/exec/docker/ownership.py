@@ -5,22 +5,16 @@ import os
 from pathlib import Path
 
 from nodeagent.exec.manifest import Original, original_of
-from nodeagent.exec.tree import MAX_DEPTH, TreeEntry, opened
+from nodeagent.exec.tree import opened
 
 
 def give_tree(top: Path, uid: int, gid: int) -> None:
     """Does nothing if the top is that user's, which it becomes last."""
-
-    def give(node: TreeEntry) -> None:
-        if node.is_folder and len(node.path) < MAX_DEPTH:
-            for child in node.children():
-                give(child)
-        if node.status:
-            os.chown(node.alias, uid, gid)
-
-    with contextlib.suppress(FileNotFoundError), opened(top) as node:
-        if node.status and node.status.st_uid != uid:
-            give(node)
+    with contextlib.suppress(FileNotFoundError), opened(top) as root:
+        if root.status and root.status.st_uid != uid:
+            for node in root.walk():
+                if node.status:
+                    os.chown(node.alias, uid, gid)
 
 
 def make_inside(top: Path, path: str, is_folder: bool) -> dict[bytes, Original]:

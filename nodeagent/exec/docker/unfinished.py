@@ -22,6 +22,7 @@ from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.keeper import tap
 from nodeagent.exec.threads import Threads
+from nodeagent.socket_path import short_path
 
 _READY_WITHIN_SECONDS = 5.0
 _LOOK_EVERY_SECONDS = 0.005
@@ -88,12 +89,8 @@ def _new_link() -> socket.socket:
 
 
 def _connect(link: socket.socket, folder: AttemptFolder, name: str) -> None:
-    # The folder's own path may be too long for a socket's address.
-    descriptor = os.open(folder.path, os.O_PATH)
-    try:
-        link.connect(f"/proc/self/fd/{descriptor}/{name}")
-    finally:
-        os.close(descriptor)
+    with short_path(str(folder.path / name)) as address:
+        link.connect(address)
 
 
 def _is_listening(folder: AttemptFolder, name: str) -> bool:
