@@ -90,7 +90,8 @@ class ProgressDisplay:
             if self._rows.get(host) != (row := HostRow(state, text)):
                 self._rows[host] = row
                 if not self._live:
-                    self._remark(plain(f"{host}: {'failed: ' * (state is StepState.FAILED)}{text}"))
+                    prefix = "failed: " if state is StepState.FAILED else ""
+                    self._remark(plain(f"{host}: {prefix}{text}"))
 
     def keep_only(self, hosts: set[str]) -> None:
         with self._lock:

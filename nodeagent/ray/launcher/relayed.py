@@ -27,7 +27,8 @@ class RelayedConnection(AgentConnection):
     def call(
         self, method: str, target: str, body: Body = None, headers: Mapping[str, str] | None = None
     ) -> Any:
-        data = body if isinstance(body, bytes) else body.read() if body else b""
+        body = body or b""
+        data = body if isinstance(body, bytes) else body.read()
         request = {"method": method, "target": target, "headers": dict(headers or {})}
         line = json.dumps(request | {"length": len(data)}).encode() + b"\n"
         try:

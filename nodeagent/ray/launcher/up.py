@@ -27,7 +27,6 @@ from nodeagent.ray.launcher.relayed import FailoverConnection
 
 _DEB_BEGINS = b"!<arch>\ndebian-binary"
 _MAX_CLUSTER_NAME = 64
-_JOIN_TRIES = 3
 
 
 def bring_up(path: Path, deb_path: Path | None, accept_new: bool, as_json: bool) -> None:
@@ -110,7 +109,8 @@ class _Launch:
                 "other_cluster", f"It is in a cluster that runs {observation.ray}; {remedy}."
             )
         self._group.step(host, "joining")
-        self._record_join(host, _join(client, self._token))
+        # The token travels in the relay's input, never on a command line.
+        self._record_join(host, client.post(route("join"), {"token": self._token})["node"])
 
     def _record_join(self, host: str, node: str) -> None:
         self._group.step(host, f"joined as {node}")
@@ -156,7 +156,8 @@ class _Launch:
                 host for host in busy - set(self._nodes) if not self._observations[host].is_fresh
             ]
             present = {node["name"] for node in known if node["state"] not in ("left", "off")}
-            in_doubt = running and nameless and present - set(self._nodes.values())
+            unmatched = present - set(self._nodes.values())
+            in_doubt = running and bool(nameless) and bool(unmatched)
             head_is_late = self._group.hosts[0] in busy - set(self._nodes)
             patience = WAIT_FOR_HEAD if head_is_late and not running else WAIT_FOR_HOSTS
             if not busy or (waited > patience and not in_doubt):
@@ -189,13 +190,3 @@ def _observe(host: str, client: AgentConnection) -> HostObservation:
     except Refusal:
         ray = None
     return HostObservation(host, node=status["node"], peers=peers, ray=ray)
-
-
-def _join(client: AgentConnection, token: str) -> str:
-    """The token travels in the relay's input, never on a command line. It is safe to repeat."""
-    for _ in range(_JOIN_TRIES - 1):
-        try:
-            return str(client.post(route("join"), {"token": token})["node"])
-        except AgentGone:
-            time.sleep(1)
-    return str(client.post(route("join"), {"token": token})["node"])
