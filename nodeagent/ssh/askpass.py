@@ -7,10 +7,9 @@ passphrase is never in a file, in the environment or on a command line.
 import contextlib
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Protocol
-
-PASSPHRASE_TRIES = 3
 
 # SSH_ASKPASS_PROMPT marks a notice or a request for consent, for which no answer would mean yes.
 SCRIPT = """#!/bin/sh
@@ -20,8 +19,7 @@ printf '%s %s' "$PPID" "$1" >"$NODEAGENT_ASKPASS/question"
 IFS= read -r answer <&3
 printf '%s\\n' "$answer"
 """
-_HOST_KEY = re.compile(r"authenticity of host '([^ ']+).*?(\S+) key fingerprint is:? (\S+)", re.S)
-_PASSPHRASE = re.compile(r"Enter passphrase for key '(.*)'")
+_HOST_KEY = re.compile(r"The authenticity of host .*?key fingerprint is:? \S+", re.S)
 
 
 class Prompter(Protocol):
@@ -42,44 +40,38 @@ class Answers:
 
     def __init__(self, prompter: Prompter, accept_new_hosts: bool) -> None:
         self.prompter, self.accept_new_hosts = prompter, accept_new_hosts
-        self._trusted: dict[tuple[str, str], bool] = {}
-        self._passphrases: dict[str, list[str]] = {}
+        self._trusted: dict[str, str] = {}
+        self._passphrases: dict[tuple[str, int], str] = {}
 
-    def trusts(self, host: str, key: str, may_ask: bool) -> bool:
-        if may_ask and not self.accept_new_hosts:
-            with self.prompter.turn():
-                while not self.accept_new_hosts and (host, key) not in self._trusted:
-                    answer = self.prompter.ask(
-                        f"{host} is not known yet. Its host key is {key}.",
-                        "Trust it? Type yes, no, or all for every new host: ",
-                    )
-                    answer = answer.strip().lower()
-                    self.accept_new_hosts = answer == "all"
-                    if answer in ("yes", "no", "n", ""):
-                        self._trusted[host, key] = answer == "yes"
-        return self._trusted.get((host, key), self.accept_new_hosts)
+    def to(self, question: str, attempt: int) -> str:
+        """`attempt` counts how often one `ssh` has asked this, and so got a wrong answer."""
+        with self.prompter.turn():
+            if found := _HOST_KEY.search(question):
+                return self._trust(found[0])
+            if not question.startswith("Enter passphrase for key"):
+                # Such as a security key's PIN. Repeating a wrong one would lock the key.
+                return self.prompter.ask(*question.splitlines(), secret=True)
+            if (question, attempt) not in self._passphrases:
+                self._passphrases[question, attempt] = self.prompter.ask(question, secret=True)
+            return self._passphrases[question, attempt]
 
-    def passphrase(self, path: str, wrong: str | None, may_ask: bool) -> str:
-        """The latest for this key, unless that has proved wrong. Empty to do without the key."""
-        typed = self._passphrases.setdefault(path, [])
-        seen = len(typed)
-        if may_ask and typed[-1:] in ([], [wrong]) and seen < PASSPHRASE_TRIES:
-            with self.prompter.turn():
-                if len(typed) == seen:  # Or else it was asked while we waited for the turn.
-                    typed.append(self.prompter.ask(f"Passphrase for {path}: ", secret=True))
-        return typed[-1] if typed else ""
+    def _trust(self, host_and_key: str) -> str:
+        while not self.accept_new_hosts and host_and_key not in self._trusted:
+            choice = "Trust it? Type yes, no, or all for every new host: "
+            answer = self.prompter.ask(*host_and_key.splitlines(), choice).strip().lower()
+            self.accept_new_hosts = answer == "all"
+            if answer in ("yes", "no", "n", ""):
+                self._trusted[host_and_key] = "yes" if answer == "yes" else "no"
+        return self._trusted.get(host_and_key, "yes")
 
 
 class Askpass:
     """Our end of the pipes of one `ssh`, and of any that its proxy command starts."""
 
-    def __init__(self, folder: Path, answers: Answers, may_ask: bool, may_unlock: bool) -> None:
-        """Without `may_unlock`, only passphrases that were typed before are given."""
-        self.locked_keys: list[str] = []
-        """Those that got no passphrase, or used up their tries."""
-        self._folder, self._answers = folder, answers
-        self._may_ask, self._may_unlock = may_ask, may_ask and may_unlock
-        self._given: dict[tuple[str, str], list[str]] = {}
+    def __init__(self, folder: Path, answers: Answers, may_ask: bool) -> None:
+        self.unanswered: list[str] = []
+        self._folder, self._answers, self._may_ask = folder, answers, may_ask
+        self._attempts: Counter[tuple[str, str]] = Counter()
         os.mkfifo(folder / "question")
         os.mkfifo(folder / "answer")
         self._questions = os.open(folder / "question", os.O_RDWR | os.O_NONBLOCK)
@@ -93,25 +85,15 @@ class Askpass:
             pid, _, question = os.fsdecode(os.read(self._questions, 65536)).partition(" ")
         except BlockingIOError:
             return False
-        answer = self._answer(pid, question)
+        self._attempts[pid, question] += 1
+        if self._may_ask:
+            answer = self._answers.to(question, self._attempts[pid, question])
+        elif self._answers.accept_new_hosts and _HOST_KEY.search(question):
+            answer = "yes"  # To a proxy command's `ssh`, which our options do not reach.
+        else:
+            answer = ""
+            self.unanswered.append(question)
         # Opened to read as well, so that it does not wait for a script that has been killed.
         with open(self._folder / "answer", "r+b", buffering=0) as pipe:
             pipe.write(os.fsencode(answer) + b"\n")
         return True
-
-    def _answer(self, pid: str, question: str) -> str:
-        if found := _HOST_KEY.search(question):
-            key = f"{found[2]} {found[3].rstrip('.')}"
-            return "yes" if self._answers.trusts(found[1], key, self._may_ask) else "no"
-        if found := _PASSPHRASE.match(question):
-            # A process asks again only if the last answer was wrong.
-            path, given = found[1], self._given.setdefault((pid, found[1]), [])
-            answer = self._answers.passphrase(path, given[-1] if given else None, self._may_unlock)
-            given.append(answer)
-            if not answer or len(given) == PASSPHRASE_TRIES:
-                self.locked_keys.append(path)
-            return answer
-        if not self._may_ask:
-            return ""
-        with self._answers.prompter.turn():  # Such as the PIN of a security key.
-            return self._answers.prompter.ask(*question.splitlines(), secret=True)

@@ -18,15 +18,13 @@ from nodeagent.ssh.errors import HostError
 # It is renamed first, so that a thread that is still at work can add nothing to it.
 _REMOVE_FOLDER = 'read -r line; mv "$0/ssh" "$0/gone"; rm -rf "$0"'
 _END_WITH_US = 'exec 3<&0 </dev/null; { read -r line <&3; kill 0; } & exec "$@" 3<&-'
-# A socket's whole path is limited to about 100 bytes, and `ssh` adds to the name that it is given.
-_LONGEST_PARENT = 50
 
 
 class SshProcesses:
     """Any thread may use it."""
 
     def __init__(self) -> None:
-        private = tempfile.mkdtemp(prefix="nodeagent-", dir=_parent_folder())
+        private = tempfile.mkdtemp(prefix="nodeagent-")
         self.folder = Path(private, "ssh")
         self.folder.mkdir()
         self._lock = threading.Lock()
@@ -69,12 +67,3 @@ class SshProcesses:
         os.close(self._our_end)
         os.close(self._their_end)
         self._remover.wait()
-
-
-def _parent_folder() -> str:
-    """It must take our sockets, and let the askpass script run, which a hardened /tmp does not."""
-    for folder in (tempfile.gettempdir(), os.environ.get("XDG_RUNTIME_DIR", ""), str(Path.home())):
-        usable = os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC
-        if usable and len(os.fsencode(folder)) <= _LONGEST_PARENT:
-            return folder
-    return "/tmp"

@@ -60,6 +60,7 @@ from nodeagent.settings import load_settings
 from nodeagent.ssh.config import SshTarget, read_config
 from tests.pools.test_file import POOL
 from tests.ray.file.files import SAMPLE, THREE_HOSTS
+from tests.ssh_home import path_with_ssh_at_home
 from tests.standins import StandInProcess, listing_text, query_text, stand_in_gpus
 
 REFUSALS = (Refusal, textfile.BadText, values.BadValue, Malformed)
@@ -493,6 +494,6 @@ if shutil.which("ssh"):
         (folder / ".ssh").mkdir(exist_ok=True)
         config = b"".join(b"%s %s\n" % (key.encode(), text[:900]) for key, text in lines)
         saved(config, folder / ".ssh/config")
-        with mock.patch.dict(os.environ, HOME=str(folder)):
+        with mock.patch.dict(os.environ, PATH=path_with_ssh_at_home(folder)):
             to = read_config(SshTarget("gpu1"))
         assert 0 < to.port < 65536 and to.connect_within > 0

@@ -17,6 +17,7 @@ from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.shell import RemoteShell
 from tests.agents.rig import environment, free_port
+from tests.ssh_home import path_with_ssh_at_home
 from tests.system.conftest import require
 from tests.waiting import wait_for
 
@@ -88,6 +89,8 @@ class User:
 
     def configure(self, text, newline="\n"):
         text += f"\nHost *\n HostName 127.0.0.1\n Port {self.sshd.port}\n"
+        text += f" IdentityFile {self.home}/.ssh/id_ed25519\n"
+        text += f" UserKnownHostsFile {self.known_hosts}\n"
         (self.home / ".ssh/config").write_text(text, newline=newline)
 
     @property
@@ -98,7 +101,7 @@ class User:
         return self._turn
 
     def ask(self, *lines, secret=False):
-        self.questions.append(lines[0])
+        self.questions.append("\n".join(lines))
         return self.answers.pop(0)
 
     def remark(self, text):
@@ -121,7 +124,7 @@ class User:
 
 @pytest.fixture
 def user(tmp_path, monkeypatch, sshd):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", path_with_ssh_at_home(tmp_path))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     return User(tmp_path, sshd)
 
@@ -203,7 +206,7 @@ def test_a_key_that_is_refused_is_shown_and_not_recorded(user, sshd, text, accep
     user.known_hosts.write_text(text := text.format(**sshd.keys))
     user.configure("HostKeyAlias gpu1\n")
     error = user.failure(accept_new=accept_new)
-    assert error.code == code and sshd.fingerprint in error.message
+    assert error.code == code and sshd.fingerprint in error.message + error.output.decode()
     assert user.known_hosts.read_text() == text
 
 
@@ -216,7 +219,7 @@ def test_a_changed_key_is_refused_whatever_the_configuration_says_also_on_a_jump
     assert error.code == "host_key_changed" and error.message.startswith(
         "The jump host gate failed"
     )
-    assert f"`ssh-keygen -f {user.known_hosts} -R gate`" in error.message
+    assert f"Offending ED25519 key in {user.known_hosts}:1" in error.output.decode()
 
 
 def test_a_revoked_key_is_not_trusted(user, sshd):
@@ -230,8 +233,9 @@ def test_an_accepted_key_gets_a_line_of_its_own(user, sshd, hashed):
     user.known_hosts.write_text(old := f"gpu2 {sshd.keys['other']}")
     user.configure(f"HashKnownHosts {hashed}\nStrictHostKeyChecking no\n")
     user.log_in()
-    added = f"Added {sshd.name} (ssh-ed25519 {sshd.fingerprint}) to {user.known_hosts}."
-    assert user.remarks == [added]
+    assert user.remarks == [
+        f"Permanently added '{sshd.name}' (ED25519) to the list of known hosts."
+    ]
     first, second = user.known_hosts.read_text().splitlines()
     assert first == old and second.startswith(f"{sshd.name} ") == (hashed == "no")
 
@@ -245,27 +249,31 @@ def test_an_accepted_key_gets_a_line_of_its_own(user, sshd, hashed):
 def test_each_question_is_asked_once_for_all_hosts(user, sshd):
     user.known_hosts.write_text("")
     user.answers = ["no"]
-    assert user.failure("gpu1", "gpu2").message == "You did not accept its host key."
+    assert user.failure("gpu1", "gpu2").code == "host_key_unknown"
+    assert len(user.questions) == 1
     assert user.known_hosts.read_text() == ""
 
     key = sshd.folder / "locked"
     (user.home / ".ssh/id_ed25519").unlink()
     user.answers, user.questions = ["perhaps", "yes", "open barley", "open sesame"], []
     user.log_in("gpu1", "gpu2", "gpu3", key=key)
-    trust = f"{sshd.name} is not known yet. Its host key is ED25519 {sshd.fingerprint}."
-    assert user.questions == [trust] * 2 + [f"Passphrase for {key}: "] * 2
+    trust, again, *passphrases = user.questions
+    assert trust == again and sshd.name in trust and sshd.fingerprint in trust
+    assert passphrases == [f"Enter passphrase for key '{key}': "] * 2
 
 
 def test_a_passphrase_gets_three_tries(user, sshd):
     (user.home / ".ssh/id_ed25519").unlink()
     user.answers, key = ["open barley"] * 4, sshd.folder / "locked"
-    assert f"{key} is encrypted" in user.failure("gpu1", "gpu2", key=key).message
+    error = user.failure("gpu1", "gpu2", key=key)
+    assert error.code == "key_refused" and str(key) in error.message
     assert len(user.questions) == 3
 
 
-def test_no_passphrase_is_asked_for_while_another_key_will_do_or_in_batch_mode(user, sshd):
+def test_no_passphrase_is_asked_for_a_key_that_the_host_refuses_or_in_batch_mode(user, sshd):
     user.answers, key = ["open sesame"], sshd.folder / "locked"
-    user.log_in(key=key)
+    keygen(user.home / "unwelcome", "-N", "open sesame", "-a", "1")
+    user.log_in(key=user.home / "unwelcome")
     (user.home / ".ssh/id_ed25519").unlink()
     user.configure("BatchMode yes")
     assert f"{key} is encrypted, so load it with `ssh-add`" in user.failure(key=key).message
@@ -287,11 +295,10 @@ def test_a_named_key_gets_its_turn_however_many_the_ssh_agent_has(user, sshd, mo
 def test_the_keys_that_were_tried_are_named_with_any_that_cannot_be_used(user, sshd):
     (key := user.home / ".ssh/id_ed25519").chmod(0o644)
     error = user.failure(key=sshd.folder / "other")
-    assert (error.code, error.message) == (
-        "key_refused",
-        f"The host refused to let root in: tried {sshd.folder}/other; "
-        f"{key} is not a usable private key (bad permissions).",
-    )
+    assert error.code == "key_refused"
+    assert error.message.startswith("root@127.0.0.1: Permission denied (")
+    assert error.message.endswith(f"Tried {sshd.folder}/other and {key}.")
+    assert f'Load key "{key}": bad permissions' in error.output.decode()
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -299,9 +306,9 @@ def test_the_configuration_says_how_to_reach_a_host(user, sshd, newline):
     (user.home / "my keys").mkdir()
     (user.home / ".ssh/id_ed25519").rename(user.home / "my keys/root@127.0.0.1")
     user.known_hosts.rename(user.home / ".ssh/my hosts")
-    text = f"""IdentityFile "~/my keys/%r@%h"
+    text = f"""IdentityFile "{user.home}/my keys/%r@%h"
 IdentitiesOnly yes
-UserKnownHostsFile ~/.ssh/more "~/.ssh/my hosts"
+UserKnownHostsFile {user.home}/.ssh/more "{user.home}/.ssh/my hosts"
 GlobalKnownHostsFile none
 ConnectTimeout 30
 Host gpu*
@@ -316,6 +323,17 @@ Host inner
     assert (config.hostname, config.port, config.user) == ("127.0.0.1", sshd.port, "root")
     assert config.connect_within == 30
     assert sshd.logins() == before + 4, "each jump host is logged in to once"
+
+
+def test_a_jump_host_that_was_lost_is_logged_in_to_again(user):
+    user.configure("Host gpu1\n ProxyJump gate\n")
+    with user.client() as client:
+        shell = RemoteShell(client, SshTarget("gpu1"))
+        master = shell.connect()
+        [jump] = client._jumps.values()
+        client.processes.stop(jump.process)
+        master.process.wait(30)
+        assert shell.run(["echo", "back"]).output == b"back\n"
 
 
 def test_the_cluster_file_beats_the_configuration(user, sshd):
@@ -333,8 +351,7 @@ def test_the_cluster_file_beats_the_configuration(user, sshd):
 
 def test_a_host_that_cannot_be_reached_has_its_cause(user):
     error = user.failure(proxy_command="sh -c 'echo no tunnel today >&2'")
-    assert (error.code, error.output) == ("no_route", b"no tunnel today\n")
-    assert "through the proxy command" in error.message
+    assert error.code == "no_route" and error.output.startswith(b"no tunnel today\n")
     user.configure("Host a\n ProxyJump b\nHost b\n ProxyJump a\n")
     assert "ProxyJump leads in a circle" in user.failure("a").message
 
@@ -356,9 +373,11 @@ def test_a_wrong_line_of_the_configuration_is_named(user):
     assert error.code == "ssh_config" and b"line 2: Bad configuration option: prot" in error.output
 
 
-def test_with_no_configuration_it_uses_the_usual_files(user, sshd):
-    (user.home / ".ssh/config").unlink()
-    assert user.log_in("127.0.0.1", port=sshd.port).strict_host_keys == "ask"
+def test_with_no_configuration_an_unknown_host_is_asked_about(user, sshd):
+    (user.home / ".ssh/config").write_text(f"UserKnownHostsFile {user.home}/none\n")
+    user.answers = ["no"]
+    assert user.failure("127.0.0.1", port=sshd.port).code == "host_key_unknown"
+    assert len(user.questions) == 1
 
 
 def test_a_missing_ssh_is_named(user, monkeypatch):

@@ -70,8 +70,9 @@ def test_each_bad_host_is_named_with_its_cause_and_joins_once_mended(room, netwo
         powerless.address: "no_sudo",
         nowhere: "no_route",
     }
-    assert f"{refusing.address}: connecting: The host refused to let {USER} in: tried {KEY}" in said
-    assert f"{nowhere}: connecting: Cannot reach SSH on port 22: No route to host." in said
+    denied = f"{USER}@{refusing.address}: Permission denied (publickey). Tried {KEY}."
+    assert f"{refusing.address}: connecting: {denied}" in said
+    assert f"{nowhere}: connecting: ssh: connect to host {nowhere} port 22: No route to" in said
     assert "    | sudo: a password is required" in said
     assert members(head) == {head.name, good.name}
 
@@ -90,7 +91,7 @@ def test_each_bad_host_is_named_with_its_cause_and_joins_once_mended(room, netwo
         return laptop.host.run(*laptop.command(*ssh), check=False).returncode == 0
 
     assert ssh_trusts(unknown) and not ssh_trusts(changed)
-    remedy = failures[changed.address]["message"].split("`")[1]
+    [remedy] = [line for line in failures[changed.address]["output"] if "ssh-keygen" in line]
     laptop.host.run(*laptop.command("sh", "-c", remedy))
     assert changed.address not in laptop.host.path(KNOWN_HOSTS).read_text()
 
@@ -100,7 +101,7 @@ def test_the_heads_host_may_join_last_and_down_is_safe_to_repeat(room):
     head.stop_sshd()
     room.laptop.write_cluster_file(head, *workers, **WITHOUT_RAY)
     _, failures = up(room.laptop)
-    assert failures.pop(head.address)["message"].endswith("port 22: Connection refused.")
+    assert failures.pop(head.address)["message"].endswith("port 22: Connection refused")
     assert codes(failures) == {worker.address: REACHED for worker in workers}
 
     head.start_sshd()
@@ -172,16 +173,16 @@ def test_a_terminal_is_asked_once_about_new_hosts_and_once_for_the_passphrase(ro
     try:
         shows(b"Trust it?")
         os.write(terminal, b"all\n")
-        shows(b"Passphrase for")
+        shows(b"Enter passphrase")
         os.write(terminal, b"open barley\n")
-        shows(b"Passphrase for", times=2)
+        shows(b"Enter passphrase", times=2)
         os.write(terminal, b"open sesame\n")
         shows(b"lab is not running.")
         assert process.wait(30) == 0
-        assert (screen.count(b"Trust it?"), screen.count(b"Passphrase for")) == (1, 2)
+        assert (screen.count(b"Trust it?"), screen.count(b"Enter passphrase")) == (1, 2)
 
         process = laptop.host.spawn(*command, **streams)
-        shows(b"Passphrase for", times=3)
+        shows(b"Enter passphrase", times=3)
         assert list(laptop.host.path("/tmp").glob("nodeagent-*/ssh"))
         [pid] = pids_named(laptop.host, os.path.basename(sys.executable))
         os.kill(pid, signal.SIGINT)
