@@ -1,7 +1,7 @@
 """Routes that show or change the cluster itself."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from aiohttp import web
 
@@ -12,7 +12,8 @@ from nodeagent.background import Background
 from nodeagent.cluster.overview import Problem
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.queries import JOBS, ListJobs
+from nodeagent.daemon.queries import EVENTS, JOBS, ListEvents, ListJobs
+from nodeagent.daemon.rotation import rotate, rotate_by_hand
 from nodeagent.daemon.services import Services
 from nodeagent.daemon.status import Status
 from nodeagent.election.lease import DEFAULT_LEASE, Move
@@ -21,7 +22,7 @@ from nodeagent.gossip.members import MemberState
 from nodeagent.model.hosts import Host
 from nodeagent.model.permissions import ANYONE, admins
 from nodeagent.net.token import JoinToken
-from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.cluster_commands import Rotated, SetGpuCap
 from nodeagent.state.cluster_state import EVERY_OWNER
 from nodeagent.state.command import Command
 from nodeagent.state.host_commands import Drain, Forget, Leave, Resume
@@ -51,6 +52,8 @@ class ClusterRoutes:
             Route("POST", requests.NODE_PATH + "/forget", Forget.PERMISSION, self._forget),
             Route("POST", "/v1/head/move", admins("move the head"), self._move_head),
             Route("POST", "/v1/caps", SetGpuCap.PERMISSION, self._cap),
+            Route("GET", "/v1/events", ANYONE, self._events),
+            Route("POST", "/v1/key/rotate", Rotated.PERMISSION, self._rotate),
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -153,6 +156,20 @@ class ClusterRoutes:
         gpus = requests.number(body, "gpus", 1_000_000)
         await self._enrolment.services().cluster.submit(SetGpuCap(owner, gpus))
         return web.json_response({"owner": owner, "gpus": gpus})
+
+    async def _events(self, request: web.Request) -> web.Response:
+        query = ListEvents(
+            after=requests.number(request.query, "after") or 0,
+            last=requests.number(request.query, "last"),
+            wait=requests.switch(request.query, "wait"),
+        )
+        events = await self._enrolment.services().cluster.query(EVENTS, query)
+        return web.json_response([shapes.event(each) for page in events for each in page.events])
+
+    async def _rotate(self, request: web.Request) -> web.Response:
+        by_hand = requests.switch(await requests.body(request, "by_hand"), "by_hand")
+        work = (rotate_by_hand if by_hand else rotate)(self._enrolment.services())
+        return web.json_response(asdict(await self._background.see_through(work)))
 
 
 def _host_named(status: Status, name: str) -> Host:

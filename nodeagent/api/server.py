@@ -14,10 +14,8 @@ from aiohttp import web
 from nodeagent.api.batches import BatchRoutes
 from nodeagent.api.cluster import ClusterRoutes
 from nodeagent.api.dashboard import dashboard_routes
-from nodeagent.api.events import EventRoutes
 from nodeagent.api.gate import RequestHandler, serving
 from nodeagent.api.jobs import JobRoutes
-from nodeagent.api.keys import KeyRoutes
 from nodeagent.api.output import OutputRoutes
 from nodeagent.api.recovery import RecoveryRoutes
 from nodeagent.api.requests import MAX_BODY_BYTES
@@ -90,8 +88,6 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
         *JobRoutes(enrolment).routes(),
         *BatchRoutes(enrolment).routes(),
         *ClusterRoutes(enrolment, background).routes(),
-        *EventRoutes(enrolment).routes(),
-        *KeyRoutes(enrolment, background).routes(),
         *OutputRoutes(enrolment).routes(),
         *RecoveryRoutes(enrolment, background).routes(),
         *ResultRoutes(enrolment).routes(),

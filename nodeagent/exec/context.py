@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodeagent.exec import systemd
-from nodeagent.exec.docker.images import Images
 from nodeagent.exec.gpus import GpuWatch
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.lookups import Lookups
@@ -21,7 +20,6 @@ class ExecContext:
     host: HostSettings
     store: AttemptStore
     gpus: GpuWatch
-    images: Images
     fetch_upload: Callable[[str], Awaitable[Path]]
     lease: tuple[int, float] | None = None
     under_systemd: bool = field(default_factory=systemd.is_system_service)

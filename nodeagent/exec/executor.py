@@ -72,7 +72,7 @@ class Executor:
         self.archive = Archive(self._store)
         self.work = WorkFolders(host, self._store, self._unended)
         self._images = Images(self._engine, host, self._starting_images, self.work.space.claimed)
-        self._site = ExecContext(host, self._store, self._gpus, self._images, fetch_upload)
+        self._site = ExecContext(host, self._store, self._gpus, fetch_upload)
         self.holders = Holders(self._site)
         self.progress = self._site.progress
         self.peers: HandoverPeers | None = None
@@ -305,7 +305,9 @@ class Executor:
 
     def _admit(self, stored: Unsettled, *, recorded: bool) -> None:
         assignment = stored.record.assignment
-        attempt = attempt_for(stored, self._site, self._background, self._report, self._engine)
+        attempt = attempt_for(
+            stored, self._site, self._background, self._report, self._engine, self._images
+        )
         self._attempts[assignment.key] = attempt
         self._early_stops.discard(assignment.key)
         self._damaged.discard(attempt.name)

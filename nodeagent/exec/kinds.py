@@ -9,6 +9,7 @@ from nodeagent.exec.docker.container import ContainerAttempt
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.guarded_container import GuardedContainerAttempt
 from nodeagent.exec.docker.head_container import HeadContainerAttempt
+from nodeagent.exec.docker.images import Images
 from nodeagent.exec.process import ProcessAttempt
 from nodeagent.exec.store import Unsettled
 from nodeagent.model.reports import AttemptReport
@@ -20,6 +21,7 @@ def attempt_for(
     background: Background,
     on_report: Callable[[AttemptReport], None],
     engine: Engine,
+    images: Images,
 ) -> LocalAttempt:
     assignment = stored.record.assignment
     if assignment.launch.image is None:
@@ -29,4 +31,4 @@ def attempt_for(
         kind = HeadContainerAttempt
     elif assignment.pause is not None:
         kind = GuardedContainerAttempt
-    return kind(stored, site, background, on_report, engine)
+    return kind(stored, site, background, on_report, engine, images)

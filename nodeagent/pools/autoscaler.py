@@ -63,7 +63,7 @@ class Autoscaler:
         began = clock.now()
         inputs = self._workload.added_to(planner.inventory.inputs(began))
         planner.plan = made = await asyncio.to_thread(plan, inputs)
-        took, targets = clock.now() - began, {target.name: target for target in inputs.sites}
+        took, targets = clock.now() - began, {target.name: target for target in inputs.nodes}
         if planner_of(self._driver.node) is planner:
             await asyncio.gather(*(self._switch(s, targets[s.host]) for s in made.switches))
         return took

@@ -75,7 +75,7 @@ class Forecast:
 
 
 def _is_awaited(machine: MachineView) -> bool:
-    return machine.standing not in (HostPhase.READY, HostPhase.FAULTY)
+    return machine.phase not in (HostPhase.READY, HostPhase.FAULTY)
 
 
 def _busy(need: Need, reason: Reason) -> str:

@@ -91,15 +91,17 @@ class Inventory:
     def _node(self, name: str, host: Host | None, room: Room) -> PlanHost:
         if host is None:
             return PlanHost(name, None, room)
-        term, tasks, office = self._term, work_on(self._state, host), None
+        term, tasks, keep_reason = self._term, work_on(self._state, host), None
         if host.id == term.state.lease.node:
-            office = "is the head"
+            keep_reason = "is the head"
         elif self._state.recovery is not None:
-            office = "may have work that the recovery has yet to find"
+            keep_reason = "may have work that the recovery has yet to find"
         verb = "may still run" if host.silent else "runs"
         work = f"{verb} {count(tasks, 'task')}" if tasks else None
         live, voter = len(self._state.live_on(host.id)), host.id in term.raft.log.roster.voters
-        return PlanHost(name, host, room, tasks=live, work=work, office=office, voter=voter)
+        return PlanHost(
+            name, host, room, tasks=live, work=work, keep_reason=keep_reason, voter=voter
+        )
 
     def _wants(self) -> tuple[JobWant, ...]:
         queue, held = self._scheduler.queue, self._scheduler.reservation

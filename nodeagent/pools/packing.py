@@ -56,7 +56,7 @@ class PlannedFit:
 
 class Packing:
     def __init__(self, inputs: PlanInput, without: Collection[str] = ()) -> None:
-        nodes = sorted((node for node in inputs.sites if node.name not in without), key=_cost)
+        nodes = sorted((node for node in inputs.nodes if node.name not in without), key=_cost)
         self._slots = {n.name: Slot(n, n.room, n.ray_free, n.ray_total) for n in nodes}
         self._unused = [node.name for node in nodes if _is_usable(node)]
         self._headroom = Counter({name: spec.most for name, spec in inputs.pools.items()})
@@ -202,13 +202,13 @@ class Packing:
         def fits(slot: Slot) -> bool:
             node = slot.node
             fresh = node.name in quota.hosts and node.name not in counted
-            return fresh and node.standing is not HostPhase.FAULTY
+            return fresh and node.phase is not HostPhase.FAULTY
 
         # Hosts that stay on whatever happens count first, so that no other is kept for nothing.
         for name in self._unused:
             node = self._slots[name].node
-            staying = node.work or node.office or node.pool is None
-            if staying and node.standing is HostPhase.READY and fits(self._slots[name]):
+            staying = node.work or node.keep_reason or node.pool is None
+            if staying and node.phase is HostPhase.READY and fits(self._slots[name]):
                 counted.add(name)
                 if len(counted) <= quota.least:
                     self.used.setdefault(name, quota.cause)
@@ -218,7 +218,7 @@ class Packing:
 
 
 def _is_usable(node: PlanHost) -> bool:
-    return node.counted or (node.pool is not None and node.standing != HostPhase.HELD)
+    return node.counted or (node.pool is not None and node.phase != HostPhase.HELD)
 
 
 def _failed_to_start(node: PlanHost) -> bool:
@@ -229,14 +229,14 @@ def _cost(node: PlanHost) -> tuple[object, ...]:
     """Lower is taken sooner, and equals in the order of the pool's file."""
     room, machine = node.room, node.machine
     if node.in_service or machine is None:
-        idle = node.pool is not None and not (node.work or node.office)
+        idle = node.pool is not None and not (node.work or node.keep_reason)
         return (0, idle, not node.voter, len(room.gpus), node.idle_for)
     size = (len(room.host.facts.resources.gpus), room.host.facts.resources.cpus)
-    if node.standing is HostPhase.STARTING:
+    if node.phase is HostPhase.STARTING:
         return (1, size)
     if may_resume(node):
         return (2, size)
-    delay = (backoff_left(node) > 0, node.standing is not HostPhase.OFF, machine.failures)
+    delay = (backoff_left(node) > 0, node.phase is not HostPhase.OFF, machine.failures)
     # The one that has been off longest has certainly finished shutting down.
     return (3, delay, size, machine.since)
 

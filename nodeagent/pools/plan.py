@@ -41,7 +41,7 @@ def plan(inputs: PlanInput) -> ScalePlan:
     packing = _pack(inputs)
     result = ScalePlan(jobs=packing.jobs, ray=packing.ray, ray_unknown=inputs.ray_unknown)
     undecided = []
-    for node in inputs.sites:
+    for node in inputs.nodes:
         if node.pool is None:
             continue
         if node.name in packing.used or (node.work and node.in_service):
@@ -66,9 +66,10 @@ def _pack(inputs: PlanInput) -> Packing:
         return packing
     spare = {
         node.name
-        for node in inputs.sites
+        for node in inputs.nodes
         if node.pool and node.in_service and node.name not in packing.used
-        if not (node.work or node.office or node.voter) and node.idle_for >= node.pool.lost_after
+        if not (node.work or node.keep_reason or node.voter)
+        and node.idle_for >= node.pool.lost_after
     }
     swapped = Packing(inputs, spare) if spare else packing
     return swapped if swapped.shortfall < packing.shortfall else packing
@@ -88,16 +89,16 @@ def _seconds(seconds: float) -> str:
 def _starts(
     inputs: PlanInput, nodes: list[PlanHost], used: dict[str, str], notes: dict[str, str]
 ) -> Iterator[Switch]:
-    with_power = (n for n in inputs.sites if n.counted or n.standing is HostPhase.STOPPING)
+    with_power = (n for n in inputs.nodes if n.counted or n.phase is HostPhase.STOPPING)
     powered = Counter(n.pool.name for n in with_power if n.pool)
     for node in nodes:
-        pool, lost = _pool(node), node.standing is HostPhase.LOST
+        pool, lost = _pool(node), node.phase is HostPhase.LOST
         if lost:
             cause = why_unstoppable(node)
             wait = f"is stopped in {_seconds(max(pool.lost_after - node.steady_for, 1))}"
             notes[node.name] = f"is left on, since it {cause}" if cause else wait
         # A lost host that must not be stopped can still be told to start.
-        startable = node.standing is HostPhase.OFF or (lost and node.steady_for >= pool.lost_after)
+        startable = node.phase is HostPhase.OFF or (lost and node.steady_for >= pool.lost_after)
         if node.name not in used or not startable:
             continue
         if backoff := backoff_left(node):
@@ -113,12 +114,12 @@ def _drains(
     inputs: PlanInput, nodes: list[PlanHost], used: dict[str, str], notes: dict[str, str]
 ) -> Iterator[Switch]:
     excess = Counter({name: -spec.most for name, spec in inputs.pools.items()})
-    excess.update(n.pool.name for n in inputs.sites if n.pool and (n.counted or n.name in used))
-    could_vote = sum(node.up and node.standing is not HostPhase.STOPPING for node in inputs.sites)
-    fewest = FEWEST_VOTERS if sum(node.voter for node in inputs.sites) > 1 else 1
+    excess.update(n.pool.name for n in inputs.nodes if n.pool and (n.counted or n.name in used))
+    could_vote = sum(node.up and node.phase is not HostPhase.STOPPING for node in inputs.nodes)
+    fewest = FEWEST_VOTERS if sum(node.voter for node in inputs.nodes) > 1 else 1
     unwanted = [n for n in nodes if n.in_service and n.name not in used and not n.work]
     unwanted.sort(
-        key=lambda n: (bool(n.has_folder_of), n.standing is HostPhase.READY, n.voter, -n.idle_for)
+        key=lambda n: (bool(n.has_folder_of), n.phase is HostPhase.READY, n.voter, -n.idle_for)
     )
     for node in unwanted:
         assert node.host is not None and node.machine is not None
@@ -126,8 +127,8 @@ def _drains(
         wait = 0.0 if crowded else node.idle_timeout - node.idle_for
         if node.machine.fault and node.machine.fault.reason.code == "stop_failed":
             wait = max(wait, backoff_left(node))
-        if node.office:
-            notes[node.name] = f"stays on, since it {node.office}"
+        if node.keep_reason:
+            notes[node.name] = f"stays on, since it {node.keep_reason}"
         elif node.has_folder_of and not crowded:
             notes[node.name] = f"stays on, since job {node.has_folder_of} has its folder there"
         elif could_vote <= fewest:

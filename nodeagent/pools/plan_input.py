@@ -52,7 +52,7 @@ class PlanHost:
     tasks: int = 0
     work: str | None = None
     """What it does that a stop would harm, such as "runs 2 tasks"."""
-    office: str | None = None
+    keep_reason: str | None = None
     """Why it stays on even with no work, such as "is the head"."""
     has_folder_of: str | None = None
     """A job whose next attempt would have to start afresh if this host were off."""
@@ -61,10 +61,10 @@ class PlanHost:
     ray_total: RayOffer | None = None
     """Both None where no Ray worker runs, or will."""
     ray_seen: RayOffer | None = None
-    standing: HostPhase = field(init=False)
+    phase: HostPhase = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "standing", phase_of(self.machine, self.host))
+        object.__setattr__(self, "phase", phase_of(self.machine, self.host))
 
     @property
     def up(self) -> bool:
@@ -72,12 +72,12 @@ class PlanHost:
 
     @property
     def in_service(self) -> bool:
-        return self.standing in (HostPhase.READY, HostPhase.FAULTY)
+        return self.phase in (HostPhase.READY, HostPhase.FAULTY)
 
     @property
     def counted(self) -> bool:
         """Against its pool's maximum."""
-        return self.in_service or self.standing is HostPhase.STARTING
+        return self.in_service or self.phase is HostPhase.STARTING
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +129,7 @@ class Quota:
 
 @dataclass(frozen=True, slots=True)
 class PlanInput:
-    sites: tuple[PlanHost, ...]
+    nodes: tuple[PlanHost, ...]
     jobs: tuple[JobWant, ...] = ()
     ray: tuple[RayWant, ...] = ()
     quotas: tuple[Quota, ...] = ()
@@ -141,4 +141,4 @@ class PlanInput:
 
     @property
     def pools(self) -> dict[str, PoolSpec]:
-        return {node.pool.name: node.pool for node in self.sites if node.pool}
+        return {node.pool.name: node.pool for node in self.nodes if node.pool}

@@ -113,7 +113,7 @@ def _machine(machine: MachineView) -> JsonObject:
     return {
         "name": machine.name,
         "ip": machine.ip or None,
-        "state": machine.standing.value,
+        "state": machine.phase.value,
         "since": timestamp(machine.since),
         "wanted": machine.wanted,
         "note": machine.note or None,

@@ -28,7 +28,7 @@ def backoff_left(node: PlanHost) -> float:
 
 
 def why_unstoppable(node: PlanHost) -> str | None:
-    return node.work or node.office or ("still has a vote" if node.voter else None)
+    return node.work or node.keep_reason or ("still has a vote" if node.voter else None)
 
 
 def may_resume(node: PlanHost) -> bool:
@@ -67,16 +67,16 @@ def end_of_turn(node: PlanHost) -> Switch | None:
     if machine.power is Power.OFF and node.host is not None:
         return switch(node, Power.ON, "something else has started it")
     failed = machine.fault is not None and machine.fault.reason.code != "stop_failed"
-    if failed and node.standing is HostPhase.READY and node.host and fault_of(node.host) is None:
+    if failed and node.phase is HostPhase.READY and node.host and fault_of(node.host) is None:
         return switch(node, Power.ON, "it is well again")
-    gone = node.standing is HostPhase.LOST and node.steady_for >= pool.lost_after
+    gone = node.phase is HostPhase.LOST and node.steady_for >= pool.lost_after
     if gone and not why_unstoppable(node):
         return switch(node, Power.STOPPING, "it has vanished")
     return None
 
 
 def _end_of_start(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | None:
-    if node.standing is HostPhase.HELD:
+    if node.phase is HostPhase.HELD:
         return switch(node, Power.ON, "an operator has it in hand")
     if node.up and node.host is not None:
         # Its driver and Docker may be a moment behind its agent.
@@ -101,7 +101,7 @@ def _end_of_start(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | 
 def _end_of_drain(node: PlanHost, pool: PoolSpec) -> Switch | None:
     if node.host is not None and not node.host.draining:
         return switch(node, Power.ON, "an operator has resumed it")
-    if cause := node.work or node.office:
+    if cause := node.work or node.keep_reason:
         return switch(node, Power.ON, f"it {cause}")
     if not node.voter and not (node.up and node.tasks):
         return switch(node, Power.STOPPING, "it is empty")

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from nodeagent.codec import stored_as
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.pools.hosts import host_fault, short_of_shape
@@ -20,7 +21,7 @@ MAX_CAUSES = 3
 @dataclass(frozen=True, slots=True)
 class MachineView:
     name: str
-    standing: HostPhase
+    phase: HostPhase = field(metadata=stored_as("standing"))
     since: float
     wanted: bool = False
     note: str = ""
@@ -41,7 +42,7 @@ class PoolView:
     since: float = 0.0
 
     def having(self, phase: HostPhase) -> list[MachineView]:
-        return [machine for machine in self.machines if machine.standing is phase]
+        return [machine for machine in self.machines if machine.phase is phase]
 
 
 def pool_views(fleet: Fleet, state: ClusterState, plan: ScalePlan | Reason) -> tuple[PoolView, ...]:
@@ -73,7 +74,7 @@ def _machine(
     on = phase in (HostPhase.READY, HostPhase.STARTING)
     return MachineView(
         name=machine.name,
-        standing=phase,
+        phase=phase,
         since=machine.since,
         wanted=machine.name in plan.wanted if plan else on,
         note=", and ".join(filter(None, notes)),
@@ -100,22 +101,20 @@ def _doing(phase: HostPhase, machine: Machine, host: Host | None) -> str | None:
 def _why(
     pool: Pool, machines: Sequence[MachineView], wanted: int, plan: ScalePlan
 ) -> Reason | None:
-    phases = Counter(machine.standing for machine in machines)
+    phases = Counter(machine.phase for machine in machines)
     waiting = (fit for _, fit in (*plan.jobs, *plan.ray) if pool.spec.name in fit.full)
     beyond = sum(fit.left for fit in waiting)
     full = f"max leaves no host for {count(beyond, 'waiting task')}" if beyond else ""
     if (missing := wanted - phases[HostPhase.READY]) > 0:
-        others = [machine for machine in machines if machine.standing is not HostPhase.READY]
+        others = [machine for machine in machines if machine.phase is not HostPhase.READY]
         sound = [machine for machine in others if machine.fault is None]
-        if sum(machine.standing is HostPhase.STARTING for machine in sound) >= missing:
+        if sum(machine.phase is HostPhase.STARTING for machine in sound) >= missing:
             return Reason("starting", account_for(sound, full))
         told = account_for(others, full) or "hosts are about to start"
         return Reason("failing" if len(sound) < len(others) else "short", told)
     if full:
         return Reason("at_max", full)
-    spare = [
-        m for m in machines if not m.wanted and m.standing not in (HostPhase.OFF, HostPhase.HELD)
-    ]
+    spare = [m for m in machines if not m.wanted and m.phase not in (HostPhase.OFF, HostPhase.HELD)]
     return Reason("surplus", told) if (told := account_for(spare)) else None
 
 

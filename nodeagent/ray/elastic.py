@@ -28,74 +28,76 @@ def with_ray(
     failed = {each.host for each in report.of(Part.WORKER) if each.failed and not each.ready}
     running = {each.host for each in report.of(Part.WORKER) if each.ready}
     standbys = _named(
-        inputs.sites, (w for s in _of(services, Part.REDIS) for w in s.job.spec.hosts)
+        inputs.nodes, (w for s in _of(services, Part.REDIS) for w in s.job.spec.hosts)
     )
     seen = {
-        site.name: _offer(raylet)
-        for site in inputs.sites
-        if site.up and site.host and (raylet := raylets.get(site.host.facts.ip))
+        node.name: _offer(raylet)
+        for node in inputs.nodes
+        if node.up and node.host and (raylet := raylets.get(node.host.facts.ip))
     }
-    known = {s.name: s.machine.ray for s in inputs.sites if s.machine and s.machine.ray} | seen
+    known = {s.name: s.machine.ray for s in inputs.nodes if s.machine and s.machine.ray} | seen
 
-    def amended(site: PlanHost) -> PlanHost:
-        if site.name in standbys:
-            site = replace(site, office=site.office or "stands by as Ray's head")
-        workers = (s for s in _of(services, Part.WORKER) if _is_among(site, s.job.spec.hosts))
+    def amended(node: PlanHost) -> PlanHost:
+        if node.name in standbys:
+            node = replace(node, keep_reason=node.keep_reason or "stands by as Ray's head")
+        workers = (s for s in _of(services, Part.WORKER) if _is_among(node, s.job.spec.hosts))
         if (service := next(workers, None)) is None:
-            return site
+            return node
         if terms.idle_timeout is not None:
-            site = replace(site, idle_timeout=terms.idle_timeout)
-        if site.name in seen and site.host:
-            return _with_raylet(site, raylets[site.host.facts.ip])
-        if site.standing in _ON:
-            if site.name in failed:
-                return site
-            unread = site.name in running and load.unknown
+            node = replace(node, idle_timeout=terms.idle_timeout)
+        if node.name in seen and node.host:
+            return _with_raylet(node, raylets[node.host.facts.ip])
+        if node.phase in _ON:
+            if node.name in failed:
+                return node
+            unread = node.name in running and load.unknown
             doubt = f"may have Ray's work ({unread})" if unread else "is starting its Ray worker"
-            site = replace(site, office=site.office or doubt)
-        elif site.host and site.host.silent and site.standing is not HostPhase.STOPPING:
+            node = replace(node, keep_reason=node.keep_reason or doubt)
+        elif node.host and node.host.silent and node.phase is not HostPhase.STOPPING:
             # A worker outlives its agent, and cannot be asked to end without it.
-            if site.host.facts.ip in raylets:
-                site = replace(site, office=site.office or "still has a worker in Ray")
+            if node.host.facts.ip in raylets:
+                node = replace(node, keep_reason=node.keep_reason or "still has a worker in Ray")
             elif load.unknown:
-                site = replace(site, office=site.office or f"may have Ray's work ({load.unknown})")
-        siblings = [known[name] for name in site.pool.hosts if name in known] if site.pool else []
-        offer = known.get(site.name) or _shared(siblings) or _guess(site, service, terms)
-        return replace(site, ray_free=offer, ray_total=offer)
+                node = replace(
+                    node, keep_reason=node.keep_reason or f"may have Ray's work ({load.unknown})"
+                )
+        siblings = [known[name] for name in node.pool.hosts if name in known] if node.pool else []
+        offer = known.get(node.name) or _shared(siblings) or _guess(node, service, terms)
+        return replace(node, ray_free=offer, ray_total=offer)
 
-    sites = tuple(map(amended, inputs.sites))
-    able = _named((site for site in sites if site.ray_total), terms.workers)
+    nodes = tuple(map(amended, inputs.nodes))
+    able = _named((node for node in nodes if node.ray_total), terms.workers)
     quotas = (
         Quota(standbys, len(standbys), "it stands by as Ray's head"),
         Quota(able, terms.least, f"Ray's min_workers is {terms.least}"),
     )
-    return replace(inputs, sites=sites, ray=load.wants, quotas=quotas, ray_unknown=load.unknown)
+    return replace(inputs, nodes=nodes, ray=load.wants, quotas=quotas, ray_unknown=load.unknown)
 
 
 def _of(services: Iterable[PartService], part: Part) -> list[PartService]:
     return [service for service in services if service.config.part is part]
 
 
-def _is_among(site: PlanHost, words: Sequence[str]) -> bool:
-    return bool(words) and site.room.host.allowed_by(words)
+def _is_among(node: PlanHost, words: Sequence[str]) -> bool:
+    return bool(words) and node.room.host.allowed_by(words)
 
 
-def _named(sites: Iterable[PlanHost], words: Iterable[str]) -> frozenset[str]:
+def _named(nodes: Iterable[PlanHost], words: Iterable[str]) -> frozenset[str]:
     words = tuple(words)
-    return frozenset(site.name for site in sites if _is_among(site, words))
+    return frozenset(node.name for node in nodes if _is_among(node, words))
 
 
-def _with_raylet(site: PlanHost, raylet: Raylet) -> PlanHost:
+def _with_raylet(node: PlanHost, raylet: Raylet) -> PlanHost:
     # A worker that is being drained takes nothing new, and starts afresh if its host is resumed.
-    free = raylet.total if site.standing is HostPhase.STOPPING else raylet.free
-    busy = raylet.idle_for is None and site.standing is not HostPhase.STOPPING
+    free = raylet.total if node.phase is HostPhase.STOPPING else raylet.free
+    busy = raylet.idle_for is None and node.phase is not HostPhase.STOPPING
     return replace(
-        site,
+        node,
         ray_free=RayOffer(free, raylet.labels),
         ray_total=RayOffer(raylet.total, raylet.labels),
         ray_seen=_offer(raylet),
-        work=site.work or ("has Ray's work" if busy else None),
-        idle_for=min(site.idle_for, raylet.idle_for or 0.0),
+        work=node.work or ("has Ray's work" if busy else None),
+        idle_for=min(node.idle_for, raylet.idle_for or 0.0),
     )
 
 
@@ -120,10 +122,10 @@ def _shared(offers: Sequence[RayOffer]) -> RayOffer | None:
     )
 
 
-def _guess(site: PlanHost, service: PartService, terms: RayTerms) -> RayOffer:
+def _guess(node: PlanHost, service: PartService, terms: RayTerms) -> RayOffer:
     assert service.config.node_setup is not None
     role, spec = service.config.node_setup.role, service.job.spec
-    has = site.room.host.facts.resources
+    has = node.room.host.facts.resources
     gpus = len(has.gpus) if spec.all_gpus else spec.gpus
     resources = {"CPU": has.cpus if terms.cpus is None else terms.cpus}
     resources |= {"memory": has.memory * MEMORY_SHARE} | role.resources

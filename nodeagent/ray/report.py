@@ -91,7 +91,7 @@ class Reporter:
             plan_input.HostPhase.STARTING,
             plan_input.HostPhase.STOPPING,
         )
-        return next((m for m in self.pooled if word in (m.name, m.ip) and m.standing in away), None)
+        return next((m for m in self.pooled if word in (m.name, m.ip) and m.phase in away), None)
 
     def _statuses(self, service: PartService, hosts: list[Host]) -> Iterator[PartStatus]:
         job, part = service.job, service.config.part

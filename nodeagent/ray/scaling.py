@@ -42,13 +42,13 @@ class Scaling:
         terms = FLEET.of(node.replica.state).ray
         return with_ray(inputs, running_services(node.replica.state), report, terms, self._load)
 
-    async def release(self, site: PlanHost) -> bool:
+    async def release(self, target: PlanHost) -> bool:
         """Work may have landed there since Ray's load was read."""
         cluster = ray_of(self._driver.node, with_report=False).cluster
-        if cluster is None or site.host is None or site.ray_seen is None:
+        if cluster is None or target.host is None or target.ray_seen is None:
             return True
         with contextlib.suppress(Refusal, TimeoutError):
             async with asyncio.timeout(RELEASE_WITHIN):
                 question = Release(cluster.instance, cluster.token)
-                return (await self._calls.gather(site.host.id, RELEASE, question))[0].idle
+                return (await self._calls.gather(target.host.id, RELEASE, question))[0].idle
         return False

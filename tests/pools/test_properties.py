@@ -61,7 +61,7 @@ def in_service(cluster, pool):
 @given(POOLS, JOBS, MISHAPS, JOBS)
 def test_each_host_that_is_started_is_given_work_that_really_fits(pools, earlier, mishaps, jobs):
     cluster = inputs(pools, earlier, mishaps, jobs)
-    rooms = {node.name: node.room for node in cluster.inventory.inputs(cluster.now).sites}
+    rooms = {node.name: node.room for node in cluster.inventory.inputs(cluster.now).nodes}
     made, given_to = cluster.think(), {name: Counter() for name in rooms}
     for want, fit in made.jobs:
         need = want.need

@@ -27,6 +27,7 @@ from nodeagent.exec.docker import limits, request, survey, written
 from nodeagent.exec.docker.creation import Creation
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.exec_session import open_container_session
+from nodeagent.exec.docker.images import Images
 from nodeagent.exec.docker.output import copy_output
 from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.results import ContainerResults
@@ -65,9 +66,10 @@ class ContainerAttempt(LocalAttempt):
         background: Background,
         on_report: Callable[[AttemptReport], None],
         engine: Engine,
+        images: Images,
     ) -> None:
         super().__init__(stored, context, background, on_report)
-        self.engine, self._images = engine, context.images
+        self.engine, self._images = engine, images
         self.container = survey.container_name(self.assignment.key, context.host)
         self.read_disk = asyncio.Event()
         self._ulimits: limits.Ulimits | None = None
