@@ -5,7 +5,8 @@ These rules let neighbouring releases share a wire and a disk:
 - A record is a map keyed by field name, or by `stored_as` for a field that was renamed. A field
   at its default is left out, so a released default never changes, and a new field needs one.
 - Unknown fields are ignored.
-- A union of records is `[class name, record]`, so a released class keeps its name.
+- A union of records is `[class name, record]`, so a released class keeps its name, or has it
+  as `STORED_AS`.
 - An enum travels as its value.
 - A feature adds members to an `OpenUnion`, and fields to a record that has `Extensions`, by
   defining them. So whatever reads the ledger must have imported `nodeagent.features`.
@@ -42,6 +43,11 @@ def stored_as(key: str) -> dict[str, str]:
     return {"key": key}
 
 
+def stored_name(record: type) -> str:
+    name: str = vars(record).get("STORED_AS", record.__name__)
+    return name
+
+
 def key_of(field: "dataclasses.Field[Any]") -> str:
     key: str = field.metadata.get("key", field.name)
     return key
@@ -51,15 +57,13 @@ class OpenUnion(abc.ABC):
     """As a type hint, a subclass of this is the union of all records that derive from it."""
 
     __slots__ = ()
-    STORED_AS: ClassVar[str]
-    """For a member that was released under another name."""
     members: ClassVar[dict[str, type]]
 
     def __init_subclass__(cls) -> None:
         if OpenUnion in cls.__bases__:
             cls.members = {}
             return
-        name = vars(cls).get("STORED_AS", cls.__name__)
+        name = stored_name(cls)
         # `dataclass` makes a class a second time to give it slots.
         if cls.members.get(name, cls).__module__ != cls.__module__:
             raise NotEncodable(f"two records are stored as {name}")
@@ -251,14 +255,17 @@ def _union(choices: tuple[Any, ...]) -> _Pair:
     write, read = _converters(present[0]) if len(present) == 1 else _tagged(present)
     if len(present) == len(choices):
         return write, read
-    return (
-        _same if write is _same else lambda value: None if value is None else write(value),
-        lambda value: None if value is None else read(value),
-    )
+    return _unless_none(write), _unless_none(read)
+
+
+def _unless_none(convert: _Convert) -> _Convert:
+    if convert is _same:
+        return _same
+    return lambda value: None if value is None else convert(value)
 
 
 def _tagged(records: tuple[type, ...]) -> _Pair:
-    fixed = {record.__name__: record for record in records if OpenUnion not in record.__bases__}
+    fixed = {stored_name(record): record for record in records if OpenUnion not in record.__bases__}
     still_open = [vars(record)["members"] for record in records if OpenUnion in record.__bases__]
     if len(fixed) + len(still_open) != len(records):
         raise NotEncodable(f"two of {records!r} share a name")
@@ -271,7 +278,7 @@ def _tagged(records: tuple[type, ...]) -> _Pair:
         return _converters(record)
 
     def write(value: Any) -> Any:
-        name = getattr(value, "STORED_AS", type(value).__name__)
+        name = stored_name(type(value))
         return name, member(name)[0](value)
 
     def read(value: Any) -> Any:

@@ -23,7 +23,7 @@ from nodeagent.jobfile.keys import submitted_spec
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import ANYONE
 from nodeagent.model.spec import JobSpec, at_level_1
-from nodeagent.state.commands import Cancel, Submit
+from nodeagent.state.job_commands import Cancel, Submit
 from nodeagent.state.views import JobView
 
 JOB_ID_LENGTH = 12

@@ -19,9 +19,9 @@ from nodeagent.codec import Codec
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
 from nodeagent.errors import Refusal
-from nodeagent.exec.transfer import Batch, Caveat, Data, Entry
+from nodeagent.exec.transfer import Batch, Caveat, Data, FileEntry
 from nodeagent.model.permissions import ANYONE, COPY_RESULTS
-from nodeagent.state.commands import Erase
+from nodeagent.state.job_commands import Erase
 from nodeagent.state.views import JobView, TaskView
 from nodeagent.wording import listed
 
@@ -240,7 +240,7 @@ async def _tar(batches: Batches, path: bytes) -> Parts:
     async for batch in batches:
         parts = []
         for piece in batch.pieces:
-            if isinstance(piece, Entry):
+            if isinstance(piece, FileEntry):
                 parts += [padding, _tar_header(piece, top)]
                 padding = bytes(-piece.size % tarfile.BLOCKSIZE)
             elif isinstance(piece, Data):
@@ -254,7 +254,7 @@ async def _tar(batches: Batches, path: bytes) -> Parts:
     yield padding + bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _tar_header(entry: Entry, top: bytes) -> bytes:
+def _tar_header(entry: FileEntry, top: bytes) -> bytes:
     member = tarfile.TarInfo(b"/".join((top, *entry.path)).decode(errors="surrogateescape"))
     kinds = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
     member.type = kinds.get(stat.S_IFMT(entry.mode), tarfile.REGTYPE)

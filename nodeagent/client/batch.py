@@ -14,14 +14,14 @@ from nodeagent.jobfile import inherit
 from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.model.spec import MAX_JOBS_IN_A_BATCH
 
-Body = Mapping[str, Any]
+JobBody = Mapping[str, Any]
 _FOR_FEWER = ("too_large", "not_batchable", "agent_too_old", "not_found")
 """Refusals of a batch that its jobs would not meet alone."""
 
 
 def prepare_all(
     jobs: Iterable[Mapping[str, object]], sender: JobSender, remark: Remark
-) -> list[Body]:
+) -> list[JobBody]:
     """The shell and each folder are read once, so a generator must not change them as it goes."""
     preparer, shell = JobPreparer(remark), (dict(os.environ), os.getcwd())
     bodies, folders = [], Counter[Path | None]()
@@ -45,13 +45,13 @@ def prepare_all(
     return bodies
 
 
-def send_all(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
+def send_all(sender: JobSender, bodies: Sequence[JobBody]) -> Iterator[str]:
     """Each job's id, once it is taken."""
     for start in range(0, len(bodies), MAX_JOBS_IN_A_BATCH):
         yield from _send(sender, bodies[start : start + MAX_JOBS_IN_A_BATCH])
 
 
-def _send(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
+def _send(sender: JobSender, bodies: Sequence[JobBody]) -> Iterator[str]:
     if len(bodies) == 1:
         yield sender.send(route("jobs"), bodies[0]).id
         return
@@ -64,10 +64,10 @@ def _send(sender: JobSender, bodies: Sequence[Body]) -> Iterator[str]:
         yield from _send(sender, bodies[len(bodies) // 2 :])
 
 
-def _batch(bodies: Sequence[Body]) -> Body:
+def _batch(bodies: Sequence[JobBody]) -> JobBody:
     """The jobs come from one shell, so what they inherit is mostly the same."""
     jobs, env = [], None
-    inherited: list[Body] = []
+    inherited: list[JobBody] = []
     for body in bodies:
         if inherit.KEY in body:
             own = dict(body[inherit.KEY])

@@ -19,7 +19,7 @@ from nodeagent.client.connection import AgentConnection, AgentGone, route
 from nodeagent.client.logs import read_frames
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
-from nodeagent.exec.transfer import Batch, Caveat, Entry, TreeWriter
+from nodeagent.exec.transfer import Batch, Caveat, FileEntry, TreeWriter
 from nodeagent.files import current_umask
 
 _BATCH: Codec[Batch] = Codec(Batch)
@@ -42,7 +42,7 @@ def download(
         batches = _batches(client, response)
         first = next(batches)
         top = first.pieces[0]
-        is_folder = isinstance(top, Entry) and stat.S_ISDIR(top.mode)
+        is_folder = isinstance(top, FileEntry) and stat.S_ISDIR(top.mode)
         place = _place(path, destination, is_folder)
         beside = place if place.is_dir() and not place.is_symlink() else place.parent
         try:

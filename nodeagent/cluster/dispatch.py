@@ -23,9 +23,9 @@ from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phas
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state import lifecycle
 from nodeagent.state.adoption import may_adopt
-from nodeagent.state.commands import Evict, GiveUp, Observe, Place, without_host
 from nodeagent.state.fit import Presence
 from nodeagent.state.host_commands import Accounted, SetSilent
+from nodeagent.state.job_commands import Evict, GiveUp, Observe, Place, without_host
 
 CLAIM_WITHIN = 1.0
 REPEAT_ORDER_AFTER = 0.5
@@ -79,9 +79,9 @@ class Dispatch:
 
     def _offer(self, place: Place, now: float) -> None:
         number = next(self._ids)
-        nodes = {task.node for task in place.seats}
+        nodes = {task.node for task in place.allocations}
         self._offers[number] = _OpenOffer(place, nodes, now + CLAIM_WITHIN)
-        for task in place.seats:
+        for task in place.allocations:
             port = place.rendezvous.port if place.rendezvous and task.key.rank == 0 else None
             self._term.send(task.node, Offer(self._term.number, number, task.gpus, port))
 

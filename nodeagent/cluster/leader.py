@@ -35,9 +35,9 @@ from nodeagent.schedule.reasons import Explainer
 from nodeagent.state.batch import SubmitMany
 from nodeagent.state.cluster_commands import RaiseLevel, VotersChanged
 from nodeagent.state.command import Command, Outcome
-from nodeagent.state.commands import Place, Submit
 from nodeagent.state.fit import Need
 from nodeagent.state.host_commands import Forget, Register
+from nodeagent.state.job_commands import Place, Submit
 from nodeagent.state.quotas import size_of
 from nodeagent.state.replica import REMEMBERED_REQUESTS, Record
 from nodeagent.state.views import Viewer

@@ -16,7 +16,7 @@ from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Phase
 from nodeagent.model.spec import OnLost
 from nodeagent.state import lifecycle
-from nodeagent.state.commands import Evict, GiveUp
+from nodeagent.state.job_commands import Evict, GiveUp
 from nodeagent.wording import listed
 
 SHORTEST_PATIENCE = 1.0

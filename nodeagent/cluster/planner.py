@@ -3,8 +3,8 @@
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.schedule.scheduler import Scheduler
-from nodeagent.state.commands import Place
 from nodeagent.state.fit import Need
+from nodeagent.state.job_commands import Place
 
 
 class CapacityPlanner:

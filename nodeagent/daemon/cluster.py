@@ -17,7 +17,7 @@ from nodeagent.daemon.peers import Peers
 from nodeagent.daemon.queries import OVERVIEW, GetOverview, LedgerReader, Query
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Facts, Host
-from nodeagent.state.commands import Submit
+from nodeagent.state.job_commands import Submit
 from nodeagent.wording import listed
 
 
@@ -41,11 +41,13 @@ class Cluster:
             raise Refusal(refusal.code, refusal.message)
         cause = await (self.why_no_quorum() if self.leader is None else self._why_no_answer())
         if refusal == NEVER_SENT:
-            fate = "the job was not taken" if isinstance(command, Submit) else "nothing was changed"
-            raise Refusal(refusal.code, f"{cause}; {fate}.")
+            outcome = (
+                "the job was not taken" if isinstance(command, Submit) else "nothing was changed"
+            )
+            raise Refusal(refusal.code, f"{cause}; {outcome}.")
         if isinstance(command, Submit):
-            fate = f"the job may still have been taken, as {command.job}"
-            message = f"{cause}; {fate}, so look before you run it again."
+            outcome = f"the job may still have been taken, as {command.job}"
+            message = f"{cause}; {outcome}, so look before you run it again."
             raise Refusal(refusal.code, message, job=command.job)
         raise Refusal(refusal.code, f"{cause}; the change may still take effect.")
 

@@ -17,8 +17,8 @@ from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Refusal
 from nodeagent.model.launch import Owner
 from nodeagent.net.streams import LinkError
-from nodeagent.state.commands import Submit
 from nodeagent.state.events import Event
+from nodeagent.state.job_commands import Submit
 from nodeagent.state.views import JobView
 
 # Long enough for an election, which a reader should see as a pause.

@@ -23,7 +23,7 @@ from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.model.permissions import COPY_RESULTS, Permission
 from nodeagent.model.reports import Written
 from nodeagent.net.streams import LinkError
-from nodeagent.state.commands import Erase
+from nodeagent.state.job_commands import Erase
 from nodeagent.state.views import JobView
 
 T = TypeVar("T")

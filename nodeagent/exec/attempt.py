@@ -64,7 +64,7 @@ class LocalAttempt(abc.ABC):
     def __init__(
         self,
         stored: Unsettled,
-        site: ExecContext,
+        context: ExecContext,
         background: Background,
         on_report: Callable[[AttemptReport], None],
     ) -> None:
@@ -72,9 +72,9 @@ class LocalAttempt(abc.ABC):
         self.assignment = stored.record.assignment
         self.launch = self.assignment.launch
         self.name = name_of(self.assignment.key)
-        self.folder = site.store.folder(self.name)
-        self.site = site
-        self.host = site.host.name
+        self.folder = context.store.folder(self.name)
+        self.context = context
+        self.host = context.host.name
         self.stop_order = stored.stop
         self.report = stored.result or AttemptReport(
             self.assignment.key, Phase.STARTING, self.assignment.gpus
@@ -127,7 +127,7 @@ class LocalAttempt(abc.ABC):
 
     @property
     def rebooted(self) -> bool:
-        return self.record.boot_id != self.site.host.boot_id
+        return self.record.boot_id != self.context.host.boot_id
 
     async def run(
         self, work: WorkFolders, peers: Callable[[], HandoverPeers | None], *, recorded: bool
@@ -143,7 +143,7 @@ class LocalAttempt(abc.ABC):
         result = self._result(outcome)
         ran = result.started_at is not None
         result = replace(result, results=await self.collect_results(work, ran))
-        self._end(await self._despite_errors(lambda: self.site.disk(self._write_result, result)))
+        self._end(await self._despite_errors(lambda: self.context.disk(self._write_result, result)))
         await self.clear_up()
 
     def stop(self, broken_rule: Reason | None = None) -> None:
@@ -210,7 +210,7 @@ class LocalAttempt(abc.ABC):
             archive = await self._fetch_upload(digest) if digest else None
             note = handover.note
             manifest = await work.prepare(assignment, user, earlier, note, archive, self.waiting)
-        self.folder = replace(self.folder, work=self.site.store.work / manifest.folder)
+        self.folder = replace(self.folder, work=self.context.store.work / manifest.folder)
         self.note_left_behind(manifest.note)
 
     def handover(self, user: tuple[int, int]) -> Handover:
@@ -226,7 +226,7 @@ class LocalAttempt(abc.ABC):
         self._note = Reason("results_left_behind", note) if note else None
 
     async def await_boot(self) -> None:
-        while self.site.under_systemd and (targets := await self.site.boot.pending()):
+        while self.context.under_systemd and (targets := await self.context.boot.pending()):
             message = f"{self.host} is still booting, and waits for {', '.join(targets)}."
             self.waiting(Reason("host_booting", message))
             await asyncio.sleep(RETRY_SECONDS)
@@ -235,7 +235,7 @@ class LocalAttempt(abc.ABC):
         epoch = self.assignment.epoch
         give_up_at = clock.now() + LEASE_WAIT_SECONDS
         while epoch is not None:
-            held, deadline = self.site.lease or (-1, 0.0)
+            held, deadline = self.context.lease or (-1, 0.0)
             if held == epoch and deadline - KILL_AHEAD_SECONDS > clock.now():
                 return
             if held > epoch or clock.now() > give_up_at:
@@ -244,7 +244,7 @@ class LocalAttempt(abc.ABC):
             await asyncio.sleep(0.02)
 
     async def ask_gpus(self, question: Callable[[tuple[str, ...]], T]) -> T:
-        gpus = self.site.gpus
+        gpus = self.context.gpus
         while self.assignment.gpus and gpus.fault and gpus.fault.code == "gpu_probe_pending":
             self.waiting(gpus.fault)
             await asyncio.sleep(0.1)
@@ -261,7 +261,7 @@ class LocalAttempt(abc.ABC):
         assignment, key = self.assignment, self.assignment.key
         env = {name: it for name, it in assignment.defaults.items() if name not in set_elsewhere}
         env |= {"PYTHONUNBUFFERED": "1", **defaults}
-        env |= self.site.host.env | self.launch.env | assignment.env
+        env |= self.context.host.env | self.launch.env | assignment.env
         env |= {
             "NODEAGENT_JOB_ID": key.job,
             "NODEAGENT_NODE": self.host,
@@ -283,7 +283,7 @@ class LocalAttempt(abc.ABC):
         self.waiting(Reason("fetching_upload", f"{self.host} is fetching the upload."))
         while True:
             try:
-                return await self.site.fetch_upload(digest)
+                return await self.context.fetch_upload(digest)
             except Refusal as refusal:
                 if refusal.code == "upload_lost":
                     raise
@@ -293,7 +293,7 @@ class LocalAttempt(abc.ABC):
 
     async def _record(self) -> AttemptReport | None:
         """Returns the attempt's result in place of recording it, if it is never to start."""
-        work, store = self._work, self.site.store
+        work, store = self._work, self.context.store
         settled, result = await self._despite_errors(
             lambda: work.reads(store.settled_result, self.name)
         )
@@ -318,7 +318,7 @@ class LocalAttempt(abc.ABC):
 
         async def create() -> None:
             try:
-                await self.site.disk.finish(self._create, decided)
+                await self.context.disk.finish(self._create, decided)
             except OSError as error:
                 failures.append(error)
 
@@ -349,7 +349,7 @@ class LocalAttempt(abc.ABC):
         # Stopping a job may be the very way to free the disk, so it goes on without the record.
         timer = asyncio.get_running_loop().call_later(STALLED_STOP_SECONDS, self.stopping.set)
         try:
-            await self.site.disk.finish(self.folder.write_stop, order)
+            await self.context.disk.finish(self.folder.write_stop, order)
         except OSError as error:
             log.warning("stop_not_recorded", attempt=self.name, error=str(error))
         finally:
@@ -395,7 +395,7 @@ class LocalAttempt(abc.ABC):
 
     async def _become_ready(self) -> None:
         try:
-            await self.site.disk((self.folder.path / "ready").touch)
+            await self.context.disk((self.folder.path / "ready").touch)
         except OSError as error:
             log.warning("readiness_not_recorded", attempt=self.name, error=str(error))
         self._publish(replace(self.report, ready=True, reason=None))

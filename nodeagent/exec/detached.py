@@ -19,13 +19,15 @@ def bare_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
 
 
-async def start_detached(site: ExecContext, unit: str, launch: Launch, command: list[str]) -> None:
+async def start_detached(
+    context: ExecContext, unit: str, launch: Launch, command: list[str]
+) -> None:
     """As a unit, or else with `--fork`, for which it leaves the agent once it is ready.
 
     Raises Refusal or OSError.
     """
-    if site.under_systemd:
-        await systemd.start_unit(unit, launch, command, site.host.name)
+    if context.under_systemd:
+        await systemd.start_unit(unit, launch, command, context.host.name)
         return
     starter = await asyncio.create_subprocess_exec(
         *command,

@@ -24,7 +24,7 @@ from nodeagent.exec.attempt import RETRY_SECONDS, LocalAttempt, lost_record
 from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.images import Images
-from nodeagent.exec.docker.survey import list_own_containers
+from nodeagent.exec.docker.labels import list_own_containers
 from nodeagent.exec.docker.written import remove_unless_written
 from nodeagent.exec.folder import AttemptRecord, StopOrder, bare_assignment, name_of
 from nodeagent.exec.gpus import GpuWatch
@@ -72,9 +72,9 @@ class Executor:
         self.archive = Archive(self._store)
         self.work = WorkFolders(host, self._store, self._unended)
         self._images = Images(self._engine, host, self._starting_images, self.work.space.claimed)
-        self._site = ExecContext(host, self._store, self._gpus, fetch_upload)
-        self.holders = Holders(self._site)
-        self.progress = self._site.progress
+        self._context = ExecContext(host, self._store, self._gpus, fetch_upload)
+        self.holders = Holders(self._context)
+        self.progress = self._context.progress
         self.peers: HandoverPeers | None = None
         """The hosts from which a retry can fetch its folder."""
         self._damaged: set[str] = set()
@@ -100,7 +100,7 @@ class Executor:
 
     @property
     def notices(self) -> tuple[Reason, ...]:
-        return (*self._engine.notices, *self._runtime_notices, *self._site.lookups.notices)
+        return (*self._engine.notices, *self._runtime_notices, *self._context.lookups.notices)
 
     @property
     def assignments(self) -> list[Assignment]:
@@ -113,7 +113,7 @@ class Executor:
 
     @property
     def lease(self) -> tuple[int, float] | None:
-        return self._site.lease
+        return self._context.lease
 
     async def docker_info(self, within: float) -> Any:
         """What `docker info` shows. Raises EngineDown or EngineError."""
@@ -124,8 +124,8 @@ class Executor:
         return self._gpus.unlisted_cards()
 
     async def recover(self) -> tuple[Stamp, list[AttemptReport]]:
-        site = self._site
-        unsettled, settled = await site.disk(self._load)
+        context = self._context
+        unsettled, settled = await context.disk(self._load)
         self.archive.add(settled)
         await self._gpus.start()
         for stored in unsettled:
@@ -145,7 +145,8 @@ class Executor:
         if key not in self._attempts and not self._repeat_if_damaged(key, stop=False):
             stop = StopOrder(clock.now()) if key in self._early_stops else None
             self._admit(
-                Unsettled(AttemptRecord(assignment, self._site.host.boot_id), stop), recorded=False
+                Unsettled(AttemptRecord(assignment, self._context.host.boot_id), stop),
+                recorded=False,
             )
 
     def stop(self, key: AttemptKey) -> None:
@@ -154,7 +155,7 @@ class Executor:
         elif self._repeat_if_damaged(key, stop=True):
             return
         elif self.surveyed:
-            record = AttemptRecord(bare_assignment(key), self._site.host.boot_id)
+            record = AttemptRecord(bare_assignment(key), self._context.host.boot_id)
             self._admit(Unsettled(record, StopOrder(clock.now())), recorded=False)
         else:
             # It may be running in an engine that has not answered yet.
@@ -162,7 +163,7 @@ class Executor:
 
     async def end_back_off(self, key: AttemptKey) -> None:
         """For a task that its keeper is waiting to restart."""
-        status = await self._site.disk(self._store.folder(name_of(key)).read_status)
+        status = await self._context.disk(self._store.folder(name_of(key)).read_status)
         if status and (keeper := processes.find(status.pid)) and keeper.ticks == status.ticks:
             processes.signal_each([keeper], signal.SIGHUP)
 
@@ -171,16 +172,16 @@ class Executor:
 
     async def forget_stamp(self) -> None:
         async with self._settling:
-            await self._site.disk.finish(self._store.write_stamp, Stamp())
+            await self._context.disk.finish(self._store.write_stamp, Stamp())
             self._stamp = Stamp()
 
     def set_lease(self, epoch: int, deadline: float) -> None:
         try:
-            write_lease(self._store.lease_path, self._site.host.boot_id, epoch, deadline)
+            write_lease(self._store.lease_path, self._context.host.boot_id, epoch, deadline)
         except OSError as error:
             # Keepers hold to the last deadline that they read.
             log.error("lease_not_written", error=str(error))
-        self._site.lease = (epoch, deadline)
+        self._context.lease = (epoch, deadline)
 
     async def log_size(self, key: AttemptKey) -> int:
         try:
@@ -196,7 +197,7 @@ class Executor:
     ) -> AsyncIterator[tuple[int, bytes]]:
         attempt, name = self._attempts.get(key), name_of(key)
         folder = str(self._store.folder(name).path)
-        gone = Refusal("no_log", f"{self._site.host.name} has no log of attempt {key}.")
+        gone = Refusal("no_log", f"{self._context.host.name} has no log of attempt {key}.")
         offset = min(max(offset, 0), 2**62)
         pause, longest_pause = _LOG_PAUSES_SECONDS
         while True:
@@ -205,7 +206,7 @@ class Executor:
                 if ended:
                     found = await self.work.reads(self.archive.read, name, offset, LOG_CHUNK_BYTES)
                 else:
-                    found = await self._site.disk(logfile.read, folder, offset, LOG_CHUNK_BYTES)
+                    found = await self._context.disk(logfile.read, folder, offset, LOG_CHUNK_BYTES)
             except OSError:
                 found = None
             if found is None and attempt is None:
@@ -249,7 +250,7 @@ class Executor:
         return await self.running(key).open_exec(command, terminal, stdin, env)
 
     def running(self, key: AttemptKey) -> LocalAttempt:
-        attempt, host = self._attempts.get(key), self._site.host.name
+        attempt, host = self._attempts.get(key), self._context.host.name
         if attempt is None or attempt.report.phase is not Phase.RUNNING:
             raise Refusal("not_running", f"Attempt {key} is not running on {host}.")
         return attempt
@@ -258,7 +259,7 @@ class Executor:
         await self._background.close()
         await self._engine.close()
         self._images.close()
-        self._site.close()
+        self._context.close()
         self.archive.close()
         self.work.close()
 
@@ -275,9 +276,9 @@ class Executor:
                     await attempt.looked_up()
 
     def _load(self) -> tuple[list[Unsettled], list[str]]:
-        store, boot_id = self._store, self._site.host.boot_id
+        store, boot_id = self._store, self._context.host.boot_id
         self._stamp = store.open()
-        self._site.lease = read_lease(store.lease_path, boot_id)
+        self._context.lease = read_lease(store.lease_path, boot_id)
         unsettled, settled, unreadable = store.load()
         self._listed = store.was_surveyed() and not unreadable
         recorded = {name_of(stored.record.assignment.key) for stored in unsettled}
@@ -306,7 +307,7 @@ class Executor:
     def _admit(self, stored: Unsettled, *, recorded: bool) -> None:
         assignment = stored.record.assignment
         attempt = attempt_for(
-            stored, self._site, self._background, self._report, self._engine, self._images
+            stored, self._context, self._background, self._report, self._engine, self._images
         )
         self._attempts[assignment.key] = attempt
         self._early_stops.discard(assignment.key)
@@ -336,7 +337,7 @@ class Executor:
     async def _repeat(self, key: AttemptKey, *, stop: bool) -> None:
         store, name = self._store, name_of(key)
         try:
-            result = await self._site.disk(
+            result = await self._context.disk(
                 lambda: store.folder(name).read_result() or store.settled_result(name)[1]
             )
         except OSError:
@@ -348,7 +349,7 @@ class Executor:
             if stop:
                 found.stop()
             return
-        self._on_report(result or lost_record(key, self._site.host.name))
+        self._on_report(result or lost_record(key, self._context.host.name))
 
     async def _settle(self, keys: list[AttemptKey], stamp: Stamp) -> None:
         async with self._settling:
@@ -357,7 +358,7 @@ class Executor:
             names = [attempt.name for attempt in ended]
             while True:
                 try:
-                    await self._site.disk.finish(self._write_settlement, names, stamp)
+                    await self._context.disk.finish(self._write_settlement, names, stamp)
                     break
                 except OSError as error:
                     log.warning("settlement_held_up", error=str(error))
@@ -377,24 +378,24 @@ class Executor:
 
     async def _survey(self) -> None:
         """Runs each time that the engine is reached: adopts containers, and removes ended ones."""
-        site = self._site
-        for container, assignment in await list_own_containers(self._engine, site.host):
+        context = self._context
+        for container, assignment in await list_own_containers(self._engine, context.host):
             key, folder = assignment.key, self._store.folder(name_of(assignment.key))
             attempt = self._attempts.get(key)
             if (
                 attempt is None
-                and not (await site.disk(site.store.settled_result, name_of(key)))[0]
+                and not (await context.disk(context.store.settled_result, name_of(key)))[0]
             ):
-                record = AttemptRecord(assignment, site.host.boot_id, found=True)
+                record = AttemptRecord(assignment, context.host.boot_id, found=True)
                 stop = StopOrder(clock.now()) if key in self._early_stops else None
-                await site.disk.finish(folder.create, record, stop)
+                await context.disk.finish(folder.create, record, stop)
                 if key not in self._attempts:
                     self._admit(Unsettled(record, stop), recorded=True)
                     self._report(self._attempts[key].report)
             elif attempt is None or attempt.ended.is_set():
                 self._background.spawn(remove_unless_written(self._engine, container, assignment))
         # From here on every container is recorded before it is made.
-        await site.disk(self._store.mark_surveyed)
+        await context.disk(self._store.mark_surveyed)
         self._listed = True
 
     def _resources_changed(self) -> None:

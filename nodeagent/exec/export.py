@@ -13,7 +13,7 @@ from pathlib import Path
 from nodeagent.errors import Refusal
 from nodeagent.exec import tree
 from nodeagent.exec.manifest import Manifest
-from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, Entry, TreeRecord
+from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, FileEntry, TreeRecord
 from nodeagent.exec.tree import TreeEntry, shown
 
 CONTAINER_PATH = b"/workspace"
@@ -145,7 +145,7 @@ class Export:
         path, mtime_ns = node.path[depth:], min(max(status.st_mtime_ns, 0), _MAX_MTIME_NS)
         if node.is_folder:
             # One of the upload's is sent only if something inside it is.
-            entry = [Entry(path, status.st_mode, mtime_ns)]
+            entry = [FileEntry(path, status.st_mode, mtime_ns)]
             for child in node.children():
                 for piece in self._pieces(child, depth, without):
                     if entry:
@@ -156,9 +156,9 @@ class Export:
         elif untouched:
             return
         elif node.kind == stat.S_IFLNK:
-            yield Entry(path, status.st_mode, mtime_ns, target=node.link_target())
+            yield FileEntry(path, status.st_mode, mtime_ns, target=node.link_target())
         else:
-            yield Entry(path, status.st_mode, mtime_ns, status.st_size)
+            yield FileEntry(path, status.st_mode, mtime_ns, status.st_size)
             yield from _content(node, status)
 
 

@@ -31,29 +31,29 @@ class KeeperLink:
     def __init__(self, attempt: LocalAttempt) -> None:
         self._attempt = attempt
         self._folder = attempt.folder
-        self._site = attempt.site
+        self._context = attempt.context
         self.seen_alive = False
 
     async def status(self) -> records.KeeperStatus | None:
-        return await self._site.disk(self._folder.read_status)
+        return await self._context.disk(self._folder.read_status)
 
     async def withdraw(self, detail: str = "") -> bool:
         """Makes sure that no keeper ever starts the attempt. False if one already has."""
         status = records.KeeperStatus()
         status.cause, status.detail, status.ended_at = records.WITHDRAWN, detail, time.time()
-        return await self._site.disk(self._folder.claim, status)
+        return await self._context.disk(self._folder.claim, status)
 
     async def start(self, plan: records.KeeperPlan) -> None:
         """Returns once the attempt is claimed or withdrawn."""
-        attempt, site = self._attempt, self._site
+        attempt, context = self._attempt, self._context
         plan.timeout, plan.stop_grace = attempt.launch.timeout, attempt.launch.stop_grace
         plan.log_segment_bytes, plan.log_segments = folders.LOG_SEGMENT_BYTES, folders.LOG_SEGMENTS
-        plan.own_cgroup = site.under_systemd
-        plan.boot_id, plan.lease_path = site.host.boot_id, site.store.lease_path
+        plan.own_cgroup = context.under_systemd
+        plan.boot_id, plan.lease_path = context.host.boot_id, context.store.lease_path
         plan.epoch = attempt.assignment.epoch
-        plan_pausing(plan, attempt.assignment, site.host)
-        async with site.starts:
-            await site.disk.finish(self._prepare, plan)
+        plan_pausing(plan, attempt.assignment, context.host)
+        async with context.starts:
+            await context.disk.finish(self._prepare, plan)
             async with self._status_pipe() as pipe:
                 try:
                     failure = await self._launch(pipe)
@@ -100,7 +100,7 @@ class KeeperLink:
 
     @contextlib.asynccontextmanager
     async def _status_pipe(self) -> AsyncIterator[int]:
-        with await self._site.disk(self._open_pipe) as pipe:
+        with await self._context.disk(self._open_pipe) as pipe:
             yield pipe.fileno()
 
     def _open_pipe(self) -> io.FileIO:
@@ -116,12 +116,12 @@ class KeeperLink:
         command = [*bare_python(_SCRIPT), str(self._folder.path)]
         command += [ascii(key.job)[1:-1], str(key.rank), str(key.number)]
         command.append(",".join(attempt.assignment.gpus))
-        if self._site.under_systemd:
+        if self._context.under_systemd:
             await systemd.start_unit(attempt.name, attempt.launch, command, attempt.host)
             ended = systemd.await_unit_end(attempt.name)
             await first_of(_status_changed(pipe), ended, asyncio.sleep(_CLAIM_SECONDS))
             return None if await self.status() else "its keeper failed; see the journal"
-        pid = await self._site.disk.finish(self._spawn, command)
+        pid = await self._context.disk.finish(self._spawn, command)
         pidfd = os.pidfd_open(pid)
         try:
             await first_of(_status_changed(pipe), readable(pidfd), asyncio.sleep(_CLAIM_SECONDS))
@@ -129,7 +129,7 @@ class KeeperLink:
             if status and status.pid == pid:
                 return None
             # It failed, or lost to a keeper that an earlier agent had started.
-            if status or await self.withdraw(await self._site.disk(self._last_words)):
+            if status or await self.withdraw(await self._context.disk(self._last_words)):
                 processes.signal_pidfd(pidfd, signal.SIGKILL)
                 await readable(pidfd)
                 os.waitpid(pid, os.WNOHANG)

@@ -17,7 +17,7 @@ from nodeagent.model.reports import AttemptReport
 
 def attempt_for(
     stored: Unsettled,
-    site: ExecContext,
+    context: ExecContext,
     background: Background,
     on_report: Callable[[AttemptReport], None],
     engine: Engine,
@@ -25,10 +25,10 @@ def attempt_for(
 ) -> LocalAttempt:
     assignment = stored.record.assignment
     if assignment.launch.image is None:
-        return ProcessAttempt(stored, site, background, on_report)
+        return ProcessAttempt(stored, context, background, on_report)
     kind = ContainerAttempt
     if assignment.epoch is not None:
         kind = HeadContainerAttempt
     elif assignment.pause is not None:
         kind = GuardedContainerAttempt
-    return kind(stored, site, background, on_report, engine, images)
+    return kind(stored, context, background, on_report, engine, images)

@@ -58,7 +58,7 @@ class ProcessAttempt(LocalAttempt):
         following = asyncio.ensure_future(keeper.follow())
         await first_of(following, self._explain_slow_start())
         status = following.result()
-        await self.site.disk(logfile.release_reserve, str(self.folder.path))
+        await self.context.disk(logfile.release_reserve, str(self.folder.path))
         if status.started_at is not None:
             self.ran(status.started_at)
         if status.ended_at is not None:
@@ -78,19 +78,19 @@ class ProcessAttempt(LocalAttempt):
         stdin: bool,
         env: dict[str, str],
     ) -> Session:
-        link = await self.site.disk(connect_to_keeper, self.folder.path, self.host)
+        link = await self.context.disk(connect_to_keeper, self.folder.path, self.host)
         return open_process_session(link, command, terminal, stdin, env, self.host)
 
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
-        await self.site.disk(self.site.progress.remove, self.assignment.key)
+        await self.context.disk(self.context.progress.remove, self.assignment.key)
         return await super().collect_results(work, ran)
 
     @property
     def _mark(self) -> str:
-        return f"{self.site.host.identity}-{self.name}"
+        return f"{self.context.host.identity}-{self.name}"
 
     async def _plan(self) -> records.KeeperPlan:
-        launch, site = self.launch, self.site
+        launch, context = self.launch, self.context
         if not launch.command:
             raise Refusal(
                 "no_command", f"The job has neither a command nor an image on {self.host}."
@@ -106,12 +106,12 @@ class ProcessAttempt(LocalAttempt):
         if inherited.named:
             await self._look_up(require_named, inherited.named, workdir, account, self.host)
         env = await self._environment(account, inherited, workdir)
-        env |= await site.disk.finish(site.progress.create, self.assignment.key, account.uid)
+        env |= await context.disk.finish(context.progress.create, self.assignment.key, account.uid)
         await self.await_lease()
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-        env["CUDA_VISIBLE_DEVICES"] = await self.ask_gpus(site.gpus.visible_devices)
+        env["CUDA_VISIBLE_DEVICES"] = await self.ask_gpus(context.gpus.visible_devices)
         if self.assignment.gpus:
-            env["NODEAGENT_GPU_DEVICES"] = ",".join(await self.ask_gpus(site.gpus.device_nodes))
+            env["NODEAGENT_GPU_DEVICES"] = ",".join(await self.ask_gpus(context.gpus.device_nodes))
         env[_MARK] = self._mark
 
         plan = records.KeeperPlan()
@@ -120,8 +120,8 @@ class ProcessAttempt(LocalAttempt):
         plan.workdir = os.fsencode(workdir)
         plan.limits, plan.soft_limits = self._limits(), _soft_limits(inherited)
         plan.umask = inherited.umask
-        if site.under_systemd:
-            plan_confinement(plan, self.assignment, site.gpus)
+        if context.under_systemd:
+            plan_confinement(plan, self.assignment, context.gpus)
         plan.stop_gently, plan.may_restart = launch.stop_gently, self.assignment.serves_host
         plan.stop_signal = signal.Signals[launch.stop_signal or "SIGTERM"].value
         if not os.geteuid():
@@ -129,7 +129,7 @@ class ProcessAttempt(LocalAttempt):
         return plan
 
     async def _look_up(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return await self.site.lookups.patiently(self.waiting, work, *arguments)
+        return await self.context.lookups.patiently(self.waiting, work, *arguments)
 
     async def _working_folder(self, account: Account, inherited: Inherited) -> str:
         launch, base = self.launch, account.home
@@ -149,8 +149,8 @@ class ProcessAttempt(LocalAttempt):
     async def _environment(
         self, account: Account, inherited: Inherited, workdir: str
     ) -> dict[str, str]:
-        site, home = self.site, account.home or str(self.folder.work)
-        path = None if site.under_systemd else os.environ.get("PATH")
+        context, home = self.context, account.home or str(self.folder.work)
+        path = None if context.under_systemd else os.environ.get("PATH")
         defaults = {"LANG": os.environ.get("LANG") or "C.UTF-8", **inherited.env}
         if "TMPDIR" in defaults and not await self._look_up(is_folder, defaults["TMPDIR"], account):
             del defaults["TMPDIR"]
@@ -175,9 +175,9 @@ class ProcessAttempt(LocalAttempt):
         await for_ever()
 
     async def _what_hangs(self) -> Reason | None:
-        plan, lookups = records.KeeperPlan(), self.site.lookups
+        plan, lookups = records.KeeperPlan(), self.context.lookups
         try:
-            plan.load(await self.site.disk((self.folder.path / "plan").read_bytes))
+            plan.load(await self.context.disk((self.folder.path / "plan").read_bytes))
             owner, user = self.assignment.owner, self.launch.user
             account = await lookups(process_account, owner, user, self.host)
             program, search = plan.arguments[0], dict(plan.env).get(b"PATH", b"").split(b":")
@@ -202,7 +202,7 @@ class ProcessAttempt(LocalAttempt):
     async def _end_leftovers(self, status: records.KeeperStatus, just_died: bool) -> None:
         known = {(status.task_pid, status.task_ticks)}
         delay = 0.02
-        while await self.site.leftovers(self._kill_leftovers, status, just_died, known):
+        while await self.context.leftovers(self._kill_leftovers, status, just_died, known):
             await asyncio.sleep(delay)
             self.known.set()
             delay = min(2 * delay, 1.0)

@@ -16,7 +16,8 @@ BATCH_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FileEntry:
+    STORED_AS = "Entry"
     path: tuple[bytes, ...]
     """Empty for the file or folder that was asked for."""
     mode: int
@@ -40,7 +41,7 @@ class Caveat:
     """Content was left out."""
 
 
-TreeRecord = Entry | Data | Caveat
+TreeRecord = FileEntry | Data | Caveat
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +59,14 @@ class TreeWriter:
         self, top: Path, umask: int = 0, user: tuple[int, int] | None = None, sync: bool = False
     ) -> None:
         self._top, self._umask, self._user, self._sync = os.fsencode(top), umask, user, sync
-        self._folders: dict[tuple[bytes, ...], Entry] = {}
-        self._file: tuple[BinaryIO, Entry] | None = None
+        self._folders: dict[tuple[bytes, ...], FileEntry] = {}
+        self._file: tuple[BinaryIO, FileEntry] | None = None
         self.caveats: list[Caveat] = []
         self.files = self.size = 0
 
     def take(self, batch: Batch) -> None:
         for piece in batch.pieces:
-            if isinstance(piece, Entry):
+            if isinstance(piece, FileEntry):
                 self._end_file()
                 self._make(piece)
             elif isinstance(piece, Caveat):
@@ -90,10 +91,10 @@ class TreeWriter:
             (file, _), self._file = self._file, None
             file.close()
 
-    def _place(self, entry: Entry) -> bytes:
+    def _place(self, entry: FileEntry) -> bytes:
         return b"/".join((self._top, *entry.path))
 
-    def _make(self, entry: Entry) -> None:
+    def _make(self, entry: FileEntry) -> None:
         if entry.path:
             name = entry.path[-1]
             plain = name not in (b"", b".", b"..") and b"/" not in name and b"\0" not in name
@@ -122,7 +123,7 @@ class TreeWriter:
         self._complete(file.fileno(), entry, entry.mode)
         self.close()
 
-    def _complete(self, descriptor: int, entry: Entry, mode: int) -> None:
+    def _complete(self, descriptor: int, entry: FileEntry, mode: int) -> None:
         if self._user:
             os.chown(descriptor, *self._user)
         os.chmod(descriptor, mode & 0o777 & ~self._umask)

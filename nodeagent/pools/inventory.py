@@ -21,8 +21,8 @@ from nodeagent.pools.hosts import (
 from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, phase_of
 from nodeagent.schedule.queue import Line
 from nodeagent.schedule.scheduler import Scheduler
-from nodeagent.state.commands import Place
 from nodeagent.state.fit import Room
+from nodeagent.state.job_commands import Place
 from nodeagent.wording import count
 
 MAX_WANTS = 1000
@@ -38,9 +38,9 @@ class Inventory:
 
     def placed(self, place: Place) -> None:
         """A short task may come and go between two looks."""
-        job = self._state.jobs.get(place.seats[0].key.job)
+        job = self._state.jobs.get(place.allocations[0].key.job)
         if job is not None and FLEET.of(self._state).pools and not runs_everywhere(job.spec):
-            self._placed.update(allocation.node for allocation in place.seats)
+            self._placed.update(allocation.node for allocation in place.allocations)
 
     def inputs(self, now: float) -> PlanInput:
         state, fleet, rooms = self._state, FLEET.of(self._state), self._scheduler.rooms

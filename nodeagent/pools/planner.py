@@ -9,8 +9,8 @@ from nodeagent.pools.forecast import Forecast
 from nodeagent.pools.inventory import Inventory
 from nodeagent.pools.plan import ScalePlan
 from nodeagent.schedule.scheduler import Scheduler
-from nodeagent.state.commands import Place
 from nodeagent.state.fit import Need
+from nodeagent.state.job_commands import Place
 
 
 class PoolPlanner(CapacityPlanner):

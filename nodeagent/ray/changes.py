@@ -16,7 +16,7 @@ from nodeagent.ray.plan import RayPlan
 from nodeagent.ray.queries import RAY, RETRY, SWEEP, Empty, GetRay, Ray
 from nodeagent.ray.record import DropRayCluster, updated_cluster
 from nodeagent.ray.services import command_for
-from nodeagent.state.commands import Cancel
+from nodeagent.state.job_commands import Cancel
 
 CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0

@@ -33,7 +33,7 @@ from nodeagent.ray.record import (
 )
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
-from nodeagent.state.commands import Submit
+from nodeagent.state.job_commands import Submit
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from nodeagent.pools.records import RayTerms
 from nodeagent.ray.config import VARIABLE, NodeSetup, Part, PartConfig, RayCluster, config_of
 from nodeagent.state.cluster_state import ClusterState, FrozenState
 from nodeagent.state.command import Command, Outcome
-from nodeagent.state.commands import Cancel, Submit, require_room
+from nodeagent.state.job_commands import Cancel, Submit, require_room
 from nodeagent.state.replica import SnapshotState
 
 NAME_VARIABLE, REVISION_VARIABLE = f"{VARIABLE}_CLUSTER", f"{VARIABLE}_REVISION"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.spec import JobSpec
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.commands import Allocation
 from nodeagent.state.fit import Presence, Room
+from nodeagent.state.job_commands import Allocation
 
 
 class Rooms:

@@ -23,9 +23,9 @@ from nodeagent.schedule.queue import Line, Queue, Ticket
 from nodeagent.schedule.reservation import Reservation, Reserver
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.commands import Allocation, Place
 from nodeagent.state.feasibility import enough
 from nodeagent.state.fit import Obstacle, Presence, Room, obstacle
+from nodeagent.state.job_commands import Allocation, Place
 
 MAX_LOOKS_IN_A_PASS = 2000
 MAX_TASKS_READ_AT_ONCE = 500
@@ -76,10 +76,10 @@ class Scheduler:
         """Call it when an offer is withdrawn, and when it has been applied."""
         owner = self._offers.pop(offer, None)
         if owner is not None:
-            for allocation in offer.seats:
+            for allocation in offer.allocations:
                 self.rooms.release(owner, allocation)
                 self._changed_nodes.add(allocation.node)
-            key = offer.seats[0].key
+            key = offer.allocations[0].key
             self.queue.track(key.job, self.state.placeable(key.job), now)
             self.queue.restore(key.job, key.rank, now)
 
@@ -172,7 +172,7 @@ class Scheduler:
         self.queue.remove(ticket)
         self._reserver.note_offer(line, ticket, self.rooms.of(chosen[0].host.id))
         offer = self._allocate(job, ticket.rank, line, chosen)
-        self._reserver.refresh(allocation.node for allocation in offer.seats)
+        self._reserver.refresh(allocation.node for allocation in offer.allocations)
         return offer
 
     def _allocate(self, job: Job, first_rank: int, line: Line, rooms: list[Room]) -> Place:

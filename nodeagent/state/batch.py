@@ -8,7 +8,7 @@ from nodeagent.model.permissions import ANYONE
 from nodeagent.model.spec import JobSpec, level_of
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
-from nodeagent.state.commands import Submit, require_room
+from nodeagent.state.job_commands import Submit, require_room
 from nodeagent.state.quotas import size_of, size_of_inherited
 
 

@@ -13,7 +13,7 @@ from nodeagent.model.spec import Placement
 from nodeagent.state import lifecycle, services
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
-from nodeagent.state.commands import put_rolled
+from nodeagent.state.job_commands import put_rolled
 from nodeagent.wording import count
 
 

@@ -116,7 +116,7 @@ class Viewer:
             gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")
             why_not = gone if task.stage is Stage.FAILED else job.cancelled
             return TaskView(task.rank, State(task.stage.value), task.since, reason=why_not)
-        state, reason, since = self._standing(job, task, last)
+        state, reason, since = self._state_and_reason(job, task, last)
         report = last.report
         restarted = how_it_ended(task.attempts[-2]) if len(task.attempts) > 1 else None
         return TaskView(
@@ -124,7 +124,9 @@ class Viewer:
             task.ready, reason, restarted, report.results,
         )  # fmt: skip
 
-    def _standing(self, job: Job, task: Task, last: Attempt) -> tuple[State, Reason | None, float]:
+    def _state_and_reason(
+        self, job: Job, task: Task, last: Attempt
+    ) -> tuple[State, Reason | None, float]:
         if not last.live or last.abandoned:
             if succeeded(last) and task.stage is not Stage.CANCELLED:
                 return State.SUCCEEDED, None, task.since

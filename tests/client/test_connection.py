@@ -19,7 +19,7 @@ from nodeagent.client import Client, ClusterStatus, JobInfo, Refusal
 from nodeagent.client.connection import AgentConnection
 from nodeagent.client.download import download
 from nodeagent.codec import Codec
-from nodeagent.exec.transfer import Batch, Entry
+from nodeagent.exec.transfer import Batch, FileEntry
 from nodeagent.socket_path import short_path
 from tests.agents.rig import environment
 
@@ -166,7 +166,7 @@ def test_a_frozen_agent_whose_queue_is_full_does_not_hold_a_call_for_ever(tmp_pa
 
 def test_a_copy_that_stalls_blames_the_agent_and_not_the_disk(server, tmp_path):
     def begin_and_stall(request):
-        batch = Codec(Batch).encode(Batch((Entry((), stat.S_IFDIR | 0o755),)))
+        batch = Codec(Batch).encode(Batch((FileEntry((), stat.S_IFDIR | 0o755),)))
         header = frames.LOG_HEADER.pack(frames.STDOUT, 0, len(batch))
         request.wfile.write(b"HTTP/1.1 200 -\r\n\r\n" + header + batch)
         request.rfile.read()

@@ -12,7 +12,7 @@ from nodeagent.errors import Refusal
 from nodeagent.exec import tree
 from nodeagent.exec.export import Export
 from nodeagent.exec.space import Space
-from nodeagent.exec.transfer import BATCH_BYTES, Batch, Data, Entry, TreeWriter
+from nodeagent.exec.transfer import BATCH_BYTES, Batch, Data, FileEntry, TreeWriter
 from tests.exec.rig import files_in
 
 FOLDER, FILE, LINK = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o644, stat.S_IFLNK | 0o777
@@ -90,18 +90,18 @@ def test_a_file_that_is_rewritten_during_the_copy_fails_it(work, size):
 @pytest.mark.parametrize(
     "entries",
     [
-        [Entry((b"..",), FOLDER)],
-        [Entry((b"../outside/new",), FILE)],
-        [Entry((b"..", b"outside", b"new"), FILE)],
-        [Entry((b"door",), LINK, target=b"../outside"), Entry((b"door", b"new"), FILE)],
-        [Entry((b"x",), LINK, target=b"../outside/secret"), Entry((b"x",), FILE)],
-        [Entry((b"cut",), FILE, size=10), Data(b"short")],
+        [FileEntry((b"..",), FOLDER)],
+        [FileEntry((b"../outside/new",), FILE)],
+        [FileEntry((b"..", b"outside", b"new"), FILE)],
+        [FileEntry((b"door",), LINK, target=b"../outside"), FileEntry((b"door", b"new"), FILE)],
+        [FileEntry((b"x",), LINK, target=b"../outside/secret"), FileEntry((b"x",), FILE)],
+        [FileEntry((b"cut",), FILE, size=10), Data(b"short")],
     ],
 )
 def test_a_stream_that_reaches_outside_or_is_cut_is_not_written(work, entries):
     writer = TreeWriter(work.parent / "copy")
     with pytest.raises((Refusal, FileExistsError)):
-        writer.take(Batch((Entry((), FOLDER), *entries)))
+        writer.take(Batch((FileEntry((), FOLDER), *entries)))
         writer.finish()
     writer.close()
     assert files_in(work.parent / "outside") == {"secret": "secret"}

@@ -13,7 +13,7 @@ from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import JobSpec
 from nodeagent.state import lifecycle
-from nodeagent.state.commands import Erase
+from nodeagent.state.job_commands import Erase
 
 ANN, BOB = Owner("ann", 1000, 1000), Owner("bob", 1001, 1001)
 DAY = 24 * 3600

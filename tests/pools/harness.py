@@ -9,8 +9,8 @@ from nodeagent.pools.forecast import Forecast
 from nodeagent.pools.inventory import Inventory
 from nodeagent.pools.plan import plan
 from nodeagent.pools.records import PoolSpec, Power, Run, Shape
-from nodeagent.state.commands import Place
 from nodeagent.state.fit import Need
+from nodeagent.state.job_commands import Place
 from tests.schedule.harness import GIB, Cluster
 
 

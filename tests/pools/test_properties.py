@@ -101,7 +101,9 @@ def test_nothing_is_left_waiting_that_more_hosts_could_run(pools, earlier, misha
     cluster.claims = False
     if extra:
         cluster.boot(*extra)
-    needs = [Need.of(cluster.state.jobs[offer.seats[0].key.job].spec) for offer in cluster.offers]
+    needs = [
+        Need.of(cluster.state.jobs[offer.allocations[0].key.job].spec) for offer in cluster.offers
+    ]
     assert not waiting.intersection(needs)
 
 

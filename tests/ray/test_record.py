@@ -14,8 +14,8 @@ from nodeagent.ray.legacy import CarryOverRay, records_from_services
 from nodeagent.ray.plan import NodeRole, Ports, RayPlan, ShellCommand
 from nodeagent.ray.record import RECORDS, DropRayCluster, running_services
 from nodeagent.ray.services import command_for
-from nodeagent.state import commands
-from nodeagent.state.commands import Cancel, Submit
+from nodeagent.state import job_commands
+from nodeagent.state.job_commands import Cancel, Submit
 from nodeagent.state.replica import SNAPSHOT, Replica
 from tests.schedule.harness import ROOT, Cluster, spec, user
 
@@ -125,7 +125,7 @@ def test_a_service_that_the_file_no_longer_has_is_cancelled(ledger):
 )
 def test_a_refused_edit_changes_nothing_at_all(ledger, monkeypatch, edit, code):
     if code == "queue_full":
-        monkeypatch.setitem(commands.MAX_UNFINISHED_JOBS, 2, 5)
+        monkeypatch.setitem(job_commands.MAX_UNFINISHED_JOBS, 2, 5)
     before = ledger.everything()
     assert ledger.apply(head=OTHER_ROLE, **edit).refusal.code == code
     assert ledger.everything() == before

@@ -10,7 +10,7 @@ from nodeagent.model.reports import Ending, Gpu, Phase, Resources
 from nodeagent.model.spec import JobSpec
 from nodeagent.schedule.reasons import Explainer
 from nodeagent.schedule.scheduler import Scheduler
-from nodeagent.state import commands
+from nodeagent.state import job_commands
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import apply
 from nodeagent.state.fit import Presence
@@ -87,7 +87,7 @@ class Cluster:
 
     def claim(self, offer):
         self.commit(offer)
-        self.placed.append(offer.seats[0].key.job)
+        self.placed.append(offer.allocations[0].key.job)
         self.withdraw(offer)
 
     def withdraw(self, offer):
@@ -124,7 +124,7 @@ class Cluster:
         self.do(SetSilent(node, self.now if silent else None))
 
     def report(self, attempt, **changes):
-        self.do(commands.Observe(attempt.node, (replace(attempt.report, **changes),)))
+        self.do(job_commands.Observe(attempt.node, (replace(attempt.report, **changes),)))
 
     def start(self, job, rank=None, ready=True):
         for attempt in self.attempts(job, rank):
@@ -147,7 +147,7 @@ class Cluster:
     # People.
 
     def submission(self, owner="alice", by_name=False, **keys):
-        return commands.Submit(f"j{next(self._ids)}", user(owner), spec(**keys), by_name)
+        return job_commands.Submit(f"j{next(self._ids)}", user(owner), spec(**keys), by_name)
 
     def submit(self, owner="alice", **keys):
         outcome = self.do(self.submission(owner, **keys))
@@ -158,7 +158,7 @@ class Cluster:
         return self.do(self.submission(by_name=True, **{"name": "llm", "service": True, **keys}))
 
     def cancel(self, job):
-        return self.do(commands.Cancel(job, ROOT))
+        return self.do(job_commands.Cancel(job, ROOT))
 
     def view(self, job):
         waiting = Explainer(self.scheduler, self.now).waiting

@@ -4,8 +4,8 @@ from nodeagent.cluster.assignments import assignment
 from nodeagent.errors import Reason
 from nodeagent.model.launch import Stamp
 from nodeagent.model.spec import OnLost
-from nodeagent.state.commands import GiveUp
 from nodeagent.state.host_commands import Drain, Forget
+from nodeagent.state.job_commands import GiveUp
 from tests.schedule.harness import Cluster
 
 
@@ -29,7 +29,7 @@ def test_a_gang_starts_whole_on_different_hosts_or_not_at_all():
     assert cluster.where(job) == ["gpu-01", "gpu-02", "gpu-03"]
 
 
-def test_a_gang_takes_no_seat_if_one_host_drains_while_it_is_on_offer():
+def test_a_gang_takes_no_allocation_if_one_host_drains_while_it_is_on_offer():
     cluster = Cluster(3)
     cluster.claims = False
     job = cluster.submit(gpus=8, nodes=2)

@@ -6,8 +6,8 @@ from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import OnLost, Placement
 from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.commands import GiveUp, Observe
 from nodeagent.state.host_commands import Drain, Forget, Leave, Resume
+from nodeagent.state.job_commands import GiveUp, Observe
 from nodeagent.state.lifecycle import KEPT_ATTEMPTS, MAX_LOSSES
 from tests.schedule.harness import Cluster
 

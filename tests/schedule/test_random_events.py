@@ -11,7 +11,7 @@ from nodeagent.model.jobs import Stage
 from nodeagent.model.reports import Phase
 from nodeagent.model.spec import OnLost, Placement
 from nodeagent.schedule.queue import Line, Ticket
-from nodeagent.state import commands
+from nodeagent.state import job_commands
 from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Need
@@ -35,9 +35,12 @@ class Reference:
             for a in job.live_attempts()
         ]
         for offer in cluster.offers:
-            job = jobs[offer.seats[0].key.job]
+            job = jobs[offer.allocations[0].key.job]
             spec = cluster.offered_specs.setdefault(offer, job.spec_of(offer.version))
-            self.tenants += [(spec, seat.node, seat.gpus, job.owner.name) for seat in offer.seats]
+            self.tenants += [
+                (spec, allocation.node, allocation.gpus, job.owner.name)
+                for allocation in offer.allocations
+            ]
         self.held = Counter(owner for _, _, gpus, owner in self.tenants for _ in gpus)
 
     def left_on(self, host):
@@ -92,7 +95,7 @@ class Reference:
         assert max(gpus.values(), default=1) == 1
         for host in cluster.state.members():
             assert min(self.left_on(host)[1:]) >= 0
-        offered = {(s.key.job, s.key.rank) for offer in cluster.offers for s in offer.seats}
+        offered = {(s.key.job, s.key.rank) for offer in cluster.offers for s in offer.allocations}
         waiting = set()
         for job in cluster.state.unfinished.values():
             for attempt in (each for each in job.live_attempts() if each.stop is None):
@@ -121,13 +124,13 @@ class Storm(Cluster):
 
     def commit(self, command):
         outcome = super().commit(command)
-        if isinstance(command, commands.Place):
-            seat = command.seats[0]
-            job = self.state.jobs[seat.key.job]
-            if job.spec_of(command.version).all_gpus and job.attempt(seat.key):
-                has = self.state.hosts[seat.node].facts.resources
+        if isinstance(command, job_commands.Place):
+            allocation = command.allocations[0]
+            job = self.state.jobs[allocation.key.job]
+            if job.spec_of(command.version).all_gpus and job.attempt(allocation.key):
+                has = self.state.hosts[allocation.node].facts.resources
                 assert not has.gpu_fault
-                assert set(seat.gpus) == {gpu.uuid for gpu in has.gpus if gpu.healthy}
+                assert set(allocation.gpus) == {gpu.uuid for gpu in has.gpus if gpu.healthy}
         return outcome
 
     def withdraw(self, offer):
@@ -184,7 +187,7 @@ class Storm(Cluster):
         if live := self.live():
             attempt, roll = self.rng.choice(live), self.rng.random()
             if self.state.hosts[attempt.node].silent:
-                self.do(commands.GiveUp(attempt.key, Reason("host_lost", "it was silent")))
+                self.do(job_commands.GiveUp(attempt.key, Reason("host_lost", "it was silent")))
             elif roll < 0.3:
                 self.report(attempt, phase=Phase.RUNNING, ready=True)
             else:

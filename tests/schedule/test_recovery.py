@@ -2,7 +2,7 @@
 
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import AttemptReport, Ending, Phase
-from nodeagent.state import commands
+from nodeagent.state import job_commands
 from nodeagent.state.cluster_state import Recovery
 from nodeagent.state.host_commands import Accounted, Forget
 from tests.schedule.harness import Cluster
@@ -23,7 +23,7 @@ def report(cluster, node, job, rank=0, number=1, code=None):
     ending = {} if code is None else {"ending": Ending.EXITED, "exit_code": code}
     phase = Phase.RUNNING if code is None else Phase.ENDED
     seen = AttemptReport(AttemptKey(job, rank, number), phase, **ending)
-    cluster.do(commands.Observe(node, (seen,)))
+    cluster.do(job_commands.Observe(node, (seen,)))
 
 
 def test_earlier_jobs_wait_for_every_host_and_new_ones_do_not():

@@ -3,8 +3,8 @@ import pytest
 from nodeagent.errors import Reason
 from nodeagent.model.reports import Ending
 from nodeagent.model.spec import Placement
-from nodeagent.state.commands import GiveUp
 from nodeagent.state.host_commands import Drain, Forget, Resume
+from nodeagent.state.job_commands import GiveUp
 from tests.schedule.harness import Cluster
 
 

@@ -4,7 +4,7 @@ from nodeagent.errors import Reason
 from nodeagent.model.launch import HealthCheck
 from nodeagent.model.reports import Ending
 from nodeagent.model.spec import OnLost, Placement
-from nodeagent.state.commands import Cancel
+from nodeagent.state.job_commands import Cancel
 from tests.schedule.harness import Cluster, user
 
 

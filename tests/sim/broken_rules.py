@@ -15,7 +15,7 @@ from nodeagent.ledger.messages import Appended, Vote
 from nodeagent.ledger.outbox import Outbox
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.replication import Replication
-from nodeagent.state import commands, lifecycle
+from nodeagent.state import job_commands, lifecycle
 from nodeagent.state.fit import Room
 from nodeagent.state.replica import Replica
 from tests.sim.scenario import Scenario
@@ -64,8 +64,8 @@ def _every_gpu_is_free(room, need):
     return list(room.host.facts.resources.gpus)
 
 
-def _open_whatever_its_gpus(state, job, seat, version, is_open=commands._is_open):
-    return is_open(state, job, replace(seat, gpus=()), version)
+def _open_whatever_its_gpus(state, job, allocation, version, is_open=job_commands._is_open):
+    return is_open(state, job, replace(allocation, gpus=()), version)
 
 
 class _NeverRemembers(dict):
@@ -122,7 +122,7 @@ BROKEN_RULES = {
     "gpus-not-checked": _rule(
         "promise 5",
         (Room, "gpus_for", _every_gpu_is_free),
-        (commands, "_is_open", _open_whatever_its_gpus),
+        (job_commands, "_is_open", _open_whatever_its_gpus),
     ),
     "waiting-job-replaced": _rule(
         "promise 1, promise 3, runs once, verdict",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nodeagent.model.spec import JobSpec
 from nodeagent.state import quotas
-from nodeagent.state.commands import Submit
+from nodeagent.state.job_commands import Submit
 from tests.sim.test_stories import FOR_EVER, settled
 from tests.sim.users import OWNERS, ROOT, Submission
 

@@ -8,8 +8,8 @@ from nodeagent.election.lease import Move
 from nodeagent.model.launch import Owner
 from nodeagent.model.spec import JobSpec, OnLost, Placement
 from nodeagent.state.cluster_commands import SetGpuCap
-from nodeagent.state.commands import Cancel, Submit
 from nodeagent.state.host_commands import Drain, Resume
+from nodeagent.state.job_commands import Cancel, Submit
 from nodeagent.state.views import State
 from tests.sim.executor import program
 from tests.sim.silences import SHORTEST_PATIENCE

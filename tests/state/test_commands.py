@@ -8,7 +8,7 @@ from nodeagent import codec
 from nodeagent.codec import Extension, Malformed, NotEncodable
 from nodeagent.ledger.records import Entry, Snapshot
 from nodeagent.model.permissions import admins
-from nodeagent.state import commands
+from nodeagent.state import job_commands
 from nodeagent.state.batch import BatchedJob, SubmitMany
 from nodeagent.state.command import Command
 from nodeagent.state.host_commands import SetSilent
@@ -68,7 +68,7 @@ def test_what_only_the_leader_may_propose_cannot_be_asked_for():
 
 
 def test_a_batch_that_the_queue_cannot_hold_takes_no_job(monkeypatch):
-    monkeypatch.setattr(commands, "MAX_UNFINISHED_JOBS", {1: 2})
+    monkeypatch.setattr(job_commands, "MAX_UNFINISHED_JOBS", {1: 2})
     cluster, jobs = Cluster(), tuple(BatchedJob(f"j{n}", spec()) for n in range(3))
     assert cluster.do(SubmitMany(user("ann"), jobs)).refusal.code == "queue_full"
     assert not cluster.state.jobs

@@ -23,16 +23,16 @@ from nodeagent.exec import endings
 from nodeagent.exec.accounts import Account, owner_account
 from nodeagent.exec.attempt import CalledOff, LocalAttempt
 from nodeagent.exec.context import ExecContext
-from nodeagent.exec.docker import limits, request, survey, written
+from nodeagent.exec.docker import labels, limits, request, written
 from nodeagent.exec.docker.creation import Creation
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.exec_session import open_container_session
 from nodeagent.exec.docker.images import Images
+from nodeagent.exec.docker.labels import BY_FORCE, ContainerState
 from nodeagent.exec.docker.output import copy_output
 from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.results import ContainerResults
 from nodeagent.exec.docker.stop import stop_container
-from nodeagent.exec.docker.survey import BY_FORCE, ContainerState
 from nodeagent.exec.docker.unfinished import start_tap
 from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.endings import Termination
@@ -70,7 +70,7 @@ class ContainerAttempt(LocalAttempt):
     ) -> None:
         super().__init__(stored, context, background, on_report)
         self.engine, self._images = engine, images
-        self.container = survey.container_name(self.assignment.key, context.host)
+        self.container = labels.container_name(self.assignment.key, context.host)
         self.read_disk = asyncio.Event()
         self._ulimits: limits.Ulimits | None = None
         self._results = ContainerResults(self, engine, self.inspect, self._account)
@@ -80,7 +80,7 @@ class ContainerAttempt(LocalAttempt):
         """With live-restore off, `engine.restarts` when it was last seen running."""
 
     async def carry_out(self) -> Termination:
-        last = await self.site.disk(self._read_start)
+        last = await self.context.disk(self._read_start)
         await self._results.recall()
         if self.rebooted:
             # The engine's exit code would not say whether the shutdown caused it.
@@ -122,7 +122,7 @@ class ContainerAttempt(LocalAttempt):
         disposable = self._results.saved or self.report.ending is Ending.NOT_STARTED
         with contextlib.suppress(EngineDown, EngineError):
             if (state := await self.inspect()) and disposable:
-                await survey.remove_container(self.engine, state.id)
+                await labels.remove_container(self.engine, state.id)
             elif state:
                 await written.remove_unless_written(self.engine, state.id, self.assignment)
             await self._remove_placeholders(state)
@@ -143,7 +143,7 @@ class ContainerAttempt(LocalAttempt):
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def inspect(self) -> ContainerState | None:
-        state = await survey.inspect(self.engine, self.container, self.site.host)
+        state = await labels.inspect(self.engine, self.container, self.context.host)
         return state if state and state.ours else None
 
     async def await_engine(self) -> None:
@@ -170,15 +170,17 @@ class ContainerAttempt(LocalAttempt):
         """Never returns. What it misses is copied when the container has ended."""
         while True:
             with contextlib.suppress(EngineDown, EngineError, OSError):
-                await copy_output(self.engine, container, self.folder, self.site.disk, follow=True)
+                await copy_output(
+                    self.engine, container, self.folder, self.context.disk, follow=True
+                )
             await asyncio.sleep(2 * _RETRY_SECONDS)
 
     async def store_output(self, container: str) -> None:
         # A log that the engine cannot read must not keep the attempt from ending.
         with contextlib.suppress(EngineError, FileNotFoundError):
-            await copy_output(self.engine, container, self.folder, self.site.disk, follow=False)
+            await copy_output(self.engine, container, self.folder, self.context.disk, follow=False)
         with contextlib.suppress(OSError):
-            await self.site.disk(self.folder.sync_log)
+            await self.context.disk(self.folder.sync_log)
 
     async def salvage_output(self) -> None:
         """For a container that is known to be gone, whose end must not wait for Docker."""
@@ -189,7 +191,7 @@ class ContainerAttempt(LocalAttempt):
         if self.report.started_at is not None:
             line = "[nodeagent: output may be missing here, which Docker did not give in time]"
             with contextlib.suppress(OSError):
-                await self.site.disk(self.folder.append_to_log, line)
+                await self.context.disk(self.folder.append_to_log, line)
 
     def saw_running(self) -> None:
         self._dies_with_engine = None if self.engine.live_restore else self.engine.restarts
@@ -202,12 +204,12 @@ class ContainerAttempt(LocalAttempt):
         await self.store_output(state.id)
         self.ran(state.started_at or time.time())
         code, order = state.exit_code, self.stop_order
-        _, output = await self.site.disk(self.folder.read_tail)
+        _, output = await self.context.disk(self.folder.read_tail)
         if failure := request.command_failure(code, output, self.launch, self.host):
             outcome = failure
         elif order and order.since_boot <= _since_boot(state.finished_at or time.time()):
             outcome = endings.stopped(order, code, self.host)
-        elif await self.site.disk(self.folder.has, records.SHUTDOWN):
+        elif await self.context.disk(self.folder.has, records.SHUTDOWN):
             outcome = endings.shut_down(self.host)
         elif state.out_of_memory and code:
             outcome = endings.out_of_memory(self.launch, code, self.host)
@@ -219,7 +221,7 @@ class ContainerAttempt(LocalAttempt):
         return replace(outcome, ended_at=state.finished_at)
 
     async def _advance(self) -> Termination:
-        if self.record.found or await self.site.disk(self.folder.has, "container"):
+        if self.record.found or await self.context.disk(self.folder.has, "container"):
             await self.await_engine()
             state = await self.inspect()
         else:
@@ -236,7 +238,7 @@ class ContainerAttempt(LocalAttempt):
         return await self.outcome_of(state)
 
     async def _is_prepared(self, state: ContainerState) -> bool:
-        return await self.site.disk(self.folder.has, f"prepared-{state.id}")
+        return await self.context.disk(self.folder.has, f"prepared-{state.id}")
 
     async def _make_anew(self) -> ContainerState:
         # One that is there may hold half of a checkpoint.
@@ -252,30 +254,30 @@ class ContainerAttempt(LocalAttempt):
         creation = Creation(self, self.engine, account, self._ulimits)
         state = await creation.run(self._images)
         self._volumes = creation.volumes
-        await self.site.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
+        await self.context.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
         return state
 
     async def _remove_placeholders(self, last: ContainerState | None) -> None:
         """A container that is kept needs its links."""
-        placeholders = Placeholders(self.site.host.state_dir, self.name)
-        if not await self.site.disk(placeholders.folder.exists):
+        placeholders = Placeholders(self.context.host.state_dir, self.name)
+        if not await self.context.disk(placeholders.folder.exists):
             return
-        if last is None or await survey.inspect(self.engine, last.id, self.site.host) is None:
-            await self.site.disk(placeholders.remove)
+        if last is None or await labels.inspect(self.engine, last.id, self.context.host) is None:
+            await self.context.disk(placeholders.remove)
 
     async def _account(self) -> Account:
         owner = self.assignment.owner
-        return await self.site.lookups.patiently(self.waiting, owner_account, owner, self.host)
+        return await self.context.lookups.patiently(self.waiting, owner_account, owner, self.host)
 
     async def _start(self, container: str) -> None:
         if self._volumes and self._volumes.checked and not self.stop_order:
             await self.unless_stopped(self._volumes.check_unmoved())
-        async with self.site.container_starts:
+        async with self.context.container_starts:
             if self.stop_order:
                 # An earlier agent's request to start it may still be on its way.
                 await self.engine.call("DELETE", f"/containers/{container}", BY_FORCE)
                 raise CalledOff(endings.never_started(self.host))
-            await self.site.disk.finish(write_durably, self.folder.path / "container", b"")
+            await self.context.disk.finish(write_durably, self.folder.path / "container", b"")
             try:
                 await self.engine.call("POST", f"/containers/{container}/start", seconds=None)
                 return limits.limits_of(self.engine).started_with(self._ulimits)
@@ -288,14 +290,14 @@ class ContainerAttempt(LocalAttempt):
             raise CalledOff(request.refused(message, self.launch, self.host))
         # A rootless or nested engine cannot raise limits, and most jobs do without.
         self._ulimits = lower
-        await self.site.disk.finish(self.folder.remove, "container")
-        await survey.remove_container(self.engine, container)
+        await self.context.disk.finish(self.folder.remove, "container")
+        await labels.remove_container(self.engine, container)
         await self._start((await self.unless_stopped(self.create())).id)
 
     async def _supervise(self, state: ContainerState) -> None:
         """Returns when a running container may have ended."""
         self.saw_running()
-        started = await self.site.disk.finish(self._note_start, state.started_at or time.time())
+        started = await self.context.disk.finish(self._note_start, state.started_at or time.time())
         self.running(*started)
         self.known.set()
         await first_of(

@@ -6,16 +6,16 @@ from typing import Any
 
 from nodeagent.exec.accounts import Account, numeric_user
 from nodeagent.exec.attempt import CalledOff, LocalAttempt
-from nodeagent.exec.docker import adaptation, limits, request, rights, survey
+from nodeagent.exec.docker import adaptation, labels, limits, request, rights
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.groups import GroupCheck
 from nodeagent.exec.docker.image_files import GROUP, look_into
 from nodeagent.exec.docker.images import Image, Images
+from nodeagent.exec.docker.labels import ContainerState
 from nodeagent.exec.docker.layer import Layer
 from nodeagent.exec.docker.mount_table import MountTable, past_image_links
 from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.proxies import proxy_environment
-from nodeagent.exec.docker.survey import ContainerState
 from nodeagent.exec.docker.upload_links import past_upload_links
 from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.lookups import Hung
@@ -26,10 +26,10 @@ class Creation:
     def __init__(
         self, attempt: LocalAttempt, engine: Engine, account: Account, ulimits: limits.Ulimits
     ) -> None:
-        self._attempt, self._context, self._engine = attempt, attempt.site, engine
+        self._attempt, self._context, self._engine = attempt, attempt.context, engine
         self._account, self._ulimits = account, ulimits
         self._admin = attempt.assignment.owner.admin
-        self._name = survey.container_name(attempt.assignment.key, self._context.host)
+        self._name = labels.container_name(attempt.assignment.key, self._context.host)
         self._groups = GroupCheck(engine, account, attempt.host)
         self._placeholders = Placeholders(self._context.host.state_dir, attempt.name)
         self.volumes = Volumes(attempt, engine, account)
@@ -119,10 +119,10 @@ class Creation:
                 await engine.call("POST", "/containers/create", {"name": name}, body, seconds=None)
         except EngineError as error:
             # A conflict is our earlier request, still under way, unless the container is not ours.
-            holder = await survey.inspect(engine, name, host)
+            holder = await labels.inspect(engine, name, host)
             if error.status != 409 or (holder and not holder.ours):
                 raise
         else:
-            if (state := await survey.inspect(engine, name, host)) and state.ours:
+            if (state := await labels.inspect(engine, name, host)) and state.ours:
                 return state
         raise EngineDown("it is still creating the container")

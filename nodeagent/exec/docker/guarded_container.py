@@ -12,7 +12,7 @@ from nodeagent import clock
 from nodeagent.errors import Refusal
 from nodeagent.exec.detached import bare_python, start_detached
 from nodeagent.exec.docker.container import ContainerAttempt
-from nodeagent.exec.docker.survey import ContainerState
+from nodeagent.exec.docker.labels import ContainerState
 from nodeagent.exec.keeper import records
 from nodeagent.exec.keeper.pause import RESUME_WITHIN_SECONDS
 from nodeagent.exec.keeper.permit import Permit, read_confirmation
@@ -30,7 +30,7 @@ class GuardedContainerAttempt(ContainerAttempt):
     async def clear_up(self) -> None:
         await super().clear_up()
         with contextlib.suppress(OSError):
-            await self.site.disk(self.folder.remove, "guard", "guard-plan", "paused")
+            await self.context.disk(self.folder.remove, "guard", "guard-plan", "paused")
 
     async def _start(self, container: str) -> None:
         await self.unless_stopped(self._await_permit(container))
@@ -42,7 +42,7 @@ class GuardedContainerAttempt(ContainerAttempt):
     async def _enforce_stop(self, state: ContainerState) -> None:
         await self.stopping.wait()
         give_up_at = clock.now() + RESUME_WITHIN_SECONDS
-        while await self.site.disk(self.folder.has, "paused"):
+        while await self.context.disk(self.folder.has, "paused"):
             if clock.now() >= give_up_at:
                 await self.engine.act(state.id, "kill")
                 return
@@ -53,10 +53,10 @@ class GuardedContainerAttempt(ContainerAttempt):
         plan = self._plan(container)
         permit, where = Permit(plan.pause_after or 0.0), (plan.permit_path, plan.boot_id, self.name)
         # A container that is made a second time has another id than the first one's guard knows.
-        await self.site.disk(self.folder.remove, "guard")
+        await self.context.disk(self.folder.remove, "guard")
         while True:
             guarded = await self._ensure_guard(plan)
-            permit.confirm(await self.site.disk(read_confirmation, *where))
+            permit.confirm(await self.context.disk(read_confirmation, *where))
             if guarded and permit.holds(clock.now()):
                 return
             await asyncio.sleep(_LOOK_EVERY_SECONDS)
@@ -71,21 +71,21 @@ class GuardedContainerAttempt(ContainerAttempt):
 
     def _plan(self, container: str) -> records.KeeperPlan:
         plan = records.KeeperPlan()
-        plan_pausing(plan, self.assignment, self.site.host)
-        plan.container, plan.own_cgroup = container, self.site.under_systemd
+        plan_pausing(plan, self.assignment, self.context.host)
+        plan.container, plan.own_cgroup = container, self.context.under_systemd
         plan.engine_socket, plan.engine_version = self.engine.socket, self.engine.version
         return plan
 
     async def _ensure_guard(self, plan: records.KeeperPlan) -> bool:
         """Whether one runs now. If not, one is on its way."""
-        if await self.site.disk(self._is_guarded):
+        if await self.context.disk(self._is_guarded):
             return True
         path = str(self.folder.path / "guard-plan")
-        await self.site.disk.finish(records.replace_file, path, plan.encode())
+        await self.context.disk.finish(records.replace_file, path, plan.encode())
         unit = f"{self.name}-guard-{plan.container[:12]}"
         command = [*bare_python(_SCRIPT), str(self.folder.path)]
-        await start_detached(self.site, unit, self.launch, command)
-        return await self.site.disk(self._is_guarded)
+        await start_detached(self.context, unit, self.launch, command)
+        return await self.context.disk(self._is_guarded)
 
     def _is_guarded(self) -> bool:
         lock = os.open(self.folder.path / "guard", os.O_RDONLY | os.O_CREAT, 0o600)

@@ -78,7 +78,7 @@ class HeadContainerAttempt(ContainerAttempt):
             if plan.container:
                 processes.signal_each(members(plan.container), signal.SIGKILL)
 
-        await self.site.disk(kill)
+        await self.context.disk(kill)
 
     async def _collect(self, status: records.KeeperStatus) -> Termination:
         await self.await_engine()

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from nodeagent.exec.docker.container_files import MAX_BYTES, members, read_entry, reading_archive
 from nodeagent.exec.docker.engine import Engine
-from nodeagent.exec.docker.survey import remove_container
+from nodeagent.exec.docker.labels import remove_container
 from nodeagent.exec.threads import Threads
 
 T = TypeVar("T")

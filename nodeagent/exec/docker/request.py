@@ -14,8 +14,8 @@ from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import hostname, limits
 from nodeagent.exec.docker.given import GIVEN_LABEL, label_of
 from nodeagent.exec.docker.image_files import File
+from nodeagent.exec.docker.labels import labels
 from nodeagent.exec.docker.output import LOG_CONFIG
-from nodeagent.exec.docker.survey import labels
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.host import count_cpus
 from nodeagent.model.launch import Assignment, Device, Launch, Mount
@@ -56,7 +56,7 @@ async def create_request(
 
     `mounts` has each as it was asked for, and as Docker gets it. `given` becomes the owner's.
     """
-    assignment, context = replace(attempt.assignment, launch=launch), attempt.site
+    assignment, context = replace(attempt.assignment, launch=launch), attempt.context
     gpu_nodes = await attempt.ask_gpus(context.gpus.device_nodes)
     gpus = ",".join(assignment.gpus)
     # CUDA images say `all`, which an engine whose default runtime is NVIDIA's obeys.

@@ -14,8 +14,8 @@ from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import resume, written
 from nodeagent.exec.docker.changes import find
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
+from nodeagent.exec.docker.labels import ContainerState
 from nodeagent.exec.docker.layout import ContainerLayout
-from nodeagent.exec.docker.survey import ContainerState
 from nodeagent.exec.handover import Source
 from nodeagent.exec.index import WorkFolder
 from nodeagent.exec.transfer import Batch
@@ -65,7 +65,7 @@ class ContainerResults:
     async def recall(self) -> None:
         attempt = self._attempt
         if self.continues:
-            stored = await attempt.site.disk(attempt.folder.read, "resumed", _RESUMED)
+            stored = await attempt.context.disk(attempt.folder.read, "resumed", _RESUMED)
             self._resumed = stored or Resumed()
             attempt.keep_note(self._resumed.note)
 
@@ -92,7 +92,7 @@ class ContainerResults:
             state = await anew()
         self._resumed = Resumed(source, handover.note)
         path = attempt.folder.path / "resumed"
-        await attempt.site.disk.finish(write_durably, path, _RESUMED.encode(self._resumed))
+        await attempt.context.disk.finish(write_durably, path, _RESUMED.encode(self._resumed))
         attempt.waiting(None)
         attempt.note_left_behind(handover.note)
         return state
@@ -113,7 +113,7 @@ class ContainerResults:
                 f"it stays in the container {name} on {attempt.host}."
             )
             with contextlib.suppress(OSError):
-                await attempt.site.disk(attempt.folder.append_to_log, line)
+                await attempt.context.disk(attempt.folder.append_to_log, line)
 
     def reported(self, on_host: Written | None) -> Written | None:
         """After a failed copy, an earlier attempt's folder must not pass for this one's."""
@@ -136,7 +136,7 @@ class ContainerResults:
     async def _copy_out_with_retries(self, work: WorkFolders) -> None:
         attempt, give_up_at = self._attempt, math.inf
         upload = self._assignment.launch.upload
-        if await attempt.site.disk(attempt.folder.has, "copied"):
+        if await attempt.context.disk(attempt.folder.has, "copied"):
             self._copied = True
             return None
         if not upload and await work.named(attempt.name):
@@ -179,4 +179,4 @@ class ContainerResults:
             # Only an agent that restarts needs this, and the disk may just have filled.
             with contextlib.suppress(OSError):
                 marker = self._attempt.folder.path / "copied"
-                await self._attempt.site.disk.finish(write_durably, marker, b"")
+                await self._attempt.context.disk.finish(write_durably, marker, b"")

@@ -19,7 +19,7 @@ from nodeagent.exec.docker.engine import Engine, EngineError
 from nodeagent.exec.docker.image_files import look_into
 from nodeagent.exec.docker.layer import for_all
 from nodeagent.exec.docker.layout import ContainerLayout
-from nodeagent.exec.transfer import Batch, Caveat, Data, Entry
+from nodeagent.exec.transfer import Batch, Caveat, Data, FileEntry
 
 _KINDS = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
 
@@ -84,7 +84,7 @@ async def _tar(
     async for batch in batches:
         blocks = []
         for piece in batch.pieces:
-            if isinstance(piece, Entry) and piece.path:
+            if isinstance(piece, FileEntry) and piece.path:
                 path = PurePosixPath(*map(os.fsdecode, piece.path))
                 if not layout.holds(layout.top / path):
                     raise Refusal("unsafe_mounts", f"{path} would lie in a volume or the system")
@@ -98,7 +98,7 @@ async def _tar(
     yield padding + bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _header(path: PurePosixPath, entry: Entry, user: tuple[int, int] | None) -> bytes:
+def _header(path: PurePosixPath, entry: FileEntry, user: tuple[int, int] | None) -> bytes:
     """With no user, whose ids Docker would shift, the file is open to all in the container."""
     member = tarfile.TarInfo(str(path))
     member.type = _KINDS.get(stat.S_IFMT(entry.mode), tarfile.REGTYPE)

@@ -41,7 +41,7 @@ def check_options(launch: Launch, host: str) -> None:
 
 async def ensure_image(attempt: LocalAttempt, images: Images, account: Account) -> Image:
     """An admin may run any that the host has."""
-    context, name, policy = attempt.site, attempt.launch.image or "", attempt.launch.pull
+    context, name, policy = attempt.context, attempt.launch.image or "", attempt.launch.pull
     private, own_login = context.host.state_dir / "exec" / "private-images", False
 
     async def auth_of(account: Account) -> str | None:

@@ -13,7 +13,7 @@ import signal
 from nodeagent import clock
 from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker.engine import Engine
-from nodeagent.exec.docker.survey import ContainerState
+from nodeagent.exec.docker.labels import ContainerState
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.keeper.container import first_process, hold_open
 from nodeagent.exec.keeper.processes import Process

@@ -55,7 +55,7 @@ async def start_tap(attempt: LocalAttempt, engine: Engine, container: str, signa
 
     Unless `signal` is 0, the tap also stops the container when the host shuts down.
     """
-    context, folder, launch = attempt.site, attempt.folder, attempt.launch
+    context, folder, launch = attempt.context, attempt.folder, attempt.launch
     name = tap.socket_name(container)
     command = [*bare_python(Path(tap.__file__).resolve()), str(folder.path)]
     command += [os.path.abspath(engine.socket), engine.version, container]

@@ -40,7 +40,7 @@ _NVIDIA_DEVICES = "/var/run/nvidia-container-devices"
 
 class Volumes:
     def __init__(self, attempt: LocalAttempt, engine: Engine, account: Account) -> None:
-        self._attempt, self._context, self._engine = attempt, attempt.site, engine
+        self._attempt, self._context, self._engine = attempt, attempt.context, engine
         self._account, self._admin = account, attempt.assignment.owner.admin
         self._disk, self._lookups = self._context.disk, self._context.lookups
         self._waiting = attempt.waiting

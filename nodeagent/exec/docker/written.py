@@ -15,10 +15,10 @@ import structlog
 from nodeagent.exec.docker.changes import LayerChanges, find
 from nodeagent.exec.docker.container_files import members, reading_archive
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
-from nodeagent.exec.docker.survey import remove_container
+from nodeagent.exec.docker.labels import remove_container
 from nodeagent.exec.folder import name_of, outside_folder
 from nodeagent.exec.threads import Threads
-from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, Entry, TreeRecord
+from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, FileEntry, TreeRecord
 from nodeagent.model.launch import Assignment, AttemptKey
 
 _FOLDER = stat.S_IFDIR | 0o700
@@ -67,15 +67,15 @@ def _pieces(
                 yield from _content(place, member, tar)
 
     made: set[tuple[bytes, ...]] = {()}
-    yield Entry((), _FOLDER)
+    yield FileEntry((), _FOLDER)
     for root in changes.paths:
         inside = root == changes.layout.top or changes.layout.holds(root)
         for piece in from_root(root) if inside else _unless_only_folders(from_root(root)):
-            if isinstance(piece, Entry):
+            if isinstance(piece, FileEntry):
                 for folder in (piece.path[:depth] for depth in range(len(piece.path))):
                     if folder not in made:
                         made.add(folder)
-                        yield Entry(folder, stat.S_IFDIR | 0o755)
+                        yield FileEntry(folder, stat.S_IFDIR | 0o755)
                 if stat.S_ISDIR(piece.mode):
                     made.add(piece.path)
             yield piece
@@ -96,7 +96,7 @@ def _place_of(
 def _unless_only_folders(pieces: Iterator[TreeRecord]) -> Iterator[TreeRecord]:
     folders = []
     for piece in pieces:
-        if isinstance(piece, Entry) and stat.S_ISDIR(piece.mode):
+        if isinstance(piece, FileEntry) and stat.S_ISDIR(piece.mode):
             folders.append(piece)
         else:
             yield from folders
@@ -109,11 +109,11 @@ def _content(
 ) -> Iterator[TreeRecord]:
     mode, mtime_ns = member.mode & 0o777, int(member.mtime * 10**9)
     if member.isdir():
-        yield Entry(path, stat.S_IFDIR | mode, mtime_ns)
+        yield FileEntry(path, stat.S_IFDIR | mode, mtime_ns)
     elif member.issym():
-        yield Entry(path, stat.S_IFLNK | mode, mtime_ns, target=os.fsencode(member.linkname))
+        yield FileEntry(path, stat.S_IFLNK | mode, mtime_ns, target=os.fsencode(member.linkname))
     elif member.isreg() and (file := tar.extractfile(member)):
-        yield Entry(path, stat.S_IFREG | mode, mtime_ns, member.size)
+        yield FileEntry(path, stat.S_IFREG | mode, mtime_ns, member.size)
         while data := file.read(BATCH_BYTES):
             yield Data(data)
 

@@ -51,7 +51,8 @@ class PeerProbe:
                     break
                 for descriptor, _ in poll.poll(left * 1000):
                     poll.unregister(descriptor)
-                    answers += _was_answered(waiting[descriptor])
+                    if _was_answered(waiting[descriptor]):
+                        answers += 1
         finally:
             for link in waiting.values():
                 link.close()

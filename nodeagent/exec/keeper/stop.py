@@ -208,7 +208,8 @@ def _hold(process: Process) -> None:
 def _signal_for_wrapper(process: Process, number: int) -> int:
     """A shell goes on after SIGINT if its program caught that, and after SIGTERM if interactive."""
     option = _words(process)[1]
-    if _name(process) in _SHELLS and option[:1] == b"-" != option[1:2] and b"i" in option:
+    is_short_options = option.startswith(b"-") and not option.startswith(b"--")
+    if _name(process) in _SHELLS and is_short_options and b"i" in option:
         return signal.SIGHUP
     return signal.SIGTERM if number == signal.SIGINT else number
 

@@ -72,7 +72,7 @@ def _resolve(document: dict[str, object]) -> tuple[dict[str, object], Path | Non
     try:
         return resolve(document, Path(os.path.realpath(".")), os.environ)
     except InvalidJob as error:
-        lines = (f"{'--' * (each.key != 'command')}{each}" for each in error.problems)
+        lines = (str(each) if each.key == "command" else f"--{each}" for each in error.problems)
         raise Refusal(error.code, "\n".join(lines)) from None
     except FileNotFoundError:
         raise Refusal("no_folder", "The current folder no longer exists.") from None
@@ -131,6 +131,3 @@ def down(client: AgentConnection, as_json: bool) -> None:
         if refusal.code != "no_ray_cluster":
             raise
     end_take_down(answer, as_json)
-
-
-COMMANDS = (ray,)

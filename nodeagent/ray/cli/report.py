@@ -28,13 +28,9 @@ class Failure:
 
 def state_of(item: Json) -> StepState:
     """Of a host, or of one of its parts."""
-    return (
-        StepState.FAILED
-        if item["failed"]
-        else StepState.READY
-        if item["ready"]
-        else StepState.WORKING
-    )
+    if item["failed"]:
+        return StepState.FAILED
+    return StepState.READY if item["ready"] else StepState.WORKING
 
 
 def step_of(host: Json) -> str:

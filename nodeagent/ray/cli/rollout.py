@@ -66,9 +66,9 @@ class Rollout:
         client: AgentConnection,
         file: ClusterFile,
         mounts: Mounts | None,
-        board: ProgressDisplay,
+        display: ProgressDisplay,
     ) -> None:
-        self._client, self._file, self._mounts, self._board = client, file, mounts, board
+        self._client, self._file, self._mounts, self._display = client, file, mounts, display
         self._upload: str | None = None
         self._said: set[str] = set()
         self._settled_looks = 0
@@ -102,16 +102,16 @@ class Rollout:
         self._say_once(f"Services: {told}." if told else "No service changes; asking the hosts.")
 
     def look(self, names: Mapping[str, str], skipped: Collection[str] = ()) -> Json:
-        """`names` has the board's name for a node. The rows of `skipped` are someone else's."""
+        """`names` has the display's name for a node. The rows of `skipped` are someone else's."""
         ray = self.persist(lambda: self._client.get(route("ray")))
         if ray["name"] != self._file.plan.name:
             raise Refusal("other_ray_cluster", f"{ray['name']} has been started in its place.")
         self._settled_looks = self._settled_looks + 1 if ray["settled"] else 0
         hosts = {names.get(host["host"], host["host"]): host for host in ray["hosts"]}
-        self._board.keep_only({*hosts, *skipped})
+        self._display.keep_only({*hosts, *skipped})
         for name, host in hosts.items():
             if name not in skipped:
-                self._board.show(name, state_of(host), step_of(host))
+                self._display.show(name, state_of(host), step_of(host))
         return ray
 
     def persist(self, action: Callable[[], T]) -> T:
@@ -126,13 +126,13 @@ class Rollout:
                 if not passing or time.monotonic() > give_up_at:
                     raise
                 if (text := "Waiting for an agent to answer." if gone else refusal.message) != said:
-                    self._board.remark(said := text)
+                    self._display.remark(said := text)
             time.sleep(LOOK_EVERY)
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._board.remark(text)
+            self._display.remark(text)
 
 
 def _placeless(warning: str) -> str:
@@ -146,8 +146,8 @@ def apply_to_joined(client: AgentConnection, path: Path, as_json: bool) -> None:
         nodes = match_nodes(hosts_of(file.plan), nodes_in(status), status["node"])
         farewell = "\nThe file may have been applied; see `nodeagentctl ray status`."
         try:
-            with ProgressDisplay() as board:
-                rollout = Rollout(client, file, mounts, board)
+            with ProgressDisplay() as display:
+                rollout = Rollout(client, file, mounts, display)
                 rollout.put(nodes)
                 farewell = DETACHED
                 ray = rollout.look({})

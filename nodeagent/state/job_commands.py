@@ -3,8 +3,9 @@
 This is where a GPU is given to one attempt only, and a task to one host only.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from nodeagent.codec import stored_as
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Attempt, Erasure, Job, Rendezvous, Stage, Task
@@ -141,22 +142,24 @@ class Place(Command):
     """Allocations that their hosts have claimed: one, or a whole gang's. All are taken or none."""
 
     PERMISSION = LEADER_ONLY
-    seats: tuple[Allocation, ...]
+    allocations: tuple[Allocation, ...] = field(metadata=stored_as("seats"))
     version: int = 1
     epoch: int | None = None
     rendezvous: Rendezvous | None = None
 
     def apply(self, state: ClusterState, at: float) -> None:
-        job = state.placeable(self.seats[0].key.job)
-        if job is None or not all(_is_open(state, job, seat, self.version) for seat in self.seats):
+        job = state.placeable(self.allocations[0].key.job)
+        if job is None or not all(
+            _is_open(state, job, allocation, self.version) for allocation in self.allocations
+        ):
             return
-        for seat in self.seats:
-            report = AttemptReport(seat.key, Phase.STARTING, seat.gpus)
-            name = state.hosts[seat.node].name
+        for allocation in self.allocations:
+            report = AttemptReport(allocation.key, Phase.STARTING, allocation.gpus)
+            name = state.hosts[allocation.node].name
             attempt = Attempt(
-                seat.node, name, report, at, self.version, self.epoch, self.rendezvous
+                allocation.node, name, report, at, self.version, self.epoch, self.rendezvous
             )
-            if job.spec_of(self.version).pauses and _can_pause(state, state.hosts[seat.node]):
+            if job.spec_of(self.version).pauses and _can_pause(state, state.hosts[allocation.node]):
                 attempt = replace(attempt, membership=state.hosts_version)
             job = lifecycle.place(job, attempt, at)
         state.put_job(job)
@@ -242,9 +245,13 @@ def _can_pause(state: ClusterState, host: Host) -> bool:
     return min(state.level, host.facts.level) >= 2 and sum(1 for _ in state.members()) >= 3
 
 
-def _is_open(state: ClusterState, job: Job, seat: Allocation, version: int) -> bool:
-    task, host = job.tasks[seat.key.rank], state.hosts.get(seat.node)
-    if (task.stage, task.next_number, task.version) != (Stage.WAITING, seat.key.number, version):
+def _is_open(state: ClusterState, job: Job, allocation: Allocation, version: int) -> bool:
+    task, host = job.tasks[allocation.key.rank], state.hosts.get(allocation.node)
+    if (task.stage, task.next_number, task.version) != (
+        Stage.WAITING,
+        allocation.key.number,
+        version,
+    ):
         return False
     if host is None or host.left or host.draining or task.pinned not in (None, host.name):
         return False
@@ -253,10 +260,12 @@ def _is_open(state: ClusterState, job: Job, seat: Allocation, version: int) -> b
         return False
     if spec.all_gpus:
         healthy = {gpu.uuid for gpu in resources.gpus if gpu.healthy}
-        if resources.gpu_fault or set(seat.gpus) != healthy:
+        if resources.gpu_fault or set(allocation.gpus) != healthy:
             return False
-    held = (gpu for attempt in state.live_on(seat.node).values() for gpu in attempt.report.gpus)
-    return not seat.gpus or set(seat.gpus).isdisjoint(held)
+    held = (
+        gpu for attempt in state.live_on(allocation.node).values() for gpu in attempt.report.gpus
+    )
+    return not allocation.gpus or set(allocation.gpus).isdisjoint(held)
 
 
 def _observe(state: ClusterState, node: str, report: AttemptReport, at: float) -> None:
