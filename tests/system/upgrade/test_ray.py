@@ -8,12 +8,14 @@ from nodeagent.client.connection import route
 from nodeagent.exec.keeper.processes import read_proc
 from tests import release
 from tests.system.conftest import require
-from tests.system.ray.rig import PATIENCE, Lab, Witness
+from tests.system.ray.rig import NO_DASHBOARD, PATIENCE, Lab, Witness, start_commands
 from tests.system.upgrade.rig import MixedCluster
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(600)
 OLD_PART, NEW_PART = b"nodeagent.raycluster.parts", b"nodeagent.ray.parts"
+FILE = start_commands(head=f"{NO_DASHBOARD} --num-cpus=0")
+"""With no worker on the first head's host, Ray starts sooner."""
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def lab(network, tmp_path):
     lab.add_servers(2)
     lab.add_servers(1, head_priority=0)
     lab.join()
-    lab.apply()
+    lab.apply(**FILE)
     yield lab
     for server in lab.servers:
         server.host.power_cut()
@@ -51,13 +53,13 @@ def test_a_running_cluster_is_carried_over_with_no_restart_and_still_fails_over(
 
     def assert_applied_with_no_restart():
         lab.await_ready()
-        assert "No service changes" in lab.apply().stderr
+        assert "No service changes" in lab.apply(**FILE).stderr
         witness.assert_unharmed()
         assert every_pid(lab) == pids
 
     lab.cluster.upgrade(third.agent)
     assert_applied_with_no_restart()
-    refused = lab.try_apply(worker_setup_commands=["true"])
+    refused = lab.try_apply(**FILE, worker_setup_commands=["true"])
     assert refused.returncode == 1 and "needs a newer nodeagent" in refused.stderr
     for server in (second, third):
         words = ("ray", "submit", "--node", server.name, "--", "hostname")
@@ -101,7 +103,7 @@ def test_a_half_upgraded_cluster_fails_over_both_ways_and_is_taken_down(lab):
         witness.assert_unharmed()
         for server in lab.servers:
             lab.await_ready(server)
-        assert "No service changes" in lab.apply().stderr
+        assert "No service changes" in lab.apply(**FILE).stderr
     assert lab.workers() == workers
 
     assert "3 hosts confirmed" in third.agent.ctl("ray", "down")
