@@ -21,6 +21,7 @@ _OWN_NAMES = (
     "ledger.db",
     "peers",
     "overview",
+    "progress",
     "history",
     "uploads",
     "exec",
