@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nodeagent.exec.distributed import rendezvous_variables
 from nodeagent.model.jobs import NOWHERE, Attempt
-from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, Stamp
+from nodeagent.model.launch import Assignment, EarlierAttempt, Launch, PauseRule, Peer, Stamp
 from nodeagent.model.spec import at_level_1
 from nodeagent.state.cluster_state import ClusterState
 
@@ -16,7 +16,7 @@ class TaskConfigSource(ABC):
     __slots__ = ()
 
     @abstractmethod
-    def variables_for(self, job: str) -> dict[str, str]:
+    def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
         """The job's own override them."""
 
 
@@ -31,7 +31,7 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
     launch = spec.launch
     for record in state.extensions.values() if spec.service else ():
         if isinstance(record, TaskConfigSource):
-            launch = replace(launch, env=record.variables_for(job.id) | launch.env)
+            launch = replace(launch, env=record.variables_for(job.id, launch) | launch.env)
     is_current = state.hosts[attempt.node].facts.level >= 2
     return Assignment(
         key=attempt.key,

@@ -15,6 +15,7 @@ from nodeagent.daemon.history.copying import Copier
 from nodeagent.daemon.history.local import History
 from nodeagent.daemon.peers import Peers
 from nodeagent.daemon.worker import Worker
+from nodeagent.exec.progress import look_every
 from nodeagent.gossip.driver import Gossip
 from nodeagent.levels import LEVEL
 from nodeagent.model.hosts import Facts
@@ -102,7 +103,7 @@ class HostReporter:
             except OSError as error:
                 log.warning("cannot tell the tasks who is head", error=str(error))
                 await asyncio.sleep(CHECK_ADDRESS_EVERY)
-            await self._driver.changed.wait(0.25 if files.latest else REPORT_EVERY)
+            await self._driver.changed.wait(look_every(self._worker.executor.processes()))
 
     async def follow_route(self, bind: Address, gossip: Gossip) -> None:
         """For a host that listens on every address, and was not told which to give out."""

@@ -111,7 +111,7 @@ class ProgressFiles:
             if latest != self.latest:
                 self.latest = latest
                 self.on_change()
-            await asyncio.sleep(0.25 if latest else 1.0)
+            await asyncio.sleep(look_every(tasks))
 
     def _read_all(self, tasks: Iterable[Assignment]) -> dict[AttemptKey, Progress]:
         # A file that is caught half written counts as it was before.
@@ -130,6 +130,11 @@ class ProgressFiles:
             task.key, reason, said.since or since,
             said.ready, said.failed, said.output, said.remark, said.freshness,
         )  # fmt: skip
+
+
+def look_every(tasks: Iterable[Assignment]) -> float:
+    """A takeover waits on the services of a host. Other tasks can be many."""
+    return 0.25 if any(task.serves_host for task in tasks) else 1.0
 
 
 def make_passable(folder: Path) -> None:

@@ -57,7 +57,8 @@ class RayChanges:
         updated_cluster(command.cluster, ray.cluster)
         if upload is not None:
             await self._uploads.spread(upload)
-        upgraded = all(host.silent or host.facts.level >= command.LEVEL for host in hosts)
+        awaited = (h for h in hosts if not h.silent or h.id in self._cluster.peers.voters)
+        upgraded = all(host.facts.level >= command.LEVEL for host in awaited)
         if upgraded and (ray.report is None or (ray.report.head is None and _has_failed(ray))):
             await self._place_first_head(host_meant(layout.head, hosts), head)
         try:

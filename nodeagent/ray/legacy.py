@@ -3,7 +3,7 @@
 - While the ledger is at level 1, such a cluster can be applied unchanged, and taken down.
 - At level 2 the leader carries it over into a record. No spec changes, so nothing restarts.
 - Its parts go on running that release's code, which has its own files for the head and for its
-  progress. The agent translates both ways, so that old and new parts can share a host.
+  progress. The agent writes the first for them, and reads the second.
 """
 
 import contextlib
@@ -73,7 +73,11 @@ def records_from_services(state: ClusterState) -> RayRecords:
     for service in running_services(state):
         config, name = service.config, service.config.cluster.name
         known = RECORDS.of(state).by_name.get(name)
-        empty = RayRecord(config.cluster, {}, known.users if known else ())
+        # Services that an older host has yet to change still run with what the record has.
+        same = known is not None and known.cluster.instance == config.cluster.instance
+        empty = RayRecord(
+            known.cluster if known and same else config.cluster, {}, known.users if known else ()
+        )
         role = ServiceRole(config.part, config.node_setup)
         records.setdefault(name, empty).services[service.job.id] = role
     return RayRecords(records)

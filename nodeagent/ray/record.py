@@ -13,12 +13,20 @@ from nodeagent.cluster.assignments import TaskConfigSource
 from nodeagent.codec import Extension
 from nodeagent.errors import Refusal
 from nodeagent.model.jobs import Job
-from nodeagent.model.launch import Owner
+from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.permissions import admins
 from nodeagent.model.spec import JobSpec
 from nodeagent.pools.commands import FLEET, SetRayTerms
 from nodeagent.pools.records import RayTerms
-from nodeagent.ray.config import VARIABLE, NodeSetup, Part, PartConfig, RayCluster, config_of
+from nodeagent.ray.config import (
+    COMMAND,
+    VARIABLE,
+    NodeSetup,
+    Part,
+    PartConfig,
+    RayCluster,
+    config_of,
+)
 from nodeagent.state.cluster_state import ClusterState, FrozenState
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.job_commands import Cancel, Submit, require_room
@@ -49,14 +57,17 @@ class RayRecord:
 class RayRecords(TaskConfigSource):
     by_name: dict[str, RayRecord] = field(default_factory=dict)
 
-    def config_of(self, job: str) -> PartConfig | None:
+    def config_of(self, job: str, launch: Launch) -> PartConfig | None:
+        if launch.command[: len(COMMAND)] != COMMAND:
+            return None  # A job file of the same name has made it something else.
         for record in self.by_name.values():
             if job in record.services:
                 return record.services[job].config(record.cluster)
         return None
 
-    def variables_for(self, job: str) -> dict[str, str]:
-        return {VARIABLE: config.packed()} if (config := self.config_of(job)) else {}
+    def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
+        config = self.config_of(job, launch)
+        return {VARIABLE: config.packed()} if config else {}
 
 
 RECORDS = Extension(SnapshotState, "ray", RayRecords, RayRecords(), level=2)
@@ -74,7 +85,8 @@ def running_services(state: ClusterState) -> list[PartService]:
     for job in state.services.values():
         # Anyone can write a job like these, so only an admin's count.
         wanted = job.owner.admin and job.cancelled is None
-        if wanted and (config := config_of(job.spec.launch) or records.config_of(job.id)):
+        launch = job.spec.launch
+        if wanted and (config := config_of(launch) or records.config_of(job.id, launch)):
             found.append(PartService(job, config))
     return found
 

@@ -1,14 +1,6 @@
 """From a cluster.yaml to the command that sets the cluster, with the services that make it up.
 
-| Service | Runs on | Does |
-|---|---|---|
-| forwarder | every host | Carries Ray's ports to whichever host is head |
-| redis | the standbys | Keeps Ray's state: the primary on the head, replicas elsewhere |
-| standby | the standbys | Pulls and sets up the head beforehand |
-| head | the head | Starts Ray's head, and again when a process of it dies |
-| worker | the workers | Holds the GPUs, and does the same for Ray's worker |
-
-"Standbys" here includes the head's own host.
+docs/ray.md says what each of them does, and where.
 """
 
 import secrets

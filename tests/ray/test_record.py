@@ -184,6 +184,28 @@ def test_the_record_follows_an_edit_from_a_host_with_the_last_release():
     assert list(record.services.values())[-1].node_setup.role == OTHER_ROLE
 
 
+def test_an_older_hosts_change_of_ports_that_was_cut_short_is_finished_by_the_next_apply():
+    ledger, ports = Ledger(), Ports(gcs=7000)
+    ledger.apply()
+    cluster = RECORDS.of(ledger.state).by_name["lab"].cluster
+    first = command_for(replace(PLAN, ports=ports), LAYOUT, None, ROOT).services[0]
+    env = {VARIABLE: first.role.config(replace(cluster, ports=ports)).packed()}
+    changed = replace(first.spec, launch=replace(first.spec.launch, env=env))
+    ledger.do(Submit(first.job, ROOT, changed, by_name=True))
+    ledger.do(CarryOverRay())
+    assert ledger.apply(ports=ports).action.split()[1:] == ["updated"] * 4
+
+
+def test_a_service_that_a_job_file_has_replaced_gets_no_secret(ledger):
+    job = next(job for job in ledger.state.services.values() if job.spec.name == "lab-forwarder")
+    other = replace(job.spec, launch=replace(job.spec.launch, command=("env",), user="bob"))
+    ledger.do(Submit("other", ROOT, other, by_name=True))
+    ledger.obey_stops()
+    tasks = [each for each in ledger.live() if each.key.job == job.id]
+    assert tasks and job.id not in {each.job.id for each in running_services(ledger.state)}
+    assert all(VARIABLE not in assignment(ledger.state, it, Stamp()).launch.env for it in tasks)
+
+
 def test_a_users_imitation_is_no_cluster():
     ledger = Ledger()
     ledger.submit_as_the_last_release(PLAN, owner=user("mallory"))

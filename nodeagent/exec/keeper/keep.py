@@ -99,7 +99,7 @@ class Keeper:
         self._stopped_at = _NEVER
         self._kill_side_at = _NEVER
         self._restart_at = _NEVER
-        self._back_off = 0.0
+        self._back_off = self._spawned_at = 0.0
 
     def run(self) -> None:
         status = self._status
@@ -182,6 +182,7 @@ class Keeper:
             stdio = [nothing.fileno(), self._sink, self._sink]
             pid, self._outcome = spawn.spawn(self._plan, self._plan, stdio)
         self._status.task_pid, self._status.task_ticks = pid, _ticks(pid)
+        self._spawned_at = clock.now()
         if not self._plan.may_restart:
             os.close(self._sink)
         pidfd = os.pidfd_open(pid)
@@ -193,6 +194,8 @@ class Keeper:
             os.close(pidfd)
 
     def _schedule_restart(self, code: int) -> None:
+        if clock.now() - self._spawned_at > _LONGEST_BACK_OFF_SECONDS:
+            self._back_off = 0.0
         doubled = min(max(2 * self._back_off, 1.0), _LONGEST_BACK_OFF_SECONDS)
         self._back_off = 0.0 if code == records.RESTART_NOW else doubled
         self._restart_at = clock.now() + self._back_off
