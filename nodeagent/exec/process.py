@@ -82,7 +82,8 @@ class ProcessAttempt(LocalAttempt):
         return open_process_session(link, command, terminal, stdin, env, self.host)
 
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
-        await self.context.disk(self.context.progress.remove, self.assignment.key)
+        if self.assignment.serves_host:
+            await self.context.disk(self.context.progress.remove, self.assignment.key)
         return await super().collect_results(work, ran)
 
     @property
@@ -106,7 +107,8 @@ class ProcessAttempt(LocalAttempt):
         if inherited.named:
             await self._look_up(require_named, inherited.named, workdir, account, self.host)
         env = await self._environment(account, inherited, workdir)
-        env |= await context.disk.finish(context.progress.create, self.assignment.key, account.uid)
+        if self.assignment.serves_host:
+            env |= await context.disk.finish(context.progress.create, self.assignment.key)
         await self.await_lease()
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         env["CUDA_VISIBLE_DEVICES"] = await self.ask_gpus(context.gpus.visible_devices)

@@ -1,4 +1,4 @@
-"""How a process reports its progress and hears of the head: a JSON file for each direction.
+"""How a service of the host reports its progress and hears of the head: a JSON file each way.
 
 Files outlive either side, so the agent can restart without a task noticing. A task may be many
 releases older than the agent, so a released key keeps its meaning and a new one needs a default.
@@ -19,7 +19,6 @@ import msgpack
 
 from nodeagent.codec import Codec
 from nodeagent.errors import Reason
-from nodeagent.excerpt import LINE_CHARACTERS
 from nodeagent.exec.folder import name_of
 from nodeagent.exec.host import HostSettings
 from nodeagent.exec.threads import Threads
@@ -30,8 +29,7 @@ T = TypeVar("T")
 
 HEAD_VARIABLE = "NODEAGENT_HEAD_FILE"
 PROGRESS_VARIABLE = "NODEAGENT_PROGRESS_FILE"
-MAX_BYTES = 4096
-MAX_HOST_SERVICE_BYTES = 128 * 1024
+MAX_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +50,7 @@ class HeadNotice:
 
 @dataclass(frozen=True, slots=True)
 class TaskProgress:
-    """A progress file. Only `message` counts, unless the task serves its host."""
+    """A progress file."""
 
     message: str
     code: str = "progress"
@@ -69,7 +67,7 @@ _TASK_PROGRESS: Codec[TaskProgress] = Codec(TaskProgress)
 
 
 class ProgressFiles:
-    """`progress/` in the state folder. Others can reach what is inside, but not list it."""
+    """`progress/` in the state folder. Only tasks that run as the agent's user can reach it."""
 
     def __init__(self, host: HostSettings, disk: Threads) -> None:
         self._folder, self._boot_id, self._disk = host.state_dir / "progress", host.boot_id, disk
@@ -78,13 +76,12 @@ class ProgressFiles:
         self.latest: dict[AttemptKey, Progress] = {}
         self.on_change: Callable[[], None] = lambda: None
 
-    def create(self, key: AttemptKey, uid: int) -> dict[str, str]:
+    def create(self, key: AttemptKey) -> dict[str, str]:
         """Blocks, and gives the task's variables. A full disk does not stop the start."""
         path = self._folder / name_of(key)
         with contextlib.suppress(OSError):
-            make_passable(self._folder)
+            self._folder.mkdir(0o700, exist_ok=True)
             path.touch(0o600)
-            os.chown(path, uid, -1)
         return {PROGRESS_VARIABLE: str(path), HEAD_VARIABLE: str(self._head_file)}
 
     def remove(self, key: AttemptKey) -> None:
@@ -97,8 +94,8 @@ class ProgressFiles:
 
     async def announce(self, notice: HeadNotice) -> None:
         def write() -> None:
-            make_passable(self._folder)
-            write_json(self._head_file, notice, 0o644)
+            self._folder.mkdir(0o700, exist_ok=True)
+            write_json(self._head_file, notice)
 
         if (notice := replace(notice, boot_id=self._boot_id)) != self.notice:
             await self._disk(write)
@@ -106,7 +103,7 @@ class ProgressFiles:
 
     async def watch(self, running: Callable[[], list[Assignment]]) -> None:
         while True:
-            tasks = running()
+            tasks = [task for task in running() if task.serves_host]
             latest = await self._disk(self._read_all, tasks) if tasks else {}
             if latest != self.latest:
                 self.latest = latest
@@ -119,11 +116,8 @@ class ProgressFiles:
         return {key: progress for key, progress in found if progress}
 
     def _read(self, task: Assignment) -> Progress | None:
-        most = MAX_HOST_SERVICE_BYTES if task.serves_host else MAX_BYTES
-        if (said := read_json(self._folder / name_of(task.key), _TASK_PROGRESS, most)) is None:
+        if (said := read_json(self._folder / name_of(task.key), _TASK_PROGRESS, MAX_BYTES)) is None:
             return None
-        if not task.serves_host:
-            said = TaskProgress(said.message[:LINE_CHARACTERS])
         reason, before = Reason(said.code, said.message), self.latest.get(task.key)
         since = before.since if before and before.reason == reason else time.time()
         return Progress(
@@ -133,14 +127,8 @@ class ProgressFiles:
 
 
 def look_every(tasks: Iterable[Assignment]) -> float:
-    """A takeover waits on the services of a host. Other tasks can be many."""
+    """A takeover waits on the services of a host."""
     return 0.25 if any(task.serves_host for task in tasks) else 1.0
-
-
-def make_passable(folder: Path) -> None:
-    with contextlib.suppress(FileExistsError):
-        folder.mkdir()
-        folder.chmod(0o711)
 
 
 def decode_json(data: bytes, codec: Codec[T]) -> T | None:
@@ -160,16 +148,15 @@ def read_json(path: Path, codec: Codec[T], most_bytes: int = -1) -> T | None:
         return None
 
 
-def write_json(path: Path, record: Any, mode: int = 0o600) -> None:
-    replace_unsynced(path, json.dumps(asdict(record)).encode(), mode)
+def write_json(path: Path, record: Any) -> None:
+    replace_unsynced(path, json.dumps(asdict(record)).encode())
 
 
-def replace_unsynced(path: Path, data: bytes, mode: int = 0o600) -> None:
+def replace_unsynced(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.touch(0o600)
         draft.write_bytes(data)
-        draft.chmod(mode)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -1,11 +1,12 @@
 """`ray/` in the state folder: what a host's Ray parts share with each other and with its agent."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.codec import Codec
-from nodeagent.exec.progress import TaskProgress, make_passable, read_json
+from nodeagent.exec.progress import TaskProgress, read_json
 from nodeagent.ray.config import Part
 
 LABEL = "nodeagent.ray"
@@ -85,3 +86,9 @@ class RayFolder:
         for folder in (self.path, self.files, self._clusters, self._clusters / instance):
             make_passable(folder)
         return self.cluster(instance)
+
+
+def make_passable(folder: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir()
+        folder.chmod(0o711)

@@ -83,7 +83,7 @@ def test_any_number_of_hung_folders_take_a_bounded_share_and_are_named(homes):
             assert f"{homes}/data/" in rig.waiting(key, "path_hung").reason.message
         assert f"{homes}/data/train" in rig.waiting(program, "path_hung").reason.message
         assert rig.run(job("true", owner=BOB)).exit_code == 0
-        hung = rig.executor._site.lookups
+        hung = rig.executor._context.lookups
         assert len(hung._calls) <= lookups.CALLS_FOR_EACH_USER + 1
         assert all(f"{homes}/data/" in notice.message for notice in hung.notices) and hung.notices
         rig.stop(keys[0])

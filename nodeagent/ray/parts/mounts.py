@@ -6,8 +6,8 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from nodeagent.exec.progress import make_passable
 from nodeagent.ray.config import NodeSetup, digest
+from nodeagent.ray.folder import make_passable
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.completed_steps import CompletedSteps, Validity
 from nodeagent.ray.parts.context import PartContext, PartFailure
