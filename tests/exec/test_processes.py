@@ -132,7 +132,7 @@ def test_what_cannot_start_says_why_and_where(rig, assignment, code, exit_code):
 
 def test_a_job_id_is_never_taken_for_a_path(rig):
     assert rig.run(replace(job("true"), key=AttemptKey("../../x y", 0, 1))).exit_code == 0
-    assert sorted(os.listdir(rig.state_dir)) == ["exec", "progress", "work"]
+    assert sorted(os.listdir(rig.state_dir)) == ["exec", "work"]
 
 
 def test_stop_lets_the_whole_tree_end_gracefully(rig):
