@@ -90,7 +90,8 @@ class AgentConnection:
 
     def post(self, target: str, body: object = None, key: str | None = None) -> Any:
         headers = {"Content-Type": "application/json"} | ({"Idempotency-Key": key} if key else {})
-        return self.call("POST", target, json.dumps(body or {}).encode(), headers)
+        # A route that takes no body may answer before one has come, and then has to hang up.
+        return self.call("POST", target, json.dumps(body).encode() if body else b"", headers)
 
     def put(self, target: str, body: object) -> Any:
         headers = {"Content-Type": "application/json"}

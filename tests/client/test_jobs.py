@@ -4,10 +4,12 @@ import logging
 import multiprocessing
 import os
 import pickle
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import FrozenInstanceError
 from datetime import UTC, datetime, timedelta
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,15 @@ def test_a_job_gives_its_code_its_output_and_its_record(client, agent):
 def test_a_job_from_start_to_end_takes_one_connection(client, monkeypatch):
     connect, made = AgentConnection._connect, []
     monkeypatch.setattr(AgentConnection, "_connect", lambda *it: made.append(it) or connect(*it))
+    send = HTTPConnection.send
+
+    def send_body_late(connection, data):
+        """An agent closes a connection whose request it has answered before the body came."""
+        if data.startswith(b"{"):
+            select.select([connection.sock], [], [], 0.2)
+        send(connection, data)
+
+    monkeypatch.setattr(HTTPConnection, "send", send_body_late)
     job = client.submit(command=["echo", "hello"])
     assert (job.wait(), job.logs(), job.cancel().state) == (0, "hello\n", "succeeded")
     refusal_of(client.job, "absent")
