@@ -17,9 +17,10 @@ def connect(agent):
     connection = http.client.HTTPConnection("localhost")
     connection.auto_open = False
     connection.sock = socket.socket(socket.AF_UNIX)
-    connection.sock.settimeout(60)
     with short_path(agent.socket) as name:
         connection.sock.connect(name)
+    # With a time-out already set, connect would fail at a full queue, and not wait its turn.
+    connection.sock.settimeout(60)
     return contextlib.closing(connection)
 
 
