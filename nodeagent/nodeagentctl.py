@@ -46,7 +46,8 @@ def _status_rows(status: Json) -> Iterator[tuple[str, str]]:
     if status.get("ray"):
         from nodeagent.ray.cli.status import ray_line
 
-        yield "Ray", ray_line(status["ray"])
+        for ray in status.get("ray_clusters") or [status["ray"]]:
+            yield "Ray", ray_line(ray)
     if status.get("pools"):
         from nodeagent.pools.cli import pool_rows
 

@@ -38,6 +38,7 @@ _STATUSES = {
         "invalid_job",
         "invalid_file",
         "ambiguous_job",
+        "ambiguous_ray_cluster",
         "not_batchable",
     ),
     403: ("forbidden",),

@@ -1,23 +1,12 @@
 """Turning an attempt in the ledger into what its host needs to run it."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from nodeagent.exec.distributed import rendezvous_variables
 from nodeagent.model.jobs import NOWHERE, Attempt
-from nodeagent.model.launch import Assignment, EarlierAttempt, Launch, PauseRule, Peer, Stamp
+from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, Stamp
 from nodeagent.model.spec import at_level_1
 from nodeagent.state.cluster_state import ClusterState
-
-
-class TaskConfigSource(ABC):
-    """A feature's record in the ledger, which holds the config of that feature's services."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
-        """The job's own override them."""
 
 
 def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
@@ -29,9 +18,8 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         env["NODEAGENT_TASKS"] = str(nodes)
         env |= rendezvous_variables(nodes, rank, spot.ip, spot.port, spec.gpus, spec.launch.env)
     launch = spec.launch
-    for record in state.extensions.values() if spec.service else ():
-        if isinstance(record, TaskConfigSource):
-            launch = replace(launch, env=record.variables_for(job.id, launch) | launch.env)
+    if controller := state.controller_of(job.id) if spec.service else None:
+        launch = replace(launch, env=controller.variables_for(job.id, launch) | launch.env)
     is_current = state.hosts[attempt.node].facts.level >= 2
     return Assignment(
         key=attempt.key,
@@ -48,6 +36,7 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
             if each.key.number < attempt.key.number and each.node != NOWHERE
         ),
         pause=_pause_rule(state, attempt, spec.pause_after, stamp),
+        controlled=controller is not None,
     )
 
 

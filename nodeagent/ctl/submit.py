@@ -9,12 +9,16 @@ from nodeagent.ctl.screen import remark
 
 
 def submit(
-    client: AgentConnection, target: str, document: dict[str, object], upload: Path | None
+    client: AgentConnection,
+    target: str,
+    document: dict[str, object],
+    upload: Path | None,
+    **query: str | None,
 ) -> JobInfo:
     sender = JobSender(client, remark, remark, passing=("agent_lost", "no_agent"))
     body = sender.attach(document, upload)
     try:
-        return sender.send(route(*target.split("/")), body)
+        return sender.send(route(*target.split("/"), **query), body)
     except KeyboardInterrupt:
         remark(f"\n{DOUBT}")
         raise

@@ -14,7 +14,7 @@ _GPU_MAJOR, _LAST_GPU_MINOR = 195, 247
 
 
 def plan_confinement(plan: records.KeeperPlan, assignment: Assignment, gpus: GpuWatch) -> None:
-    if assignment.serves_host:
+    if assignment.serves_host and assignment.owner.admin:
         return
     own, minors = set(), set()
     for uuid in assignment.gpus:

@@ -78,6 +78,9 @@ class ProcessAttempt(LocalAttempt):
         stdin: bool,
         env: dict[str, str],
     ) -> Session:
+        if self.assignment.serves_host and not self.assignment.owner.admin:
+            why = "This task runs with more rights than its owner has, so it takes no commands"
+            raise Refusal("forbidden", f"{why}; for a shell in Ray, use `nodeagentctl ray attach`.")
         link = await self.context.disk(connect_to_keeper, self.folder.path, self.host)
         return open_process_session(link, command, terminal, stdin, env, self.host)
 
@@ -97,9 +100,9 @@ class ProcessAttempt(LocalAttempt):
                 "no_command", f"The job has neither a command nor an image on {self.host}."
             )
         await self.await_boot()
-        account = await self._look_up(
-            process_account, self.assignment.owner, launch.user, self.host
-        )
+        owner = self.assignment.owner
+        owner = replace(owner, admin=True) if self.assignment.serves_host else owner
+        account = await self._look_up(process_account, owner, launch.user, self.host)
         inherited = launch.inherited or Inherited()
         if inherited.programs:
             await self._look_up(require_programs, inherited.programs, account, self.host)

@@ -1,12 +1,13 @@
 """Jobs, their tasks and each task's attempts, as the ledger records them."""
 
 import enum
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from nodeagent import levels
 from nodeagent.errors import Reason
-from nodeagent.levels import since
-from nodeagent.model.launch import AttemptKey, Owner
+from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.reports import AttemptReport, Phase
 from nodeagent.model.spec import JobSpec
 
@@ -37,7 +38,7 @@ class Attempt:
     """The stop record. Nothing else stops an attempt, and it stays until the host confirms."""
     abandoned: bool = False
     """Its task has gone on without it. It keeps its GPUs until its host reports its end."""
-    membership: int | None = field(default=None, metadata=since(2))
+    membership: int | None = field(default=None, metadata=levels.since(2))
     """Set if it pauses when it is cut off from most of the hosts of this `hosts_version`."""
 
     @property
@@ -79,6 +80,8 @@ class Task:
     """For `all_gpus`, how many healthy GPUs its host has now."""
     passed_over: int = 0
     """The highest number of an attempt that turned up unrecorded, and was not wanted."""
+    suspended: Reason | None = field(default=None, metadata=levels.since(2))
+    """Why its service has no use for it now. It waits outside the queue meanwhile."""
 
     @property
     def current(self) -> Attempt | None:
@@ -123,7 +126,7 @@ class Job:
     """Its hosts ran it though the ledger had no record, so its spec is a blank."""
     started_at: float | None = None
     ended_at: float | None = None
-    erased: bool = field(default=False, metadata=since(2))
+    erased: bool = field(default=False, metadata=levels.since(2))
     """Its results and logs were deleted, so its attempts have no tails."""
 
     @property
@@ -156,3 +159,17 @@ class Erasure:
 
     job: str
     by: Owner
+
+
+class ServiceController(ABC):
+    """A feature's record in the ledger, which holds the config of that feature's services."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def whole_of(self, job: str) -> str | None:
+        """What the job is part of, such as "the Ray cluster lab". None if it is not one of its."""
+
+    @abstractmethod
+    def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
+        """The job's own override them."""

@@ -235,3 +235,5 @@ class Assignment:
     """Set by the task's host: variables that any other source overrides."""
     serves_host: bool = False
     """Set by the host for Ray's services, whose set-up commands may use any of its GPUs."""
+    controlled: bool = False
+    """A `ServiceController` in the ledger has made its job, so its owner has not written it."""

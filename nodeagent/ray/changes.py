@@ -10,11 +10,12 @@ from nodeagent.errors import Refusal
 from nodeagent.model.hosts import Host
 from nodeagent.model.launch import Owner
 from nodeagent.ray import legacy
+from nodeagent.ray.choice import chosen
+from nodeagent.ray.commands import DropRayCluster, require_may_take_down, require_owner
 from nodeagent.ray.config import Part
 from nodeagent.ray.layout import RayLayout, host_meant, lay_out
 from nodeagent.ray.plan import RayPlan
-from nodeagent.ray.queries import RAY, RETRY, SWEEP, Empty, GetRay, Ray
-from nodeagent.ray.record import DropRayCluster, updated_cluster
+from nodeagent.ray.queries import RAY, RETRY, SWEEP, Empty, GetRay, Ray, Sweep
 from nodeagent.ray.services import command_for
 from nodeagent.state.job_commands import Cancel
 
@@ -22,18 +23,13 @@ CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0
 
 
-def no_ray_cluster() -> Refusal:
-    remedy = "start one with `nodeagentctl up` or `nodeagentctl apply`"
-    return Refusal("no_ray_cluster", f"There is no Ray cluster here; {remedy}.")
-
-
 class RayChanges:
     def __init__(self, services: Services, caller: Owner) -> None:
         self._cluster, self._uploads, self._caller = services.cluster, services.uploads, caller
 
-    async def _look(self) -> tuple[Ray, list[Host], str | None]:
-        """The Ray cluster, the hosts and the head's name."""
-        rays = await self._cluster.query_leader(RAY, GetRay(with_report=True))
+    async def _look(self, name: str | None) -> tuple[list[Ray], list[Host], str | None]:
+        """The Ray clusters, the hosts and the head's name."""
+        rays = await self._cluster.query_leader(RAY, GetRay(with_report=True, name=name))
         overview = await self._cluster.overview(with_work=False)
         if not rays or overview is None:
             raise Refusal(
@@ -41,25 +37,32 @@ class RayChanges:
             )
         head = overview.host(overview.lease.node)
         hosts = [view.host for view in overview.hosts if not view.host.left]
-        return rays[0], hosts, head.name if head else None
+        return rays, hosts, head.name if head else None
 
     async def apply(
         self, plan: RayPlan, upload: str | None, names: Mapping[str, str]
     ) -> tuple[dict[str, str], tuple[str, ...]]:
         """What became of each service, and warnings."""
-        ray, hosts, head = await self._look()
+        rays, hosts, head = await self._look(plan.name)
+        ray = next((each for each in rays if each.name == plan.name), Ray())
+        others = [each for each in rays if each.cluster and each is not ray]
+        follows = ray.follows_head if ray.cluster else bool(others) or not self._caller.admin
+        if ray.cluster:
+            require_owner(ray.cluster, self._caller)
         everyone, before = ray.hosts_of(Part.FORWARDER), None
         if everyone:
             before = RayLayout(everyone[0], everyone[1:], ray.hosts_of(Part.REDIS))
-        layout = lay_out(plan, hosts, names, head, before, ray.pooled)
+        shared = others[0].hosts_of(Part.REDIS) if others else ()
+        layout = lay_out(
+            plan, hosts, names, head, before, rays[0].pooled, shared if follows else None
+        )
         command = command_for(plan, layout, upload, self._caller)
-        # A second cluster is refused before the head has been moved for it.
-        updated_cluster(command.cluster, ray.cluster)
         if upload is not None:
             await self._uploads.spread(upload)
         awaited = (h for h in hosts if not h.silent or h.id in self._cluster.peers.voters)
         upgraded = all(host.facts.level >= command.LEVEL for host in awaited)
-        if upgraded and (ray.report is None or (ray.report.head is None and _has_failed(ray))):
+        headless = ray.report is None or (ray.report.head is None and _has_failed(ray))
+        if upgraded and headless and not follows:
             await self._place_first_head(host_meant(layout.head, hosts), head)
         try:
             words = (await self._cluster.submit(command)).outcome.action.split()
@@ -74,7 +77,10 @@ class RayChanges:
                 actions.setdefault(service.name, "cancelled")
         failed = {each.host for each in ray.report.parts if each.failed} if ray.report else ()
         await asyncio.gather(*(self._retry(h) for h in hosts if h.name in failed and not h.silent))
-        return actions, layout.warnings
+        warnings = layout.warnings
+        if not self._caller.admin and plan.user not in (None, self._caller.name):
+            warnings += (f"ssh_user is ignored: your cluster runs as you, {self._caller.name}.",)
+        return actions, warnings
 
     async def _place_first_head(self, first: Host | None, head: str | None) -> None:
         if first is None or first.name == head:
@@ -92,13 +98,11 @@ class RayChanges:
 
     async def take_down(self, name: str | None) -> tuple[str, dict[str, str | None]]:
         """The cluster's name, and for each host None, or why it did not confirm."""
-        ray, hosts, _ = await self._look()
-        running = ray.cluster.name if ray.cluster else ray.leaving
-        if running is None:
-            raise no_ray_cluster()
-        if name not in (None, running):
-            message = f"The Ray cluster here is {running}, not {name}, so it was left running."
-            raise Refusal("ray_cluster_exists", message)
+        rays, hosts, _ = await self._look(name)
+        ray = chosen(rays, name, self._caller, stopping_too=True)
+        running = ray.name or ""
+        if ray.cluster is not None:
+            require_may_take_down(running, ray.services[-1].owner, self._caller)
         try:
             await self._cluster.submit(DropRayCluster(running, self._caller))
         except Refusal as refusal:
@@ -109,16 +113,17 @@ class RayChanges:
         nodes = {node for service in ray.services for node in service.nodes}
         words = set(ray.hosts_of(Part.FORWARDER))
         asked = [host for host in hosts if host.id in nodes or {host.name, host.facts.ip} & words]
-        answers = await asyncio.gather(*map(self._confirm, asked))
+        sweep = Sweep(tuple({service.instance for service in ray.services} - {""}))
+        answers = await asyncio.gather(*(self._confirm(host, sweep) for host in asked))
         return running, {host.name: answer for host, answer in zip(asked, answers, strict=True)}
 
-    async def _confirm(self, host: Host) -> str | None:
+    async def _confirm(self, host: Host, sweep: Sweep) -> str | None:
         later = "Ray stops there when it is back"
         if host.silent:
             return f"it is not answering; {later}"
         try:
             async with asyncio.timeout(CONFIRM_WITHIN):
-                await self._cluster.calls.gather(host.id, SWEEP, Empty())
+                await self._cluster.calls.gather(host.id, SWEEP, sweep)
         except TimeoutError:
             return f"Ray has not stopped there within {CONFIRM_WITHIN:g} s, and is still stopping"
         except Refusal as refusal:

@@ -7,7 +7,7 @@ import hashlib
 from dataclasses import dataclass, field
 
 from nodeagent.codec import Codec, Malformed, stored_as
-from nodeagent.model.launch import Launch
+from nodeagent.model.launch import Launch, Owner
 from nodeagent.ray.plan import FileMount, NodeRole, Ports, ShellCommand
 
 COMMAND = ("nodeagent", "ray-part")
@@ -23,6 +23,8 @@ LOOPBACK = "127.0.0.1"
 FORWARDER_IP = "127.0.0.2"
 """Ray would replace 127.0.0.1 with the node's own address."""
 RECONNECT_SECONDS = 7 * 24 * 3600
+SLOTS, FIRST_SLOT_PORT, PORTS_IN_A_SLOT = 64, 31000, 20
+"""Above the first head's worker ports, and below the kernel's passing ones."""
 WAITING_FOR_HEAD = "waiting_for_head"
 """The code of a part's progress."""
 
@@ -47,6 +49,19 @@ class RayCluster:
     own_ports_from: int = 6380
     private_dashboard: bool = False
     """The head's dashboard is on its loopback, and other hosts reach it through a tunnel."""
+    slot: int = 0
+    """No two clusters have the same. It gives each a block of ports, and names of its own."""
+    owner: Owner | None = None
+    """The ordinary user whose rights it is held to. None for an admin's cluster."""
+
+    def slot_port(self, number: int) -> int:
+        """0 to 6 stand in for the file's ports where another cluster has those."""
+        return FIRST_SLOT_PORT + self.slot * PORTS_IN_A_SLOT + number
+
+    @property
+    def suffix(self) -> str:
+        """For containers and temp folders, which several files may give the same name."""
+        return (f"-{self.slot}" if self.slot else "") + (f"-{self.owner.uid}" if self.owner else "")
 
     @property
     def gcs_port(self) -> int:

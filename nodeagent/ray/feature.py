@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 from nodeagent.cluster.messages import Condition
@@ -9,15 +10,18 @@ from nodeagent.cluster.overview import Overview
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.feature import Chore, Feature, FeatureContext, FeatureStatus
 from nodeagent.model.launch import Assignment
+from nodeagent.ray.folder import RayFolder
 from nodeagent.ray.host import RayHost, runnable
+from nodeagent.ray.idle import release_idle_workers
 from nodeagent.ray.leader import RayLeader
+from nodeagent.ray.losses import watch_losses
 from nodeagent.ray.queries import RAY, GetRay
 from nodeagent.ray.status import status_of
 from nodeagent.settings import Settings
 
 
 class RayFeature(Feature):
-    EMPTY_STATUS: ClassVar[Mapping[str, object]] = {"ray": None}
+    EMPTY_STATUS: ClassVar[Mapping[str, object]] = {"ray": None, "ray_clusters": []}
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -25,7 +29,14 @@ class RayFeature(Feature):
     def join(self, context: FeatureContext) -> Sequence[Chore]:
         self._host = host = RayHost(self._settings, context)
         leader = RayLeader(context.driver, context.cluster.calls)
-        return [host.serve_old_parts, host.keep_reviewing, leader.run]
+        folder = RayFolder(self._settings.state_dir / "ray")
+        return [
+            host.serve_old_parts,
+            host.keep_reviewing,
+            leader.run,
+            partial(watch_losses, context, folder),
+            partial(release_idle_workers, context, folder),
+        ]
 
     def complete(self, assignment: Assignment) -> Assignment | None:
         return runnable(assignment, self._settings)
@@ -38,6 +49,6 @@ class RayFeature(Feature):
         replies = None
         if overview.services and overview.leader:
             replies = await cluster.query_leader(RAY, GetRay(with_report=True))
-        if replies and (report := replies[0].report):
-            return status_of(report)
+        if replies and replies[0].report:
+            return status_of(replies)
         return FeatureStatus(self.EMPTY_STATUS)

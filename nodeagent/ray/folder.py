@@ -8,6 +8,7 @@ from pathlib import Path
 from nodeagent.codec import Codec
 from nodeagent.exec.progress import TaskProgress, read_json
 from nodeagent.ray.config import Part
+from nodeagent.ray.plan import Ports
 
 LABEL = "nodeagent.ray"
 """On our containers. Its value is the cluster's instance."""
@@ -25,6 +26,8 @@ class PartProgress(TaskProgress):
     lineage: str | None = None
     state_lost_at: float | None = None
     """A worker: the line of Ray's state that it joined, and when one last gave way to another."""
+    started_with: Ports | None = None
+    """The head: what its `ray start` asked for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import structlog
@@ -15,22 +16,21 @@ from nodeagent import clock
 from nodeagent.daemon import machine
 from nodeagent.daemon.feature import FeatureContext
 from nodeagent.errors import Refusal
-from nodeagent.exec.progress import read_json, write_json
+from nodeagent.exec.progress import write_json
 from nodeagent.model.launch import Assignment, AttemptKey
 from nodeagent.model.reports import Progress
 from nodeagent.pools.commands import FLEET
 from nodeagent.ray import config, legacy, queries
 from nodeagent.ray.config import Part, PartConfig
 from nodeagent.ray.folder import RayFolder, StandbyFacts
-from nodeagent.ray.load import LOAD_FILE, Load
-from nodeagent.ray.queries import Empty, GetLoad, GetRay, Release, Released
+from nodeagent.ray.load_service import LoadService
+from nodeagent.ray.queries import Empty, GetRay, Sweep
 from nodeagent.ray.sweep import sweep
 from nodeagent.settings import Settings
 
 LOOK_EVERY = 0.25
 REVIEW_EVERY = 5.0
 RETRIED_WITHIN = 5.0
-LOAD_GOOD_FOR = 15.0
 
 log = structlog.get_logger()
 
@@ -50,7 +50,10 @@ def runnable(assignment: Assignment, settings: Settings) -> Assignment | None:
     }
     if launch.upload:
         env[config.UPLOAD_VARIABLE] = launch.upload
-    if serves_host := assignment.owner.admin and told.part is not Part.DRIVER:
+    if (
+        serves_host := (assignment.owner.admin or assignment.controlled)
+        and told.part is not Part.DRIVER
+    ):
         launch = replace(launch, user=str(os.geteuid()))
     launch = replace(launch, command=(*program, *launch.command[len(config.COMMAND) :]))
     return replace(assignment, launch=launch, env=assignment.env | env, serves_host=serves_host)
@@ -65,14 +68,15 @@ class RayHost:
         self._sweeping = asyncio.Lock()
         context.cluster.calls.serve(queries.RETRY, self._retry)
         context.cluster.calls.serve(queries.SWEEP, self._sweep)
-        context.cluster.calls.serve(queries.LOAD, self._load)
-        context.cluster.calls.serve(queries.RELEASE, self._release)
+        LoadService(context.cluster.calls, self._folder, self._runs)
 
     def _parts(self) -> list[tuple[PartConfig, Assignment]]:
         """Those that run here, without drivers."""
         tasks = (it for it in self._executor.processes() if config.FOLDER_VARIABLE in it.env)
         parts = (
-            (config.unpack(it.launch.env[config.VARIABLE]), it) for it in tasks if it.owner.admin
+            (config.unpack(it.launch.env[config.VARIABLE]), it)
+            for it in tasks
+            if it.owner.admin or it.serves_host
         )
         return [(told, task) for told, task in parts if told.part is not Part.DRIVER]
 
@@ -84,12 +88,16 @@ class RayHost:
 
     def head_rank(self) -> tuple[int, ...]:
         """A standby beats any other host, one that is set up beats one that is not, and then the
-        freshest copy of Ray's state wins."""
-        progress = {told.part: self._progress(task) for told, task in self._parts()}
-        if (redis := progress.get(Part.REDIS)) is None:
-            return ()
-        standby = progress.get(Part.STANDBY)
-        return (int(standby is not None and standby.ready), *redis.freshness)
+        freshest copy of Ray's state wins. Several clusters each add their share."""
+        progress = {
+            (it.cluster.instance, it.part): self._progress(task) for it, task in self._parts()
+        }
+        ranks = []
+        for (instance, part), redis in progress.items():
+            if part is Part.REDIS and redis is not None:
+                standby = progress.get((instance, Part.STANDBY))
+                ranks.append((int(standby is not None and standby.ready), *redis.freshness))
+        return tuple(map(sum, zip_longest(*ranks, fillvalue=0)))
 
     async def serve_old_parts(self) -> None:
         """Returns when there are none, since no new one ever starts."""
@@ -130,16 +138,24 @@ class RayHost:
                 return
             if not (replies := await self._cluster.query_leader(queries.RAY, GetRay())):
                 return
-            ray, me = replies[0], self._cluster.facts
+            me = self._cluster.facts
             has_pools = bool(FLEET.of(self._context.driver.node.replica.state).pools)
-            for instance in standing_by:
-                await asyncio.to_thread(
-                    self._tell, instance, StandbyFacts(ray.standby_ips, has_pools)
-                )
-            if any(me.id in service.nodes for service in ray.services if service.cancelled):
-                return
-            if ray.cluster and {me.name, me.ip} & set(ray.hosts_of(Part.FORWARDER)):
-                unused.discard(ray.cluster.instance)
+            for ray in replies:
+                stopping = (it for it in ray.services if it.cancelled and me.id in it.nodes)
+                # A leader of the last release does not say whose they are.
+                unused -= {
+                    each
+                    for it in stopping
+                    for each in ([it.instance] if it.instance else instances)
+                }
+                if ray.cluster and ray.cluster.instance in standing_by:
+                    facts = StandbyFacts(
+                        ray.standby_ips,
+                        has_pools or bool(ray.terms and ray.terms.least < len(ray.terms.workers)),
+                    )
+                    await asyncio.to_thread(self._tell, ray.cluster.instance, facts)
+                if ray.cluster and {me.name, me.ip} & set(ray.hosts_of(Part.FORWARDER)):
+                    unused.discard(ray.cluster.instance)
             for instance in unused:
                 await asyncio.to_thread(sweep, self._folder.cluster(instance), self._docker_socket)
 
@@ -148,27 +164,11 @@ class RayHost:
         if folder.facts() != facts:
             write_json(folder.facts_file, facts)
 
-    async def _sweep(self, _: Empty) -> AsyncGenerator[Empty, None]:
-        while await asyncio.to_thread(self._folder.instances):
+    async def _sweep(self, question: Sweep) -> AsyncGenerator[Empty, None]:
+        while any(map(question.covers, await asyncio.to_thread(self._folder.instances))):
             await self._review()
             await asyncio.sleep(LOOK_EVERY)
         yield Empty()
-
-    async def _load(self, question: GetLoad) -> AsyncGenerator[Load, None]:
-        load = None
-        if self._runs(question.instance, Part.HEAD):
-            path = self._folder.cluster(question.instance).load_file
-            load = await asyncio.to_thread(read_json, path, LOAD_FILE)
-        fresh = load is not None and 0 <= clock.now() - load.at < LOAD_GOOD_FOR
-        yield load if load and fresh else Load(unknown="Ray's head has yet to report its load")
-
-    async def _release(self, question: Release) -> AsyncGenerator[Released, None]:
-        from nodeagent.ray.parts.driver_socket import release_if_idle
-
-        # With no worker here, Ray's word that it has one is merely old.
-        running = self._runs(question.instance, Part.WORKER)
-        folder = self._folder.cluster(question.instance)
-        yield Released(not running or await release_if_idle(folder, question.token))
 
     async def _retry(self, _: Empty) -> AsyncGenerator[Empty, None]:
         failures = []

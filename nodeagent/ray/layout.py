@@ -18,8 +18,9 @@ class RayLayout:
     head: str
     workers: tuple[str, ...]
     standbys: tuple[str, ...]
-    """With `head` first."""
+    """With `head` first, unless it follows the head."""
     warnings: tuple[str, ...] = ()
+    follows_head: bool = False
 
 
 def host_meant(word: str, hosts: Sequence[Host]) -> Host | None:
@@ -34,11 +35,14 @@ def lay_out(
     head_now: str | None,
     before: RayLayout | None,
     pooled: Sequence[Host] = (),
+    others_stand_by: Sequence[str] | None = None,
 ) -> RayLayout:
     """`names` has the node name for each of the file's words, where the caller knows it.
 
     `pooled` are the pools' hosts. They can be used while they are off, and come last as standbys,
     since a standby is never switched off.
+
+    `others_stand_by` is given for a cluster that follows the head: the other clusters' standbys.
     """
     present, elastic = {host.name for host in hosts}, {host.name for host in pooled}
     hosts = [*hosts, *(host for host in pooled if host.name not in present)]
@@ -67,15 +71,23 @@ def lay_out(
         kept = tuple(map(name_of, before.standbys)) if before else ()
         others = _choose_standbys(plan, workers, hosts, elastic, kept)
     standbys = tuple(dict.fromkeys((head, *others)))
+    if others_stand_by is not None:
+        had = [name for name in map(name_of, before.standbys if before else ()) if name in present]
+        shared = tuple(
+            dict.fromkeys(filter(None, (*had, head_now, *map(name_of, others_stand_by))))
+        )
+        own = [name for name in standbys if name not in shared and not others_stand_by]
+        standbys = (*shared, *own[: max(0, len(standbys) - len(shared))])
+        if guests := [name for name in standbys if name not in (head, *workers)]:
+            why = "which may be the cluster's head, and every Ray head runs there"
+            warnings.append(f"The head's setup also runs on {listed(guests)}, {why}.")
     joined = list(filter(None, (host_meant(name, hosts) for name in standbys)))
     if barred := [host.name for host in joined if not host.facts.head_priority]:
         message = f"head_priority is 0 on {listed(barred)}, so Ray's head cannot run there"
         if len(barred) == len(standbys):
             raise Refusal("not_eligible", f"{message}; raise it, or name another head_ip.")
         warnings.append(f"{message}.")
-    if plan.head_host and plan.min_workers < len(workers) and not elastic.intersection(workers):
-        warnings.append("min_workers has no effect: no worker's host is in a pool, so all stay on.")
-    return RayLayout(head, workers, standbys, tuple(warnings))
+    return RayLayout(head, workers, standbys, tuple(warnings), others_stand_by is not None)
 
 
 def _any_hosts(

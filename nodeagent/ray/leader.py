@@ -1,4 +1,4 @@
-"""What the leader knows of the Ray cluster, and its one decision: that the head should move."""
+"""What the leader knows of the Ray clusters, and how it gives each one's head a host."""
 
 import time
 from collections.abc import AsyncGenerator
@@ -17,52 +17,68 @@ from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import expected_hosts
 from nodeagent.pools.planner import planner_of
 from nodeagent.ray import legacy
+from nodeagent.ray.commands import AddRayStandby
 from nodeagent.ray.config import COMMAND, Part, config_of
 from nodeagent.ray.failover import HeadFailover
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.queries import RAY, GetRay, Ray, RayService
-from nodeagent.ray.record import NAME_VARIABLE, RECORDS, running_services
+from nodeagent.ray.record import (
+    INSTANCE_VARIABLE,
+    NAME_VARIABLE,
+    RECORDS,
+    PartService,
+    record_of,
+    services_by_cluster,
+)
 from nodeagent.ray.report import Reporter
+from nodeagent.state.cluster_state import ClusterState
 
 REVIEW_EVERY = 1.0
 _PARTS: dict[tuple[str, ...], Part] = {(*COMMAND, part.value): part for part in Part}
 
 
-def ray_of(node: Node, with_report: bool) -> Ray:
-    state, fleet = node.replica.state, FLEET.of(node.replica.state)
-    running = running_services(state)
-    stopping = [job for job in state.services.values() if job.cancelled and _cluster_of(job)]
-    listing = [_listed(job, _PARTS[job.spec.launch.command]) for job in stopping]
-    listing += [_listed(it.job, it.config.part, it.config.cluster.instance) for it in running]
-    pooled = tuple(map(_in_brief, expected_hosts(fleet, state))) if with_report else ()
-    ray = Ray(services=tuple(listing), pooled=pooled)
-    if not running:
-        return replace(ray, leaving=_cluster_of(stopping[0]) if stopping else None)
-    cluster, hosts = running[0].config.cluster, list(state.members())
+def rays_of(node: Node, with_report: bool, only: str | None = None) -> list[Ray]:
+    """Those that run, oldest first, and then those that are being taken down."""
+    state, clusters = node.replica.state, services_by_cluster(node.replica.state)
+    stopping: dict[str, list[RayService]] = {}
+    for job in state.services.values():
+        if job.cancelled and (found := _stopping(job)):
+            stopping.setdefault(found[0], []).append(found[1])
+    reporter, rays = _reporter(node) if with_report and clusters else None, []
+    for name, running in clusters.items():
+        ray = _ray(state, running, stopping.pop(name, []))
+        wanted = reporter and only in (None, name)
+        rays.append(replace(ray, report=reporter.report(running)) if reporter and wanted else ray)
+    return rays + [Ray(services=tuple(some), leaving=name) for name, some in stopping.items()]
+
+
+def _ray(state: ClusterState, running: list[PartService], stopping: list[RayService]) -> Ray:
+    record, hosts = record_of(state, running), list(state.members())
+    listing = [_listed(it.job, it.config.part, it.config.cluster.instance) for it in running]
+    ray = Ray(record.cluster, (*stopping, *listing), terms=record.terms)
     standbys = filter(None, (host_meant(word, hosts) for word in ray.hosts_of(Part.REDIS)))
     # With the token they can run anything as `ssh_user`.
     users = [each.config.node_setup.user for each in running if each.config.node_setup][:1]
-    if record := RECORDS.of(state).by_name.get(cluster.name):
-        users += record.users
     return replace(
         ray,
-        cluster=cluster,
         standby_ips=tuple(host.facts.ip for host in standbys),
-        report=_reporter(node).report(running) if with_report else None,
-        terms=fleet.ray,
-        users=tuple(filter(None, users)),
+        users=tuple(filter(None, (*users, *record.users))),
+        follows_head=record.follows_head,
     )
 
 
-def _cluster_of(job: Job) -> str | None:
-    """The name of the one that a service is part of. The record may be gone."""
+def _stopping(job: Job) -> tuple[str, RayService] | None:
+    """With the name of the cluster that the service was part of. The record may be gone."""
     launch = job.spec.launch
-    if not job.owner.admin or launch.command not in _PARTS:
+    if (part := _PARTS.get(launch.command)) is None:
         return None
-    return config.cluster.name if (config := config_of(launch)) else launch.env.get(NAME_VARIABLE)
+    if job.owner.admin and (config := config_of(launch)):
+        return config.cluster.name, _listed(job, part, config.cluster.instance)
+    name, instance = launch.env.get(NAME_VARIABLE), launch.env.get(INSTANCE_VARIABLE, "")
+    return (name, _listed(job, part, instance)) if name else None
 
 
-def _listed(job: Job, part: Part, instance: str = "") -> RayService:
+def _listed(job: Job, part: Part, instance: str) -> RayService:
     spec, nodes = job.spec, tuple(attempt.node for attempt in job.live_attempts())
     name, cancelled = spec.name or job.id, job.cancelled is not None
     return RayService(job.id, name, job.owner, part, spec.hosts, cancelled, nodes, instance)
@@ -92,7 +108,12 @@ class RayLeader:
         calls.serve(RAY, self._answer)
 
     async def _answer(self, query: GetRay) -> AsyncGenerator[Ray, None]:
-        yield ray_of(query.answerer(self._driver.node), query.with_report)
+        node = query.answerer(self._driver.node)
+        first, *others = rays_of(node, query.with_report, query.name) or [Ray()]
+        state = node.replica.state
+        pooled = expected_hosts(FLEET.of(state), state) if query.with_report else ()
+        for ray in (replace(first, pooled=tuple(map(_in_brief, pooled))), *others):
+            yield ray
 
     async def run(self) -> None:
         while True:
@@ -100,15 +121,21 @@ class RayLeader:
             state = self._driver.node.replica.state
             if state.level >= 2 and legacy.records_from_services(state) != RECORDS.of(state):
                 await self._driver.ask(legacy.CarryOverRay())
-            await self._move_unfit_head()
+            for ray in rays_of(self._driver.node, with_report=False):
+                if ray.cluster is not None:
+                    await self._give_head_a_host(ray.cluster.name, ray)
 
-    async def _move_unfit_head(self) -> None:
+    async def _give_head_a_host(self, name: str, ray: Ray) -> None:
         node, state = self._driver.node, self._driver.node.replica.state
         head = state.hosts.get(state.lease.node or "")
         if node.leader is None or head is None or state.lease.move is not None:
             return
-        if report := ray_of(node, with_report=True).report:
+        if ray.follows_head:
+            if not head.allowed_by(ray.hosts_of(Part.HEAD)):
+                await self._driver.ask(AddRayStandby(name, head.name))
+        elif services := services_by_cluster(state).get(name):
             eligible = {host.name for host in state.members() if host.facts.head_priority}
-            name = self._failover.successor(report, head.name, eligible, clock.now())
-            if name is not None and (successor := state.host_named(name)):
+            report = _reporter(node).report(services)
+            heir = self._failover.successor(report, head.name, eligible, clock.now())
+            if heir is not None and (successor := state.host_named(heir)):
                 await self._driver.ask(Move(successor.id))

@@ -17,20 +17,14 @@ from nodeagent.daemon.cluster import Cluster
 from nodeagent.errors import Refusal
 from nodeagent.exec.progress import HeadNotice, replace_unsynced, write_json
 from nodeagent.model.launch import Assignment
+from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.model.reports import Progress
+from nodeagent.ray.commands import SetRayCluster, updated_cluster
 from nodeagent.ray.config import VARIABLE, Part, PartConfig
 from nodeagent.ray.folder import PartProgress, RayFolder, StandbyFacts
 from nodeagent.ray.load import LOAD_FILE
 from nodeagent.ray.queries import Ray
-from nodeagent.ray.record import (
-    RECORDS,
-    RayRecord,
-    RayRecords,
-    ServiceRole,
-    SetRayCluster,
-    running_services,
-    updated_cluster,
-)
+from nodeagent.ray.record import RECORDS, RayRecord, RayRecords, record_of, services_by_cluster
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
 from nodeagent.state.job_commands import Submit
@@ -46,7 +40,9 @@ async def is_unchanged(cluster: Cluster, command: SetRayCluster, ray: Ray) -> bo
         return False
     try:
         for wanted in command.services:
-            config = wanted.role.config(updated_cluster(command.cluster, ray.cluster))
+            config = wanted.role.config(
+                updated_cluster(command.cluster, RayRecord(ray.cluster, {}))
+            )
             launch = replace(wanted.spec.launch, env={VARIABLE: config.packed()})
             old = running[wanted.spec.name or ""]
             await cluster.submit(Submit(old.job, old.owner, replace(wanted.spec, launch=launch)))
@@ -61,7 +57,7 @@ async def is_unchanged(cluster: Cluster, command: SetRayCluster, ray: Ray) -> bo
 class CarryOverRay(Command):
     """It also follows what a host with that release, or a `cancel`, has since done to a service."""
 
-    PERMISSION = SetRayCluster.PERMISSION
+    PERMISSION = LEADER_ONLY
     LEVEL = 2
 
     def apply(self, state: ClusterState, at: float) -> None:
@@ -69,18 +65,8 @@ class CarryOverRay(Command):
 
 
 def records_from_services(state: ClusterState) -> RayRecords:
-    records: dict[str, RayRecord] = {}
-    for service in running_services(state):
-        config, name = service.config, service.config.cluster.name
-        known = RECORDS.of(state).by_name.get(name)
-        # Services that an older host has yet to change still run with what the record has.
-        same = known is not None and known.cluster.instance == config.cluster.instance
-        empty = RayRecord(
-            known.cluster if known and same else config.cluster, {}, known.users if known else ()
-        )
-        role = ServiceRole(config.part, config.node_setup)
-        records.setdefault(name, empty).services[service.job.id] = role
-    return RayRecords(records)
+    clusters = services_by_cluster(state)
+    return RayRecords({name: record_of(state, services) for name, services in clusters.items()})
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,11 @@ from nodeagent.ray.report import RayReport
 
 @dataclass(frozen=True, slots=True)
 class GetRay(LedgerQuery):
+    """The answer has a `Ray` for each cluster, oldest first, or one that is empty."""
+
     with_report: bool = False
+    name: str | None = None
+    """The only one that needs a report."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,11 @@ class Ray:
     """The pools' hosts, as they will be once on. Only with a report."""
     terms: RayTerms | None = None
     users: tuple[str, ...] = ()
+    follows_head: bool = False
+
+    @property
+    def name(self) -> str | None:
+        return self.cluster.name if self.cluster else self.leaving
 
     def hosts_of(self, part: Part) -> tuple[str, ...]:
         wanted = (each for each in self.services if each.part is part and not each.cancelled)
@@ -66,6 +75,15 @@ class Released:
 
 
 @dataclass(frozen=True, slots=True)
+class Sweep:
+    instances: tuple[str, ...] = ()
+    """An agent of the last release names none, and means all."""
+
+    def covers(self, instance: str) -> bool:
+        return not self.instances or instance in self.instances
+
+
+@dataclass(frozen=True, slots=True)
 class Empty:
     pass
 
@@ -76,5 +94,5 @@ RELEASE = Service("ray.release", Release, Released)
 """Has Ray end this host's worker, which it does only if that is idle."""
 RETRY = Service("ray.nudge", Empty, Empty)
 """Has this host's failed parts try again now."""
-SWEEP = Service("ray.sweep", Empty, Empty)
+SWEEP = Service("ray.sweep", Sweep, Empty)
 """Answers once nothing of a cluster that was taken down is left on this host."""

@@ -10,7 +10,7 @@ from nodeagent.model.jobs import Attempt, Task
 from nodeagent.model.reports import Progress
 from nodeagent.pools import plan_input
 from nodeagent.pools.views import MachineView
-from nodeagent.ray.config import WAITING_FOR_HEAD, Part
+from nodeagent.ray.config import LOOPBACK, WAITING_FOR_HEAD, Part
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.record import PartService
 from nodeagent.state.fit import Need, lasting_obstacle
@@ -20,6 +20,7 @@ from nodeagent.state.views import Viewer
 HOST_STARTING = "host_starting"
 # Less than this may be no more than the turn of a task that is being replaced.
 STUCK_AFTER = 20.0
+_QUEUED = ("no_room", "gpu_cap")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,8 @@ class PartStatus:
     """It will not get ready by waiting."""
     output: tuple[str, ...] = ()
     remark: Reason | None = None
+    queued: bool = False
+    """It waits for GPUs that other jobs hold, or for its owner's cap."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,11 @@ class RayReport:
     parts: tuple[PartStatus, ...] = field(metadata=stored_as("standings"))
     switched_off: tuple[str, ...] = field(default=(), metadata=stored_as("resting"))
     """Its hosts that a pool has switched off, or is about to, as the services name them."""
+    idle: tuple[str, ...] = ()
+    """Its hosts whose worker has given its GPUs back."""
+    owner: str | None = None
+    """None for the admins."""
+    client: str | None = None
 
     def of(self, part: Part) -> list[PartStatus]:
         return [status for status in self.parts if status.part is part]
@@ -81,8 +89,16 @@ class Reporter:
         cluster = services[0].config.cluster
         words = dict.fromkeys(word for service in services for word in service.job.spec.hosts)
         switched_off = tuple(word for word in words if (m := self._away(word)) and not m.wanted)
+        tasks = (task for service in services for task in service.job.tasks if not task.retired)
         return RayReport(
-            cluster.name, cluster.address, cluster.dashboard, tuple(parts), switched_off
+            cluster.name,
+            cluster.address,
+            cluster.dashboard,
+            tuple(parts),
+            switched_off,
+            idle=tuple(it.pinned for it in tasks if it.pinned and it.suspended),
+            owner=cluster.owner.name if cluster.owner else None,
+            client=f"ray://{LOOPBACK}:{cluster.ports.client}",
         )
 
     def _away(self, word: str) -> MachineView | None:
@@ -107,8 +123,8 @@ class Reporter:
             elif (host := host_meant(word, hosts)) is None:
                 reason = Reason("not_joined", "has not joined the cluster")
                 yield PartStatus(part, word, reason, job.submitted_at, joined=False, failed=True)
-            else:
-                yield self._on_host(service, pinned.get(host.name), host)
+            elif not ((task := pinned.get(host.name)) and task.suspended):
+                yield self._on_host(service, task, host)
 
     def _head(self, service: PartService, task: Task, hosts: list[Host]) -> PartStatus:
         state, words = self.viewer.state, service.job.spec.hosts
@@ -161,7 +177,10 @@ class Reporter:
                 return replace(status, failed=task.streak > 1 and not lost, output=tuple(tail))
             stuck = self.wall_clock - task.since > STUCK_AFTER
             reason = self.viewer.why_waiting(job, task)
-            return PartStatus(part, host.name, reason, task.since, failed=stuck)
+            queued = part is Part.WORKER and reason.code in _QUEUED
+            return PartStatus(
+                part, host.name, reason, task.since, failed=stuck and not queued, queued=queued
+            )
         if attempt.stop is not None:
             return PartStatus(part, host.name, attempt.stop, task.since)
         if (progress := self.progress_of(attempt)) is None:

@@ -1,7 +1,7 @@
 """Routes for the Ray cluster."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from aiohttp import web
 
@@ -13,11 +13,12 @@ from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.keys import to_spec
 from nodeagent.model.permissions import ANYONE, require_among
-from nodeagent.ray.changes import RayChanges, no_ray_cluster
+from nodeagent.ray.changes import RayChanges
+from nodeagent.ray.choice import chosen, is_owner
+from nodeagent.ray.commands import DropRayCluster, SetRayCluster
 from nodeagent.ray.config import RayCluster
 from nodeagent.ray.drivers import driver_spec
-from nodeagent.ray.queries import RAY, GetRay
-from nodeagent.ray.record import DropRayCluster, SetRayCluster
+from nodeagent.ray.queries import RAY, GetRay, Ray
 from nodeagent.ray.report import RayReport
 from nodeagent.ray.status import ray_in_full
 
@@ -35,24 +36,24 @@ class RayRoutes:
             Route("POST", "/v1/ray/drivers", ANYONE, self._drive),
         ]
 
-    async def _running(self) -> tuple[RayCluster, RayReport, tuple[str, ...]]:
-        cluster = self._services().cluster
-        replies = await cluster.query_leader(RAY, GetRay(with_report=True))
-        if not replies:
+    async def _running(self, request: web.Request) -> tuple[Ray, RayCluster, RayReport]:
+        cluster, name = self._services().cluster, request.query.get("name")
+        if not (rays := await cluster.query_leader(RAY, GetRay(with_report=True, name=name))):
             raise Refusal("no_quorum", f"{await cluster.why_no_quorum()}, so Ray has no head.")
-        if replies[0].cluster is None or replies[0].report is None:
-            raise no_ray_cluster()
-        return replies[0].cluster, replies[0].report, replies[0].users
+        ray = chosen(rays, name, requests.caller(request))
+        assert ray.cluster is not None and ray.report is not None
+        return ray, ray.cluster, ray.report
 
     async def _show(self, request: web.Request) -> web.Response:
-        _, report, _ = await self._running()
-        return web.json_response(ray_in_full(report, requests.caller(request).admin))
+        ray, _, report = await self._running(request)
+        caller = requests.caller(request)
+        return web.json_response(ray_in_full(report, caller.admin or is_owner(ray, caller)))
 
     async def _token(self, request: web.Request) -> web.Response:
-        (ray,) = await self._services().cluster.query(RAY, GetRay())
-        if ray.cluster is None:
-            raise no_ray_cluster()
-        _require_user(request, ray.users, "have Ray's token")
+        rays = await self._services().cluster.query(RAY, GetRay())
+        ray = chosen(rays, request.query.get("name"), requests.caller(request))
+        assert ray.cluster is not None
+        _require_user(request, ray, "have Ray's token")
         return web.json_response({"token": ray.cluster.token})
 
     async def _apply(self, request: web.Request) -> web.Response:
@@ -81,19 +82,20 @@ class RayRoutes:
         command = await requests.body_as(
             request, to_spec, "command", "env", "name", "node", "upload"
         )
-        cluster, report, users = await self._running()
-        _require_user(request, users, "run a driver in Ray")
+        ray, cluster, report = await self._running(request)
+        _require_user(request, ray, "run a driver in Ray")
         spec, warnings = driver_spec(command, cluster, report)
         return await submitted(self._services(), request, spec, warnings=warnings)
 
 
-def _require_user(request: web.Request, users: Collection[str], action: str) -> None:
-    caller = requests.caller(request)
+def _require_user(request: web.Request, ray: Ray, action: str) -> None:
+    caller, owner = requests.caller(request), ray.cluster and ray.cluster.owner
     require_among(
         caller,
-        users,
-        f"Only admins and the users that the cluster.yaml names may {action}; ask an admin to "
-        f"add `nodeagent: {{users: [{caller.name}]}}` to it and apply it again.",
+        ray.users,
+        f"Only admins and the users that the cluster.yaml names may {action}; ask "
+        f"{owner.name if owner else 'an admin'} to add `nodeagent: {{users: [{caller.name}]}}` to "
+        "it and apply it again.",
     )
 
 

@@ -3,19 +3,24 @@
 import asyncio
 import contextlib
 
+from nodeagent.cluster.node import Node
 from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Refusal
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.plan_input import PlanHost, PlanInput
 from nodeagent.ray.elastic import with_ray
-from nodeagent.ray.leader import ray_of
+from nodeagent.ray.leader import rays_of
 from nodeagent.ray.load import Load
-from nodeagent.ray.queries import LOAD, RELEASE, GetLoad, Release
-from nodeagent.ray.record import running_services
+from nodeagent.ray.queries import LOAD, RELEASE, GetLoad, Ray, Release
+from nodeagent.ray.record import services_by_cluster
 
 ASK_WITHIN = 2.0
 RELEASE_WITHIN = 20.0
+
+
+def _first(node: Node, with_report: bool) -> Ray:
+    return next(iter(rays_of(node, with_report)), Ray())
 
 
 class Scaling:
@@ -28,7 +33,7 @@ class Scaling:
 
     async def _ask_load(self) -> Load:
         node = self._driver.node
-        cluster, head = ray_of(node, with_report=False).cluster, node.replica.state.lease.node
+        cluster, head = _first(node, with_report=False).cluster, node.replica.state.lease.node
         if cluster is not None and head is not None:
             with contextlib.suppress(Refusal, TimeoutError):
                 async with asyncio.timeout(ASK_WITHIN):
@@ -37,14 +42,16 @@ class Scaling:
 
     def added_to(self, inputs: PlanInput) -> PlanInput:
         node = self._driver.node
-        if (report := ray_of(node, with_report=True).report) is None:
+        if (report := _first(node, with_report=True).report) is None:
             return inputs
         terms = FLEET.of(node.replica.state).ray
-        return with_ray(inputs, running_services(node.replica.state), report, terms, self._load)
+        return with_ray(
+            inputs, services_by_cluster(node.replica.state)[report.name], report, terms, self._load
+        )
 
     async def release(self, target: PlanHost) -> bool:
         """Work may have landed there since Ray's load was read."""
-        cluster = ray_of(self._driver.node, with_report=False).cluster
+        cluster = _first(self._driver.node, with_report=False).cluster
         if cluster is None or target.host is None or target.ray_seen is None:
             return True
         with contextlib.suppress(Refusal, TimeoutError):

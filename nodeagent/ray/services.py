@@ -10,10 +10,11 @@ from nodeagent.errors import Refusal
 from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.pools.records import RayTerms
+from nodeagent.ray.commands import SetRayCluster, WantedService
 from nodeagent.ray.config import COMMAND, NodeSetup, Part, RayCluster
 from nodeagent.ray.layout import RayLayout
 from nodeagent.ray.plan import RayPlan
-from nodeagent.ray.record import ServiceRole, SetRayCluster, WantedService
+from nodeagent.ray.record import ServiceRole
 
 # Linux takes no longer variable than 128 KiB.
 MAX_CONFIG_BYTES = 100_000
@@ -26,6 +27,8 @@ def command_for(plan: RayPlan, layout: RayLayout, upload: str | None, by: Owner)
     cluster = RayCluster(
         plan.name, secret(8), secret(32), secret(32), plan.ports, plan.own_ports_from, private
     )
+    if not by.admin:
+        cluster, plan = replace(cluster, owner=by), replace(plan, user=by.name)
     services = _services(plan, layout, upload)
     for role in (service.role for service in services):
         if len(role.config(cluster).packed()) > MAX_CONFIG_BYTES:
@@ -36,7 +39,7 @@ def command_for(plan: RayPlan, layout: RayLayout, upload: str | None, by: Owner)
             )
     least, idle = plan.min_workers, plan.idle_timeout
     terms = RayTerms(cluster.instance, layout.workers, least, idle, plan.worker_cpus)
-    return SetRayCluster(by, cluster, tuple(services), terms, plan.users)
+    return SetRayCluster(by, cluster, tuple(services), terms, plan.users, layout.follows_head)
 
 
 def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[WantedService]:
@@ -76,8 +79,9 @@ def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[Want
         return replace(made, spec=spec)
 
     head = NodeSetup(plan.head, plan.user, plan.initialization, plan.mounts, upload)
+    guests = layout.standbys if layout.follows_head else ()
     services = [
-        service(Part.FORWARDER, (layout.head, *layout.workers)),
+        service(Part.FORWARDER, tuple(dict.fromkeys((layout.head, *layout.workers, *guests)))),
         service(Part.REDIS, layout.standbys),
         service(Part.STANDBY, layout.standbys, head),
         service(Part.HEAD, layout.standbys, head),

@@ -1,9 +1,13 @@
-"""A Ray cluster's place in `status` and in the API: its JSON, problems, warnings and gauges."""
+"""The Ray clusters' place in `status` and in the API: JSON, problems, warnings and gauges."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from nodeagent.api.shapes import JsonObject, timed_reason
 from nodeagent.cluster.overview import Problem
 from nodeagent.daemon.feature import FeatureStatus, Gauge
 from nodeagent.ray.config import WAITING_FOR_HEAD, Part
+from nodeagent.ray.queries import Ray
 from nodeagent.ray.report import HOST_STARTING, PartStatus, RayReport
 from nodeagent.wording import count, listed
 
@@ -18,8 +22,22 @@ HEAD_GAUGE = ("cluster_ray_head_ready", "Whether Ray's head is ready. Absent wit
 WORKERS_GAUGE = ("cluster_ray_workers", "Ray's workers, ready and wanted.")
 
 
-def status_of(report: RayReport) -> FeatureStatus:
-    workers, heads = report.of(Part.WORKER), [each.host for each in report.of(Part.STANDBY)]
+def status_of(rays: Sequence[Ray]) -> FeatureStatus:
+    """The oldest cluster comes first. What is wrong with a user's is no problem for the others."""
+    running = [(ray, ray.report) for ray in rays if ray.report]
+    problems, warnings, gauges = list[Problem](), list[Problem](), list[Gauge]()
+    for ray, report in running:
+        faults, notes = problems_of(report), notes_of(report)
+        if len(running) > 1 or report.owner:
+            faults, notes = (
+                [replace(it, message=f"{report.name}: {it.message}") for it in some]
+                for some in (faults, notes)
+            )
+        (warnings if report.owner else problems).extend(faults)
+        warnings += notes
+        gauges += _gauges(report, {} if ray is running[0][0] else {"ray_cluster": report.name})
+    leading = next((report for ray, report in running if not ray.follows_head), None)
+    heads = [each.host for each in leading.of(Part.STANDBY)] if leading else []
 
     def why_not_head(host: str) -> str | None:
         if not heads or host in heads:
@@ -27,18 +45,24 @@ def status_of(report: RayReport) -> FeatureStatus:
         remedy = f"name {host} under `nodeagent: standbys:` in its file first"
         return f"Ray's head runs only on {listed(heads)}; {remedy}."
 
+    clusters = [_ray(report) for _, report in running]
     return FeatureStatus(
-        json={"ray": _ray(report)},
-        problems=problems_of(report),
-        warnings=notes_of(report),
-        gauges=[
-            Gauge(*HEAD_GAUGE, report.head is not None),
-            Gauge(*WORKERS_GAUGE, sum(each.ready for each in workers), {"state": "ready"}),
-            Gauge(*WORKERS_GAUGE, len(workers), {"state": "wanted"}),
-        ],
-        standbys=report.standbys,
+        json={"ray": clusters[0], "ray_clusters": clusters},
+        problems=problems,
+        warnings=warnings,
+        gauges=sorted(gauges, key=lambda gauge: gauge.name),
+        standbys=leading.standbys if leading else running[0][1].standbys or None,
         why_not_head=why_not_head,
     )
+
+
+def _gauges(report: RayReport, labels: dict[str, str]) -> list[Gauge]:
+    workers = report.of(Part.WORKER)
+    return [
+        Gauge(*HEAD_GAUGE, report.head is not None, labels),
+        Gauge(*WORKERS_GAUGE, sum(each.ready for each in workers), labels | {"state": "ready"}),
+        Gauge(*WORKERS_GAUGE, len(workers), labels | {"state": "wanted"}),
+    ]
 
 
 def problems_of(report: RayReport) -> list[Problem]:
@@ -79,12 +103,14 @@ def _ray(report: RayReport) -> JsonObject:
     workers = report.of(Part.WORKER)
     return {
         "name": report.name,
+        "owner": report.owner,
         "ready": all(each.ready and not each.failed for each in report.parts),
         "head": report.head,
         "standbys": report.standbys,
         "workers": {"ready": sum(each.ready for each in workers), "wanted": len(workers)},
         "address": report.address,
         "dashboard": report.dashboard,
+        "client": report.client,
     }
 
 
@@ -94,7 +120,8 @@ def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
         hosts.setdefault(status.host, []).append(status)
     return _ray(report) | {
         "off": report.switched_off,
-        "settled": all(each.ready or each.failed for each in report.parts),
+        "idle": report.idle,
+        "settled": all(each.ready or each.failed or each.queued for each in report.parts),
         "notes": [note.message for note in notes_of(report)],
         "hosts": [
             {
@@ -107,6 +134,7 @@ def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
                         "part": each.part.value,
                         "ready": each.ready,
                         "failed": each.failed,
+                        "queued": each.queued,
                         **(timed_reason(each.reason, each.since) or {}),
                         "output": each.output if with_output else (),
                     }

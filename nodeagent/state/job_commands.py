@@ -80,6 +80,11 @@ class Submit(Command):
                 f"You already have a service named {spec.name} ({job.id}); "
                 "update it with `apply`, or cancel it first.",
             )
+        # Its host runs such a task as root, trusting that no ordinary user has written it.
+        controller = state.controller_of(job.id)
+        if controller and not (job.owner.admin and self.owner.admin):
+            whole = controller.whole_of(job.id)
+            raise Refusal("name_in_use", f"{spec.name} is part of {whole}; choose another name.")
         if job.spec == spec and job.halted is None:
             return Outcome("unchanged", job.id)
         updated = services.update(job, spec)

@@ -24,6 +24,7 @@ OPEN_TO_ANYONE = {
     "GET /v1/jobs/{job}",
     "GET /v1/nodes/{node}",
     "GET /v1/pools/{pool}",
+    "DELETE /v1/ray",
     "GET /v1/ray",
     "GET /v1/ray/token",
     "GET /v1/results",
@@ -33,6 +34,7 @@ OPEN_TO_ANYONE = {
     "POST /v1/jobs",
     "POST /v1/ray/drivers",
     "POST /v1/uploads",
+    "PUT /v1/ray",
 }
 OPEN_TO_A_JOBS_OWNER = {
     "DELETE /v1/jobs/{job}/results",

@@ -8,11 +8,12 @@ from nodeagent.cluster.assignments import assignment
 from nodeagent.ledger.records import Snapshot
 from nodeagent.model.launch import Stamp
 from nodeagent.pools.commands import FLEET
+from nodeagent.ray.commands import DropRayCluster
 from nodeagent.ray.config import VARIABLE, config_of
 from nodeagent.ray.layout import RayLayout
 from nodeagent.ray.legacy import CarryOverRay, records_from_services
 from nodeagent.ray.plan import NodeRole, Ports, RayPlan, ShellCommand
-from nodeagent.ray.record import RECORDS, DropRayCluster, running_services
+from nodeagent.ray.record import RECORDS, running_services
 from nodeagent.ray.services import command_for
 from nodeagent.state import job_commands
 from nodeagent.state.job_commands import Cancel, Submit
@@ -118,7 +119,6 @@ def test_a_service_that_the_file_no_longer_has_is_cancelled(ledger):
 @pytest.mark.parametrize(
     ("edit", "code"),
     [
-        ({"name": "other"}, "ray_cluster_exists"),
         ({"worker_gpus": 99}, "cannot_update"),
         ({"head_cpus": 4}, "queue_full"),
     ],

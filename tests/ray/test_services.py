@@ -6,12 +6,13 @@ import pytest
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Facts, Host
+from nodeagent.ray.commands import updated_cluster
 from nodeagent.ray.config import Part, config_of
 from nodeagent.ray.drivers import driver_spec
 from nodeagent.ray.failover import FAILING_FOR, HeadFailover
 from nodeagent.ray.layout import lay_out
 from nodeagent.ray.plan import NodeRole, Ports, RayPlan, ShellCommand
-from nodeagent.ray.record import updated_cluster
+from nodeagent.ray.record import RayRecord
 from nodeagent.ray.report import PartStatus, RayReport
 from nodeagent.ray.services import command_for
 from tests.schedule.harness import ROOT, spec
@@ -36,7 +37,7 @@ def services(plan):
 
 
 def cluster_for(plan, running):
-    return updated_cluster(command(plan).cluster, running)
+    return updated_cluster(command(plan).cluster, running and RayRecord(running, {}))
 
 
 def report(head, failing=False, standbys="abc"):
@@ -77,11 +78,9 @@ def test_the_heads_share_goes_to_a_worker_of_its_own_unless_it_has_no_cpus():
     assert "a" not in made["lab-worker"].hosts
 
 
-def test_a_running_cluster_keeps_its_secrets_and_bars_a_second():
+def test_a_running_cluster_keeps_its_secrets():
     running = cluster_for(PLAN, None)
     assert cluster_for(PLAN, running) == running != cluster_for(PLAN, None)
-    with pytest.raises(Refusal, match="ray down"):
-        cluster_for(replace(PLAN, name="other"), running)
 
 
 def test_the_dashboard_is_private_unless_the_file_opens_it_and_changes_only_with_the_ports():

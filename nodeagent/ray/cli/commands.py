@@ -1,4 +1,4 @@
-"""The `ray` commands, and `apply` for a cluster.yaml."""
+"""The `ray` commands."""
 
 import os
 import shlex
@@ -12,18 +12,12 @@ from nodeagent.ctl.follow import OWN_FAILURE, attend
 from nodeagent.ctl.screen import Json, json_option, remark, say, show_json
 from nodeagent.ctl.submit import submit as submit_job
 from nodeagent.errors import Refusal
-
-
-def apply_cluster_file(client: AgentConnection, path: Path, as_json: bool) -> None:
-    """Returns once every part is ready. Exits with 1 once each is either ready or has failed."""
-    from nodeagent.ray.cli.rollout import apply_to_joined
-
-    apply_to_joined(client, path, as_json)
+from nodeagent.ray.cli.options import cluster_option
 
 
 @click.group()
 def ray() -> None:
-    """Use the Ray cluster that `up` or `apply` has started."""
+    """Use a Ray cluster that `up` or `apply` has started."""
 
 
 @ray.command(context_settings={"allow_interspersed_args": False})
@@ -42,6 +36,7 @@ def ray() -> None:
     metavar="DIR",
     help="Send this folder along, less what .gitignore names, and run in it.",
 )
+@cluster_option
 @json_option
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.pass_obj
@@ -49,6 +44,7 @@ def submit(
     client: AgentConnection,
     /,
     detach: bool,
+    cluster: str | None,
     as_json: bool,
     command: tuple[str, ...],
     **keys: object,
@@ -56,7 +52,9 @@ def submit(
     """Run a Ray driver where losing the head will not kill it, and exit with its code."""
     given = {key: value for key, value in keys.items() if value not in (None, ())}
     try:
-        job = submit_job(client, "ray/drivers", *_resolve(given | {"command": list(command)}))
+        job = submit_job(
+            client, "ray/drivers", *_resolve(given | {"command": list(command)}), name=cluster
+        )
         attend(client, job, detach, as_json)
     except Refusal as refusal:
         if refusal.code in ("invalid_job", "bad_request"):
@@ -79,35 +77,38 @@ def _resolve(document: dict[str, object]) -> tuple[dict[str, object], Path | Non
 
 
 @ray.command()
+@cluster_option
 @json_option
 @click.pass_obj
-def status(client: AgentConnection, as_json: bool) -> None:
+def status(client: AgentConnection, cluster: str | None, as_json: bool) -> None:
     """Show Ray's head and workers, and why any part is missing."""
     from nodeagent.ray.cli.report import show_status
 
-    answer = client.get(route("ray"))
+    answer = client.get(route("ray", name=cluster))
     show_json(answer) if as_json else show_status(answer)
 
 
 @ray.command()
+@cluster_option
 @json_option
 @click.pass_obj
-def token(client: AgentConnection, as_json: bool) -> None:
+def token(client: AgentConnection, cluster: str | None, as_json: bool) -> None:
     """Print Ray's token, which its dashboard asks for."""
-    answer = client.get(route("ray", "token"))
+    answer = client.get(route("ray", "token", name=cluster))
     show_json(answer) if as_json else say(answer["token"])
 
 
 @ray.command()
+@cluster_option
 @json_option
 @click.pass_obj
-def env(client: AgentConnection, as_json: bool) -> None:
+def env(client: AgentConnection, cluster: str | None, as_json: bool) -> None:
     """Print what Ray's own commands need on this host: eval "$(nodeagentctl ray env)"."""
     from nodeagent.ray.config import environment_with
 
-    answer = client.get(route("ray"))
+    answer = client.get(route("ray", name=cluster))
     variables = {
-        **environment_with(client.get(route("ray", "token"))["token"]),
+        **environment_with(client.get(route("ray", "token", name=answer["name"]))["token"]),
         "RAY_ADDRESS": answer["address"],
         "RAY_API_SERVER_ADDRESS": answer["dashboard"],
     }
@@ -118,15 +119,16 @@ def env(client: AgentConnection, as_json: bool) -> None:
 
 
 @ray.command()
+@cluster_option
 @json_option
 @click.pass_obj
-def down(client: AgentConnection, as_json: bool) -> None:
+def down(client: AgentConnection, cluster: str | None, as_json: bool) -> None:
     """Stop Ray on every host, and name any that does not confirm."""
     from nodeagent.ray.cli.report import end_take_down
 
     answer: Json = {"name": None, "confirmed": [], "unconfirmed": []}
     try:
-        answer = client.call("DELETE", route("ray", name=client.get(route("ray"))["name"]))
+        answer = client.call("DELETE", route("ray", name=cluster))
     except Refusal as refusal:
         if refusal.code != "no_ray_cluster":
             raise

@@ -20,11 +20,11 @@ def _check(file: GivenFile) -> CheckReport:
 
 
 def _apply(client: AgentConnection, file: GivenFile, as_json: bool) -> None:
-    from nodeagent.ray.cli.commands import apply_cluster_file
+    from nodeagent.ray.cli.rollout import apply_to_joined
 
     if not file.path.is_file():
         raise Refusal("invalid_file", f"{file.path}: a cluster.yaml must be a file, not a pipe")
-    apply_cluster_file(client, file.path, as_json)
+    apply_to_joined(client, file.path, as_json)
 
 
 CLUSTER_FILES = FileKind(

@@ -103,9 +103,7 @@ class Rollout:
 
     def look(self, names: Mapping[str, str], skipped: Collection[str] = ()) -> Json:
         """`names` has the display's name for a node. The rows of `skipped` are someone else's."""
-        ray = self.persist(lambda: self._client.get(route("ray")))
-        if ray["name"] != self._file.plan.name:
-            raise Refusal("other_ray_cluster", f"{ray['name']} has been started in its place.")
+        ray = self.persist(lambda: self._client.get(route("ray", name=self._file.plan.name)))
         self._settled_looks = self._settled_looks + 1 if ray["settled"] else 0
         hosts = {names.get(host["host"], host["host"]): host for host in ray["hosts"]}
         self._display.keep_only({*hosts, *skipped})

@@ -14,11 +14,11 @@ from nodeagent.ray.file.roles import read_initialization, read_node_types, read_
 from nodeagent.ray.file.section import Remarks, Section, amount, filled
 from nodeagent.ray.file.shell import simple_commands
 from nodeagent.ray.plan import FileMount, RayPlan
+from nodeagent.ray.ports import OWN_PORTS
 from nodeagent.textfile import MAX_FILE_BYTES, BadText, InvalidFile, decode, shown
 from nodeagent.values import BadValue
 from nodeagent.wording import count
 
-OWN_PORTS = 4
 MAX_NAME_LENGTH = 100
 
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from nodeagent.client.connection import AgentConnection, AgentGone, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
@@ -24,6 +24,7 @@ from nodeagent.ray.launcher.formation import (
 from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
 from nodeagent.ray.launcher.installer import Installer
 from nodeagent.ray.launcher.relayed import FailoverConnection
+from nodeagent.wording import listed
 
 _DEB_BEGINS = b"!<arch>\ndebian-binary"
 _MAX_CLUSTER_NAME = 64
@@ -77,7 +78,7 @@ class _Launch:
         cluster = FailoverConnection(self._members)
         rollout = Rollout(cluster, self._file, mounts, self._group.display)
         known = nodes_in(rollout.persist(lambda: cluster.get(route("status"))))
-        self._await_first_hosts(known, running=seed.ray is not None)
+        self._await_first_hosts(known, running=self._file.plan.name in seed.rays)
         rollout.put(self._nodes)
         put_at = time.monotonic()
         while True:
@@ -106,7 +107,8 @@ class _Launch:
         if self._token is None:
             remedy = "take it out with `nodeagentctl leave` there, or out of this file"
             raise Refusal(
-                "other_cluster", f"It is in a cluster that runs {observation.ray}; {remedy}."
+                "other_cluster",
+                f"It is in a cluster that runs {listed(observation.rays)}; {remedy}.",
             )
         self._group.step(host, "joining")
         # The token travels in the relay's input, never on a command line.
@@ -183,10 +185,8 @@ def _observe(host: str, client: AgentConnection) -> HostObservation:
     if status["cluster"] is None:
         return HostObservation(host, node=status["node"])
     peers = frozenset([status["node"], *(node["name"] for node in status["nodes"])])
-    try:
-        ray = client.get(route("ray"))["name"] if status["quorum"] else None
-    except AgentGone:
-        raise
-    except Refusal:
-        ray = None
-    return HostObservation(host, node=status["node"], peers=peers, ray=ray)
+    # An agent of the last release has one at most.
+    rays = status.get("ray_clusters") or filter(None, [status["ray"]])
+    return HostObservation(
+        host, node=status["node"], peers=peers, rays=tuple(it["name"] for it in rays)
+    )

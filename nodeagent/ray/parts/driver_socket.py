@@ -22,7 +22,7 @@ from nodeagent.ray.parts.sandbox import Invocation
 from nodeagent.socket_path import short_path
 
 _ADMITTED = b"+"
-_RAYS_PYTHON = ""
+RAYS_PYTHON = ""
 """As a command's first word."""
 _HANDSHAKE_WITHIN = 10.0
 
@@ -44,37 +44,6 @@ def connect(folder: ClusterFolder, token: str, stdin: int, stdout: int) -> socke
             return worker
     worker.close()
     return None
-
-
-async def drain_node(folder: ClusterFolder, token: str, stdout: int, *flags: str) -> bool:
-    """Runs `ray drain-node` beside the worker, and says whether Ray agreed."""
-    out, into = os.pipe()
-    try:
-        command = (_RAYS_PYTHON, "-m", "ray.scripts.scripts", "drain-node", *flags)
-        os.write(into, request(command, {}))
-        if (worker := await asyncio.to_thread(connect, folder, token, out, stdout)) is None:
-            return False
-        with worker:
-            # When Ray agrees, the worker may end and take the command with it.
-            return await asyncio.get_running_loop().sock_recv(worker, 1) in (b"", b"\0")
-    finally:
-        os.close(out)
-        os.close(into)
-
-
-async def release_if_idle(folder: ClusterFolder, token: str) -> bool:
-    """For the agent. Ray decides at the worker, so no task can slip in."""
-    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-        flags = (
-            f"--node-id={await asyncio.to_thread(folder.node_id_file.read_text)}",
-            "--reason=DRAIN_NODE_REASON_IDLE_TERMINATION",
-            "--reason-message=its pool is switching this host off",
-        )
-        if await drain_node(folder, token, nowhere.fileno(), *flags):
-            # Signing off a worker that Ray knows to be gone would hold up the next one.
-            await asyncio.to_thread(folder.node_id_file.unlink, missing_ok=True)
-            return True
-    return False
 
 
 class DriverSocket:

@@ -16,6 +16,7 @@ from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.listeners import Listener, listeners
 from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.proxy import CONNECT_WITHIN, listen, splice
+from nodeagent.ray.parts.serve_router import route_to_serve
 from nodeagent.ray.parts.tunnel import authenticate
 
 _LISTEN_AGAIN_AFTER = 1.0
@@ -25,7 +26,7 @@ async def serve(context: PartContext) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Each of Ray's worker processes has a connection of its own.
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    await first_of(Forwarder(context).run(), _no_longer_needed(context))
+    await first_of(Forwarder(context).run(), route_to_serve(context), _no_longer_needed(context))
 
 
 async def _no_longer_needed(context: PartContext) -> None:

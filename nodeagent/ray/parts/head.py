@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import secrets
+from collections.abc import Mapping
 from typing import NoReturn
 
 from nodeagent import clock
@@ -13,6 +14,7 @@ from nodeagent.ray.config import LOOPBACK, Part
 from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, PartFailure, TransientFailure
 from nodeagent.ray.parts.load_watch import watch_load
 from nodeagent.ray.parts.locks import FileLock
+from nodeagent.ray.parts.lost_nodes import sign_off_lost_nodes
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.probe import ProbeResult, probe
 from nodeagent.ray.parts.redis_client import LINEAGE, NoAnswer, RedisClient
@@ -20,14 +22,11 @@ from nodeagent.ray.parts.sandbox import Sandbox
 from nodeagent.ray.parts.supervisor import RaySupervisor, RunningRay
 from nodeagent.ray.parts.tunnel import serving_tunnel
 from nodeagent.ray.plan import Ports
+from nodeagent.ray.ports import raylet_flags
 
-WORKER_PORTS = (30000, 30998)
-AGENT_PORT = 30999
-"""These three keep clear of the worker on the same host, and of the kernel's passing ports."""
 CLOSED_PROBES = 3
 DASHBOARD_WITHIN = 90.0
 PORT_FREED_WITHIN = 5.0
-_FORWARDED = {"port": "gcs", "dashboard_host": "dashboard_host", "dashboard_port": "dashboard"}
 
 
 async def serve(context: PartContext) -> None:
@@ -65,6 +64,22 @@ def _port_in_use(port: int) -> TransientFailure:
     return TransientFailure("port_in_use", f"the head's port {port} is in use; {remedy}")
 
 
+def _ports_in(flags: Mapping[str, object]) -> Ports:
+    """The command may be deep in a script, where the file's reader did not see it."""
+
+    def port(name: str, usual: int) -> int:
+        asked = flags.get(name)
+        return asked if isinstance(asked, int) and 0 < asked < 65536 else usual
+
+    usual, host = Ports(), str(flags.get("dashboard_host") or "localhost")[:253]
+    return Ports(
+        port("port", usual.gcs),
+        port("dashboard_port", usual.dashboard),
+        usual.dashboard_host if host == "localhost" else host,
+        port("ray_client_server_port", usual.client),
+    )
+
+
 class RayHead:
     vital: tuple[str, ...] = ("gcs_server", "raylet")
 
@@ -85,12 +100,9 @@ class RayHead:
         if await probe(self._ip, cluster.gcs_port, 1.0, greet=False) is ProbeResult.ANSWERED:
             raise _port_in_use(cluster.gcs_port)
         await self._await_dashboard_port()
-        chosen_by_ray = (
-            *("object_manager_port", "worker_port_list", "metrics_export_port"),
-            *("dashboard_agent_grpc_port", "runtime_env_agent_port"),
-        )
         dropped = ("address", "autoscaling_config", "redis_shard_ports")
-        flags = dict[str, object].fromkeys((*chosen_by_ray, *dropped)) | {
+        flags = dict[str, object].fromkeys(dropped) | {
+            **raylet_flags(cluster, is_head=True),
             "head": True,
             "node_ip_address": self._ip,
             "port": cluster.gcs_port,
@@ -98,10 +110,6 @@ class RayHead:
             "dashboard_port": cluster.dashboard_port,
             "ray_client_server_port": cluster.client_port,
             "num_cpus": 0,
-            "node_manager_port": 0,
-            "min_worker_port": WORKER_PORTS[0],
-            "max_worker_port": WORKER_PORTS[1],
-            "dashboard_agent_listen_port": AGENT_PORT,
             "redis_username": "",
             "redis_password": password,
         }
@@ -114,7 +122,7 @@ class RayHead:
             "resources": self._role.resources | {"CPU": 0},
             "gpus": 0,
             "labels": self._role.labels,
-            "temp_suffix": "-head",
+            "temp_suffix": f"{cluster.suffix}-head",
         }
 
     async def _await_dashboard_port(self) -> None:
@@ -131,8 +139,10 @@ class RayHead:
         raise TransientFailure("redis_restarted", "Redis has restarted")
 
     async def serve(self, ray: RunningRay) -> None:
+        self._context.update(started_with=_ports_in(ray.started.flags))
         load = watch_load(self._context, self._sandbox, ray.started.python)
-        await first_of(self._watch_servers(), load)
+        losses = sign_off_lost_nodes(self._context, self._sandbox, ray.started.python)
+        await first_of(self._watch_servers(), load, losses)
 
     async def _watch_servers(self) -> NoReturn:
         cluster, named = self._cluster, False
@@ -170,13 +180,6 @@ class RayHead:
     def remark(self, ray: RunningRay) -> Reason | None:
         if self._dashboard_is_late and "dashboard" not in self._refusals:
             return Reason("no_dashboard", "Ray's dashboard has not started; see its dashboard.log")
-        for name, field in _FORWARDED.items():
-            asked, usual = ray.started.flags.get(name), getattr(Ports(), field)
-            unheeded = getattr(self._cluster.ports, field) == usual
-            if unheeded and asked not in (None, 0, "localhost", usual):
-                flag = f"--{name.replace('_', '-')}={str(asked)[:100]}"
-                remedy = "give it to a `ray start` in head_start_ray_commands too"
-                return Reason("flag_ignored", f"{flag} counts only in the file itself; {remedy}")
         return None
 
     def _posted_claim(self) -> str | None:

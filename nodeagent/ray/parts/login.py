@@ -28,9 +28,12 @@ class Login:
     account: Account
 
     @classmethod
-    def of(cls, user: str | None) -> "Login":
-        agent = Owner("root", os.geteuid(), os.getegid(), admin=True)
-        return cls(process_account(agent, user, os.environ["NODEAGENT_NODE"]))
+    def of(cls, user: str | None, owner: Owner | None = None) -> "Login":
+        """With an `owner`, it is that user's own."""
+        owner = owner or Owner("root", os.geteuid(), os.getegid(), admin=True)
+        return cls(
+            process_account(owner, user if owner.admin else None, os.environ["NODEAGENT_NODE"])
+        )
 
     @property
     def home(self) -> str:

@@ -65,18 +65,25 @@ class Preparation:
         targets = [mount.target for mount in wanted.mounts]
         return digest(digest(wanted.user, wanted.upload, targets, texts, box), self.context.boot_id)
 
+    def _login(self) -> Login:
+        return Login.of(self.node_setup.user, self.context.cluster.owner)
+
     def sandbox(self) -> Sandbox:
-        login, container = Login.of(self.node_setup.user), self.node_setup.role.container
+        login, container = self._login(), self.node_setup.role.container
         folder = SharedFolder(
             self.context.folder.path / self._side, None if container else login.account
         )
         if container is None:
             return HostSandbox(folder, login)
-        name = container.name + ("-head" if self._side is Part.HEAD else "")
+        name = (
+            container.name
+            + self.context.cluster.suffix
+            + ("-head" if self._side is Part.HEAD else "")
+        )
         return ContainerSandbox(self.context, folder, login, container, name)
 
     async def prepared_sandbox(self) -> Sandbox:
-        wanted, login = self.node_setup, Login.of(self.node_setup.user)
+        wanted, login = self.node_setup, self._login()
         mounts = await place_mounts(self.context, wanted, self.steps, login)
         for number, command in enumerate(wanted.initialization, start=1):
             texts = [each.text for each in wanted.initialization[:number]]

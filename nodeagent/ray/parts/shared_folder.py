@@ -45,10 +45,11 @@ class SharedFolder:
         for stale in self.path.iterdir():
             if not stale.is_dir():
                 stale.unlink()
-        for name in ("hook.py", "run_command.py", "load.py"):
-            copy = f"hook/{HOOK_MODULE}.py" if name == "hook.py" else name
-            shutil.copyfile(_INSIDE / name, self.path / copy)
-            (self.path / copy).chmod(0o644)
+        for source in _INSIDE.glob("[!_]*.py"):
+            # Ray's own processes import these, so their folder is on PYTHONPATH.
+            folder = self.path / "hook" if source.name.startswith("nodeagent_") else self.path
+            shutil.copyfile(source, folder / source.name)
+            (folder / source.name).chmod(0o644)
         for name in ("notes", "lifeline"):
             os.mkfifo(self.path / name, 0o600)
             self._share(self.path / name, 0o666)

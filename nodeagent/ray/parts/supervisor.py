@@ -13,6 +13,7 @@ from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of, for_ever, readable
 from nodeagent.ray.parts.command_runner import CommandRunner
 from nodeagent.ray.parts.context import PartFailure, TransientFailure
+from nodeagent.ray.parts.libraries import library_defaults
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.probe import ProbeResult, listening_ports, probe
 from nodeagent.ray.parts.sandbox import Sandbox
@@ -96,6 +97,7 @@ class RaySupervisor:
             asking = asyncio.ensure_future(self._commands.asked())
             await first_of(asking, self._never_asked())
             answer = await self._role.start_options()
+            answer["defaults"] = library_defaults(self._context.cluster)
             self._sandbox.folder.write(f"answer-{asking.result().id}", answer | {"running": False})
             try:
                 await first_of(self._start_and_watch(), self._role.watch_dependencies())

@@ -14,12 +14,14 @@ from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.files import write_durably
 from nodeagent.ray.config import FORWARDER_IP, WAITING_FOR_HEAD, Part
 from nodeagent.ray.parts.context import PartContext, TransientFailure
-from nodeagent.ray.parts.driver_socket import DriverSocket, drain_node
+from nodeagent.ray.parts.draining import drain_node
+from nodeagent.ray.parts.driver_socket import DriverSocket
 from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.probe import ProbeResult, probe
 from nodeagent.ray.parts.redis_client import LINEAGE, NoAnswer, RedisClient
 from nodeagent.ray.parts.supervisor import RaySupervisor, RunningRay, ended
+from nodeagent.ray.ports import raylet_flags
 
 CHECK_LINEAGE_EVERY = 3.0
 LOSS_TOLD_FOR = 24 * 3600.0
@@ -62,6 +64,7 @@ class RayWorker:
         self._context.update(lineage=lineage)
         head_only = ("port", "redis_shard_ports", "include_dashboard", "autoscaling_config")
         flags = dict[str, object].fromkeys((*head_only, "system_config")) | {
+            **raylet_flags(self._cluster, is_head=False),
             "head": False,
             "address": self._cluster.address,
             "node_ip_address": (await self._context.head_notice()).ip,
@@ -74,7 +77,7 @@ class RayWorker:
             "resources": self._node_setup.role.resources,
             "gpus": len(list(filter(None, os.environ["NODEAGENT_GPUS"].split(",")))),
             "labels": self._node_setup.role.labels,
-            "temp_suffix": "",
+            "temp_suffix": self._cluster.suffix,
             "former_node": self._node_file.read_text() if self._node_file.exists() else "",
         }
 

@@ -1,6 +1,5 @@
 import pytest
 
-from nodeagent.errors import Refusal
 from nodeagent.ray.launcher.formation import (
     WAIT_FOR_HEAD,
     WAIT_FOR_HOSTS,
@@ -12,7 +11,7 @@ LONG = WAIT_FOR_HEAD + 1
 
 
 def host(name, peers="", ray=None):
-    return HostObservation(name, node=name, peers=frozenset(peers), ray=ray)
+    return HostObservation(name, node=name, peers=frozenset(peers), rays=(ray,) if ray else ())
 
 
 @pytest.mark.parametrize(
@@ -35,6 +34,5 @@ def test_whose_cluster_the_others_join(hosts, waited, seed):
     assert (chosen and chosen.host) == seed
 
 
-def test_another_ray_cluster_on_the_heads_host_is_left_alone():
-    with pytest.raises(Refusal, match="a runs the Ray cluster theirs"):
-        choose_seed("lab", [host("a", "a", "theirs"), host("b")], 0)
+def test_a_second_ray_cluster_runs_in_the_cluster_of_the_heads_host():
+    assert choose_seed("lab", [host("a", "a", "theirs"), host("b")], 0).host == "a"

@@ -44,7 +44,8 @@ def start(ray_params: object, head: bool) -> None:
         # Only `ray[default]` brings that module, and a dashboard.
         dashboard = flags["include_dashboard"] is not False and bool(find_spec("aiohttp_cors"))
         context_of_ray = {"python": sys.executable, "cwd": os.getcwd(), "env": {**os.environ}}
-        asked = {name: flags[name] for name in ("port", "dashboard_host", "dashboard_port")}
+        forwarded = ("port", "dashboard_host", "dashboard_port", "ray_client_server_port")
+        asked = {name: flags[name] for name in forwarded}
         _note(kind="started", id=own_id, dashboard=dashboard, flags=asked, **context_of_ray)
     sys.stdout.flush()
     while flags["block"]:
@@ -53,7 +54,7 @@ def start(ray_params: object, head: bool) -> None:
 
 
 def _changed(flags: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
-    os.environ.update(answer["env"])
+    os.environ.update({**answer["defaults"], **os.environ, **answer["env"]})
     resources = {**_variable("RAY_OVERRIDE_RESOURCES"), **answer["resources"]}
     asked = resources.get("GPU", flags["num_gpus"])
     # No more GPUs than nodeagent holds for it, or they could be given out twice.
