@@ -132,6 +132,13 @@ class ContainerSandbox(Sandbox):
         await programs.ask(call.words, call.env | variables, "container_failed", what)
         self.identity = (await self._inspect("container", self._name)).get("Id", self._name)
 
+    async def remove(self) -> None:
+        """Also one that an earlier run of this part left, but never another cluster's."""
+        found = await self._inspect("container", self._name)
+        if found and (found["Config"]["Labels"] or {}).get(LABEL) == self._context.cluster.instance:
+            await self._ask("cannot remove the container", "rm", "--force", "-v", found["Id"])
+        self.identity = ""
+
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         self.folder.prepare()
@@ -140,9 +147,9 @@ class ContainerSandbox(Sandbox):
             yield
         finally:
             self.folder.close()
-            if (first := processes.find(self._first)) and self._first:
+            if (first := processes.find(self.first_pid)) and self.first_pid:
                 processes.signal_each([first], processes.signal.SIGKILL)
-            self._first = 0
+            self.first_pid = 0
 
     def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         # By name only, since anyone can read a command line.
@@ -162,15 +169,15 @@ class ContainerSandbox(Sandbox):
         held = not await first_of(
             self.folder.hold_lifeline(), asyncio.sleep(_ENTRYPOINT_RUNS_US_WITHIN)
         )
-        self._first = (await self._inspect("container", self.identity))["State"]["Pid"]
-        if self._first and not held:
+        self.first_pid = (await self._inspect("container", self.identity))["State"]["Pid"]
+        if self.first_pid and not held:
             # The image's entrypoint ignores its arguments, or is slow to come to them.
             watch = ("bash", "-c", self._end_with_lifeline)
             await self._ask(
                 "cannot run bash in the container", "exec", "-du0", self.identity, *watch
             )
             held = not await first_of(self.folder.hold_lifeline(), asyncio.sleep(_LIFELINE_WITHIN))
-        if not (self._first and held):
+        if not (self.first_pid and held):
             output = programs.OutputPipe()
             await programs.run([*self._docker, "logs", "--tail=20", self.identity], None, output)
             message = "the container ended at once; its entrypoint must go on to run bash"

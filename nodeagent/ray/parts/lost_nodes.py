@@ -1,6 +1,5 @@
 """Telling Ray's head of raylets that are gone."""
 
-
 from nodeagent.exec.racing import for_ever
 from nodeagent.ray.parts.context import PartContext
 from nodeagent.ray.parts.sandbox import Sandbox

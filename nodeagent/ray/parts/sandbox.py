@@ -31,7 +31,8 @@ class Sandbox(abc.ABC):
     """The folder's path, from inside."""
     identity: str
     """Changes when what setup has done is gone."""
-    _first: int = 0
+    first_pid: int = 0
+    """Of its first process, as the host sees it, or 0 while it is not open."""
 
     @abc.abstractmethod
     def opened(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -46,12 +47,12 @@ class Sandbox(abc.ABC):
         return self.call([python, "-I", f"{self.shared}/run_command.py"], {})
 
     def pids(self) -> set[int]:
-        space = self._space_of(self._first)
+        space = self._space_of(self.first_pid)
         return {each.pid for each in processes.living() if self._space_of(each.pid) == space}
 
     def find(self, *names: str) -> dict[str, processes.Process]:
         """The oldest process inside that has each name."""
-        space, found = self._space_of(self._first), []
+        space, found = self._space_of(self.first_pid), []
         for pid in processes.all_pids():
             name = processes.read_proc(pid, "comm").decode(errors="replace").strip()
             inside = name in names and space and self._space_of(pid) == space
@@ -93,18 +94,18 @@ class HostSandbox(Sandbox):
                 if await first_of(self.folder.hold_lifeline(), outer.wait()):
                     message = "cannot give Ray a pid space of its own"
                     raise PartFailure("no_pid_space", message, output.tail())
-                self._first = next(p.pid for p in processes.living() if p.parent == outer.pid)
+                self.first_pid = next(p.pid for p in processes.living() if p.parent == outer.pid)
                 yield
             finally:
                 self.folder.close()
-                if self._first:
+                if self.first_pid:
                     # The kernel lets it end only when every process inside has.
-                    self._first = 0
+                    self.first_pid = 0
                     await outer.wait()
 
     def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         user = ("--user", "--preserve-credentials") if os.geteuid() else ()
-        enter = ["nsenter", f"--target={self._first}", "--pid", "--mount", *user, "--"]
+        enter = ["nsenter", f"--target={self.first_pid}", "--pid", "--mount", *user, "--"]
         return Invocation(
             [*enter, *self._login.command(words)], {**self._login.environment(), **variables}
         )
