@@ -108,13 +108,16 @@ def test_names_labels_commands_and_output_stay_text(alone):
 
 def test_a_hundred_hosts_and_their_problems_fit_on_one_screen(alone):
     page, _ = open_page(alone)
-    status = large_status() | {"ray": RAY | {"workers": {"ready": 97, "wanted": 99}}}
+    lab = RAY | {"workers": {"ready": 97, "wanted": 99}}
+    team = RAY | {"name": "team", "owner": "<b>ann", "workers": {"ready": 1, "wanted": 2}}
+    status = large_status() | {"ray": lab, "ray_clusters": [lab, team]}
     page.evaluate(
         f"const real = fetch, large = {json.dumps(json.dumps(status))};"
         "fetch = async (url, more) => /status/.test(url) ? new Response(large) : real(url, more)"
     )
     page.await_text('[data-tile="Hosts"]', "98 of 100 up")
     page.await_text('[data-tile="Ray: lab"]', "97 of 99 workers")
+    page.await_text('[data-tile="Ray: team"]', "<b>ann's; head on gpu-001")
     page.photograph(SCREENS / "hundred.png")
     assert page.evaluate("hosts.getBoundingClientRect().bottom <= innerHeight")
     assert page.evaluate(

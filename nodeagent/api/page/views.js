@@ -44,12 +44,14 @@ function gpuState(status, node, gpu) {
   return ["alive", "suspect"].includes(node.state) && !node.draining ? "free" : "idle";
 }
 
+const raysOf = (status) => status.ray_clusters ?? (status.ray ? [status.ray] : []);
+
 function summaryView(status) {
   if (status.cluster === null) return [];
   const tile = (name, figure, note, bad) =>
     el("div", { "data-tile": name }, el("dt.dim", name), el(`dd.figure.${bad ? "bad" : ""}`, figure),
       el("dd.small.dim", note));
-  const { head, standbys, jobs, ray } = status;
+  const { head, standbys, jobs } = status;
   const nodes = present(status);
   const gpus = nodes.flatMap((node) => node.gpus.map((gpu) => gpuState(status, node, gpu)));
   const tally = (words, kinds) =>
@@ -75,8 +77,11 @@ function summaryView(status) {
     status.work_known
       ? tile("Jobs", `${jobs.running} running`, others.map((state) => `${jobs[state]} ${state}`).join(", "))
       : tile("Jobs", "unknown", "no voter answers", true),
-    ray && tile(`Ray: ${ray.name}`, `${ray.workers.ready} of ${count(ray.workers.wanted, "worker")}`,
-      ray.head ? `head on ${ray.head}; dashboard at ${ray.dashboard}` : "no head", !ray.ready),
+    ...raysOf(status).map((ray) =>
+      tile(`Ray: ${ray.name}`, `${ray.workers.ready} of ${count(ray.workers.wanted, "worker")}`,
+        (ray.owner ? `${ray.owner}'s; ` : "") +
+          (ray.head ? `head on ${ray.head}; dashboard at ${ray.dashboard}` : "no head"),
+        !ray.ready)),
     ...(status.pools ?? []).map((pool) =>
       tile(`Pool: ${pool.name}`, `${pool.ready} of ${pool.wanted} ready`,
         tally(pool.hosts.map((host) => host.state), { starting: "starting", stopping: "stopping", off: "off" }),
@@ -103,7 +108,7 @@ function hostCard(status, node, dense) {
   const models = [...new Set(node.gpus.map((gpu) => gpu.model.replace(/^NVIDIA /, "")))];
   const badges = [
     isHead && el("span.badge.head", "head"),
-    !dense && status.ray?.head === node.name && el("span.badge", "Ray head"),
+    !dense && raysOf(status).some((ray) => ray.head === node.name) && el("span.badge", "Ray head"),
     !dense && status.standbys.includes(node.name) && el("span.badge", "standby"),
     node.voter && !(dense && isHead) && el("span.badge.voter", "voter"),
   ];
