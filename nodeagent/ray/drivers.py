@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from nodeagent.errors import Refusal
 from nodeagent.model.spec import JobSpec
+from nodeagent.ray.attachment import ATTACH
 from nodeagent.ray.config import COMMAND, VARIABLE, Part, PartConfig, RayCluster
 from nodeagent.ray.report import RayReport
 from nodeagent.wording import listed
@@ -13,20 +14,31 @@ def driver_spec(
     command: JobSpec, cluster: RayCluster, report: RayReport
 ) -> tuple[JobSpec, list[str]]:
     """Also returns warnings."""
+    what = "shell" if command.launch.command == ATTACH else "driver"
     heads = {each.host for each in report.of(Part.HEAD)}
     standbys = {each.host for each in report.of(Part.STANDBY)}
     workers = [each for each in report.of(Part.WORKER) if each.ready or not each.failed]
-    if command.node is not None:
-        workers = [each for each in workers if each.host == command.node]
-    if not workers:
-        where = f" on {command.node}" if command.node else ""
-        remedy = "`nodeagentctl ray status` says why"
-        raise Refusal("no_ray_worker", f"No Ray worker is up{where} to run a driver; {remedy}.")
-    merits = {w.host: (w.host in heads, not w.ready, w.host in standbys) for w in workers}
-    hosts = tuple(host for host, merit in merits.items() if merit == min(merits.values()))
+    ready = {each.host for each in workers if each.ready}
+    without_gpus = {each.host for each in workers if each.queued} | set(report.idle)
+    # One that is only starting is worth the wait, to be away from the head. The wait for GPUs may
+    # have no end.
+    merits = {
+        host: (host in without_gpus, host in heads, host not in ready, host in standbys)
+        for host in (*(each.host for each in workers), *report.idle)
+        if command.node in (None, host)
+    }
+    if not merits:
+        raise _no_worker(what, command.node, report)
+    best = min(merits.values())
+    hosts = tuple(host for host, merit in merits.items() if merit == best)
     warnings = []
     if heads.intersection(hosts):
-        warnings.append(f"the driver runs on the head's host, {listed(hosts)}, and is lost with it")
+        warning = f"the {what} runs on the head's host, {listed(hosts)}, and is lost with it"
+        if other := min(set(merits) - heads, default=None):
+            warning += f"; with --node {other} it would wait for the worker there to get GPUs"
+        warnings.append(warning)
+    if without_gpus.intersection(hosts):
+        warnings.append(f"the {what} waits until Ray's worker on its host has got GPUs")
     # The owner may read the job's environment, and has no need of Redis.
     config = PartConfig(Part.DRIVER, replace(cluster, redis_password=""))
     passed = {f"{VARIABLE}_ENV_{name}": value for name, value in command.launch.env.items()}
@@ -37,3 +49,13 @@ def driver_spec(
         stop_gently=True,
     )
     return replace(command, launch=launch, node=None, hosts=hosts), warnings
+
+
+def _no_worker(what: str, node: str | None, report: RayReport) -> Refusal:
+    hosts = [each.host for each in report.of(Part.WORKER)] + [*report.idle, *report.switched_off]
+    if node is not None and node not in hosts:
+        others = f", only on {listed(hosts)}" if hosts else ""
+        return Refusal("no_ray_worker", f"{report.name} has no Ray worker on {node}{others}.")
+    where = f" on {node}" if node else ""
+    remedy = f"`nodeagentctl ray status --cluster {report.name}` says why"
+    return Refusal("no_ray_worker", f"No Ray worker is up{where} to run a {what}; {remedy}.")

@@ -1,8 +1,10 @@
 """The `ray` commands."""
 
+import contextlib
 import os
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -51,13 +53,45 @@ def submit(
 ) -> None:
     """Run a Ray driver where losing the head will not kill it, and exit with its code."""
     given = {key: value for key, value in keys.items() if value not in (None, ())}
-    try:
+    with _own_failures():
         job = submit_job(
             client, "ray/drivers", *_resolve(given | {"command": list(command)}), name=cluster
         )
         attend(client, job, detach, as_json)
+
+
+@ray.command()
+@click.argument("file", required=False, type=click.Path(readable=False, path_type=Path))
+@click.option("--node", metavar="NAME", help="Beside the worker on this node.")
+@cluster_option
+@click.pass_obj
+def attach(
+    client: AgentConnection, file: Path | None, node: str | None, cluster: str | None
+) -> None:
+    """Open a shell beside a Ray worker, with the environment that `ray start` had there.
+
+    FILE is a cluster.yaml, and only names the cluster.
+    """
+    from nodeagent.ray.cli.attach import run_shell
+
+    with _own_failures():
+        if file is not None:
+            from nodeagent.ray.file.reader import read_cluster_file
+
+            named = read_cluster_file(file).plan.name
+            if cluster not in (None, named):
+                raise click.UsageError(f"{file} is for the cluster {named}, not {cluster}.")
+            cluster = named
+        sys.exit(run_shell(client, cluster, node))
+
+
+@contextlib.contextmanager
+def _own_failures() -> Iterator[None]:
+    """For a command that passes on another's exit code."""
+    try:
+        yield
     except Refusal as refusal:
-        if refusal.code in ("invalid_job", "bad_request"):
+        if refusal.code in ("invalid_job", "invalid_file", "bad_request"):
             raise
         remark(refusal.message)
         sys.exit(OWN_FAILURE)
@@ -81,11 +115,33 @@ def _resolve(document: dict[str, object]) -> tuple[dict[str, object], Path | Non
 @json_option
 @click.pass_obj
 def status(client: AgentConnection, cluster: str | None, as_json: bool) -> None:
-    """Show Ray's head and workers, and why any part is missing."""
+    """Show Ray's head and workers, and why any part is missing.
+
+    Of several clusters it shows your own, or else all.
+    """
     from nodeagent.ray.cli.report import show_status
 
-    answer = client.get(route("ray", name=cluster))
-    show_json(answer) if as_json else show_status(answer)
+    try:
+        answer = client.get(route("ray", name=cluster))
+    except Refusal as refusal:
+        if refusal.code != "ambiguous_ray_cluster":
+            raise
+    else:
+        return show_json(answer) if as_json else show_status(answer)
+    answers = list(_every_cluster(client))
+    if as_json:
+        return show_json({"ray_clusters": answers})
+    for answer in answers:
+        if answer is not answers[0]:
+            click.echo()
+        show_status(answer)
+
+
+def _every_cluster(client: AgentConnection) -> Iterator[Json]:
+    clusters = client.get(route("status"))["ray_clusters"]
+    # With none left, or no quorum, the question that names none says which it is.
+    for name in [each["name"] for each in clusters] or [None]:
+        yield client.get(route("ray", name=name))
 
 
 @ray.command()
@@ -130,6 +186,7 @@ def down(client: AgentConnection, cluster: str | None, as_json: bool) -> None:
     try:
         answer = client.call("DELETE", route("ray", name=cluster))
     except Refusal as refusal:
-        if refusal.code != "no_ray_cluster":
+        # A name that fits nothing may be a slip, with the cluster that was meant still running.
+        if refusal.code != "no_ray_cluster" or cluster is not None:
             raise
     end_take_down(answer, as_json)

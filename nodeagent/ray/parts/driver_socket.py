@@ -32,6 +32,12 @@ def request(command: Sequence[str], env: dict[str, str], upload_bytes: int = 0) 
     return json.dumps({"command": list(command), "env": env, "size": upload_bytes}).encode() + b"\n"
 
 
+def shell_request(env: dict[str, str], terminal: tuple[int, int] | None) -> bytes:
+    """For `inside/shell.py`. A worker that knows of no shell runs the command, and exits with 0."""
+    shell = {"terminal": terminal}
+    return json.dumps({"command": ["true"], "env": env, "size": 0, "shell": shell}).encode() + b"\n"
+
+
 def connect(folder: ClusterFolder, token: str, stdin: int, stdout: int) -> socket.socket | None:
     """The exit code will come on the socket. None while the worker is not up."""
     worker = socket.socket(socket.AF_UNIX)

@@ -2,7 +2,7 @@
 
 Standard input has a line of JSON, and then `size` bytes of a tar file to run in. When it closes,
 the command is stopped: that works through `docker exec`, which passes on no signal. An empty first
-word stands for this Python, which has Ray.
+word stands for this Python, which has Ray. A request for a shell is handed over to `shell.py`.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -18,16 +19,20 @@ import threading
 import time
 
 _GRACE_SECONDS = 5
+_HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _main() -> int:
-    with open(os.path.join(os.path.dirname(os.path.abspath(__file__)), "context")) as file:
+    with open(os.path.join(_HERE, "context")) as file:
         context = json.load(file)
     request = json.loads(sys.stdin.buffer.readline())
     request["command"][0] = request["command"][0] or sys.executable
     env = {**context["env"], **request["env"]}
     # `/opt/venv/bin/ray start` activates nothing, yet `python` must be the one that has Ray.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    if "shell" in request:
+        run_shell = runpy.run_path(os.path.join(_HERE, "shell.py"))["run"]
+        run_shell(env, context["cwd"], request["shell"]["terminal"])
     if not request["size"]:
         return _run(request["command"], env, context["cwd"])
     with tempfile.TemporaryDirectory(prefix="nodeagent-driver-") as folder:
