@@ -161,6 +161,24 @@ class Erasure:
     by: Owner
 
 
+@dataclass(frozen=True, slots=True)
+class OnDemand:
+    """Of a service's tasks on `hosts`, all but `least` are suspended while they have no use."""
+
+    hosts: tuple[str, ...]
+    least: int
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """On what terms a service holds its GPUs."""
+
+    rule: str = ""
+    """When it gives them back, for those who wait for them."""
+    on_demand: OnDemand | None = None
+
+
 class ServiceController(ABC):
     """A feature's record in the ledger, which holds the config of that feature's services."""
 
@@ -173,3 +191,6 @@ class ServiceController(ABC):
     @abstractmethod
     def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
         """The job's own override them."""
+
+    def holding_of(self, job: str) -> Holding:
+        return Holding()

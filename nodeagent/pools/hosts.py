@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Facts, Host
-from nodeagent.model.jobs import Attempt, Stage, Task
+from nodeagent.model.jobs import Attempt, Job, Stage, Task
 from nodeagent.model.reports import Gpu, Phase, Resources
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.pools.records import Fleet, Machine, Pool, Shape
@@ -23,9 +23,14 @@ def runs_everywhere(spec: JobSpec) -> bool:
     return spec.service and spec.placement is Placement.EVERY_NODE
 
 
-def every_node_services(state: ClusterState) -> list[JobSpec]:
-    jobs = state.services.values()
-    return [job.spec for job in jobs if runs_everywhere(job.spec) and job.cancelled is None]
+def every_node_services(state: ClusterState, before: Job | None = None) -> list[JobSpec]:
+    """Those that start on a host that is switched on, whatever for."""
+    return [
+        job.spec
+        for job in sorted(state.services.values(), key=lambda job: job.order)
+        if runs_everywhere(job.spec) and job.cancelled is None
+        if (before is None or job.order < before.order) and not state.holding_of(job.id).on_demand
+    ]
 
 
 def work_on(state: ClusterState, host: Host) -> int:

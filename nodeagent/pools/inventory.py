@@ -71,7 +71,8 @@ class Inventory:
         nodes += [self._node(n, h, self._room(h)) for n, h in hosts.items() if not h.left]
         self._placed.clear()
         wants = self._wants()
-        caps = {want.owner: state.gpu_cap(want.owner) for want in wants}
+        owners = {want.owner for want in wants} | {s.owner.name for s in state.services.values()}
+        caps = {owner: state.gpu_cap(owner) for owner in owners}
         left = {o: cap - rooms.gpus_held_by(o) for o, cap in caps.items() if cap is not None}
         return PlanInput(tuple(nodes), wants, gpu_allowance=left)
 

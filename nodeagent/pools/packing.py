@@ -3,6 +3,7 @@
 - Work goes to the first host that it fits, by the scheduler's own rules or, for Ray, by Ray's.
 - Hosts that are up come first, then those that are starting. Another is taken only for work that
   none of those has room for, and only within its pool's maximum.
+- A Ray worker that does not run yet takes its room, and its share of a cap, with its first work.
 - A gang or a placement group takes all the hosts that it needs, or none.
 - Larger work goes first, since smaller work can fill what it leaves.
 """
@@ -18,6 +19,7 @@ from nodeagent.pools.plan_input import (
     JobWant,
     PlanHost,
     PlanInput,
+    PlanWorker,
     Quota,
     RayWant,
 )
@@ -35,11 +37,11 @@ _Fits = Callable[["Slot"], bool]
 class Slot:
     node: PlanHost
     room: Room
-    ray_free: RayOffer | None
-    ray_total: RayOffer | None
+    workers: dict[str, PlanWorker]
 
-    def offer(self, want: RayWant) -> RayOffer | None:
-        return self.ray_total if want.of_total else self.ray_free
+    def offer(self, want: RayWant) -> RayOffer:
+        worker = self.workers[want.cluster]
+        return worker.total if want.of_total else worker.free
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,8 @@ class PlannedFit:
 class Packing:
     def __init__(self, inputs: PlanInput, without: Collection[str] = ()) -> None:
         nodes = sorted((node for node in inputs.nodes if node.name not in without), key=_cost)
-        self._slots = {n.name: Slot(n, n.room, n.ray_free, n.ray_total) for n in nodes}
+        self._slots = {n.name: Slot(n, n.room, n.workers) for n in nodes}
+        self._ranks = sorted({each.rank for n in nodes for each in n.workers.values()})
         self._unused = [node.name for node in nodes if _is_usable(node)]
         self._headroom = Counter({name: spec.most for name, spec in inputs.pools.items()})
         self._headroom.subtract(n.pool.name for n in nodes if n.pool and n.counted)
@@ -97,9 +100,9 @@ class Packing:
 
     def _together(self, attempt: Callable[[], tuple[str, ...] | None]) -> tuple[str, ...] | None:
         """Leaves no trace of an attempt that fails."""
-        before = dict(self._slots), dict(self.used), self._headroom.copy()
+        before = dict(self._slots), dict(self.used), self._headroom.copy(), dict(self._allowance)
         if (names := attempt()) is None:
-            self._slots, self.used, self._headroom = before
+            self._slots, self.used, self._headroom, self._allowance = before
         return names
 
     def _repeat(self, count: int, place: Callable[[], tuple[str, ...] | None]) -> PlannedFit:
@@ -172,32 +175,59 @@ class Packing:
     # Ray.
 
     def _place_ray(self, want: RayWant) -> PlannedFit:
+        several, names = len(want.bundles) > 1, list[str]()
+
+        def fits(bundle: Bundle, slot: Slot) -> bool:
+            shared = several and want.apart and slot.node.name in names
+            return not shared and _holds(slot.offer(want), bundle)
+
+        def find(bundle: Bundle) -> Slot | None:
+            # Whatever came before the host of the last one had no room for the same.
+            if names and not several and fits(bundle, last := self._slots[names[-1]]):
+                return last
+            return self._find_worker(want.cluster, partial(fits, bundle), "Ray waits for it")
+
         def place() -> tuple[str, ...] | None:
-            names: list[str] = []
-
-            def fits(bundle: Bundle, slot: Slot) -> bool:
-                shared = want.apart and slot.node.name in names
-                return not shared and _holds(slot.offer(want), bundle)
-
-            for bundle in sorted(want.bundles, key=lambda bundle: _ray_size([bundle])):
-                if (slot := self._find(partial(fits, bundle), "Ray waits for it")) is None:
+            if several:
+                names.clear()
+            for bundle in bundles:
+                if (slot := find(bundle)) is None:
                     return None
-                offer = _less(slot.offer(want), bundle)
-                self._slots[slot.node.name] = (
-                    replace(slot, ray_total=offer)
-                    if want.of_total
-                    else replace(slot, ray_free=offer)
+                worker, left = slot.workers[want.cluster], _less(slot.offer(want), bundle)
+                worker = (
+                    replace(worker, total=left) if want.of_total else replace(worker, free=left)
                 )
+                workers = slot.workers | {want.cluster: worker}
+                self._slots[slot.node.name] = replace(slot, workers=workers)
                 names.append(slot.node.name)
-            return tuple(names)
+            return tuple(names[-len(bundles) :])
 
-        several = len(want.bundles) > 1
+        bundles = sorted(want.bundles, key=lambda bundle: _ray_size([bundle]))
         return self._repeat(want.count, partial(self._together, place) if several else place)
+
+    def _find_worker(self, cluster: str, fits: _Fits, cause: str) -> Slot | None:
+        def serves(rank: int, slot: Slot) -> bool:
+            worker = slot.workers.get(cluster)
+            if worker is None or worker.rank != rank or not fits(slot):
+                return False
+            capped = worker.gpus > max(self._allowance.get(worker.owner, worker.gpus), 0)
+            return not (capped or (worker.need and obstacle(worker.need, slot.room)))
+
+        found = (self._find(partial(serves, rank), cause) for rank in self._ranks)
+        if (slot := next(filter(None, found), None)) is None:
+            return None
+        worker = slot.workers[cluster]
+        if worker.owner in self._allowance:
+            self._allowance[worker.owner] -= worker.gpus
+        room = placement.less(slot.room, worker.need) if worker.need else slot.room
+        workers = slot.workers | {cluster: replace(worker, need=None, gpus=0)}
+        slot = self._slots[slot.node.name] = Slot(slot.node, room, workers)
+        return slot
 
     # Minimums.
 
     def _fill(self, quota: Quota) -> None:
-        counted: set[str] = set()
+        counted, cluster = set[str](), quota.cluster
 
         def fits(slot: Slot) -> bool:
             node = slot.node
@@ -208,11 +238,13 @@ class Packing:
         for name in self._unused:
             node = self._slots[name].node
             staying = node.work or node.keep_reason or node.pool is None
-            if staying and node.phase is HostPhase.READY and fits(self._slots[name]):
+            runs = cluster is None or (cluster in node.workers and not node.workers[cluster].rank)
+            if staying and runs and node.phase is HostPhase.READY and fits(self._slots[name]):
                 counted.add(name)
                 if len(counted) <= quota.least:
                     self.used.setdefault(name, quota.cause)
-        while len(counted) < quota.least and (slot := self._find(fits, quota.cause)):
+        find = self._find if cluster is None else partial(self._find_worker, cluster)
+        while len(counted) < quota.least and (slot := find(fits, quota.cause)):
             counted.add(slot.node.name)
         self.unfilled += max(quota.least - len(counted), 0)
 
@@ -255,14 +287,11 @@ def _ray_size(bundles: Iterable[Bundle]) -> list[float]:
     return [-total[name] for name in ("GPU", "CPU", "memory")]
 
 
-def _holds(offer: RayOffer | None, bundle: Bundle) -> bool:
-    if offer is None:
-        return False
+def _holds(offer: RayOffer, bundle: Bundle) -> bool:
     enough = all(offer.resources.get(k, 0) + _ROUNDING >= n for k, n in bundle.resources.items())
     return enough and all(rule.allows(offer.labels) for rule in bundle.rules)
 
 
-def _less(offer: RayOffer | None, bundle: Bundle) -> RayOffer:
-    assert offer is not None
+def _less(offer: RayOffer, bundle: Bundle) -> RayOffer:
     left = {name: n - bundle.resources.get(name, 0) for name, n in offer.resources.items()}
     return RayOffer(left, offer.labels)

@@ -139,7 +139,7 @@ def _drains(
             excess[pool.name] -= 1
             could_vote -= 1
             why = f"max is {pool.most}" if crowded else f"it was idle for {_seconds(node.idle_for)}"
-            if node.ray_seen is not None:
+            if node.has_raylet:
                 notes[node.name] = "stops once Ray agrees to end its worker"
             fault = fault_of(node.host)
             yield switch(node, Power.DRAINING, why, Fault(fault) if fault else None)

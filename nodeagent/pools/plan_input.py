@@ -34,6 +34,21 @@ def phase_of(machine: Machine | None, host: Host | None) -> HostPhase:
 
 
 @dataclass(frozen=True, slots=True)
+class PlanWorker:
+    """A Ray worker that runs on a host, or could."""
+
+    free: RayOffer
+    total: RayOffer
+    rank: int = 0
+    """Work is tried on every worker of a lower rank first."""
+    need: Need | None = None
+    """The room that it has yet to take."""
+    owner: str = ""
+    gpus: int = 0
+    """Those that have yet to count against its owner's cap."""
+
+
+@dataclass(frozen=True, slots=True)
 class PlanHost:
     """A host, or a pool's name for one. Times are seconds as this leader has counted them."""
 
@@ -57,10 +72,11 @@ class PlanHost:
     has_folder_of: str | None = None
     """A job whose next attempt would have to start afresh if this host were off."""
     voter: bool = False
-    ray_free: RayOffer | None = None
-    ray_total: RayOffer | None = None
-    """Both None where no Ray worker runs, or will."""
+    workers: dict[str, PlanWorker] = field(default_factory=dict)
+    """By `RayWant.cluster`."""
+    has_raylet: bool = False
     ray_seen: RayOffer | None = None
+    """For its machine's record."""
     phase: HostPhase = field(init=False)
 
     def __post_init__(self) -> None:
@@ -116,6 +132,8 @@ class RayWant:
     apart: bool = False
     of_total: bool = False
     """From `request_resources`: the cluster must be this large, however much of it is in use."""
+    cluster: str = ""
+    """Its name, where there are several."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +143,8 @@ class Quota:
     hosts: frozenset[str]
     least: int
     cause: str
+    cluster: str | None = None
+    """Each must have room for this Ray cluster's worker."""
 
 
 @dataclass(frozen=True, slots=True)

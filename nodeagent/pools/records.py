@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nodeagent.errors import Reason
+from nodeagent.levels import since
 from nodeagent.model.hosts import Facts, HostProvider
 
 MAX_POOLS = 32
@@ -56,6 +57,12 @@ class RayTerms:
     least: int = 0
     idle_timeout: float | None = None
     cpus: int | None = None
+    gives_back: bool = field(default=False, metadata=since(2))
+    """The file has set `min_workers`. Without that, a host that is on always runs its worker."""
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.gives_back and self.least < len(self.workers)
 
 
 class Power(enum.StrEnum):

@@ -129,7 +129,8 @@ def remarks_on_ray(plan: ScalePlan) -> Iterator[Reason]:
         )
         asked = listed(f"{number * fit.left} of {{{size}}}" for size, number in sizes.items())
         limit = "no host is left to start that has that, and is among Ray's max_workers"
-        yield Reason("ray_waits", f"Ray waits for {asked}, but {limit}.")
+        who = f"The Ray cluster {want.cluster}" if want.cluster else "Ray"
+        yield Reason("ray_waits", f"{who} waits for {asked}, but {limit}.")
 
 
 def account_for(machines: Collection[MachineView], last: str = "") -> str:

@@ -3,108 +3,152 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from nodeagent.pools.plan_input import HostPhase, PlanHost, PlanInput, Quota
-from nodeagent.pools.records import RayOffer, RayTerms
+from nodeagent.pools.commands import FLEET
+from nodeagent.pools.hosts import every_node_services, first_room
+from nodeagent.pools.plan_input import HostPhase, PlanHost, PlanInput, PlanWorker, Quota
+from nodeagent.pools.records import RayOffer
 from nodeagent.ray.config import Part
-from nodeagent.ray.load import Load, Raylet
+from nodeagent.ray.demand import RayDemand, with_address
 from nodeagent.ray.record import PartService
-from nodeagent.ray.report import RayReport
+from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.fit import Need, obstacle
 
-MEMORY_SHARE = 0.7
-"""Of a host's memory. Ray keeps the rest for objects."""
 _ON = (HostPhase.READY, HostPhase.FAULTY)
 
 
 def with_ray(
-    inputs: PlanInput,
-    services: Sequence[PartService],
-    report: RayReport,
-    terms: RayTerms | None,
-    load: Load,
+    inputs: PlanInput, state: ClusterState, demands: Sequence[RayDemand], now: float
 ) -> PlanInput:
-    instance = services[0].config.cluster.instance
-    terms = terms if terms and terms.instance == instance else RayTerms(instance)
-    raylets = {raylet.ip: raylet for raylet in load.workers}
-    failed = {each.host for each in report.of(Part.WORKER) if each.failed and not each.ready}
-    running = {each.host for each in report.of(Part.WORKER) if each.ready}
-    standbys = _named(
-        inputs.nodes, (w for s in _of(services, Part.REDIS) for w in s.job.spec.hosts)
-    )
-    seen = {
-        node.name: _offer(raylet)
-        for node in inputs.nodes
-        if node.up and node.host and (raylet := raylets.get(node.host.facts.ip))
-    }
-    known = {s.name: s.machine.ray for s in inputs.nodes if s.machine and s.machine.ray} | seen
+    several = len(demands) > 1
+    shares = [_Share(state, it, it.cluster.name if several else "", inputs, now) for it in demands]
 
     def amended(node: PlanHost) -> PlanHost:
-        if node.name in standbys:
-            node = replace(node, keep_reason=node.keep_reason or "stands by as Ray's head")
-        workers = (s for s in _of(services, Part.WORKER) if _is_among(node, s.job.spec.hosts))
-        if (service := next(workers, None)) is None:
-            return node
-        if terms.idle_timeout is not None:
-            node = replace(node, idle_timeout=terms.idle_timeout)
-        if node.name in seen and node.host:
-            return _with_raylet(node, raylets[node.host.facts.ip])
-        if node.phase in _ON:
-            if node.name in failed:
-                return node
-            unread = node.name in running and load.unknown
-            doubt = f"may have Ray's work ({unread})" if unread else "is starting its Ray worker"
-            node = replace(node, keep_reason=node.keep_reason or doubt)
-        elif node.host and node.host.silent and node.phase is not HostPhase.STOPPING:
-            # A worker outlives its agent, and cannot be asked to end without it.
-            if node.host.facts.ip in raylets:
-                node = replace(node, keep_reason=node.keep_reason or "still has a worker in Ray")
-            elif load.unknown:
-                node = replace(
-                    node, keep_reason=node.keep_reason or f"may have Ray's work ({load.unknown})"
-                )
-        siblings = [known[name] for name in node.pool.hosts if name in known] if node.pool else []
-        offer = known.get(node.name) or _shared(siblings) or _guess(node, service, terms)
-        return replace(node, ray_free=offer, ray_total=offer)
+        asked = [it.terms.idle_timeout for it in demands if _worker_for(node, it)]
+        waits = [node.idle_timeout if wait is None else wait for wait in asked]
+        node = replace(node, idle_timeout=max(waits, default=node.idle_timeout))
+        for share in shares:
+            node = share.amended(node)
+        return node
 
-    nodes = tuple(map(amended, inputs.nodes))
-    able = _named((node for node in nodes if node.ray_total), terms.workers)
-    quotas = (
-        Quota(standbys, len(standbys), "it stands by as Ray's head"),
-        Quota(able, terms.least, f"Ray's min_workers is {terms.least}"),
+    unknown = [
+        f"{it.load.unknown} ({it.cluster.name})" if several else it.load.unknown
+        for it in demands
+        if it.load.unknown
+    ]
+    return replace(
+        inputs,
+        nodes=tuple(map(amended, inputs.nodes)),
+        ray=tuple(want for share in shares for want in share.wants),
+        quotas=tuple(quota for share in shares for quota in share.quotas),
+        ray_unknown="; ".join(unknown) or None,
     )
-    return replace(inputs, nodes=nodes, ray=load.wants, quotas=quotas, ray_unknown=load.unknown)
 
 
-def _of(services: Iterable[PartService], part: Part) -> list[PartService]:
-    return [service for service in services if service.config.part is part]
+class _Share:
+    """One cluster's."""
+
+    def __init__(
+        self, state: ClusterState, demand: RayDemand, key: str, inputs: PlanInput, now: float
+    ) -> None:
+        self._demand, self._key, self._now = demand, key, now
+        self._whose = f"the Ray cluster {key}" if key else "Ray"
+        self._tasks = {task.pinned: task for _, task in demand.worker_tasks()}
+        self._statuses = {status.host: status for status in demand.report.of(Part.WORKER)}
+        self._older = {s.job.id: every_node_services(state, s.job) for s in demand.of(Part.WORKER)}
+        # A machine's record has room for one cluster's worker.
+        recorded, terms = FLEET.of(state).ray, demand.terms
+        self._is_recorded = recorded is not None and recorded.instance == terms.instance
+        machines = (node.machine for node in inputs.nodes if node.machine and self._is_recorded)
+        self._known = {machine.name: machine.ray for machine in machines if machine.ray}
+        self._known |= {name: sighting.offer for name, sighting in demand.seen.items()}
+        words = [word for service in demand.of(Part.REDIS) for word in service.job.spec.hosts]
+        self._standbys, self.wants = _named(inputs.nodes, words), tuple(demand.wants(key))
+        counted, least = _named(inputs.nodes, terms.workers), terms.least
+        self.quotas = (
+            Quota(self._standbys, len(self._standbys), f"it stands by as {self._whose}'s head"),
+            Quota(counted, least, f"{self._whose}'s min_workers is {least}", key),
+        )
+
+    def amended(self, node: PlanHost) -> PlanHost:
+        demand = self._demand
+        if node.name in self._standbys:
+            node = _kept(node, f"stands by as {self._whose}'s head")
+        if (service := _worker_for(node, demand)) is None:
+            return node
+        if node.up and (sighting := demand.seen.get(node.name)):
+            node = replace(
+                node,
+                idle_for=min(node.idle_for, self._now - sighting.active_at),
+                ray_seen=sighting.offer if self._is_recorded else node.ray_seen,
+            )
+        raylet = demand.raylet_on(node.host) if node.host else None
+        if raylet and node.up and node.phase is not HostPhase.STOPPING:
+            work = f"has {self._whose}'s work" if raylet.idle_for is None else None
+            free, total = (RayOffer(each, raylet.labels) for each in (raylet.free, raylet.total))
+            node = replace(node, work=node.work or work, has_raylet=True)
+            return self._with(node, PlanWorker(free, total))
+        if node.phase in _ON:
+            return self._on_without_raylet(node, service)
+        if node.host and node.host.silent and node.phase is not HostPhase.STOPPING:
+            # A worker outlives its agent, and cannot be asked to end without it.
+            if raylet:
+                node = _kept(node, f"still has a worker in {self._whose}")
+            elif demand.load.unknown:
+                node = _kept(node, self._doubt)
+        return self._once_started(node, service)
+
+    @property
+    def _doubt(self) -> str:
+        return f"may have {self._whose}'s work ({self._demand.load.unknown})"
+
+    def _on_without_raylet(self, node: PlanHost, service: PartService) -> PlanHost:
+        task, status = self._tasks.get(node.name), self._statuses.get(node.name)
+        if status and status.failed and not status.ready:
+            return node
+        worker = self._expected(node, service)
+        if task is None or task.suspended or (status and status.queued):
+            return self._with(node, worker)
+        unread = status and status.ready and self._demand.load.unknown
+        node = _kept(node, self._doubt if unread else "is starting its Ray worker")
+        return self._with(node, PlanWorker(worker.free, worker.total))
+
+    def _once_started(self, node: PlanHost, service: PartService) -> PlanHost:
+        worker = self._expected(node, service)
+        if self._demand.terms.is_elastic:
+            return self._with(node, worker)
+        # The host's room is already without this worker's, unless an older service comes first.
+        room = first_room(node.room.host, self._older[service.job.id])
+        if worker.need and obstacle(worker.need, room):
+            return node
+        return self._with(node, replace(worker, need=None))
+
+    def _expected(self, node: PlanHost, service: PartService) -> PlanWorker:
+        host, spec, known = node.room.host, service.job.spec, self._known
+        siblings = [known[name] for name in node.pool.hosts if name in known] if node.pool else []
+        offer = known.get(node.name) or _shared(siblings) or self._demand.guess(host, service)
+        offer, need = with_address(offer, host), Need.of(spec)
+        if spec.all_gpus:
+            need = replace(need, gpus=sum(gpu.healthy for gpu in host.facts.resources.gpus))
+        return PlanWorker(offer, offer, 1, need, service.job.owner.name, need.gpus)
+
+    def _with(self, node: PlanHost, worker: PlanWorker) -> PlanHost:
+        return replace(node, workers=node.workers | {self._key: worker})
+
+
+def _kept(node: PlanHost, why: str) -> PlanHost:
+    return replace(node, keep_reason=node.keep_reason or why)
+
+
+def _worker_for(node: PlanHost, demand: RayDemand) -> PartService | None:
+    return next((s for s in demand.of(Part.WORKER) if _is_among(node, s.job.spec.hosts)), None)
 
 
 def _is_among(node: PlanHost, words: Sequence[str]) -> bool:
     return bool(words) and node.room.host.allowed_by(words)
 
 
-def _named(nodes: Iterable[PlanHost], words: Iterable[str]) -> frozenset[str]:
-    words = tuple(words)
+def _named(nodes: Iterable[PlanHost], words: Sequence[str]) -> frozenset[str]:
     return frozenset(node.name for node in nodes if _is_among(node, words))
-
-
-def _with_raylet(node: PlanHost, raylet: Raylet) -> PlanHost:
-    # A worker that is being drained takes nothing new, and starts afresh if its host is resumed.
-    free = raylet.total if node.phase is HostPhase.STOPPING else raylet.free
-    busy = raylet.idle_for is None and node.phase is not HostPhase.STOPPING
-    return replace(
-        node,
-        ray_free=RayOffer(free, raylet.labels),
-        ray_total=RayOffer(raylet.total, raylet.labels),
-        ray_seen=_offer(raylet),
-        work=node.work or ("has Ray's work" if busy else None),
-        idle_for=min(node.idle_for, raylet.idle_for or 0.0),
-    )
-
-
-def _offer(raylet: Raylet) -> RayOffer:
-    """Without what belongs to this one run of the worker."""
-    resources = {name: n for name, n in raylet.total.items() if not name.startswith("node:")}
-    return RayOffer(resources, {k: v for k, v in raylet.labels.items() if k != "ray.io/node-id"})
 
 
 def _shared(offers: Sequence[RayOffer]) -> RayOffer | None:
@@ -120,13 +164,3 @@ def _shared(offers: Sequence[RayOffer]) -> RayOffer | None:
     return RayOffer(
         {name: max(offer.resources[name] for offer in offers) for name in names}, labels
     )
-
-
-def _guess(node: PlanHost, service: PartService, terms: RayTerms) -> RayOffer:
-    assert service.config.node_setup is not None
-    role, spec = service.config.node_setup.role, service.job.spec
-    has = node.room.host.facts.resources
-    gpus = len(has.gpus) if spec.all_gpus else spec.gpus
-    resources = {"CPU": has.cpus if terms.cpus is None else terms.cpus}
-    resources |= {"memory": has.memory * MEMORY_SHARE} | role.resources
-    return RayOffer(resources | {"GPU": min(gpus, resources.get("GPU", gpus))}, role.labels)

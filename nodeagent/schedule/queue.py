@@ -99,6 +99,8 @@ class Queue:
                 self._leave(waiting)
             if job is None or rank >= len(new) or (task := new[rank]).stage is not Stage.WAITING:
                 continue
+            if task.suspended:
+                continue
             kind = (task.version, task.pinned, task.shunned, task.host_gpus, is_being_updated(task))
             if (line := lines.get(kind)) is None:
                 spec = job.spec_of(task.version)

@@ -1,15 +1,19 @@
 """Why a task waits, in a sentence."""
 
+import functools
 import math
+from collections.abc import Collection
 
 from nodeagent.errors import Reason
 from nodeagent.model.jobs import Job, Task
 from nodeagent.schedule.queue import Line, Ticket
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.feasibility import describe, enough, never_fits, tally, unhindered
-from nodeagent.state.fit import Need
+from nodeagent.state.fit import Need, Obstacle
 from nodeagent.state.lifecycle import how_it_ended, succeeded
-from nodeagent.wording import count
+from nodeagent.wording import count, listed
+
+NAMED_HOLDERS = 2
 
 
 class Explainer:
@@ -52,7 +56,31 @@ class Explainer:
         if enough(need, unhindered(verdicts)):
             return Reason("queued", "waits for the scheduler to reach it")
         reserved_for = scheduler.reservation.ticket.job if scheduler.reservation else None
-        return Reason("no_room", f"{describe(need)}: {tally(need, verdicts, reserved_for)}")
+        why = f"{describe(need)}: {tally(need, verdicts, reserved_for)}"
+        taken = {room.host.name for room, verdict in verdicts if verdict is Obstacle.GPUS_TAKEN}
+        return Reason("no_room", why + self._held(taken, self._controlled) if taken else why)
+
+    @functools.cached_property
+    def _controlled(self) -> list[Job]:
+        """The services with GPUs that are part of something larger."""
+        state = self._scheduler.state
+        holders = (job for job in state.services.values() if job.spec.gpus or job.spec.all_gpus)
+        return [job for job in holders if state.controller_of(job.id)]
+
+    def _held(self, hosts: Collection[str] | None, services: list[Job]) -> str:
+        """What they are part of, as far as they hold GPUs on those hosts. None stands for any."""
+        state, wholes = self._scheduler.state, dict[tuple[str | None, str], list[str]]()
+        for job in services:
+            holding = (a.host for a in job.live_attempts() if a.report.gpus and a.stop is None)
+            where = [host for host in holding if hosts is None or host in hosts]
+            if where and (controller := state.controller_of(job.id)):
+                key = controller.whole_of(job.id), controller.holding_of(job.id).rule
+                wholes.setdefault(key, []).extend(where)
+        told = [
+            f"; {whole} holds GPUs on {listed(sorted(where), 3)}" + (f" ({rule})" if rule else "")
+            for (whole, rule), where in sorted(wholes.items(), key=lambda item: -len(item[1]))
+        ]
+        return "".join(told[:NAMED_HOLDERS])
 
     def _capped(self, line: Line) -> Reason:
         owner, needs = line.owner, describe(line.need)
@@ -66,4 +94,5 @@ class Explainer:
         if first and held + line.need.total_gpus <= cap:
             ticket = self._scheduler.queue.first(first)
             why += f", of which {first.need.total_gpus} are kept for job {ticket and ticket.job}"
-        return Reason("gpu_cap", f"{needs}: {why}")
+        own = [job for job in self._controlled if job.owner.name == owner]
+        return Reason("gpu_cap", f"{needs}: {why}{self._held(None, own)}")

@@ -10,7 +10,7 @@ from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.levels import since
 from nodeagent.model.hosts import Host, HostProvider
-from nodeagent.model.jobs import Attempt, Erasure, Job, ServiceController
+from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceController
 from nodeagent.model.launch import AttemptKey
 from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import LedgerUsage
@@ -119,6 +119,10 @@ class ClusterState:
     def controller_of(self, job: str) -> ServiceController | None:
         records = (it for it in self.extensions.values() if isinstance(it, ServiceController))
         return next((record for record in records if record.whole_of(job)), None)
+
+    def holding_of(self, job: str) -> Holding:
+        controller = self.controller_of(job)
+        return controller.holding_of(job) if controller else Holding()
 
     def live_on(self, node: str) -> dict[AttemptKey, Attempt]:
         return self._live.get(node, {})

@@ -14,6 +14,7 @@ from nodeagent.state import lifecycle, services
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
 from nodeagent.state.job_commands import put_rolled
+from nodeagent.state.suspension import suspend_newcomers
 from nodeagent.wording import count
 
 
@@ -168,7 +169,7 @@ def _put_host(state: ClusterState, host: Host, at: float) -> None:
 def _follow_hosts(state: ClusterState, at: float) -> None:
     for job in list(state.services.values()):
         if job.spec.placement is Placement.EVERY_NODE and job.cancelled is None:
-            job = services.resize(job, state.members(), at)
+            job = suspend_newcomers(state, job, services.resize(job, state.members(), at))
         put_rolled(state, services.evict_unlisted(job, state.hosts))
 
 

@@ -24,7 +24,9 @@ def place(job: Job, attempt: Attempt, at: float) -> Job:
     task = job.tasks[attempt.key.rank]
     old, recent = task.attempts[: 1 - KEPT_ATTEMPTS], task.attempts[1 - KEPT_ATTEMPTS :]
     attempts = (*(kept for kept in old if kept.live), *recent, attempt)
-    return job.with_task(replace(task, stage=Stage.PLACED, since=at, attempts=attempts))
+    # An offer may have been on its way when the task was suspended.
+    placed = replace(task, stage=Stage.PLACED, since=at, attempts=attempts, suspended=None)
+    return job.with_task(placed)
 
 
 def is_news(attempt: Attempt, report: AttemptReport) -> bool:

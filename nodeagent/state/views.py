@@ -74,7 +74,9 @@ class Viewer:
     def job(self, job: Job) -> JobView:
         tasks = [self._task(job, task) for task in job.tasks if task.open or not task.retired]
         state = _state_of(job, tasks)
-        telling = _telling(job, tasks)
+        # A suspended task is where it should be, so it speaks for the job only if no other can.
+        awake = [view for view in tasks if job.ended or not job.tasks[view.rank].suspended]
+        telling = _telling(job, awake or tasks)
         reason = telling.reason if telling else None
         if reason and telling and len(tasks) > 1 and not (job.spec.gang and telling.node is None):
             reason = Reason(reason.code, f"task {telling.rank}: {reason.message}")
@@ -110,7 +112,7 @@ class Viewer:
         last = task.attempts[-1] if task.attempts else None
         number = last.key.number if last else 0
         if task.stage is Stage.WAITING:
-            why = self.why_waiting(job, task)
+            why = task.suspended or self.why_waiting(job, task)
             return TaskView(task.rank, State.PENDING, task.since, attempt=number, reason=why)
         if last is None:
             gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")
@@ -166,7 +168,8 @@ def final_state(job: Job) -> State:
 
 def _is_updating(job: Job) -> bool:
     # An earlier version is also kept for an abandoned attempt, whose host may never return.
-    done = (task.version == job.version and task.ready for task in job.tasks if not task.retired)
+    wanted = (task for task in job.tasks if not (task.retired or task.suspended))
+    done = (task.version == job.version and task.ready for task in wanted)
     return bool(job.earlier) and job.cancelled is None and not all(done)
 
 

@@ -3,17 +3,23 @@
 import asyncio
 import contextlib
 import os
+from pathlib import Path
 
 from nodeagent.ray.folder import ClusterFolder
 from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request
 
+_RELEASE = Path(__file__).with_name("inside") / "release.py"
+
 
 async def drain_node(folder: ClusterFolder, token: str, stdout: int, *flags: str) -> bool:
     """Runs `ray drain-node` beside the worker, and says whether Ray agreed."""
+    return await _agrees(folder, token, stdout, "-m", "ray.scripts.scripts", "drain-node", *flags)
+
+
+async def _agrees(folder: ClusterFolder, token: str, stdout: int, *words: str) -> bool:
     out, into = os.pipe()
     try:
-        command = (RAYS_PYTHON, "-m", "ray.scripts.scripts", "drain-node", *flags)
-        os.write(into, request(command, {}))
+        os.write(into, request((RAYS_PYTHON, *words), {}))
         if (worker := await asyncio.to_thread(connect, folder, token, out, stdout)) is None:
             return False
         with worker:
@@ -27,12 +33,10 @@ async def drain_node(folder: ClusterFolder, token: str, stdout: int, *flags: str
 async def release_if_idle(folder: ClusterFolder, token: str) -> bool:
     """For the agent. Ray decides at the worker, so no task can slip in."""
     with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-        flags = (
-            f"--node-id={await asyncio.to_thread(folder.node_id_file.read_text)}",
-            "--reason=DRAIN_NODE_REASON_IDLE_TERMINATION",
-            "--reason-message=its pool is switching this host off",
-        )
-        if await drain_node(folder, token, nowhere.fileno(), *flags):
+        node_id = await asyncio.to_thread(folder.node_id_file.read_text)
+        # As text, since a worker from before an upgrade has no copy of it.
+        program = await asyncio.to_thread(_RELEASE.read_text)
+        if await _agrees(folder, token, nowhere.fileno(), "-c", program, node_id):
             # Signing off a worker that Ray knows to be gone would hold up the next one.
             await asyncio.to_thread(folder.node_id_file.unlink, missing_ok=True)
             return True

@@ -1,4 +1,4 @@
-"""Reading Ray's load beside its head, for as long as the cluster has pools."""
+"""Reading Ray's load beside its head, for as long as pools or idle workers follow it."""
 
 import asyncio
 import contextlib
