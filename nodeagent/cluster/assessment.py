@@ -116,6 +116,9 @@ def _head_problems(overview: Overview, hosts: list[HostView]) -> Iterator[Proble
     elif (head := overview.host(lease.node)) and lease.token and not overview.head_renewing:
         doing = "is restarting" if lease.extended else "is not renewing its lease"
         then = "another host takes over when the lease runs out"
+        if paused := overview.paused_head_jobs:
+            then = f"it has paused {listed(paused)} until it does so again or another host is head"
+            doing = "is not renewing its lease"
         yield Problem("head_silent", f"The head {head.name} {doing}; {then}.", node=head.name)
 
 

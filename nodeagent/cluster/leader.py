@@ -23,7 +23,7 @@ from nodeagent.cluster.messages import (
 )
 from nodeagent.cluster.planner import CapacityPlanner
 from nodeagent.cluster.reachability import STALLED_AFTER, Findings
-from nodeagent.cluster.roles import Roles
+from nodeagent.cluster.roles import Roles, pausing_attempts
 from nodeagent.cluster.term import Term
 from nodeagent.codec import Malformed
 from nodeagent.election.lease import Grant, Renew, Tenure
@@ -100,6 +100,8 @@ class Leader:
             # We were not listening, so this silence says nothing about the hosts.
             for contact in self.term.contacts.values():
                 contact.met_at = now
+            if pausing_attempts(self.term.state):
+                self.roles.grantor.count_afresh(now)
         self._awake_at = now
 
     def receive(self, sender: str, message: ToLeader, now: float) -> None:
@@ -183,9 +185,11 @@ class Leader:
             self._review_at = now + REVIEW_EVERY
             self._review_level()
             self.dispatch.watch(now)
-            self.losses.review(now)
+            self.losses.review(now, roles.head_to_probe(now))
             roles.review(stopping, now)
-        roles.grantor.advance(lambda: roles.candidates(now), now)
+        roles.grantor.advance(
+            lambda: roles.candidates(now), now, lambda: roles.paused_head(self.losses.evidence, now)
+        )
         assert term.raft.replication is not None
         for node, renewed in roles.grantor.confirmed(term.raft.replication.confirmed_round()):
             term.send(node, renewed)

@@ -27,8 +27,9 @@ class Losses:
         self._term, self._state = term, term.state
         self.evidence = Evidence()
 
-    def review(self, now: float) -> None:
-        suspects = []
+    def review(self, now: float, head: Suspect | None = None) -> None:
+        """The `head` is tried too, however briefly it has been silent."""
+        suspects = [head] if head else []
         for host in self._state.members():
             contact = self._term.contact(host.id, now)
             if contact.answers(now) or not (at_stake := self._at_stake(host)):
@@ -37,7 +38,7 @@ class Losses:
                 suspects.append(Suspect(host.id, host.facts.ip, host.facts.port))
             for job, attempt in at_stake:
                 self._judge(job, attempt, contact.silent_for(now), now)
-        self.evidence.suspect(suspects)
+        self.evidence.suspect(dict.fromkeys(suspects))
 
     def doubtful(self, contact: Contact) -> tuple[AttemptKey, ...]:
         """The host's attempts that may have been replaced, and so must not leave a pause."""

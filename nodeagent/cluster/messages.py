@@ -75,6 +75,8 @@ class Condition:
     """Why it cannot write a ledger."""
     lacks_history: bool = False
     """It has yet to copy the finished jobs from the voters."""
+    has_head_address: bool = False
+    """It would add one as head."""
 
 
 @dataclass(frozen=True, slots=True)

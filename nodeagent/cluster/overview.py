@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from nodeagent.cluster import voter_health
 from nodeagent.cluster.leader import Leader
 from nodeagent.cluster.node import Node
+from nodeagent.cluster.roles import pausing_attempts
 from nodeagent.codec import Extensions
 from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
@@ -61,6 +62,8 @@ class Overview:
     generation: int = FIRST_GENERATION
     level: int = 1
     """The ledger's feature level."""
+    paused_head_jobs: tuple[str, ...] = ()
+    """By name. Without a leader, those that are paused once the lease has lapsed."""
     extensions: Extensions = field(default_factory=dict)
 
     @property
@@ -90,6 +93,7 @@ def viewer_of(node: Node, now: float) -> Viewer:
 def overview_of(node: Node, with_work: bool, now: float) -> Overview:
     replica, state, leader = node.replica, node.replica.state, node.leader
     renewed_at = leader.roles.grantor.renewed_at if leader else None
+    paused = leader.roles.paused_attempts(now) if leader else pausing_attempts(state)
     return Overview(
         name=state.name,
         index=replica.applied,
@@ -107,6 +111,7 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         services=len(state.services),
         generation=node.generation,
         level=state.level,
+        paused_head_jobs=tuple(state.jobs[it.key.job].spec.name or it.key.job for it in paused),
         job_problems=tuple(_job_problems(state, leader)[:MAX_JOB_PROBLEMS]) if with_work else (),
     )
 

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 
 from nodeagent.cluster import voter_health
 from nodeagent.cluster.contacts import BEAT_EVERY
+from nodeagent.cluster.reachability import STALLED_AFTER, Evidence, Suspect
 from nodeagent.cluster.term import Term
-from nodeagent.election.grantor import Candidate, Grantor
-from nodeagent.election.lease import Move
+from nodeagent.election.grantor import Candidate, Grantor, PausedHead
+from nodeagent.election.lease import RENEW_EVERY, Move
 from nodeagent.ledger.voters import VoterStatus, choose_voters, next_roster
 from nodeagent.model.hosts import Host
+from nodeagent.model.jobs import Attempt
+from nodeagent.state.cluster_state import ClusterState
 
 REPLACE_VOTER_AFTER = 20.0
 CAUGHT_UP_WITHIN_ENTRIES = 64
@@ -19,6 +22,19 @@ HAND_OVER_AGAIN_AFTER = 2.0
 HAND_OVER_WRITES = 4
 # Candidates that answer a new leader's first beat are all heard before one is chosen.
 HEAR_CANDIDATES_FOR = 0.2
+# Findings take two beats, and are needed when the lease runs out.
+PROBE_HEAD_AFTER = 2.5 * RENEW_EVERY
+
+
+def head_attempts(state: ClusterState) -> list[Attempt]:
+    """Those that are wanted under the lease on record."""
+    live = state.live_on(state.lease.node or "").values()
+    return [each for each in live if each.epoch == state.lease.epoch and each.stop is None]
+
+
+def pausing_attempts(state: ClusterState) -> list[Attempt]:
+    """Those of them that stand still while the lease is not renewed."""
+    return [each for each in head_attempts(state) if each.report.outlasts_lease]
 
 
 class Roles:
@@ -52,7 +68,28 @@ class Roles:
                     priority=priority,
                     leads=host.id == self._raft.me,
                     node=host.id,
+                    has_address=condition.has_head_address,
                 )
+
+    def paused_attempts(self, now: float) -> list[Attempt]:
+        return pausing_attempts(self._state) if self.grantor.has_lapsed(now) else []
+
+    def head_to_probe(self, now: float) -> Suspect | None:
+        head = self._state.hosts.get(self._state.lease.node or "")
+        if head is None or now - self.grantor.renewed_at < PROBE_HEAD_AFTER:
+            return None
+        pauses = bool(pausing_attempts(self._state))
+        return Suspect(head.id, head.facts.ip, head.facts.port) if pauses else None
+
+    def paused_head(self, evidence: Evidence, now: float) -> PausedHead | None:
+        state, pausing = self._state, pausing_attempts(self._state)
+        if not pausing or state.lease.move is not None:
+            return None
+        is_up = evidence.is_up(pausing[0].node, STALLED_AFTER, now)
+        # A pool cannot replace a lost host for as long as that holds the lease.
+        if not is_up and state.may_be_switched_off(pausing[0].host):
+            return None
+        return PausedHead(is_up, has_other_jobs=len(head_attempts(state)) > len(pausing))
 
     def serving_head(self, now: float) -> str | None:
         """The head, while it is renewing and means to stay."""

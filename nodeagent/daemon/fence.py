@@ -40,6 +40,10 @@ class Fence:
     def fault(self) -> Reason | None:
         return self._address.fault if self._address else None
 
+    @property
+    def has_address(self) -> bool:
+        return self._address is not None
+
     def may_renew(self) -> bool:
         """Not while the address or a head job may still outlive a deadline that has been cut.
 

@@ -69,6 +69,7 @@ class HostReporter:
             disk_fault=executor.disk_fault,
             lacks_history=self._copier.lacks_history,
             ledger_fault=ledger_fault,
+            has_head_address=self._worker.fence.has_address,
         )
         for feature in self._features:
             condition = feature.describe(condition)

@@ -96,6 +96,8 @@ class StatusReader:
         cluster, name = self._cluster, self._cluster.facts.name
         sentence = missing_quorum(overview, answering)
         effect = "Running jobs go on, but no new one starts until then."
+        if (head := overview.host(overview.lease.node)) and (paused := overview.paused_head_jobs):
+            effect += f" Without its lease, {head.name} pauses {listed(paused)}."
         if not is_enough(len(cluster.peers.hosts()) - 1, len(cluster.peers.up())):
             effect += " Jobs with retries are paused here if most hosts stay out of reach."
         problems = [Problem("no_quorum", f"{sentence}. {effect}", self.leaderless_since)]

@@ -5,13 +5,29 @@
 - It waits for a holder whose tenure is on its way into the ledger, however slow the disks.
 - It grants anew only after the lease has run out on its own clock, and from that append on it
   renews nothing.
+- A holder with paused work keeps its epoch until another host is named, and may renew however late.
+  While its host is up, and nothing else needs a head, it gets some more time before that.
 """
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from nodeagent.election.holder import FENCING_MARGIN
 from nodeagent.election.lease import Grant, Lease, Renew, Renewed, Tenure
+
+WAIT_FOR_AGENT = 10.0
+"""About as long as a takeover of Ray's head would take."""
+
+
+@dataclass(frozen=True, slots=True)
+class PausedHead:
+    """A holder that has work which the lapse of its lease has paused, and not ended."""
+
+    is_up: bool
+    """Its kernel answers."""
+    has_other_jobs: bool = False
+    """Head jobs that the lapse has killed, and that wait for a successor."""
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -27,6 +43,8 @@ class Candidate:
     priority: int
     leads: bool
     node: str
+    has_address: bool = False
+    """It would take over the head address."""
 
 
 class Grantor:
@@ -41,6 +59,7 @@ class Grantor:
         self._lease = lease
         self._expires_at = self._assumed_expiry(now)
         self._granting = False
+        self._advanced_at = -math.inf
         self._proposed: Tenure | None = None
         self._unconfirmed: list[tuple[int, str, Renewed]] = []
         self.renewed_at = -math.inf
@@ -75,13 +94,39 @@ class Grantor:
         self._unconfirmed = [item for item in waiting if item[0] > confirmed_round]
         return [(node, answer) for number, node, answer in waiting if number <= confirmed_round]
 
-    def next_deadline(self) -> float:
-        return self._expires_at if self._lease.node and not self._granting else math.inf
+    def count_afresh(self, now: float) -> None:
+        """For a leader that has stood still, and so could not have heard a renewal."""
+        self._expires_at = max(self._expires_at, now + self._lease.seconds)
 
-    def advance(self, candidates: Callable[[], Iterable[Candidate]], now: float) -> None:
+    def has_lapsed(self, now: float) -> bool:
+        """Whether the holder's keepers have ended or paused its jobs, give or take a moment."""
+        return now >= self._expires_at - 2 * FENCING_MARGIN
+
+    def next_deadline(self) -> float:
+        """None while it waits for a paused head, which the leader's regular review covers."""
+        pending = self._lease.node and not self._granting and self._advanced_at < self._expires_at
+        return self._expires_at if pending else math.inf
+
+    def advance(
+        self,
+        candidates: Callable[[], Iterable[Candidate]],
+        now: float,
+        paused_head: Callable[[], PausedHead | None] = lambda: None,
+    ) -> None:
         if self._granting or now < self._expires_at:
             return
-        best = max(candidates(), default=None)
+        self._advanced_at = now
+        if (paused := paused_head()) is None:
+            best = max(candidates(), default=None)
+        else:
+            best = max((it for it in candidates() if it.node != self._lease.node), default=None)
+            if best is None or self._waits_for_agent(paused, best, now):
+                return
         if best is not None or self._lease.node is not None:
             self._granting = True
             self._propose(Grant(self._lease.epoch + 1, best.node if best else None))
+
+    def _waits_for_agent(self, paused: PausedHead, successor: Candidate, now: float) -> bool:
+        if paused.has_other_jobs or successor.has_address or self._lease.extended:
+            return False
+        return paused.is_up and now < self._expires_at + WAIT_FOR_AGENT

@@ -172,6 +172,7 @@ class LocalAttempt(abc.ABC):
                 reason=self._note,
                 started_at=started_at,
                 ready=self._was_ready,
+                outlasts_lease=self.assignment.outlasts_lease,
             )
         )
         self.started.set()

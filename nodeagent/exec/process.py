@@ -17,6 +17,7 @@ from nodeagent.exec.endings import Termination
 from nodeagent.exec.gpu_confinement import plan_confinement
 from nodeagent.exec.inherited import require_named, require_programs, working_folder
 from nodeagent.exec.keeper import logfile, processes, records
+from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE
 from nodeagent.exec.keeper_link import KeeperLink
 from nodeagent.exec.lookups import OVERDUE_SECONDS, Hung
 from nodeagent.exec.process_session import connect_to_keeper, open_process_session
@@ -120,6 +121,8 @@ class ProcessAttempt(LocalAttempt):
         env[_MARK] = self._mark
 
         plan = records.KeeperPlan()
+        if self.assignment.outlasts_lease:
+            plan.sandbox_path = env[SANDBOX_VARIABLE] = str(self.folder.path / "sandbox")
         plan.arguments = tuple(map(os.fsencode, launch.command))
         plan.env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in env.items())
         plan.workdir = os.fsencode(workdir)

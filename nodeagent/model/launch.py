@@ -237,3 +237,8 @@ class Assignment:
     """Set by the host for Ray's services, whose set-up commands may use any of its GPUs."""
     controlled: bool = False
     """A `ServiceController` in the ledger has made its job, so its owner has not written it."""
+
+    @property
+    def outlasts_lease(self) -> bool:
+        """Whether it is a head job that a lapse of the lease pauses, and does not end."""
+        return self.serves_host and self.epoch is not None

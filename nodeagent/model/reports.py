@@ -65,6 +65,8 @@ class AttemptReport:
     """Set if an ended attempt has left any."""
     times: bytes = field(default=b"", metadata=since(2))
     """When `tail` was written: its last TAIL_SPANS, as `log_times` packs them."""
+    outlasts_lease: bool = field(default=False, metadata=since(2))
+    """It is a head job that its keeper pauses when the lease lapses."""
 
     @property
     def kept_container(self) -> str | None:

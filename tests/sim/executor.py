@@ -2,6 +2,8 @@
 
 - An attempt is recorded a little after it is ordered, and launched after that. Both need the agent.
 - A process outlives the agent and dies with the host. A head job dies at the lease's deadline.
+- A head job that stops gently stands for Ray's head. It is paused at the deadline, goes on under a
+  lease of the same epoch, and is killed by a stop while it is paused.
 - One that may be replaced starts only under a permit, and does nothing while it is paused.
 - The stamp is stored only by a settlement, just before the records go.
 - A settled attempt is forgotten at once, so that only the stamp keeps it from starting again.
@@ -95,7 +97,8 @@ class Executor:
         if isinstance(action, Start):
             key, gpus = action.assignment.key, action.assignment.gpus
             if key not in self.records:
-                self._admit(_Record(AttemptReport(key, Phase.STARTING, gpus), action.assignment))
+                told = replace(action.assignment, serves_host=action.assignment.launch.stop_gently)
+                self._admit(_Record(AttemptReport(key, Phase.STARTING, gpus), told))
         elif isinstance(action, Settle):
             self._host.agent.later(self._host.disk_delay(), self._store_stamp, action)
         else:
@@ -162,6 +165,7 @@ class Executor:
         self._world.promises.process_started(record.process)
         wall = self._host.clock.wall()
         record.report = replace(record.report, phase=Phase.RUNNING, started_at=wall)
+        record.report = replace(record.report, outlasts_lease=assignment.outlasts_lease)
         self._tell(record)
         if record.pauser is not None:
             record.pauser.watch(record.process, lambda: self._end(record, Ending.EXITED, KILLED))
@@ -193,6 +197,8 @@ class Executor:
             self._world.promises.process_told_to_stop(record.process)
             grace = self._rng.choice((0.01, 0.1, 2.0)) * self._rng.random()
             self._host.agent.later(grace, self._exit, record, STOPPED)
+            if record.assignment.outlasts_lease and record.process.paused:
+                self._host.agent.later(grace, self._end, record, Ending.EXITED, KILLED)
             if record.pauser is not None:
                 record.pauser.stopped_at = min(record.pauser.stopped_at, self._timeline.now)
 
@@ -252,5 +258,10 @@ class Executor:
 
     def _enforce_lease(self):
         for record in self._head_jobs():
-            if record.assignment.epoch != self.head_epoch:
+            assignment, lapsed = record.assignment, record.assignment.epoch != self.head_epoch
+            pauses = assignment.outlasts_lease and self.lease[0] == assignment.epoch
+            if pauses and not record.stopping:
+                if lapsed != record.process.paused:
+                    self._world.promises.head_paused(record.process, lapsed)
+            elif lapsed:
                 self._end(record, Ending.LOST)

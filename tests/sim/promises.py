@@ -32,7 +32,11 @@ class Promises:
             if other is not host and other.executor.head_epoch is not None:
                 raise Violation("promise 4", f"{host} and {other} both act as head")
         for process in self.running:
-            if process.assignment.epoch is not None and process.host is not host:
+            if (
+                process.assignment.epoch is not None
+                and process.host is not host
+                and not process.paused
+            ):
                 raise Violation("promise 4", f"{host} is head while {_name(process)} still runs")
         if (epoch, host) != self._last_head:
             if epoch <= self._last_head[0]:
@@ -85,6 +89,15 @@ class Promises:
         for other in () if paused else self.runs[key.job]:
             if other.key.rank == key.rank and other.key.number > key.number:
                 raise Violation("promise 3", f"{_name(process)} goes on after {_name(other)} began")
+
+    def head_paused(self, process, paused):
+        self._timeline.note(process.host.name, "pauses" if paused else "resumes", process.key)
+        self._world.tally["pauses of a head" if paused else "resumptions of a head"] += 1
+        process.paused = paused
+        if not paused and self._last_head != (process.assignment.epoch, process.host):
+            raise Violation(
+                "promise 4", f"{_name(process)} goes on after {self._last_head} was head"
+            )
 
     def _was_cut_off(self, job, host):
         """Whether it can have been: by its own links, or by the loss of most other hosts."""

@@ -143,6 +143,8 @@ class Users:
         elif kind == "head":
             spec = replace(spec, placement=Placement.HEAD, gpus=0)
             spec = self._as_service(spec, Placement.HEAD) if rng.random() < 0.6 else spec
+            if spec.service and len(self.jobs) % 3:
+                spec = replace(spec, launch=replace(spec.launch, stop_gently=True))
         self.submit(spec)
 
     def _as_service(self, spec, placement):

@@ -24,6 +24,7 @@ from nodeagent.exec.keeper.lease import Guard
 from nodeagent.exec.keeper.logfile import LogWriter
 from nodeagent.exec.keeper.pause import RESUME_WITHIN_SECONDS, Pauser, continue_all, stop_all
 from nodeagent.exec.keeper.processes import signal
+from nodeagent.exec.keeper.sandbox import SandboxPauser
 from nodeagent.exec.keeper.side_processes import OUTLAST_SECONDS, SideProcesses
 from nodeagent.exec.keeper.stop import GracefulStop
 
@@ -81,7 +82,8 @@ class Keeper:
         self._signals = signals
         self._log = LogWriter(folder, plan.log_segment_bytes, plan.log_segments, 0)
         self._side_processes = SideProcesses(plan)
-        self._guard = None if plan.epoch is None else Guard(plan)
+        self._sandbox = SandboxPauser(plan.sandbox_path, status) if plan.sandbox_path else None
+        self._guard = None if plan.epoch is None else Guard(plan, self._sandbox)
         self._container = Container(plan) if plan.container else None
         self._pauser = None
         if plan.pause_after is not None:
@@ -143,7 +145,7 @@ class Keeper:
         if self._plan.own_cgroup:
             spawn.set_oom_score(-1000)
         if self._guard:
-            self._guard.watch(self._kill)
+            self._guard.watch(self._kill, self._say)
         if self._plan.timeout is not None:
             self._timeout_at = clock.now() + self._plan.timeout
         if self._container:
@@ -201,7 +203,7 @@ class Keeper:
         self._restart_at = clock.now() + self._back_off
 
     def _restart_if_due(self) -> None:
-        if self._kill_at != _NEVER or (self._guard and self._guard.expired):
+        if self._kill_at != _NEVER or (self._guard and self._guard.lapsed):
             self._restart_at = _NEVER
             self._task_ended()
             self._reap()
@@ -297,7 +299,7 @@ class Keeper:
         self._task_over = True
         self._side_processes.hang_up()
         self._kill_side_at = clock.now() + OUTLAST_SECONDS
-        if self._guard and self._guard.expired and not self._status.cause:
+        if self._guard and self._guard.lapsed and not self._status.cause:
             self._status.cause = records.LEASE_ENDED
 
     def _read_outcome(self) -> None:
@@ -322,6 +324,11 @@ class Keeper:
         self._side_processes.shut()
         if not self._task_over:
             self._status.cause = cause
+        if self._guard:
+            self._guard.stopping = True
+            if self._guard.paused:
+                self._kill_at = self._stopped_at
+                return
         _thread.start_new_thread(self._signal_programs, (self._task_over,))
 
     def _signal_programs(self, only_leftovers: bool) -> None:
@@ -344,9 +351,15 @@ class Keeper:
         if self._container:
             self._container.kill()
             return
+        if self._sandbox and self._guard and self._guard.paused:
+            self._sandbox.kill()
         if self._task_pidfd is not None:
             processes.signal_pidfd(self._task_pidfd, signal.SIGKILL)
         processes.signal_each(self._tree(), signal.SIGKILL)
+
+    def _say(self, text: str) -> None:
+        """In the log of a task that may restart. The caller does not wait for a full pipe."""
+        _thread.start_new_thread(os.write, (self._sink, f"nodeagent: {text}\n".encode()))
 
     def _tree(self) -> list[processes.Process]:
         return processes.descendants({self._status.pid}, processes.living())

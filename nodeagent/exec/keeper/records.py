@@ -80,6 +80,8 @@ class KeeperPlan(Program):
     boot_id: str = ""
     epoch: int | None = None
     lease_path: str = ""
+    sandbox_path: str = ""
+    """Set if a lapse of the lease is to pause it. It names its sandbox in this file."""
     container: str = ""
     """The id of a container to start and guard, in place of a command."""
     engine_socket: str = ""

@@ -9,6 +9,8 @@ from typing import NoReturn
 
 from nodeagent import clock
 from nodeagent.errors import Reason
+from nodeagent.exec.keeper import processes
+from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE, name_sandbox
 from nodeagent.exec.racing import first_of
 from nodeagent.ray.config import LOOPBACK, Part
 from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, PartFailure, TransientFailure
@@ -59,6 +61,19 @@ async def _wait_for(context: PartContext, part: Part, what: str) -> None:
     await asyncio.sleep(LOOK_EVERY / 2)
 
 
+def _let_keeper_pause(sandbox: Sandbox) -> None:
+    """Until the keeper is told of the sandbox, a lapse of the lease kills the head."""
+    readers: list[processes.Process] = []
+    for pid in sandbox.pids():
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/fd/0") == f"{sandbox.shared}/lifeline":
+                readers += filter(None, [processes.find(pid)])
+    if readers and (first := processes.find(sandbox.first_pid)):
+        # A full disk must not stop Ray.
+        with contextlib.suppress(OSError):
+            name_sandbox(os.environ[SANDBOX_VARIABLE], first, readers)
+
+
 def _port_in_use(port: int) -> TransientFailure:
     remedy = "free it, or set ports_from under nodeagent: in the file"
     return TransientFailure("port_in_use", f"the head's port {port} is in use; {remedy}")
@@ -93,6 +108,7 @@ class RayHead:
 
     async def start_options(self) -> dict[str, object]:
         cluster = self._cluster
+        _let_keeper_pause(self._sandbox)
         password = secrets.token_hex(32)
         while not (claim := self._posted_claim()) or not await self._admit_ray(password):
             await _wait_for(self._context, Part.REDIS, "Redis")
