@@ -40,7 +40,7 @@ async def adapt(
         return {"HOME": users_home} if users_home and "HOME" not in image.env else {}
     if not layer.mounts.allows_unpacking:
         return {} if "HOME" in image.env else {"HOME": "/tmp"}
-    env = {"HOME": image.env.get("HOME") or users_home or f"/home/{account.name}"}
+    env = {"HOME": _default_home(image, users_home, account)}
     home = own_env.get("HOME") or env["HOME"]
     # pip installs commands there when it cannot write beside Python.
     search_path = image.env.get("PATH", _DOCKERS_PATH)
@@ -66,6 +66,15 @@ async def adapt(
     if not working_folder.strip("/"):
         layer.open_top()
     return env
+
+
+async def home_in(files: ImageFiles, image: Image, account: Account) -> str:
+    """The one that `adapt` gives, unless the host or the job sets HOME."""
+    return _default_home(image, _home_and_shell(image, await _content(files, PASSWD))[0], account)
+
+
+def _default_home(image: Image, users_home: str | None, account: Account) -> str:
+    return image.env.get("HOME") or users_home or f"/home/{account.name}"
 
 
 def group_names(account: Account) -> dict[int, str]:

@@ -24,7 +24,7 @@ from nodeagent.exec.accounts import Account, owner_account
 from nodeagent.exec.attempt import CalledOff, LocalAttempt
 from nodeagent.exec.context import ExecContext
 from nodeagent.exec.docker import labels, limits, request, written
-from nodeagent.exec.docker.creation import Creation
+from nodeagent.exec.docker.creation import AttemptCreation
 from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.exec_session import open_container_session
 from nodeagent.exec.docker.images import Images
@@ -251,7 +251,7 @@ class ContainerAttempt(LocalAttempt):
             # A head job's keeper starts it only once.
             guess = known.certain or self.assignment.epoch is None
             self._ulimits = known.choices[0] if guess else ()
-        creation = Creation(self, self.engine, account, self._ulimits)
+        creation = AttemptCreation(self, self.engine, account, self._ulimits)
         state = await creation.run(self._images)
         self._volumes = creation.volumes
         await self.context.disk.finish((self.folder.path / f"prepared-{state.id}").touch)
@@ -259,7 +259,7 @@ class ContainerAttempt(LocalAttempt):
 
     async def _remove_placeholders(self, last: ContainerState | None) -> None:
         """A container that is kept needs its links."""
-        placeholders = Placeholders(self.context.host.state_dir, self.name)
+        placeholders = Placeholders.of_attempt(self.context.host.state_dir, self.name)
         if not await self.context.disk(placeholders.folder.exists):
             return
         if last is None or await labels.inspect(self.engine, last.id, self.context.host) is None:

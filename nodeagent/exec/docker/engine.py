@@ -277,8 +277,8 @@ class Engine:
             await self._session.close()
         self._systemd.close()
 
-    async def _stay_connected(self) -> None:
-        """Returns or raises when the engine has gone."""
+    async def connect(self) -> None:
+        """Comes before any request, unless `watch` runs."""
         data = await self._fetch("GET", "/version", PING_ANSWER_SECONDS)
         try:
             versions = json.loads(data)
@@ -289,6 +289,10 @@ class Engine:
             raise EngineDown("it is older than Docker 19.03")
         self.version = ".".join(map(str, api))
         await self._read_info(ANSWER_SECONDS)
+
+    async def _stay_connected(self) -> None:
+        """Returns or raises when the engine has gone."""
+        await self.connect()
         # This stream stays open for as long as the engine's process lives.
         async with self.stream("GET", "/events", {"filters": '{"type":["daemon"]}'}) as events:
             await first_of(self._await_exit(events), self._ping())

@@ -41,8 +41,11 @@ class GroupCheck:
 
     async def of_container(self, container: str, mounts: MountTable) -> None:
         """Looks only where a volume may hold the file."""
-        if mounts.is_plain and not mounts.may_hide(GROUP):
-            return
+        if not mounts.is_plain or mounts.may_hide(GROUP):
+            await self.as_mounted(container)
+
+    async def as_mounted(self, container: str) -> None:
+        """Also for one that has run, whose user may have put a link on the way to a volume."""
         folder, names, user = "/", list(GROUP.parts[1:]), self.account.name
         for _ in range(_MAX_STEPS):
             path = posixpath.normpath(posixpath.join(folder, names.pop(0)))

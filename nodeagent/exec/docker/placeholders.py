@@ -18,9 +18,13 @@ from nodeagent.model.launch import Mount
 class Placeholders:
     """Its methods block."""
 
-    def __init__(self, state_dir: Path, attempt: str) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def of_attempt(cls, state_dir: Path, attempt: str) -> "Placeholders":
         # The attempt's own folder goes earlier than a container that is kept.
-        self.folder = state_dir / "exec" / "mounts" / attempt
+        return cls(state_dir / "exec" / "mounts" / attempt)
 
     def make(self, mounts: dict[Mount, bool], table: MountTable) -> dict[Mount, str]:
         """`mounts` says of each whether it is a folder. Gives the sources for Docker."""

@@ -10,12 +10,12 @@ from typing import Any
 from nodeagent.errors import Reason
 from nodeagent.exec import endings
 from nodeagent.exec.accounts import Account
-from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import hostname, limits
 from nodeagent.exec.docker.given import GIVEN_LABEL, label_of
 from nodeagent.exec.docker.image_files import File
 from nodeagent.exec.docker.labels import labels
 from nodeagent.exec.docker.output import LOG_CONFIG
+from nodeagent.exec.docker.task import ContainerTask
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.host import count_cpus
 from nodeagent.model.launch import Assignment, Device, Launch, Mount
@@ -44,20 +44,21 @@ def default_environment(launch: Launch, account: Account) -> dict[str, str]:
 
 
 async def create_request(
-    attempt: LocalAttempt,
+    task: ContainerTask,
     launch: Launch,
     account: Account,
     env: dict[str, str],
     mounts: dict[Mount, Mount],
     ulimits: limits.Ulimits,
     given: Iterable[File],
+    gpu_nodes: list[str],
+    shm_size: int,
 ) -> dict[str, Any]:
     """`launch` has the paths and the image that were checked, and its own `ulimits` win.
 
     `mounts` has each as it was asked for, and as Docker gets it. `given` becomes the owner's.
     """
-    assignment, context = replace(attempt.assignment, launch=launch), attempt.context
-    gpu_nodes = await attempt.ask_gpus(context.gpus.device_nodes)
+    assignment, context = replace(task.assignment, launch=launch), task.context
     gpus = ",".join(assignment.gpus)
     # CUDA images say `all`, which an engine whose default runtime is NVIDIA's obeys.
     env = env | {"NVIDIA_VISIBLE_DEVICES": gpus or "void"}
@@ -84,7 +85,7 @@ async def create_request(
             "UsernsMode": "host",
             "ExtraHosts": await hostname.extra_hosts() if _network_mode(launch) == "host" else [],
             "IpcMode": launch.ipc or "",
-            "ShmSize": limits.shared_memory(attempt.assignment, len(context.gpus.gpus)),
+            "ShmSize": shm_size,
             # Else a setuid program or a file's capabilities would make its user root.
             **({} if admin else {"SecurityOpt": ["no-new-privileges"], "CapDrop": ["ALL"]}),
             **_network(launch),
@@ -129,8 +130,8 @@ def mounts_by_target(launch: Launch, defaults: tuple[Mount, ...]) -> dict[str, M
     return by_target
 
 
-def all_mounts(launch: Launch, defaults: tuple[Mount, ...], work: Path) -> list[Mount]:
-    upload = [Mount(str(work), WORKSPACE)] if launch.upload else []
+def all_mounts(launch: Launch, defaults: tuple[Mount, ...], work: Path | None) -> list[Mount]:
+    upload = [Mount(str(work), WORKSPACE)] if work and launch.upload else []
     return [*mounts_by_target(launch, defaults).values(), *upload]
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from nodeagent.errors import Refusal
 from nodeagent.exec.accounts import Account
-from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import request
 from nodeagent.exec.docker.credentials import registry_auth
 from nodeagent.exec.docker.images import Image, Images
+from nodeagent.exec.docker.task import ContainerTask
 from nodeagent.files import sync_folder
 from nodeagent.model.launch import Launch, Pull
 
@@ -39,13 +39,13 @@ def check_options(launch: Launch, host: str) -> None:
             )
 
 
-async def ensure_image(attempt: LocalAttempt, images: Images, account: Account) -> Image:
+async def ensure_image(task: ContainerTask, images: Images, account: Account) -> Image:
     """An admin may run any that the host has."""
-    context, name, policy = attempt.context, attempt.launch.image or "", attempt.launch.pull
+    context, name, policy = task.context, task.launch.image or "", task.launch.pull
     private, own_login = context.host.state_dir / "exec" / "private-images", False
 
     async def auth_of(account: Account) -> str | None:
-        return await context.lookups.patiently(attempt.waiting, registry_auth, name, account)
+        return await context.lookups.patiently(task.waiting, registry_auth, name, account)
 
     async def find_auth() -> str | None:
         nonlocal own_login
@@ -54,20 +54,20 @@ async def ensure_image(attempt: LocalAttempt, images: Images, account: Account) 
         own_login = bool(auth) and auth != await auth_of(replace(account, home=None))
         return auth
 
-    if attempt.assignment.owner.admin:
-        return await images.ensure(name, policy, lambda: auth_of(account), attempt.waiting)
+    if task.assignment.owner.admin:
+        return await images.ensure(name, policy, lambda: auth_of(account), task.waiting)
     before = await images.find(name)
     if before and not await context.disk(_admits, private / before.id, account.uid):
         if policy is Pull.NEVER:
             raise Refusal(
                 "pull_denied",
-                f"The image {name} came to {attempt.host} with another user's login, so this "
+                f"The image {name} came to {task.host} with another user's login, so this "
                 "job must be allowed to pull it.",
             )
         policy = Pull.ALWAYS
     elif before and policy is not Pull.ALWAYS:
         return before
-    image = await images.ensure(name, policy, find_auth, attempt.waiting)
+    image = await images.ensure(name, policy, find_auth, task.waiting)
     becomes_private = own_login and image != before
     await context.disk.finish(_admit, private / image.id, account.uid, becomes_private)
     return image

@@ -19,13 +19,13 @@ from typing import Any
 
 from nodeagent.errors import Refusal
 from nodeagent.exec.accounts import Account, is_folder
-from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker import as_user, request
 from nodeagent.exec.docker.as_user import FILE, FOLDER, NOTHING, SHARED_FOLDER
 from nodeagent.exec.docker.engine import Engine, EngineError
 from nodeagent.exec.docker.image_files import absolute
 from nodeagent.exec.docker.ownership import give_tree, make_inside
 from nodeagent.exec.docker.sources import exposes_docker
+from nodeagent.exec.docker.task import ContainerTask
 from nodeagent.exec.folder import AttemptFolder
 from nodeagent.exec.lookups import run_child
 from nodeagent.model.launch import Launch, Mount
@@ -39,11 +39,11 @@ _NVIDIA_DEVICES = "/var/run/nvidia-container-devices"
 
 
 class Volumes:
-    def __init__(self, attempt: LocalAttempt, engine: Engine, account: Account) -> None:
-        self._attempt, self._context, self._engine = attempt, attempt.context, engine
-        self._account, self._admin = account, attempt.assignment.owner.admin
+    def __init__(self, task: ContainerTask, engine: Engine, account: Account) -> None:
+        self._context, self._engine = task.context, engine
+        self._account, self._admin = account, task.assignment.owner.admin
         self._disk, self._lookups = self._context.disk, self._context.lookups
-        self._waiting = attempt.waiting
+        self._waiting = task.waiting
         self._agent = replace(account, uid=os.geteuid(), gid=os.getegid())
         self._own: dict[str, Path] = {}
         """The owner's named volumes, and where Docker keeps them."""
@@ -81,22 +81,23 @@ class Volumes:
                 return True
         return False
 
-    async def check_unmoved(self) -> None:
+    async def check_unmoved(self, make: str = NOTHING) -> None:
         """Docker follows links when it starts a container, which may be long after it was made."""
         for source in self.checked:
-            if await self._source(source, NOTHING) != source:
+            if await self._source(source, make) != source:
                 raise self._refusal(source, "it became a link while the task was starting")
 
-    async def make_mount_points(self, mounts: list[Mount], folders: list[str]) -> None:
+    async def make_mount_points(
+        self, mounts: list[Mount], folders: list[str], own: AttemptFolder | None
+    ) -> None:
         """`mounts` are as Docker gets them, and it would also make `folders`."""
-        own = self._attempt.folder
         for mount in mounts:
             asks_for_gpus = str(absolute(mount.target)).startswith(_NVIDIA_DEVICES)
             if asks_for_gpus and not self._admin and mount not in self._context.host.mounts:
                 raise self._refusal(f"a volume at {mount.target}", "ask for GPUs with gpus")
         async for outer, inside, make in self._mount_points(mounts, folders):
             path = os.path.join(outer.source, inside)
-            if outer.source == str(own.work):
+            if own and outer.source == str(own.work):
                 # It is the task's own, and its user need not be the owner.
                 with contextlib.suppress(OSError):
                     await self._disk.finish(_make_in_upload, own, inside, make == FOLDER)
