@@ -31,7 +31,7 @@ _DROPPED = {
 
 
 @dataclass(frozen=True, slots=True)
-class _Option:
+class RunOption:
     index: int
     """Of its first word."""
     flag: str
@@ -67,7 +67,7 @@ def read_options(*lists: Section) -> tuple[str, int | None]:
             entry.refuse(f"has {token.typed[0]!r}, {cause}")
         return "", None
     gpus = None
-    for option in _options([word for _, word in words]):
+    for option in run_options([word for _, word in words]):
         entry, flag, value = words[option.index][0], option.flag, option.value
         if not flag and is_literal(value):
             cause = "is no option and no option's value, so Docker would take it as the image"
@@ -91,13 +91,13 @@ def kept(words: Sequence[str]) -> list[str]:
 
     `--gpus` is not among them: a container gets the GPUs that its task was given.
     """
-    return [word for option in _options(words) if option.is_kept for word in option.words]
+    return [word for option in run_options(words) if option.is_kept for word in option.words]
 
 
 def kept_options(text: str) -> list[str]:
     """For people to read: those that reach Docker as they are, with no variable's value."""
     lines = []
-    for option in _options([token.text for token in tokens(text)]):
+    for option in run_options([token.text for token in tokens(text)]):
         if option.is_kept:
             secret = option.flag in ("-e", "--env")
             public = re.sub("(?s)=.*", "=...", option.value) if secret else option.value
@@ -105,24 +105,24 @@ def kept_options(text: str) -> list[str]:
     return lines
 
 
-def _options(words: Sequence[str]) -> Iterator[_Option]:
+def run_options(words: Sequence[str]) -> Iterator[RunOption]:
     pending = list(enumerate(words))[::-1]
     while pending:
         index, word = pending.pop()
         if bundle := re.fullmatch(r"(?s)-([ditPq]+)([a-zA-Z].*)", word):
             for letter in dict.fromkeys(bundle[1]):
-                yield _Option(index, f"-{letter}", "", (f"-{letter}",))
+                yield RunOption(index, f"-{letter}", "", (f"-{letter}",))
             pending.append((index, f"-{bundle[2]}"))
         elif match := re.fullmatch(r"(?s)(--[^=]+|-[a-zA-Z])=?(.*)", word):
             flag, value = match.groups()
             follows = pending and not re.match("-[a-zA-Z-]", pending[-1][1])
             if word == flag and flag not in _SWITCHES and follows:
                 value = pending.pop()[1]
-                yield _Option(index, flag, value, (flag, value))
+                yield RunOption(index, flag, value, (flag, value))
             else:
-                yield _Option(index, flag, value, (word,))
+                yield RunOption(index, flag, value, (word,))
         else:
-            yield _Option(index, "", word, (word,))
+            yield RunOption(index, "", word, (word,))
 
 
 def _gpu_count(entry: Section, value: str) -> int | None:

@@ -1,6 +1,7 @@
 """A sandbox that is a Docker container, made as Ray's launcher would make it.
 
-It goes through Docker's own command, because `run_options` are that command's flags.
+It goes through Docker's own command, because `run_options` are that command's flags. An ordinary
+user's is pulled and made by `JobContainer` instead, and only entered from here.
 """
 
 import asyncio
@@ -9,35 +10,42 @@ import csv
 import io
 import json
 import os
-import posixpath
 import shlex
 import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nodeagent import clock
 from nodeagent.exec.docker.activation import STOPPED, Activation
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of
+from nodeagent.model.launch import Mount
 from nodeagent.ray.config import DOCKER_VARIABLE, HOST_ENV_VARIABLE, digest
 from nodeagent.ray.file.options import kept
 from nodeagent.ray.folder import LABEL
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.login import Login, shell
-from nodeagent.ray.parts.sandbox import Invocation, Sandbox
+from nodeagent.ray.parts.mounts import path_of
+from nodeagent.ray.parts.sandbox import SHARED, Invocation, Sandbox
 from nodeagent.ray.parts.shared_folder import SharedFolder
 from nodeagent.ray.plan import ContainerPlan
+
+if TYPE_CHECKING:
+    from nodeagent.ray.parts.job_container import JobContainer
 
 MOST_SHARED_MEMORY = 200 * 10**9
 _ENTRYPOINT_RUNS_US_WITHIN = 2.0
 _LIFELINE_WITHIN = 30.0
 _MADE_FROM = f"{LABEL}.made-from"
-_OPTIONS_BEGIN = "nodeagent-options"
+_SWEPT_WITHIN = 30.0
+_OPTIONS_BEGIN, _OPTIONS_END = "nodeagent-options", "nodeagent-variables"
 
 
 class ContainerSandbox(Sandbox):
-    shared = "/run/nodeagent-ray"
+    shared = SHARED
 
     def __init__(
         self,
@@ -59,11 +67,19 @@ class ContainerSandbox(Sandbox):
             raise PartFailure("no_docker", f"Docker is not installed or not running: {missing}")
         self._docker = [program, f"--host=unix://{socket}"]
         self._activation = Activation(socket)
-        # The user's registry login, files and variables count, in or out of Docker's group.
-        self._login = login.with_group(os.stat(socket).st_gid)
+        self._as_job: JobContainer | None = None
+        if login.owner:
+            # It brings aiohttp, which no other cluster's parts need.
+            from nodeagent.ray.parts import job_container
+
+            self._as_job = job_container.JobContainer(context, login.account, socket, name)
+        # An admin's `ssh_user` has their registry login, files and variables in any group.
+        self._login = login if login.owner else login.with_group(os.stat(socket).st_gid)
 
     async def pull(self) -> str:
         """Gives the image's id."""
+        if self._as_job:
+            return await self._as_job.pull(self.image, self._wanted.pull)
         if not self._wanted.pull and (found := await self.image_id(self.image)):
             return found
         self._context.step("pulling", f"pulling {self.image}")
@@ -92,13 +108,12 @@ class ContainerSandbox(Sandbox):
         ours, variables = [*self._gpu_options()], self._variables()
         paths = [(target, str(source)) for target, source in mounts.items()]
         made_from = digest(image, self._wanted.options, ours, sorted(variables.items()), paths)
-        if old := await self._inspect("container", self._name):
-            labels = old["Config"]["Labels"] or {}
-            if LABEL not in labels:
-                remedy = f"remove it with `docker rm -f {self._name}`, or change container_name"
-                message = f"a container named {self._name} is there, and is not ours; {remedy}"
-                raise PartFailure("container_in_the_way", message)
-            if labels.get(_MADE_FROM) == made_from:
+        if self._as_job:
+            account = self._login.account
+            made_from = digest(made_from, account.uid, account.gid, sorted(account.groups))
+        marks = {LABEL: self._context.cluster.instance, _MADE_FROM: made_from}
+        if old := await self._namesake():
+            if marks.items() <= old["Config"]["Labels"].items():
                 self.identity = old["Id"]
                 return
             await self._ask("cannot remove the old container", "rm", "--force", "-v", old["Id"])
@@ -106,15 +121,22 @@ class ContainerSandbox(Sandbox):
         self._context.folder.uses_docker.touch()
         self.folder.prepare()
         self.folder.close()
+        theirs, at_login = await self._expanded_options()
+        command = ("bash", "-c", f"trap exit TERM; {self._end_with_lifeline}")
+        if self._as_job:
+            launch = await self._as_job.launch_for(self._wanted.options, theirs, at_login)
+            launch = replace(launch, image=image, command=command, env=launch.env | variables)
+            launch = replace(launch, shm_size=launch.shm_size or _shared_memory())
+            shared = Mount(str(self.folder.path), self.shared, read_only=True)
+            self.identity = await self._as_job.create(launch, mounts, shared, marks)
+            return
         # The name reads better in `docker ps`.
         image = self.image if await self.image_id(self.image) == image else image
-        theirs = await self._expanded_options()
         home = (
             await self._home(image, theirs) if any(not t.startswith("/") for t in mounts) else "/"
         )
         for target, source in mounts.items():
-            inside = posixpath.join(home, "." if target == "~" else target.removeprefix("~/"))
-            ours.append(_bind(source, posixpath.normpath(inside)))
+            ours.append(_bind(source, path_of(target, home)))
         call = self._as_user(
             *("create", f"--name={self._name}", "--network=host", "--interactive", "--tty"),
             *("--env=LC_ALL=C.UTF-8", "--env=LANG=C.UTF-8", f"--shm-size={_shared_memory()}"),
@@ -122,11 +144,8 @@ class ContainerSandbox(Sandbox):
             *ours,
             *(f"--env={name}" for name in variables),
             _bind(self.folder.path, self.shared, "readonly"),
-            *(
-                f"--label={LABEL}={self._context.cluster.instance}",
-                f"--label={_MADE_FROM}={made_from}",
-            ),
-            *("--", image, "bash", "-c", f"trap exit TERM; {self._end_with_lifeline}"),
+            *(f"--label={name}={value}" for name, value in marks.items()),
+            *("--", image, *command),
         )
         what = "Docker cannot make the container"
         await programs.ask(call.words, call.env | variables, "container_failed", what)
@@ -147,6 +166,10 @@ class ContainerSandbox(Sandbox):
             yield
         finally:
             self.folder.close()
+            if self._as_job and not self.first_pid:
+                # Its start was cut short, and a user's entrypoint need not heed the lifeline.
+                with contextlib.suppress(PartFailure):
+                    await self._ask("cannot stop the container", "stop", "-t0", self.identity)
             if (first := processes.find(self.first_pid)) and self.first_pid:
                 processes.signal_each([first], processes.signal.SIGKILL)
             self.first_pid = 0
@@ -157,7 +180,29 @@ class ContainerSandbox(Sandbox):
         enter = [*self._docker, "exec", "--interactive", *passed, self.identity]
         return Invocation([*enter, *words], {**os.environ, **variables})
 
+    async def _namesake(self) -> dict[str, Any]:
+        """The container that has this one's name, if it is this cluster's or no cluster's now."""
+        give_up_at, name = clock.now() + _SWEPT_WITHIN, self._name
+        while old := await self._inspect("container", name):
+            instance = (old["Config"]["Labels"] or {}).get(LABEL)
+            others = set(self._context.ray_folder.instances()) - {self._context.cluster.instance}
+            if instance is None:
+                remedy = f"remove it with `docker rm -f {name}`, or change container_name"
+                message = f"a container named {name} is there, and is not ours; {remedy}"
+                raise PartFailure("container_in_the_way", message)
+            if instance not in others:
+                break
+            if clock.now() > give_up_at:
+                message = f"another Ray cluster has a container named {name}; change container_name"
+                raise PartFailure("container_in_the_way", message)
+            # That cluster may just have been taken down.
+            self._context.step("waiting", f"waiting for another cluster's container {name} to go")
+            await asyncio.sleep(1.0)
+        return old
+
     async def _start(self) -> None:
+        if self._as_job:
+            await self._as_job.check_for_start(self.identity)
         try:
             await self._ask("Docker cannot start the container", "restart", "-t0", self.identity)
         except PartFailure as failure:
@@ -173,9 +218,9 @@ class ContainerSandbox(Sandbox):
         if self.first_pid and not held:
             # The image's entrypoint ignores its arguments, or is slow to come to them.
             watch = ("bash", "-c", self._end_with_lifeline)
-            await self._ask(
-                "cannot run bash in the container", "exec", "-du0", self.identity, *watch
-            )
+            # A user's image chooses that bash, and uid 0 owns much of what a volume may hold.
+            how = "-d" if self._as_job else "-du0"
+            await self._ask("cannot run bash in the container", "exec", how, self.identity, *watch)
             held = not await first_of(self.folder.hold_lifeline(), asyncio.sleep(_LIFELINE_WITHIN))
         if not (self.first_pid and held):
             output = programs.OutputPipe()
@@ -209,15 +254,19 @@ class ContainerSandbox(Sandbox):
                 variables[name] = os.environ[name]
         return variables | self._context.cluster.environment()
 
-    async def _expanded_options(self) -> list[str]:
+    async def _expanded_options(self) -> tuple[list[str], dict[str, str]]:
+        """Also the variables of the shell that has expanded them."""
         if not self._wanted.options:
-            return []
-        words = self._login.command(
-            shell(f"printf '%s\\0' {_OPTIONS_BEGIN} {self._wanted.options}")
-        )
+            return [], {}
+        script = f"printf '%s\\0' {_OPTIONS_BEGIN} {self._wanted.options} {_OPTIONS_END}"
+        words = self._login.command(shell(f"{script} && /usr/bin/env -0"))
         what = "the host's shell cannot expand run_options"
         printed = await programs.ask(words, self._login.environment(), "bad_run_options", what)
-        return kept(printed.partition(f"{_OPTIONS_BEGIN}\0")[2].split("\0")[:-1])
+        options, _, rest = printed.partition(f"{_OPTIONS_BEGIN}\0")[2].partition(
+            f"{_OPTIONS_END}\0"
+        )
+        variables = (entry.partition("=") for entry in rest.split("\0")[:-1])
+        return kept(options.split("\0")[:-1]), {name: value for name, _, value in variables}
 
     async def _home(self, image: str, options: list[str]) -> str:
         words = ("--rm", "--network=none", "--entrypoint=printenv", "--", image, "HOME")
@@ -241,6 +290,7 @@ class ContainerSandbox(Sandbox):
         return await programs.ask([*self._docker, *words], None, "container_failed", what)
 
     def _as_user(self, *words: str) -> Invocation:
+        assert self._as_job is None
         command = self._login.command(shell(shlex.join([*self._docker, *words])))
         return Invocation(command, self._login.environment())
 

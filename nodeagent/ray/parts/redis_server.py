@@ -55,12 +55,13 @@ async def running_redis(cluster: RayCluster, ip: str, home: Path) -> AsyncIterat
     program = shutil.which("redis-server") or shutil.which("redis-check-rdb")
     if program is None:
         raise PartFailure("no_redis", "Redis is not installed; run `apt install redis-tools` there")
-    login, data = Login.of(None if os.geteuid() else "nobody"), home / "redis"
+    # A user's Ray can reach its Redis, which must not be a way into other clusters' files.
+    login, data = Login.of(None if os.geteuid() else "nobody", cluster.owner), home / "redis"
     data.mkdir(mode=0o700, exist_ok=True)
     os.chown(data, login.account.uid, login.account.gid)
-    start = f"cd {shlex.quote(str(data))} && exec -a redis-server {shlex.quote(program)} -"
+    start = f"exec -a redis-server {shlex.quote(program)} -"
     output = programs.OutputPipe()
-    words = login.command(["bash", "-c", start])
+    words = login.command_in(data, ["bash", "--norc", "-c", start])
     async with programs.running(
         words, login.environment(), output.sink, output.sink, subprocess.PIPE
     ) as process:

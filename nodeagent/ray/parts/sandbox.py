@@ -8,15 +8,23 @@ import abc
 import contextlib
 import os
 import shlex
+import stat
+import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from nodeagent.exec.accounts import Account, rights_of
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.context import PartFailure
 from nodeagent.ray.parts.login import Login
 from nodeagent.ray.parts.shared_folder import SharedFolder
+
+SHARED = "/run/nodeagent-ray"
+"""Where a sandbox sees its shared folder, whatever the modes of the folders above that."""
+_SHOW_FOLDER = f'mkdir -p -m 755 {SHARED} && mount --no-mtab --bind -- "$0" {SHARED} && '
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +48,7 @@ class Sandbox(abc.ABC):
 
     @abc.abstractmethod
     def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
-        """How to run `words` inside."""
+        """How to run `words` inside. Root's programs see `variables`, so no user chooses them."""
 
     def entry_point(self, python: str) -> Invocation:
         """It reads a command from its input, and runs that as `ray start` was run."""
@@ -75,18 +83,23 @@ class HostSandbox(Sandbox):
     """For a file without Docker. It shares the host's files, network and users."""
 
     def __init__(self, folder: SharedFolder, login: Login) -> None:
-        self.folder, self.shared, self.identity = folder, str(folder.path), "host"
-        self._login = login
+        self.folder, self.identity, self._login = folder, "host", login
+        # An agent that is not root runs Ray as itself, and can mount nothing.
+        self.shared = str(folder.path) if os.geteuid() else SHARED
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
+        script = ("" if os.geteuid() else _SHOW_FOLDER) + self._wait_for_lifeline
         words = [
             *("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--propagation=slave"),
             *(("--user", "--map-current-user") if os.geteuid() else ()),
-            *("bash", "-c", self._wait_for_lifeline),
+            *("bash", "--norc", "-c", script, str(self.folder.path)),
         ]
         output = programs.OutputPipe()
-        env = self._login.environment()
+        # The first process is not the user's, so it gets nothing that leads to their files.
+        env = {"PATH": os.environ["PATH"]}
+        if folder := self._private_temp:
+            make_private(folder, self._login.account)
         self.folder.prepare()
         async with programs.running(words, env, output.sink, output.sink) as outer:
             os.close(output.sink)
@@ -106,6 +119,22 @@ class HostSandbox(Sandbox):
     def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         user = ("--user", "--preserve-credentials") if os.geteuid() else ()
         enter = ["nsenter", f"--target={self.first_pid}", "--pid", "--mount", *user, "--"]
-        return Invocation(
-            [*enter, *self._login.command(words)], {**self._login.environment(), **variables}
-        )
+        temp = {"RAY_TMPDIR": str(self._private_temp)} if self._private_temp else {}
+        env = {**temp, **self._login.environment(), **variables}
+        return Invocation([*enter, *self._login.command(words)], env)
+
+    @property
+    def _private_temp(self) -> Path | None:
+        """Ray opens its own folders to all, with its logs and the code that it runs."""
+        owner = self._login.owner
+        return Path(f"/tmp/ray-{owner.uid}") if owner else None
+
+
+def make_private(folder: Path, account: Account) -> None:
+    """In a place where any user may have been first."""
+    # As the user, so that there is no moment at which it is root's.
+    subprocess.run(["mkdir", "-m700", folder], stderr=subprocess.DEVNULL, **rights_of(account))
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != account.uid or found.st_mode & 0o077:
+        message = f"{folder} is not a folder that only {account.name} can enter; remove it"
+        raise PartFailure("temp_folder_taken", message)

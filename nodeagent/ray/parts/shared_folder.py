@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from nodeagent.exec.racing import readable
 HOOK_MODULE = "nodeagent_ray_hook"
 _INSIDE = Path(__file__).with_name("inside")
 _MESSAGE_BYTES = 4 * 1024 * 1024
+_ERROR_CHARACTERS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,17 @@ class HookMessage:
     python: str = ""
     cwd: str = ""
     env: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_well_formed(self) -> bool:
+        """Anything in the sandbox can send one. `id` goes into a file's name, `error` to anyone."""
+        texts = (self.id, self.error, self.python, self.cwd)
+        return (
+            all(isinstance(text, str) and "\0" not in text for text in texts)
+            and all(isinstance(table, dict) for table in (self.flags, self.env))
+            and bool(re.fullmatch("[0-9A-Za-z]{1,64}", self.id))
+            and len(self.error) <= _ERROR_CHARACTERS
+        )
 
 
 class SharedFolder:
@@ -52,7 +65,10 @@ class SharedFolder:
             (folder / source.name).chmod(0o644)
         for name in ("notes", "lifeline"):
             os.mkfifo(self.path / name, 0o600)
-            self._share(self.path / name, 0o666)
+        self._share(self.path / "notes", 0o666)
+        if self._user is None:
+            # Whoever could write to it could keep the sandbox alive.
+            (self.path / "lifeline").chmod(0o644)
         self._unread = b""
         self._descriptors = [os.open(self.path / "notes", os.O_RDWR | os.O_NONBLOCK)]
 
@@ -82,9 +98,9 @@ class SharedFolder:
             self._unread = rest
             try:
                 message = HookMessage(**json.loads(line))
-            except (ValueError, TypeError):
+            except (ValueError, TypeError, RecursionError):
                 continue
-            if message.kind in kinds and str(message.id).isalnum():
+            if message.kind in kinds and message.is_well_formed:
                 return message
 
     def write(self, name: str, content: object) -> None:
