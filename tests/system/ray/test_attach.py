@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -9,7 +10,7 @@ import yaml
 from nodeagent.client.connection import route
 from tests.agents.rig import assert_refused
 from tests.agents.terminal import in_terminal
-from tests.system.ray.rig import PATIENCE, pids_named, start_commands
+from tests.system.ray.rig import ACTIVATE, PATIENCE, pids_named, start_commands
 from tests.system.testbed.sshd import USER
 from tests.waiting import wait_for
 
@@ -106,6 +107,12 @@ def test_a_shell_without_docker_has_rays_own_commands(lab):
     lines = outsider.agent.ctl("ray", "attach", input=script, timeout=PATIENCE).splitlines()
     assert "it ran" in lines and lines[-400000:] == [str(n) for n in range(1, 400001)]
 
+    with outsider.agent.spawn_ctl("ray", "attach", stdin=subprocess.PIPE) as unread:
+        print("seq 50000; exit 5", file=unread.stdin, flush=True)
+        wait_for(lambda: len(shells(outsider.agent)) == 5, "the shell's job")
+        await_no_shell(outsider.agent)
+        assert (len(unread.stdout.readlines()), unread.wait()) == (50000, 5)
+
     apply_one_that_never_starts(server, "slow")
     words = ("ray", "attach", "--cluster", "slow")
     with in_terminal(outsider.agent, *words) as (terminal, attach):
@@ -113,3 +120,40 @@ def test_a_shell_without_docker_has_rays_own_commands(lab):
         terminal.type("\x03")
         assert attach.wait(PATIENCE) == 130
     await_no_shell(outsider.agent)
+
+
+@pytest.mark.variant
+def test_a_users_shell_waits_for_a_queued_worker_and_is_for_that_user_alone(lab):
+    (server,) = lab.add_servers(1, gpus=1, group="users")
+    agent = server.agent
+    for name in ("ann", "bob"):
+        server.host.run("useradd", "--create-home", "--groups", "users", name)
+    server.host.write("/home/ann/.bashrc", f"{ACTIVATE}\n")
+    lab.join()
+    blocker = agent.submit("sleep 600", gpus=1)
+    agent.await_state(blocker, "running")
+    document = {"cluster_name": "anns", **only_on(server), **start_commands()}
+    server.host.write("/home/ann/cluster.yaml", yaml.safe_dump(document))
+
+    def shell(user, script):
+        return server.shell(script, user, check=False, timeout=PATIENCE)
+
+    applied = shell("ann", "nodeagentctl apply /home/ann/cluster.yaml")
+    assert agent.status()["ray"], applied
+    assert_refused(shell("bob", "nodeagentctl ray attach </dev/null"), "users: [bob]", code=125)
+    with ThreadPoolExecutor() as threads:
+        script = "echo id -un | nodeagentctl ray attach 2>/tmp/said"
+        attached, said = threads.submit(shell, "ann", script), server.host.path("/tmp/said")
+        wait_for(lambda: said.exists() and "worker on gpu1: " in said.read_text(), "the reason")
+        assert "GPU" in said.read_text().rpartition("worker on gpu1: ")[2]
+        agent.ctl("cancel", blocker)
+        done = attached.result()
+    assert (done.returncode, done.stdout) == (0, "ann\n"), said.read_text()
+
+    apply_one_that_never_starts(server, "slow")
+    token = agent.ctl("ray", "token", "--cluster", "anns")
+    assert token != agent.ctl("ray", "token")
+    assert token in shell("ann", "nodeagentctl ray env").stdout
+    assert "slow" not in shell("ann", "nodeagentctl ray status").stdout
+    listed = shell("bob", "nodeagentctl ray status").stdout
+    assert "anns" in listed and "slow" in listed
