@@ -46,8 +46,8 @@ class CheckReport:
 class FileKind:
     matches: Callable[[GivenFile], bool]
     check: Callable[[GivenFile], CheckReport]
-    apply: Callable[[AgentConnection, GivenFile, bool], None]
-    """Its last argument is `--json`."""
+    apply: Callable[[AgentConnection, GivenFile, bool, bool], None]
+    """Its last arguments are `--json` and `--yes`."""
     blank_fields: Mapping[str, object] = field(default_factory=dict)
     """What `check --json` still shows of a file that it refuses."""
 
@@ -83,12 +83,13 @@ def check(file: Path, as_json: bool) -> None:
 
 @click.command()
 @_file
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before a change ends running work.")
 @json_option
 @click.pass_obj
-def apply(client: AgentConnection, file: Path, as_json: bool) -> None:
+def apply(client: AgentConnection, file: Path, yes: bool, as_json: bool) -> None:
     """Create or update a job, a service, a pool or a Ray cluster from its file."""
     given = GivenFile(file)
-    _kind_of(given).apply(client, given, as_json)
+    _kind_of(given).apply(client, given, as_json, yes)
 
 
 def _check_job(file: GivenFile) -> CheckReport:
@@ -102,7 +103,7 @@ def _check_job(file: GivenFile) -> CheckReport:
     return CheckReport(lines, warnings, {"job": public_keys(job.spec)})
 
 
-def _apply_job(client: AgentConnection, file: GivenFile, as_json: bool) -> None:
+def _apply_job(client: AgentConnection, file: GivenFile, as_json: bool, yes: bool) -> None:
     parsed = job_file_from(file.document, file.path)
     for warning in parsed.warnings:
         remark(f"Warning: {warning}")

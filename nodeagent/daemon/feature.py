@@ -11,6 +11,7 @@ from nodeagent.cluster.overview import Overview, Problem
 from nodeagent.cluster.planner import CapacityPlanner
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.uploads import Uploads
 from nodeagent.exec.executor import Executor
 from nodeagent.model.launch import Assignment
 from nodeagent.net.transport import Transport
@@ -25,6 +26,7 @@ class FeatureContext:
     driver: Driver
     """For what a feature does as the leader, or with this node's own copy of the ledger."""
     executor: Executor
+    uploads: Uploads
     transport: Transport
     background: Background
     report_now: Callable[[], None]

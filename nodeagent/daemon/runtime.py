@@ -147,7 +147,7 @@ class Runtime:
         if settings.advertise is None and port.address.is_wildcard:
             self._chores.append(lambda: self._reporter.follow_route(port.address, gossip))
         context = FeatureContext(
-            cluster, driver, executor, transport, background, self._reporter.report
+            cluster, driver, executor, uploads, transport, background, self._reporter.report
         )
         for feature in features:
             self._chores += feature.join(context)

@@ -56,7 +56,7 @@ def pool_files() -> "FileKind":
         pool = pool_file_from(file.document, file.path)
         return CheckReport(describe(pool.spec), pool.warnings, {"pool": public_keys(pool.spec)})
 
-    def apply(client: AgentConnection, file: "GivenFile", as_json: bool) -> None:
+    def apply(client: AgentConnection, file: "GivenFile", as_json: bool, yes: bool) -> None:
         pool = pool_file_from(file.document, file.path)
         for warning in pool.warnings:
             remark(f"Warning: {warning}")

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from nodeagent.daemon.services import Services
 from nodeagent.election.lease import Move
@@ -11,16 +13,35 @@ from nodeagent.model.hosts import Host
 from nodeagent.model.launch import Owner
 from nodeagent.ray import legacy
 from nodeagent.ray.choice import chosen
-from nodeagent.ray.commands import DropRayCluster, require_may_take_down, require_owner
+from nodeagent.ray.commands import (
+    BeginRayEdit,
+    DropRayCluster,
+    SetRayCluster,
+    require_may_take_down,
+)
 from nodeagent.ray.config import Part
+from nodeagent.ray.edits.queries import PREVIEW, EditPreview, PreviewEdit
 from nodeagent.ray.layout import RayLayout, host_meant, lay_out
 from nodeagent.ray.plan import RayPlan
 from nodeagent.ray.queries import RAY, RETRY, SWEEP, Empty, GetRay, Ray, Sweep
+from nodeagent.ray.reconcile import require_owner
+from nodeagent.ray.record import RayEdit
 from nodeagent.ray.services import command_for
 from nodeagent.state.job_commands import Cancel
 
 CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0
+
+
+_UNTRIED = "Parts from before the upgrade cannot try new setup, so they restart without a trial."
+
+
+@dataclass(frozen=True, slots=True)
+class AppliedFile:
+    changes: EditPreview
+    warnings: tuple[str, ...]
+    edit: str | None = None
+    """Set if it is being tried, and nothing has changed yet."""
 
 
 class RayChanges:
@@ -32,17 +53,15 @@ class RayChanges:
         rays = await self._cluster.query_leader(RAY, GetRay(with_report=True, name=name))
         overview = await self._cluster.overview(with_work=False)
         if not rays or overview is None:
-            raise Refusal(
-                "no_quorum", f"{await self._cluster.why_no_quorum()}; nothing was changed."
-            )
+            raise await self._no_quorum()
         head = overview.host(overview.lease.node)
         hosts = [view.host for view in overview.hosts if not view.host.left]
         return rays, hosts, head.name if head else None
 
     async def apply(
-        self, plan: RayPlan, upload: str | None, names: Mapping[str, str]
-    ) -> tuple[dict[str, str], tuple[str, ...]]:
-        """What became of each service, and warnings."""
+        self, plan: RayPlan, upload: str | None, names: Mapping[str, str], agreed: bool
+    ) -> AppliedFile:
+        """`agreed` lets it end running work."""
         rays, hosts, head = await self._look(plan.name)
         ray = next((each for each in rays if each.name == plan.name), Ray())
         others = [each for each in rays if each.cluster and each is not ray]
@@ -57,13 +76,33 @@ class RayChanges:
             plan, hosts, names, head, before, rays[0].pooled, shared if follows else None
         )
         command = command_for(plan, layout, upload, self._caller)
-        if upload is not None:
-            await self._uploads.spread(upload)
+        warnings = layout.warnings
+        if not self._caller.admin and plan.user not in (None, self._caller.name):
+            warnings += (f"ssh_user is ignored: your cluster runs as you, {self._caller.name}.",)
         awaited = (h for h in hosts if not h.silent or h.id in self._cluster.peers.voters)
         upgraded = all(host.facts.level >= command.LEVEL for host in awaited)
+        preview = await self._preview(command, agreed) if upgraded else EditPreview({})
+        if upload is not None:
+            await self._uploads.spread(upload, "" if self._caller.admin else self._caller.name)
+        if preview.needs_trial:
+            edit = RayEdit(secrets.token_hex(8), command, agreed)
+            await self._cluster.submit(BeginRayEdit(edit))
+            return AppliedFile(preview, warnings + (_UNTRIED,) * preview.untried, edit.id)
         headless = ray.report is None or (ray.report.head is None and _has_failed(ray))
         if upgraded and headless and not follows:
             await self._place_first_head(host_meant(layout.head, hosts), head)
+        actions = await self._set(command, ray)
+        failed = {each.host for each in ray.report.parts if each.failed} if ray.report else ()
+        await asyncio.gather(*(self._retry(h) for h in hosts if h.name in failed and not h.silent))
+        return AppliedFile(replace(preview, actions=preview.actions | actions), warnings)
+
+    async def _preview(self, command: SetRayCluster, agreed: bool) -> EditPreview:
+        previews = await self._cluster.query_leader(PREVIEW, PreviewEdit(command, agreed))
+        if not previews:
+            raise await self._no_quorum()
+        return previews[0]
+
+    async def _set(self, command: SetRayCluster, ray: Ray) -> dict[str, str]:
         try:
             words = (await self._cluster.submit(command)).outcome.action.split()
         except Refusal as refusal:
@@ -71,16 +110,10 @@ class RayChanges:
             if not (too_old and await legacy.is_unchanged(self._cluster, command, ray)):
                 raise
             words = ["unchanged"] * len(command.services)
-        actions = {s.spec.name or "": word for s, word in zip(command.services, words, strict=True)}
-        for service in ray.services:
-            if not service.cancelled:
-                actions.setdefault(service.name, "cancelled")
-        failed = {each.host for each in ray.report.parts if each.failed} if ray.report else ()
-        await asyncio.gather(*(self._retry(h) for h in hosts if h.name in failed and not h.silent))
-        warnings = layout.warnings
-        if not self._caller.admin and plan.user not in (None, self._caller.name):
-            warnings += (f"ssh_user is ignored: your cluster runs as you, {self._caller.name}.",)
-        return actions, warnings
+        return {s.spec.name or "": word for s, word in zip(command.services, words, strict=True)}
+
+    async def _no_quorum(self) -> Refusal:
+        return Refusal("no_quorum", f"{await self._cluster.why_no_quorum()}; nothing was changed.")
 
     async def _place_first_head(self, first: Host | None, head: str | None) -> None:
         if first is None or first.name == head:

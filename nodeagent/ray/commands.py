@@ -1,158 +1,119 @@
-"""The ledger's commands that set a Ray cluster and take it down.
+"""The ledger's commands that set a Ray cluster, edit it and take it down."""
 
-- Each command changes the record, its services and the pools' terms together, or nothing.
-- A cluster keeps the secrets that it was created with, whatever a later command has made up.
-- A change of a service's config raises a revision in its spec, which is what restarts its tasks.
-"""
-
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Refusal
 from nodeagent.model.launch import Owner
-from nodeagent.model.permissions import ANYONE, LEADER_ONLY
-from nodeagent.model.spec import JobSpec
-from nodeagent.pools.commands import FLEET, SetRayTerms
-from nodeagent.pools.records import RayTerms
-from nodeagent.ray.config import Part, RayCluster
-from nodeagent.ray.ports import AskedPorts, free_slot, with_ports
+from nodeagent.model.permissions import ANYONE, admins
+from nodeagent.ray.config import Part, config_of
+from nodeagent.ray.plan import Ports
+from nodeagent.ray.ports import AskedPorts, with_ports
+from nodeagent.ray.reconcile import Reconciliation
 from nodeagent.ray.record import (
-    INSTANCE_VARIABLE,
-    NAME_VARIABLE,
-    REVISION_VARIABLE,
-    PartService,
-    RayRecord,
-    ServiceRole,
+    RECORDS,
+    EditFailure,
+    RayEdit,
+    WantedCluster,
     put_record,
     record_of,
     services_by_cluster,
 )
-from nodeagent.state.cluster_state import ClusterState, FrozenState
+from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
-from nodeagent.state.job_commands import Cancel, Submit, require_room
+from nodeagent.state.job_commands import Cancel, Submit
 
-MOST_CLUSTERS_OF_A_USER = 8
-
-
-@dataclass(frozen=True, slots=True)
-class WantedService:
-    job: str
-    """Its id, unless the cluster has a service of that name."""
-    spec: JobSpec
-    role: ServiceRole
-
-
-def require_owner(cluster: RayCluster, by: Owner) -> None:
-    """Admins share their clusters. A user's runs as that user, so an admin's file is not for it."""
-    if (cluster.owner and cluster.owner.name) != (None if by.admin else by.name):
-        whose = cluster.owner.name if cluster.owner else "the admins"
-        message = f"The Ray cluster {cluster.name} belongs to {whose}; choose another cluster_name."
-        raise Refusal("ray_cluster_exists", message)
-
-
-def updated_cluster(
-    wanted: RayCluster, running: RayRecord | None, others: Sequence[RayCluster] = ()
-) -> RayCluster:
-    asked = AskedPorts.of(wanted)
-    if running is None:
-        own = [
-            it for it in others if it.owner and wanted.owner and it.owner.name == wanted.owner.name
-        ]
-        if len(own) >= MOST_CLUSTERS_OF_A_USER:
-            message = f"You already have {len(own)} Ray clusters; take one down first."
-            raise Refusal("too_many_ray_clusters", message)
-        return with_ports(replace(wanted, slot=free_slot(wanted, others)), asked, None, others)
-    before = running.asked or AskedPorts.of(running.cluster)
-    changed = with_ports(running.cluster, asked, before, others)
-    # Any difference restarts every part, which a file that has not changed must not do.
-    if changed == running.cluster:
-        return changed
-    return replace(changed, private_dashboard=wanted.private_dashboard)
+BY_AN_AGENT = admins("look after a Ray cluster")
+"""No route leads to these."""
 
 
 @dataclass(frozen=True, slots=True)
-class SetRayCluster(Command):
-    """The outcome's action has a word for each of `services`: created, updated or unchanged."""
+class SetRayCluster(Command, WantedCluster):
+    """At once, restarting each part that changes. It replaces an edit that is being tried.
+
+    The outcome's action has a word for each of `services`: created, updated or unchanged.
+    """
 
     PERMISSION = ANYONE
     LEVEL = 2
-    by: Owner
-    cluster: RayCluster
-    services: tuple[WantedService, ...]
-    terms: RayTerms
-    users: tuple[str, ...] = ()
-    follows_head: bool = False
 
     def apply(self, state: ClusterState, at: float) -> Outcome:
-        name, clusters = self.cluster.name, services_by_cluster(state)
-        running = clusters.pop(name, [])
-        old = record_of(state, running) if running else None
-        for each in (self.cluster, *([old.cluster] if old else ())):
-            require_owner(each, self.by)
-        others = [services[0].config.cluster for services in clusters.values()]
-        cluster = updated_cluster(self.cluster, old, others)
-        by_name = {service.job.spec.name: service for service in running}
-        submits = [self._submit(s, cluster, by_name.get(s.spec.name)) for s in self.services]
-        _require_all_accepted(state, submits, running, at)
+        reconciliation = Reconciliation(state, self, restarted=None)
+        reconciliation.carry_out(at)
+        return Outcome(" ".join(change.action for change in reconciliation.changes))
 
-        # While the record has them, they refuse a change.
-        put_record(state, name, old and replace(old, services={}))
-        outcomes = [submit.apply(state, at) for submit in submits]
-        roles = {o.job or "": s.role for o, s in zip(outcomes, self.services, strict=True)}
-        dropped = [service.job.id for service in running if service.job.id not in roles]
-        for job in dropped:
-            Cancel(job, self.by).apply(state, at)
-        terms, asked = replace(self.terms, instance=cluster.instance), AskedPorts.of(self.cluster)
-        follows = old.follows_head if old else self.follows_head or bool(others)
-        record = RayRecord(cluster, roles, self.users, terms, follows_head=follows)
-        put_record(
-            state, name, replace(record, asked=None if asked == AskedPorts.of(cluster) else asked)
+
+@dataclass(frozen=True, slots=True)
+class BeginRayEdit(Command):
+    """It replaces an edit that is being tried."""
+
+    PERMISSION = ANYONE
+    LEVEL = 2
+    edit: RayEdit
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        wanted = self.edit.wanted
+        assert wanted is not None
+        if not (running := Reconciliation(state, wanted, restarted=()).running):
+            raise Refusal("no_ray_cluster", f"{wanted.cluster.name} has just been taken down.")
+        put_record(state, wanted.cluster.name, replace(record_of(state, running), edit=self.edit))
+
+
+@dataclass(frozen=True, slots=True)
+class EndRayEdit(Command):
+    PERMISSION = BY_AN_AGENT
+    LEVEL = 2
+    name: str
+    edit: str
+    failures: tuple[EditFailure, ...] = ()
+    """With any, the cluster stays as it is."""
+    restarted: tuple[str, ...] = ()
+    """The services whose trial has shown that they need it."""
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        record, failures = RECORDS.of(state).by_name.get(self.name), self.failures
+        if not (record and record.edit and record.edit.id == self.edit and record.edit.wanted):
+            return
+        if not failures:
+            try:
+                reconciliation = Reconciliation(state, record.edit.wanted, self.restarted)
+            except Refusal as refusal:
+                failures = (EditFailure(refusal.reason),)
+            else:
+                return reconciliation.carry_out(at, RayEdit(self.edit))
+        put_record(state, self.name, replace(record, edit=RayEdit(self.edit, failures=failures)))
+
+
+@dataclass(frozen=True, slots=True)
+class SetScriptPorts(Command):
+    """What the head's `ray start` has asked for. The forwarders are then sent the new ports."""
+
+    PERMISSION = BY_AN_AGENT
+    LEVEL = 2
+    name: str
+    ports: Ports
+
+    def apply(self, state: ClusterState, at: float) -> None:
+        clusters = services_by_cluster(state)
+        running = clusters.pop(self.name, [])
+        if not running or any(config_of(service.job.spec.launch) for service in running):
+            return
+        record, others = (
+            record_of(state, running),
+            [it[0].config.cluster for it in clusters.values()],
         )
-        actions = [outcome.action for outcome in outcomes]
-        changed = dropped or set(actions) != {"unchanged"} or terms != FLEET.of(state).ray
-        if changed and not follows:
-            SetRayTerms(terms).apply(state, at)
-        return Outcome(" ".join(actions))
-
-    def _submit(
-        self, wanted: WantedService, cluster: RayCluster, old: PartService | None
-    ) -> Submit:
-        env = old.job.spec.launch.env if old else {}
-        if old is None or old.config != wanted.role.config(cluster):
-            revision = env.get(REVISION_VARIABLE, "")
-            env = {
-                NAME_VARIABLE: cluster.name,
-                INSTANCE_VARIABLE: cluster.instance,
-                REVISION_VARIABLE: str(int(revision) + 1) if revision.isdecimal() else "1",
-            }
-        spec = replace(wanted.spec, launch=replace(wanted.spec.launch, env=env))
-        return Submit(wanted.job, old.job.owner if old else self.by, spec, by_name=True)
-
-
-def _require_all_accepted(
-    state: ClusterState, submits: Sequence[Submit], running: Sequence[PartService], at: float
-) -> None:
-    """Tries them on a copy of the hosts and the jobs that they concern."""
-    names = {(submit.spec.name, submit.owner.name) for submit in submits}
-    own = {service.job.id for service in running}
-    jobs = tuple(it for it in state.unfinished.values() if (it.spec.name, it.owner.name) in names)
-    for job in jobs:
-        # An update would leave its tasks running with their owner's spec, and the record's trust.
-        if job.id not in own and job.cancelled is None:
-            remedy = "cancel it, or choose another cluster_name"
-            raise Refusal(
-                "name_in_use", f"Job {job.id} is already named {job.spec.name}; {remedy}."
-            )
-    trial = ClusterState(FrozenState(tuple(state.hosts.values()), jobs, level=state.level))
-    actions = [submit.apply(trial, at).action for submit in submits]
-    require_room(state, actions.count("created"))
+        asked = record.asked or AskedPorts.of(record.cluster)
+        before, now = asked.with_script(record.script_ports), asked.with_script(self.ports)
+        if now != before:
+            cluster = with_ports(record.cluster, now, before, others)
+            record = replace(record, cluster=cluster, asked=asked, edit=record.edit or RayEdit(""))
+        put_record(state, self.name, replace(record, script_ports=self.ports))
 
 
 @dataclass(frozen=True, slots=True)
 class AddRayStandby(Command):
     """For a cluster that follows the head, when a host that is none of its own has become that."""
 
-    PERMISSION = LEADER_ONLY
+    PERMISSION = BY_AN_AGENT
     LEVEL = 2
     name: str
     host: str

@@ -28,12 +28,13 @@ class RayFeature(Feature):
 
     def join(self, context: FeatureContext) -> Sequence[Chore]:
         self._host = host = RayHost(self._settings, context)
-        leader = RayLeader(context.driver, context.cluster.calls)
+        leader = RayLeader(context.driver, context.cluster.calls, context.background)
         folder = RayFolder(self._settings.state_dir / "ray")
         return [
             host.serve_old_parts,
             host.keep_reviewing,
             leader.run,
+            leader.editor.run,
             partial(watch_losses, context, folder),
             partial(release_idle_workers, context, folder),
         ]

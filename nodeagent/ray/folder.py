@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nodeagent.codec import Codec
 from nodeagent.exec.progress import TaskProgress, read_json
+from nodeagent.model.launch import AttemptKey
 from nodeagent.ray.config import Part
 from nodeagent.ray.plan import Ports
 
@@ -23,6 +24,8 @@ class PartProgress(TaskProgress):
     failures: int = 0
     reached: tuple[str, ...] = ()
     """These two count from when it was last ready."""
+    config: str = ""
+    """The digest of the last one that it was sent."""
     lineage: str | None = None
     state_lost_at: float | None = None
     """A worker: the line of Ray's state that it joined, and when one last gave way to another."""
@@ -50,6 +53,12 @@ class ClusterFolder:
         self.driver_socket = path / "door"
         self.uses_docker = path / "uses-docker"
         """Made before the first container is."""
+        self.uploads = path / "uploads"
+        """The `file_mounts` of edits, by their digests. A task has only those of its start."""
+
+    def update_file(self, task: AttemptKey) -> Path:
+        """The agent writes it. The part answers in one with `.progress` for its ending."""
+        return self.path / "updates" / f"{task}.update"
 
     def facts(self) -> StandbyFacts:
         return read_json(self.facts_file, STANDBY_FACTS) or StandbyFacts()

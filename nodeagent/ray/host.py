@@ -21,9 +21,13 @@ from nodeagent.model.launch import Assignment, AttemptKey
 from nodeagent.model.reports import Progress
 from nodeagent.pools.commands import FLEET
 from nodeagent.ray import config, legacy, queries
-from nodeagent.ray.config import Part, PartConfig
+from nodeagent.ray.commands import SetScriptPorts
+from nodeagent.ray.config import Part, PartConfig, RayCluster
+from nodeagent.ray.edits.host import UpdateService
 from nodeagent.ray.folder import RayFolder, StandbyFacts
 from nodeagent.ray.load_service import LoadService
+from nodeagent.ray.plan import Ports
+from nodeagent.ray.ports import differ
 from nodeagent.ray.queries import Empty, GetRay, Sweep
 from nodeagent.ray.sweep import sweep
 from nodeagent.settings import Settings
@@ -69,6 +73,7 @@ class RayHost:
         context.cluster.calls.serve(queries.RETRY, self._retry)
         context.cluster.calls.serve(queries.SWEEP, self._sweep)
         LoadService(context.cluster.calls, self._folder, self._runs)
+        UpdateService(context, self._folder, self._parts)
 
     def _parts(self) -> list[tuple[PartConfig, Assignment]]:
         """Those that run here, without drivers."""
@@ -115,9 +120,16 @@ class RayHost:
         self.old_progress = {}
 
     async def keep_reviewing(self) -> None:
-        complaint, reviewed, due_at = "", set[AttemptKey](), 0.0
+        complaint, reviewed, due_at = "", set[tuple[AttemptKey, bool]](), 0.0
         while True:
-            parts = {task.key for _, task in self._parts()}
+            # A head that is ready has said which ports its script asks for.
+            parts = {
+                (
+                    task.key,
+                    told.part is Part.HEAD and bool((it := self._progress(task)) and it.ready),
+                )
+                for told, task in self._parts()
+            }
             if parts != reviewed or clock.now() >= due_at:
                 reviewed, due_at = parts, clock.now() + REVIEW_EVERY
                 try:
@@ -154,10 +166,18 @@ class RayHost:
                         has_pools or bool(ray.terms and ray.terms.least < len(ray.terms.workers)),
                     )
                     await asyncio.to_thread(self._tell, ray.cluster.instance, facts)
+                if ray.cluster and self._runs(ray.cluster.instance, Part.HEAD):
+                    await self._pass_on_ports(ray.cluster, ray.script_ports or ray.cluster.ports)
                 if ray.cluster and {me.name, me.ip} & set(ray.hosts_of(Part.FORWARDER)):
                     unused.discard(ray.cluster.instance)
             for instance in unused:
                 await asyncio.to_thread(sweep, self._folder.cluster(instance), self._docker_socket)
+
+    async def _pass_on_ports(self, cluster: RayCluster, known: Ports) -> None:
+        head = await asyncio.to_thread(self._folder.cluster(cluster.instance).progress, Part.HEAD)
+        if head and head.ready and head.started_with and differ(head.started_with, known):
+            with contextlib.suppress(Refusal):
+                await self._cluster.submit(SetScriptPorts(cluster.name, head.started_with))
 
     def _tell(self, instance: str, facts: StandbyFacts) -> None:
         folder = self._folder.make(instance)

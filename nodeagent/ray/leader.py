@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from nodeagent import clock
+from nodeagent.background import Background
 from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import viewer_of
 from nodeagent.daemon.calls import Calls
@@ -19,6 +20,7 @@ from nodeagent.pools.planner import planner_of
 from nodeagent.ray import legacy
 from nodeagent.ray.commands import AddRayStandby
 from nodeagent.ray.config import COMMAND, Part, config_of
+from nodeagent.ray.edits.leader import RayEditor
 from nodeagent.ray.failover import HeadFailover
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.queries import RAY, GetRay, Ray, RayService
@@ -64,6 +66,7 @@ def _ray(state: ClusterState, running: list[PartService], stopping: list[RayServ
         standby_ips=tuple(host.facts.ip for host in standbys),
         users=tuple(filter(None, (*users, *record.users))),
         follows_head=record.follows_head,
+        script_ports=record.script_ports,
     )
 
 
@@ -103,8 +106,11 @@ def _reporter(node: Node) -> Reporter:
 
 
 class RayLeader:
-    def __init__(self, driver: Driver, calls: Calls) -> None:
+    def __init__(self, driver: Driver, calls: Calls, background: Background) -> None:
         self._driver, self._failover = driver, HeadFailover()
+        self.editor = RayEditor(
+            driver, calls, background, lambda services: _reporter(driver.node).report(services)
+        )
         calls.serve(RAY, self._answer)
 
     async def _answer(self, query: GetRay) -> AsyncGenerator[Ray, None]:
@@ -113,7 +119,8 @@ class RayLeader:
         state = node.replica.state
         pooled = expected_hosts(FLEET.of(state), state) if query.with_report else ()
         for ray in (replace(first, pooled=tuple(map(_in_brief, pooled))), *others):
-            yield ray
+            edit = self.editor.report(ray.report.name) if ray.report and node.leader else None
+            yield replace(ray, report=ray.report and replace(ray.report, edit=edit))
 
     async def run(self) -> None:
         while True:

@@ -17,13 +17,13 @@ from nodeagent.daemon.cluster import Cluster
 from nodeagent.errors import Refusal
 from nodeagent.exec.progress import HeadNotice, replace_unsynced, write_json
 from nodeagent.model.launch import Assignment
-from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.model.reports import Progress
-from nodeagent.ray.commands import SetRayCluster, updated_cluster
+from nodeagent.ray.commands import BY_AN_AGENT, SetRayCluster
 from nodeagent.ray.config import VARIABLE, Part, PartConfig
 from nodeagent.ray.folder import PartProgress, RayFolder, StandbyFacts
 from nodeagent.ray.load import LOAD_FILE
 from nodeagent.ray.queries import Ray
+from nodeagent.ray.reconcile import updated_cluster
 from nodeagent.ray.record import RECORDS, RayRecord, RayRecords, record_of, services_by_cluster
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
@@ -57,7 +57,7 @@ async def is_unchanged(cluster: Cluster, command: SetRayCluster, ray: Ray) -> bo
 class CarryOverRay(Command):
     """It also follows what a host with that release, or a `cancel`, has since done to a service."""
 
-    PERMISSION = LEADER_ONLY
+    PERMISSION = BY_AN_AGENT
     LEVEL = 2
 
     def apply(self, state: ClusterState, at: float) -> None:

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass, field
 
+DEFAULT_START = {
+    "head": ("ray stop", "ulimit -c unlimited; ray start --head --port=6379"),
+    "worker": ("ray stop", "ray start --address=$RAY_HEAD_IP:6379"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class ShellCommand:

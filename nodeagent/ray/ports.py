@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Refusal
-from nodeagent.ray.config import PORTS_IN_A_SLOT, SLOTS, RayCluster
+from nodeagent.ray.config import LOOPBACK, PORTS_IN_A_SLOT, SLOTS, RayCluster
 from nodeagent.ray.plan import Ports
 
 OWN_PORTS = 4
@@ -30,6 +30,13 @@ class AskedPorts:
     @classmethod
     def of(cls, cluster: RayCluster) -> "AskedPorts":
         return cls(cluster.ports, cluster.own_ports_from)
+
+    def with_script(self, script: Ports | None) -> "AskedPorts":
+        """A script fills in what the file leaves as usual, and what only forwarders need know."""
+        usual, names = Ports(), ("dashboard", "dashboard_host", "client")
+        unset = (name for name in names if getattr(self.ports, name) == getattr(usual, name))
+        theirs = {name: getattr(script or usual, name) for name in unset}
+        return replace(self, ports=replace(self.ports, **theirs))
 
     @property
     def spans(self) -> tuple[range, ...]:
@@ -66,6 +73,16 @@ def with_ports(
     gcs, dashboard, client, own = firsts
     ports = Ports(gcs, dashboard, asked.ports.dashboard_host, client)
     return replace(cluster, ports=ports, own_ports_from=own)
+
+
+def differ(script: Ports, known: Ports) -> bool:
+    """A script may name each head's own address, and any of those stands for all on its subnet."""
+
+    def in_effect(ports: Ports) -> tuple[object, ...]:
+        host = ports.dashboard_host
+        return ports.dashboard, ports.client, host if host in (LOOPBACK, "0.0.0.0") else None
+
+    return in_effect(script) != in_effect(known)
 
 
 def raylet_flags(cluster: RayCluster, is_head: bool) -> dict[str, object]:

@@ -9,6 +9,7 @@ from nodeagent.model.launch import Owner
 from nodeagent.pools.records import RayTerms
 from nodeagent.ray.config import Part, RayCluster
 from nodeagent.ray.load import Load
+from nodeagent.ray.plan import Ports
 from nodeagent.ray.report import RayReport
 
 
@@ -48,6 +49,7 @@ class Ray:
     terms: RayTerms | None = None
     users: tuple[str, ...] = ()
     follows_head: bool = False
+    script_ports: Ports | None = None
 
     @property
     def name(self) -> str | None:

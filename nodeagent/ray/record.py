@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nodeagent.codec import Extension
+from nodeagent.errors import Reason
 from nodeagent.model.jobs import Job, ServiceController
-from nodeagent.model.launch import Launch
+from nodeagent.model.launch import Launch, Owner
+from nodeagent.model.spec import JobSpec
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.records import RayTerms
 from nodeagent.ray.config import (
@@ -20,6 +22,7 @@ from nodeagent.ray.config import (
     RayCluster,
     config_of,
 )
+from nodeagent.ray.plan import Ports
 from nodeagent.ray.ports import AskedPorts
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.replica import SnapshotState
@@ -38,6 +41,44 @@ class ServiceRole:
 
 
 @dataclass(frozen=True, slots=True)
+class WantedService:
+    job: str
+    """Its id, unless the cluster has a service of that name."""
+    spec: JobSpec
+    role: ServiceRole
+
+
+@dataclass(frozen=True, slots=True)
+class WantedCluster:
+    """All that a cluster.yaml asks for."""
+
+    by: Owner
+    cluster: RayCluster
+    services: tuple[WantedService, ...]
+    terms: RayTerms
+    users: tuple[str, ...] = ()
+    follows_head: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class EditFailure:
+    reason: Reason
+    host: str = ""
+    part: str = ""
+    output: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RayEdit:
+    id: str
+    wanted: WantedCluster | None = None
+    """None once it has been applied, or has failed."""
+    agreed: bool = False
+    """It may end running work."""
+    failures: tuple[EditFailure, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class RayRecord:
     cluster: RayCluster
     services: dict[str, ServiceRole]
@@ -46,9 +87,13 @@ class RayRecord:
     """The file's `users`."""
     terms: RayTerms | None = None
     asked: AskedPorts | None = None
-    """None while it has the ports that it has asked for."""
+    """By its file. None while it has just those."""
     follows_head: bool = False
     """It has no say in which host is head, and stands by wherever that may be."""
+    script_ports: Ports | None = None
+    """What a `ray start` in one of the head's scripts has asked for."""
+    edit: RayEdit | None = None
+    """The latest. Once there has been one, a part's config may be newer than its task."""
 
 
 @dataclass(frozen=True, slots=True)

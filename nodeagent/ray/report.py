@@ -12,7 +12,7 @@ from nodeagent.pools import plan_input
 from nodeagent.pools.views import MachineView
 from nodeagent.ray.config import LOOPBACK, WAITING_FOR_HEAD, Part
 from nodeagent.ray.layout import host_meant
-from nodeagent.ray.record import PartService
+from nodeagent.ray.record import EditFailure, PartService
 from nodeagent.state.fit import Need, lasting_obstacle
 from nodeagent.state.lifecycle import how_it_ended
 from nodeagent.state.views import Viewer
@@ -40,6 +40,15 @@ class PartStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class EditReport:
+    id: str
+    trying: bool
+    steps: dict[str, str]
+    """What each host is still doing about it."""
+    failures: tuple[EditFailure, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class RayReport:
     name: str
     address: str
@@ -52,6 +61,7 @@ class RayReport:
     owner: str | None = None
     """None for the admins."""
     client: str | None = None
+    edit: EditReport | None = None
 
     def of(self, part: Part) -> list[PartStatus]:
         return [status for status in self.parts if status.part is part]

@@ -60,16 +60,22 @@ class RayRoutes:
         from nodeagent.ray.file.reader import parse_cluster_file
 
         changes = RayChanges(self._services(), requests.caller(request))
-        body = await requests.body(request, "text", "upload", "nodes")
+        body = await requests.body(request, "text", "upload", "nodes", "yes")
         text = requests.field(body, "text", values.text) or ""
         plan = (await asyncio.to_thread(parse_cluster_file, text)).plan
         upload = requests.field(body, "upload", values.line) if plan.mounts else None
         if plan.mounts and upload is None:
             raise Refusal("bad_request", "upload: is needed, since the file has file_mounts.")
         names = requests.field(body, "nodes", _names) or {}
-        actions, warnings = await changes.apply(plan, upload, names)
-        made = [{"service": name, "action": action} for name, action in actions.items()]
-        return web.json_response({"name": plan.name, "changes": made, "warnings": warnings})
+        agreed = bool(requests.field(body, "yes", values.switch))
+        applied = await changes.apply(plan, upload, names, agreed)
+        made = [
+            {"service": name, "action": action, "restart": name in applied.changes.restarted}
+            for name, action in applied.changes.actions.items()
+        ]
+        return web.json_response(
+            {"name": plan.name, "changes": made, "warnings": applied.warnings, "edit": applied.edit}
+        )
 
     async def _take_down(self, request: web.Request) -> web.Response:
         changes = RayChanges(self._services(), requests.caller(request))

@@ -10,11 +10,11 @@ from nodeagent.errors import Refusal
 from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.pools.records import RayTerms
-from nodeagent.ray.commands import SetRayCluster, WantedService
+from nodeagent.ray.commands import SetRayCluster
 from nodeagent.ray.config import COMMAND, NodeSetup, Part, RayCluster
 from nodeagent.ray.layout import RayLayout
 from nodeagent.ray.plan import RayPlan
-from nodeagent.ray.record import ServiceRole
+from nodeagent.ray.record import ServiceRole, WantedService
 
 # Linux takes no longer variable than 128 KiB.
 MAX_CONFIG_BYTES = 100_000

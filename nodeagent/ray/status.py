@@ -8,7 +8,8 @@ from nodeagent.cluster.overview import Problem
 from nodeagent.daemon.feature import FeatureStatus, Gauge
 from nodeagent.ray.config import WAITING_FOR_HEAD, Part
 from nodeagent.ray.queries import Ray
-from nodeagent.ray.report import HOST_STARTING, PartStatus, RayReport
+from nodeagent.ray.record import EditFailure
+from nodeagent.ray.report import HOST_STARTING, EditReport, PartStatus, RayReport
 from nodeagent.wording import count, listed
 
 _WHAT = {
@@ -91,6 +92,12 @@ def notes_of(report: RayReport) -> list[Problem]:
     if report.head is not None and not report.standbys:
         message = f"No host stands by as Ray's head, so Ray stops if {report.head} is lost."
         notes.append(Problem("ray_no_standby", message))
+    if report.edit and report.edit.trying:
+        notes.append(Problem("ray_edit", "A changed file is being tried, before it is applied."))
+    for failure in report.edit.failures[:1] if report.edit else ():
+        where = f" on {failure.host}" if failure.host else ""
+        cause = _first_line(failure).rstrip(".")
+        notes.append(Problem("ray_edit", f"The last change was not applied{where}: {cause}."))
     remarks = dict.fromkeys(each.remark for each in report.parts)
     for remark in filter(None, remarks):
         hosts = list(dict.fromkeys(each.host for each in report.parts if each.remark == remark))
@@ -114,6 +121,26 @@ def _ray(report: RayReport) -> JsonObject:
     }
 
 
+def _edit(edit: EditReport, with_output: bool) -> JsonObject:
+    failures = [
+        {
+            "host": each.host,
+            "step": each.part,
+            "code": each.reason.code,
+            # The list of work has its commands.
+            "message": each.reason.message if with_output else _first_line(each),
+            "output": each.output if with_output else (),
+        }
+        for each in edit.failures
+    ]
+    state = "trying" if edit.trying else "failed" if failures else "applied"
+    return {"id": edit.id, "state": state, "steps": edit.steps, "failures": failures}
+
+
+def _first_line(failure: EditFailure) -> str:
+    return failure.reason.message.partition("\n")[0].replace("end:", "end running work")
+
+
 def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
     hosts: dict[str, list[PartStatus]] = {}
     for status in report.parts:
@@ -121,7 +148,9 @@ def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
     return _ray(report) | {
         "off": report.switched_off,
         "idle": report.idle,
-        "settled": all(each.ready or each.failed or each.queued for each in report.parts),
+        "settled": all(each.ready or each.failed or each.queued for each in report.parts)
+        and not (report.edit and (report.edit.trying or report.edit.steps)),
+        "edit": _edit(report.edit, with_output) if report.edit and report.edit.id else None,
         "notes": [note.message for note in notes_of(report)],
         "hosts": [
             {

@@ -6,12 +6,12 @@ import pytest
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Facts, Host
-from nodeagent.ray.commands import updated_cluster
 from nodeagent.ray.config import Part, config_of
 from nodeagent.ray.drivers import driver_spec
 from nodeagent.ray.failover import FAILING_FOR, HeadFailover
 from nodeagent.ray.layout import lay_out
 from nodeagent.ray.plan import NodeRole, Ports, RayPlan, ShellCommand
+from nodeagent.ray.reconcile import updated_cluster
 from nodeagent.ray.record import RayRecord
 from nodeagent.ray.report import PartStatus, RayReport
 from nodeagent.ray.services import command_for

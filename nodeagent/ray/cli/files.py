@@ -19,12 +19,12 @@ def _check(file: GivenFile) -> CheckReport:
     return CheckReport(lines, cluster.warnings + warnings, summary(cluster.plan))
 
 
-def _apply(client: AgentConnection, file: GivenFile, as_json: bool) -> None:
+def _apply(client: AgentConnection, file: GivenFile, as_json: bool, yes: bool) -> None:
     from nodeagent.ray.cli.rollout import apply_to_joined
 
     if not file.path.is_file():
         raise Refusal("invalid_file", f"{file.path}: a cluster.yaml must be a file, not a pipe")
-    apply_to_joined(client, file.path, as_json)
+    apply_to_joined(client, file.path, as_json, yes)
 
 
 CLUSTER_FILES = FileKind(

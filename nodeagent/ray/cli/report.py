@@ -1,6 +1,7 @@
 """The Ray cluster in words: a host's step, why it failed, and how a launch or a take-down ended."""
 
 import re
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -86,7 +87,7 @@ def end_launch(
     earlier: Sequence[Failure] = (),
     names: Mapping[str, str] | None = None,
 ) -> None:
-    """Exits with 1 unless all is well. `earlier` are the failures on the way to an agent."""
+    """Exits with 1 unless all is up or queued. `earlier` failed on the way to an agent."""
     off = [(names or {}).get(node, node) for node in ray.get("off", ())] if ray else []
     failures = [failure for failure in earlier if failure.host not in off]
     lost = {failure.host for failure in failures}
@@ -97,19 +98,26 @@ def end_launch(
     # Those that only wait for a head that has failed have nothing to mend.
     failures = [failure for failure in failures if failure.code != WAITING_FOR_HEAD] or failures
     whole = ray is not None and ray["ready"] and not failures
-    for line in failure_lines(failures):
+    queued = [
+        plain(f"{host['host']}: the worker waits in the queue: {part['message']}")
+        for host in (ray["hosts"] if ray else ())
+        for part in host["parts"]
+        if part.get("queued")
+    ]
+    for line in (*failure_lines(failures), *queued):
         remark(line)
     for note in ray["notes"] if ray else ():
         remark(f"Note: {note}")
     if as_json:
         outcome = {"ready": whole, "failures": [asdict(failure) for failure in failures]}
         show_json((ray or {"name": name}) | outcome)
-    elif ray and ray["head"] and (whole or ray["workers"]["ready"]):
+    elif ray and ray["head"] and (whole or queued or ray["workers"]["ready"]):
         verdict = "up" if whole else "partly up"
         say(f"{name} is {verdict}: {workers_of(ray)}, with the head on {ray['head']}.")
         say(f"On any of its hosts, the dashboard is at {ray['dashboard']}, and this runs a driver:")
-        say("  nodeagentctl ray submit --upload . -- python script.py")
-    if not whole:
+        submit = f"nodeagentctl ray submit --cluster {shlex.quote(name)}"
+        say(f"  {submit} --upload . -- python script.py")
+    if failures or not (whole or queued):
         hosts = list(dict.fromkeys(failure.host for failure in failures))
         verdict = f"{count(len(hosts), 'host')} failed ({listed(hosts)})"
         remark(f"{verdict if hosts else f'{name} is not ready'}. Mend that, and run this again.")
@@ -135,13 +143,18 @@ def end_take_down(answer: Json, as_json: bool) -> None:
 
 
 def show_status(ray: Json) -> None:
-    say(f"{ray['name']}: {workers_of(ray)}", bold=True)
+    whose = f" ({ray['owner']}'s)" if ray.get("owner") else ""
+    say(f"{ray['name']}{whose}: {workers_of(ray)}", bold=True)
     standbys = f"; standing by: {', '.join(ray['standbys'])}" if ray["standbys"] else ""
     say(f"Head       {ray['head'] or 'none'}{standbys}")
     if ray.get("off"):
         say(f"Off        {listed(ray['off'], 8)}, until Ray needs more")
+    if ray.get("idle"):
+        say(f"Idle       {listed(ray['idle'], 8)}, whose GPUs are free until Ray needs more")
     say(f"Address    {ray['address']}")
     say(f"Dashboard  {ray['dashboard']}")
+    if ray.get("client"):
+        say(f"Client     {ray['client']}")
     click.echo()
     rows = [
         [host["host"], state_of(host).value, ", ".join(part["part"] for part in host["parts"])]
@@ -151,7 +164,7 @@ def show_status(ray: Json) -> None:
     missing = []
     for host in ray["hosts"]:
         for part in host["parts"]:
-            if not part["ready"]:
+            if part["failed"] or not part["ready"]:
                 output = tuple(part.get("output") or ())
                 missing += [
                     Failure(host["host"], part["part"], part["code"], with_age(part), output)

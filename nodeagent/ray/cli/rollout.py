@@ -2,11 +2,14 @@
 
 import contextlib
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TypeVar
+
+import click
 
 from nodeagent.client.connection import (
     AGENT_RETURNS_WITHIN,
@@ -16,12 +19,13 @@ from nodeagent.client.connection import (
     route,
 )
 from nodeagent.client.submission import send_upload
-from nodeagent.ctl.progress import ProgressDisplay
-from nodeagent.ctl.screen import Json, remark
+from nodeagent.ctl.progress import ProgressDisplay, StepState
+from nodeagent.ctl.screen import Json, plain, remark
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.archive import Packed
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
-from nodeagent.ray.cli.report import end_launch, state_of, step_of
+from nodeagent.ray.cli.report import Failure, end_launch, failure_lines, state_of, step_of
+from nodeagent.ray.config import ENDS_WORK
 from nodeagent.ray.file.mounts import pack_survey, survey
 from nodeagent.ray.file.reader import ClusterFile, read_cluster_file
 from nodeagent.ray.plan import RayPlan
@@ -67,8 +71,11 @@ class Rollout:
         file: ClusterFile,
         mounts: Mounts | None,
         display: ProgressDisplay,
+        yes: bool,
     ) -> None:
         self._client, self._file, self._mounts, self._display = client, file, mounts, display
+        self._yes, self._nodes = yes, dict[str, str]()
+        self._edit: str | None = None
         self._upload: str | None = None
         self._said: set[str] = set()
         self._settled_looks = 0
@@ -86,29 +93,75 @@ class Rollout:
                 size = f"{count(packed.files, 'file')} ({packed.size / 2**20:.1f} MiB)"
                 self._say_once(f"Uploading {size}.")
                 upload = send_upload(self._client, archive, packed.size)
-            body = {"text": self._file.text, "upload": upload, "nodes": dict(nodes)}
-            answer = self._client.put(route("ray"), body)
+            body = {"text": self._file.text, "upload": upload, "nodes": self._nodes}
+            # An agent of the last release refuses a key that it does not know.
+            answer = self._client.put(route("ray"), body | ({"yes": True} if self._yes else {}))
             self._upload = upload
             return answer
 
-        answer = self.persist(send)
-        self._settled_looks = 0
+        self._nodes = dict(nodes)
+        try:
+            answer = self.persist(send)
+        except Refusal as refusal:
+            if refusal.code != ENDS_WORK:
+                raise
+            return self._ask_and_put(refusal.message)
+        self._settled_looks, self._edit = 0, answer.get("edit")
         for warning in answer["warnings"]:
             # The agent reads the file too, and knows it by another name.
             if not any(_placeless(warning) == _placeless(own) for own in self._file.warnings):
                 self._say_once(f"Warning: {warning}")
         changes = [change for change in answer["changes"] if change["action"] != "unchanged"]
         told = ", ".join(f"{change['service']} {change['action']}" for change in changes)
-        self._say_once(f"Services: {told}." if told else "No service changes; asking the hosts.")
+        if self._edit:
+            self._say_once("Trying the change beside the running cluster, before anything stops.")
+        else:
+            self._say_once(
+                f"Services: {told}." if told else "No service changes; asking the hosts."
+            )
+
+    def _ask_and_put(self, what_ends: str) -> None:
+        lines = "\n".join(map(plain, what_ends.split("\n")))
+        if sys.stdin is None or not sys.stdin.isatty():
+            raise Refusal(ENDS_WORK, f"{lines}\nNothing was changed. To go ahead, add --yes.")
+        with self._display.paused():
+            remark(lines)
+            self._yes = click.confirm("End that work?", err=True)
+        if not self._yes:
+            raise Refusal(ENDS_WORK, "Nothing was changed.")
+        self.put(self._nodes)
+
+    def _follow_edit(self, ray: Json) -> None:
+        edit = ray["edit"] or {"id": None}
+        if edit["id"] != self._edit:
+            raise Refusal(
+                "edit_replaced", f"Another file for {ray['name']} has been applied since."
+            )
+        if edit["state"] == "applied":
+            self._say_once("The trial has passed; applying the change.")
+        elif edit["state"] == "failed" and not edit["steps"]:
+            failures = [Failure(**it | {"output": tuple(it["output"])}) for it in edit["failures"]]
+            if failures[0].code != ENDS_WORK:
+                lines = failure_lines(failures) if failures[0].host else [failures[0].message]
+                left = f"The change was not applied, and {ray['name']} runs on as it was."
+                raise Refusal("edit_failed", "\n".join([*lines, left]))
+            self._ask_and_put(failures[0].message)
 
     def look(self, names: Mapping[str, str], skipped: Collection[str] = ()) -> Json:
         """`names` has the display's name for a node. The rows of `skipped` are someone else's."""
         ray = self.persist(lambda: self._client.get(route("ray", name=self._file.plan.name)))
         self._settled_looks = self._settled_looks + 1 if ray["settled"] else 0
+        if self._edit:
+            self._follow_edit(ray)
+        steps = (ray.get("edit") or {}).get("steps", {})
         hosts = {names.get(host["host"], host["host"]): host for host in ray["hosts"]}
         self._display.keep_only({*hosts, *skipped})
         for name, host in hosts.items():
-            if name not in skipped:
+            if name in skipped:
+                continue
+            if step := steps.get(host["host"]):
+                self._display.show(name, StepState.WORKING, step)
+            else:
                 self._display.show(name, state_of(host), step_of(host))
         return ray
 
@@ -137,7 +190,7 @@ def _placeless(warning: str) -> str:
     return re.sub(r"^.*?:\d+: ", "", warning)
 
 
-def apply_to_joined(client: AgentConnection, path: Path, as_json: bool) -> None:
+def apply_to_joined(client: AgentConnection, path: Path, as_json: bool, yes: bool) -> None:
     file = read_aloud(path)
     with packed_mounts(file) as mounts:
         status = client.get(route("status"))
@@ -145,7 +198,7 @@ def apply_to_joined(client: AgentConnection, path: Path, as_json: bool) -> None:
         farewell = "\nThe file may have been applied; see `nodeagentctl ray status`."
         try:
             with ProgressDisplay() as display:
-                rollout = Rollout(client, file, mounts, display)
+                rollout = Rollout(client, file, mounts, display, yes)
                 rollout.put(nodes)
                 farewell = DETACHED
                 ray = rollout.look({})

@@ -14,17 +14,12 @@ from nodeagent.ray.file.raystart import (
     without_removed_flags,
 )
 from nodeagent.ray.file.section import Section, amount, filled
-from nodeagent.ray.plan import ContainerPlan, NodeRole, ShellCommand
+from nodeagent.ray.plan import DEFAULT_START, ContainerPlan, NodeRole, ShellCommand
 from nodeagent.textfile import nearest, shown
 from nodeagent.values import BadValue
 
 MAX_COMMAND_BYTES = 100_000
 """Linux passes no single argument over 128 KiB."""
-
-_DEFAULT_START = {
-    "head": ("ray stop", "ulimit -c unlimited; ray start --head --port=6379"),
-    "worker": ("ray stop", "ray start --address=$RAY_HEAD_IP:6379"),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +110,7 @@ def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
     if not start and not (start_entry.given and setup):
         if start_entry.given:
             start_entry.warn("is empty and nothing else starts Ray, so Ray's default is used")
-        defaults = enumerate(_DEFAULT_START[which], 1)
+        defaults = enumerate(DEFAULT_START[which], 1)
         planned = tuple(ShellCommand(f"{start_entry.key}[{n}]", text) for n, text in defaults)
     elif not start and found is None:
         start_entry.warn("is empty, so a setup command must start Ray")

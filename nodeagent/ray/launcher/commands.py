@@ -26,12 +26,13 @@ _accept = click.option(
     help="Install this package, not apt's, and also where another version is installed.",
 )
 @_accept
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before a change ends running work.")
 @json_option
-def up(file: Path, deb: Path | None, accept_new: bool, as_json: bool) -> None:
+def up(file: Path, deb: Path | None, accept_new: bool, yes: bool, as_json: bool) -> None:
     """Install nodeagent on a cluster.yaml's hosts over SSH, join them, and start Ray."""
     from nodeagent.ray.launcher.up import bring_up
 
-    bring_up(file, deb, accept_new, as_json)
+    bring_up(file, deb, accept_new, yes, as_json)
 
 
 @click.command()

@@ -30,7 +30,7 @@ _DEB_BEGINS = b"!<arch>\ndebian-binary"
 _MAX_CLUSTER_NAME = 64
 
 
-def bring_up(path: Path, deb_path: Path | None, accept_new: bool, as_json: bool) -> None:
+def bring_up(path: Path, deb_path: Path | None, accept_new: bool, yes: bool, as_json: bool) -> None:
     file = read_aloud(path)
     require_hosts(file, "apply")
     deb = deb_path.read_bytes() if deb_path else None
@@ -40,7 +40,7 @@ def bring_up(path: Path, deb_path: Path | None, accept_new: bool, as_json: bool)
     try:
         with packed_mounts(file) as mounts, open_group(file, accept_new) as group:
             launch = _Launch(file, group, deb)
-            ray = launch.run(mounts)
+            ray = launch.run(mounts, yes)
     except KeyboardInterrupt:
         remark("\nDetached. The hosts go on with what they have begun; run this again to finish.")
         raise
@@ -66,7 +66,7 @@ class _Launch:
         """The file's name for each node."""
         return {node: host for host, node in reversed(self._nodes.items())}
 
-    def run(self, mounts: Mounts | None) -> Json | None:
+    def run(self, mounts: Mounts | None, yes: bool) -> Json | None:
         """Gives the Ray cluster once it has settled, or None if no host got as far as a cluster."""
         self._group.start_on_each(self._install_and_join)
         seed = self._form()
@@ -76,7 +76,7 @@ class _Launch:
                 time.sleep(POLL_EVERY)
             return None
         cluster = FailoverConnection(self._members)
-        rollout = Rollout(cluster, self._file, mounts, self._group.display)
+        rollout = Rollout(cluster, self._file, mounts, self._group.display, yes)
         known = nodes_in(rollout.persist(lambda: cluster.get(route("status"))))
         self._await_first_hosts(known, running=self._file.plan.name in seed.rays)
         rollout.put(self._nodes)

@@ -66,6 +66,13 @@ class CompletedSteps:
         finally:
             self.lock.release()
 
+    def renew(self, key: StepKey, content: str) -> bool:
+        """Counts a step as done with the new content, if what it left running is still there."""
+        marked, *holder = self.read(key).split(" ")
+        if is_running := bool(holder) and self._holds(key, marked):
+            self.write(key, " ".join((content, *holder)))
+        return is_running
+
     def _holds(self, key: StepKey, content: str) -> bool:
         marked, *holder = self.read(key).split(" ")
         if holder:

@@ -15,14 +15,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nodeagent.codec import Malformed
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import progress
 from nodeagent.exec.keeper.records import RESTART_AFTER_BACK_OFF, RESTART_NOW
 from nodeagent.exec.progress import HeadNotice
-from nodeagent.ray.config import BOOT_VARIABLE, FOLDER_VARIABLE, PartConfig
+from nodeagent.exec.racing import first_of
+from nodeagent.model.launch import AttemptKey
+from nodeagent.ray.config import BOOT_VARIABLE, FOLDER_VARIABLE, NodeSetup, PartConfig, RayCluster
+from nodeagent.ray.edits.updates import PART_UPDATE, PartUpdate, UpdateProgress
 from nodeagent.ray.folder import PART_PROGRESS, PartProgress, RayFolder
 
 LOOK_EVERY = 0.1
+UPDATES_EVERY = 0.5
 TRANSIENT_FAILURES = 3
 """This many in a row are reported, and waited out, like any other."""
 _AGENT_WRITES_WITHIN = 0.6
@@ -41,10 +46,17 @@ class TransientFailure(PartFailure):
 
 class PartContext:
     def __init__(self, config: PartConfig) -> None:
-        self.config, self.cluster = config, config.cluster
         self.boot_id = os.environ[BOOT_VARIABLE]
         self.ray_folder = RayFolder(Path(os.environ[FOLDER_VARIABLE]))
         self.folder = self.ray_folder.make(config.cluster.instance)
+        numbers = (int(os.environ[f"NODEAGENT_{name}"]) for name in ("TASK", "ATTEMPT"))
+        self._update_file = self.folder.update_file(
+            AttemptKey(os.environ["NODEAGENT_JOB_ID"], *numbers)
+        )
+        self._task_folder, update = Path.cwd(), self.latest_update()
+        self.config = update.config if update else config
+        self.takes_updates = False
+        """Unless it is set, a new config restarts the part."""
         self._path = Path(os.environ[progress.PROGRESS_VARIABLE])
         self._written = progress.read_json(self._path, PART_PROGRESS)
         self.progress = self._written or PartProgress("starting", "starting", time.time())
@@ -52,12 +64,46 @@ class PartContext:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.stop.set)
         self.update(ready=False, freshness=(), claim=None)
         self.take_retry_request()
+        if update and self.progress.config != (digest := PartUpdate(self.config).digest()):
+            self.update(failures=0, reached=(), config=digest)
+            self._report(Reason("starting", "starting with the changed file"))
+
+    @property
+    def cluster(self) -> RayCluster:
+        return self.config.cluster
+
+    def latest_update(self) -> PartUpdate | None:
+        try:
+            return PART_UPDATE.decode(self._update_file.read_bytes())
+        except (OSError, Malformed):
+            return None
+
+    def answer_update(self, answer: UpdateProgress) -> None:
+        with contextlib.suppress(OSError):
+            progress.write_json(self._update_file.with_suffix(".progress"), answer)
+
+    def files_of(self, setup: NodeSetup) -> Path:
+        """Where its upload is unpacked."""
+        sent = self.folder.uploads / (setup.upload or "none")
+        return sent if sent.is_dir() else self._task_folder
+
+    async def _outdated(self) -> None:
+        seen = None
+        while True:
+            update = self.latest_update()
+            if update is None or self.takes_updates or self.stop.is_set():
+                seen = None
+            elif update.config != self.config:
+                return
+            elif update.candidate is None and update != seen:
+                self.answer_update(UpdateProgress((seen := update).digest()))
+            await asyncio.sleep(UPDATES_EVERY)
 
     async def exit_code_of(self, serving: Awaitable[object]) -> int:
         """A part that returns without having been stopped is restarted too."""
         try:
             self.folder.link_progress(self.config.part, self._path)
-            await serving
+            await first_of(self._outdated(), serving)
             return 0 if self.stop.is_set() else RESTART_NOW
         except PartFailure as error:
             failure = error

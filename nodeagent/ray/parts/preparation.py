@@ -1,9 +1,11 @@
 """What comes before a sandbox, in Ray's order: files, the host's commands, and the image."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 
 from nodeagent.exec.keeper import processes
 from nodeagent.ray.config import Part, digest
@@ -41,10 +43,12 @@ async def left_a_daemon(pids: Callable[[], set[int]], before: set[int]) -> bool:
 
 
 class Preparation:
-    def __init__(self, context: PartContext) -> None:
+    def __init__(self, context: PartContext, scratch: PartContext | None = None) -> None:
+        """`scratch` has the folders for a trial's container, which must not touch the real one."""
         assert context.config.node_setup is not None
         self.context, self.node_setup = context, context.config.node_setup
-        self.steps = CompletedSteps(context)
+        self._inner, self._host_steps = scratch or context, CompletedSteps(context)
+        self.steps = CompletedSteps(scratch) if scratch else self._host_steps
         self._side = Part.WORKER if context.config.part is Part.WORKER else Part.HEAD
 
     def head_sandbox(self) -> str:
@@ -68,35 +72,37 @@ class Preparation:
     def _login(self) -> Login:
         return Login.of(self.node_setup.user, self.context.cluster.owner)
 
-    def sandbox(self) -> Sandbox:
+    def sandbox(self, for_trial: bool = False) -> Sandbox:
         login, container = self._login(), self.node_setup.role.container
-        folder = SharedFolder(
-            self.context.folder.path / self._side, None if container else login.account
-        )
+        side = f"{self.context.config.part}-trial" if for_trial else self._side
+        folder = SharedFolder(self.context.folder.path / side, None if container else login.account)
         if container is None:
             return HostSandbox(folder, login)
-        name = (
-            container.name
-            + self.context.cluster.suffix
-            + ("-head" if self._side is Part.HEAD else "")
-        )
+        name = container.name + self.context.cluster.suffix
+        name += "" if side is Part.WORKER else f"-{side}"
         return ContainerSandbox(self.context, folder, login, container, name)
 
-    async def prepared_sandbox(self) -> Sandbox:
-        wanted, login = self.node_setup, self._login()
-        mounts = await place_mounts(self.context, wanted, self.steps, login)
+    async def prepare_host(self, kept: Collection[str] = ()) -> dict[str, Path]:
+        """Gives the mounts' places. `kept` are commands whose daemon is not to be started twice."""
+        wanted, login, steps = self.node_setup, self._login(), self._host_steps
+        with contextlib.chdir(self.context.files_of(wanted)):
+            mounts = await place_mounts(self._inner, wanted, self.steps, login)
         for number, command in enumerate(wanted.initialization, start=1):
             texts = [each.text for each in wanted.initialization[:number]]
             content = digest(self.context.boot_id, wanted.user, wanted.upload, texts)
-            await self.steps.once(
-                (command.key,), content, partial(self._initialize, command, login)
-            )
-        sandbox = self.sandbox()
+            if not (command.text in kept and steps.renew((command.key,), content)):
+                await steps.once((command.key,), content, partial(self._initialize, command, login))
+        return mounts
+
+    async def prepared_sandbox(
+        self, for_trial: bool = False, kept: Collection[str] = ()
+    ) -> Sandbox:
+        mounts, sandbox = await self.prepare_host(kept), self.sandbox(for_trial)
         if isinstance(sandbox, ContainerSandbox):
             # By its id from then on: a tag may move, and the cluster must keep its one Ray.
-            image = self.steps.read(key := ("image", sandbox.image))
+            image = self._host_steps.read(key := ("image", sandbox.image))
             if not (image and await sandbox.image_id(image)):
-                self.steps.write(key, image := await sandbox.pull())
+                self._host_steps.write(key, image := await sandbox.pull())
             await sandbox.make(image, mounts)
         return sandbox
 

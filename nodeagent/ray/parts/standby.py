@@ -10,6 +10,7 @@ from nodeagent.ray.parts.container import ContainerSandbox
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.preparation import Preparation
+from nodeagent.ray.parts.updater import PartUpdater
 
 CHECK_CONTAINER_EVERY = 30
 
@@ -21,18 +22,31 @@ async def serve(context: PartContext) -> None:
 async def _stand_by(context: PartContext) -> None:
     """Returns when the head's setup has to be done again."""
     preparation = Preparation(context)
-    if not preparation.head_sandbox():
-        lock = FileLock(context.folder, Part.HEAD)
-        await lock.take(lambda: context.step("waiting", "waiting for the old head to stop"))
+    lock = FileLock(context.folder, Part.HEAD)
+    # A head that goes on through an edit does the setup in its own sandbox.
+    if not preparation.head_sandbox() and await first_of(
+        _set_up_by_head(preparation),
+        lock.take(lambda: context.step("waiting", "waiting for the head to stop or to be set up")),
+    ):
         preparation.set_head_sandbox("")
         preparation.set_head_sandbox(await _set_up(preparation))
-        lock.release()
+    lock.release()
     context.ready("set up")
-    while (identity := preparation.head_sandbox()) and not await _was_pruned(preparation, identity):
+    await first_of(_setup_is_gone(preparation), PartUpdater(context, None).run())
+
+
+async def _set_up_by_head(preparation: Preparation) -> None:
+    while not preparation.head_sandbox():
+        await asyncio.sleep(0.5)
+
+
+async def _setup_is_gone(preparation: Preparation) -> None:
+    while identity := preparation.head_sandbox():
+        if await _was_pruned(preparation, identity):
+            return preparation.set_head_sandbox("")
         for _ in range(CHECK_CONTAINER_EVERY):
             if preparation.head_sandbox():
                 await asyncio.sleep(1.0)
-    preparation.set_head_sandbox("")
 
 
 async def _set_up(preparation: Preparation) -> str:

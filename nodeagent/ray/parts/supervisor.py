@@ -11,19 +11,21 @@ from nodeagent import clock
 from nodeagent.errors import Reason
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of, for_ever, readable
-from nodeagent.ray.parts.command_runner import CommandRunner
+from nodeagent.ray.config import Part
+from nodeagent.ray.parts.command_runner import ASKS_WITHIN, CommandRunner
 from nodeagent.ray.parts.context import PartFailure, TransientFailure
 from nodeagent.ray.parts.libraries import library_defaults
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.probe import ProbeResult, listening_ports, probe
 from nodeagent.ray.parts.sandbox import Sandbox
 from nodeagent.ray.parts.shared_folder import HookMessage
+from nodeagent.ray.parts.trial import LiveRay
+from nodeagent.ray.parts.updater import PartUpdater
+from nodeagent.ray.plan import Ports
 
 STARTS_WITHIN = 180.0
 HUNG_AFTER = 30.0
 PROBE_EVERY = 5.0
-ASKS_WITHIN = 20.0
-"""After the last command, which may have left `ray start` running in the background."""
 LAST_COMMANDS_WITHIN = 2.0
 UNHOOKED_FOR = 60.0
 """Less than this may be a setup command's trial of `ray.init()`."""
@@ -128,7 +130,17 @@ class RaySupervisor:
         ray = self.ray = self._started(starting.result())
         self._commands.quiet = True
         watches = [self._watch(name, process) for name, process in ray.processes.items()]
-        await first_of(*watches, self._role.serve(ray), self._report(ray), self._decline_more())
+        live = LiveRay(
+            self._sandbox, self._commands, ray.started.python, lambda: self._failed_command
+        )
+        updater = PartUpdater(self._context, live)
+        await first_of(
+            *watches,
+            self._role.serve(ray),
+            self._report(ray, updater),
+            self._decline_more(),
+            updater.run(),
+        )
 
     async def _watch_start(self) -> NoReturn:
         """`ray start` would wait for a dead GCS for as long as we have told Ray to be patient."""
@@ -177,14 +189,29 @@ class RaySupervisor:
             return
         await for_ever()
 
-    async def _report(self, ray: RunningRay) -> NoReturn:
+    async def _report(self, ray: RunningRay, updater: PartUpdater) -> NoReturn:
         await self._role.until_serving(ray)
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(LAST_COMMANDS_WITHIN):
                     await self._commands_ended.wait()
-            self._context.ready("running", self._role.remark(ray), self._failed_command)
+            remark = self._role.remark(ray) or self._ignored_port(ray)
+            self._context.ready("running", remark, self._failed_command or updater.failure)
             await asyncio.sleep(1.0)
+
+    def _ignored_port(self, ray: RunningRay) -> Reason | None:
+        """To move the GCS's port would restart every worker."""
+        cluster, asked = self._context.cluster, ray.started.flags.get("port")
+        is_first_head = self._context.config.part is Part.HEAD and not cluster.slot
+        if (
+            is_first_head
+            and cluster.ports.gcs == Ports().gcs
+            and asked not in (None, 0, Ports().gcs)
+        ):
+            remedy = "give it to a `ray start` in head_start_ray_commands too"
+            flag = f"--port={str(asked)[:100]}"
+            return Reason("flag_ignored", f"{flag} counts only in the file itself; {remedy}")
+        return None
 
     async def _decline_more(self) -> NoReturn:
         while True:

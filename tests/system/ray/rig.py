@@ -122,7 +122,7 @@ class Lab:
             agent.client.post(route("join"), {"token": token})
         self.cluster.await_health()
 
-    def try_apply(self, **keys):
+    def write_file(self, **keys):
         """The first server is `head_ip`."""
         head, *workers = self.servers
         addresses = {"head_ip": head.address, "worker_ips": [each.address for each in workers]}
@@ -135,10 +135,14 @@ class Lab:
         }
         path = self.network.folder / "cluster.yaml"
         path.write_text(yaml.safe_dump(document | keys))
-        return self.servers[-1].agent.try_ctl("apply", path, timeout=PATIENCE)
+        return path
 
-    def apply(self, **keys):
-        done = self.try_apply(**keys)
+    def try_apply(self, *flags, **keys):
+        path = self.write_file(**keys)
+        return self.servers[-1].agent.try_ctl("apply", *flags, path, timeout=PATIENCE)
+
+    def apply(self, *flags, **keys):
+        done = self.try_apply(*flags, **keys)
         assert done.returncode == 0, f"{done.stdout}\n{done.stderr}\n{self.logs()}"
         return done
 

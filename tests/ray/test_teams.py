@@ -1,0 +1,171 @@
+"""Several Ray clusters in one ledger, each with its own owner and ports."""
+
+from dataclasses import replace
+
+import pytest
+
+from nodeagent.cluster.assignments import assignment
+from nodeagent.errors import Refusal
+from nodeagent.model.launch import Stamp
+from nodeagent.ray.choice import chosen
+from nodeagent.ray.commands import AddRayStandby, DropRayCluster
+from nodeagent.ray.config import SLOTS, Part, RayCluster, config_of
+from nodeagent.ray.host import runnable
+from nodeagent.ray.layout import lay_out
+from nodeagent.ray.legacy import CarryOverRay
+from nodeagent.ray.plan import Ports
+from nodeagent.ray.ports import AskedPorts, raylet_flags
+from nodeagent.ray.queries import Ray, RayService
+from nodeagent.ray.reconcile import MOST_CLUSTERS_OF_A_USER, updated_cluster
+from nodeagent.ray.record import RECORDS, services_by_cluster
+from nodeagent.ray.services import command_for
+from nodeagent.settings import Settings
+from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.job_commands import Submit
+from tests.ray import test_services
+from tests.ray.test_record import LAYOUT, PLAN, Ledger
+from tests.schedule.harness import ROOT, user
+
+ANN, BOB = user("ann"), user("bob")
+
+
+class Teams(Ledger):
+    def set(self, name, by, **changes):
+        return self.do(command_for(replace(PLAN, name=name, **changes), LAYOUT, None, by))
+
+    def cluster(self, name):
+        return RECORDS.of(self.state).by_name[name].cluster
+
+    def job(self, name):
+        return next(job for job in self.state.services.values() if job.spec.name == name)
+
+
+def ports_of(cluster):
+    fixed = (raylet_flags(cluster, head).get("dashboard_agent_listen_port") for head in (1, 0))
+    return [*(port for span in AskedPorts.of(cluster).spans for port in span), *filter(None, fixed)]
+
+
+def test_files_that_ask_for_the_same_ports_get_their_own_until_no_slot_is_left():
+    wanted, clusters = RayCluster("lab", "", "", ""), []
+    for _ in range(SLOTS):
+        clusters.append(updated_cluster(wanted, None, clusters))
+    ports = [port for cluster in clusters for port in ports_of(cluster)]
+    assert len(set(ports)) == len(ports) and max(ports) < 32768
+    assert len({cluster.suffix for cluster in clusters}) == SLOTS
+    assert clusters[0].ports == Ports()
+    with pytest.raises(Refusal, match="none is left"):
+        updated_cluster(wanted, None, clusters)
+
+
+def test_a_cluster_has_the_free_ports_that_it_asks_for_and_keeps_the_others_that_it_got():
+    teams, ports = Teams(), Ports(dashboard=9000)
+    teams.set("first", ROOT)
+    teams.set("second", ANN, ports=ports)
+    got = teams.cluster("second")
+    assert got.ports.dashboard == 9000 and got.ports.gcs != 6379
+    assert got.token != teams.cluster("first").token
+
+    teams.do(DropRayCluster("first", ROOT))
+    assert set(teams.set("second", ANN, ports=ports).action.split()) == {"unchanged"}
+    teams.set("second", ANN, ports=replace(ports, dashboard=9001))
+    assert teams.cluster("second").ports == replace(got.ports, dashboard=9001)
+
+
+def test_a_users_cluster_runs_as_that_user_and_waits_for_their_cap():
+    teams = Teams()
+    teams.do(SetGpuCap("ann", len(next(teams.state.members()).facts.resources.gpus)))
+    teams.set("vision", ANN, user="root")
+    setups = [config.node_setup for config in teams.told() if config.node_setup]
+    assert {setup.user for setup in setups} == {"ann"}
+    assert {config.cluster.owner for config in teams.told()} == {ANN}
+    assert len(list(teams.job("vision-worker").live_attempts())) == 1
+    teams.do(CarryOverRay())
+    assert teams.cluster("vision").owner == ANN
+
+
+@pytest.mark.parametrize(("owner", "other"), [(ANN, BOB), (ANN, ROOT), (ROOT, ANN)])
+def test_no_one_changes_anothers_cluster_and_only_an_admin_takes_it_down(owner, other):
+    teams = Teams()
+    teams.set("lab", owner)
+    before = teams.everything()
+    assert "choose another cluster_name" in teams.set("lab", other).refusal.message
+    assert teams.everything() == before
+    refusal = teams.do(DropRayCluster("lab", other)).refusal
+    assert (refusal is None) == other.admin == (not services_by_cluster(teams.state))
+
+
+def test_a_users_own_jobs_never_get_the_rights_of_their_clusters_parts(tmp_path):
+    teams = Teams()
+    teams.set("vision", ANN)
+    part = teams.job("vision-forwarder")
+    env = assignment(teams.state, part.tasks[0].current, Stamp()).launch.env | {"LD_PRELOAD": "x"}
+    own = replace(part.spec, launch=replace(part.spec.launch, env=env))
+    assert teams.do(Submit("own", ANN, own, by_name=True)).refusal.code == "name_in_use"
+    teams.do(Submit("own", ANN, replace(own, name="other-forwarder")))
+
+    def as_root(job):
+        task = assignment(teams.state, teams.state.jobs[job].tasks[0].current, Stamp())
+        return runnable(task, Settings("gpu-01", state_dir=tmp_path, socket=tmp_path)).serves_host
+
+    assert as_root(part.id) and not as_root("own")
+    assert teams.set("other", ANN).refusal.code == "name_in_use"
+    assert not as_root("own")
+
+
+def test_a_user_has_a_bounded_number_of_clusters_and_no_privileged_port():
+    teams = Teams()
+    assert teams.set("web", ANN, ports=Ports(dashboard=80)).refusal.code == "port_not_allowed"
+    for number in range(MOST_CLUSTERS_OF_A_USER):
+        assert teams.set(f"lab{number}", ANN).refusal is None
+    assert teams.set("more", ANN).refusal.code == "too_many_ray_clusters"
+    assert teams.set("more", BOB).refusal is None
+
+
+def test_a_cluster_that_follows_the_head_stands_by_where_the_others_do_and_stays_there():
+    plan = replace(test_services.PLAN, head_host="d", worker_hosts=())
+    hosts = test_services.hosts()
+    layout = lay_out(plan, hosts, {}, "b", None, others_stand_by=("a", "b", "c"))
+    assert (layout.head, layout.standbys) == ("d", ("b", "a", "c"))
+    assert "also runs on b, a and c" in layout.warnings[0]
+    assert lay_out(plan, hosts, {}, "c", layout, others_stand_by=()).standbys == layout.standbys
+
+
+def test_a_users_first_cluster_has_its_head_where_the_lease_is():
+    layout = lay_out(test_services.PLAN, test_services.hosts(), {}, "d", None, others_stand_by=())
+    assert layout.standbys == ("d", "a", "b")
+
+
+def test_a_new_head_is_added_to_the_standbys_and_nothing_stops():
+    teams = Teams()
+    teams.set("vision", ANN)
+    teams.do(AddRayStandby("vision", "gpu-03"))
+    there = teams.state.live_on(teams.state.host_named("gpu-03").id).values()
+    parts = {config_of(assignment(teams.state, each, Stamp()).launch).part for each in there}
+    assert parts == {Part.FORWARDER, Part.REDIS, Part.STANDBY, Part.WORKER}
+    assert "gpu-03" in teams.job("vision-head").spec.hosts and not teams.stopping()
+
+
+def ray(name, owner, *users):
+    service = RayService("", "", owner, Part.HEAD, ())
+    return Ray(RayCluster(name, "", "", ""), (service,), users=users)
+
+
+@pytest.mark.parametrize(
+    ("rays", "name", "caller", "answer"),
+    [
+        ([ray("a", ANN)], None, BOB, "a"),
+        ([ray("a", ANN, "bob"), ray("b", BOB)], None, BOB, "b"),
+        ([ray("a", ANN), ray("r", ROOT, "bob")], None, BOB, "r"),
+        ([ray("a", ANN), ray("r", ROOT)], None, ROOT, "r"),
+        ([ray("a", ANN), ray("b", BOB)], "a", BOB, "a"),
+        ([ray("a", ANN), ray("b", ANN)], None, ANN, "ambiguous_ray_cluster"),
+        ([ray("a", ANN), ray("b", BOB)], None, ROOT, "ambiguous_ray_cluster"),
+        ([ray("a", ANN)], "typo", ANN, "no_ray_cluster"),
+        ([Ray()], None, ANN, "no_ray_cluster"),
+    ],
+)
+def test_which_cluster_a_command_means(rays, name, caller, answer):
+    try:
+        assert chosen(rays, name, caller).name == answer
+    except Refusal as refusal:
+        assert refusal.code == answer
