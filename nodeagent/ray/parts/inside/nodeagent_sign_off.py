@@ -1,0 +1,62 @@
+"""Tells the GCS that a raylet is gone. As a program, it does so for the hosts that it is given."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+_RAYLET_ANSWERS_WITHIN = 1.0
+_GCS_ANSWERS_WITHIN = 5.0
+
+
+def sign_off(address: str, node_id: bytes, reason: str) -> None:
+    """Ray has no public call for it."""
+    request = _messages().UnregisterNodeRequest(node_id=node_id)
+    request.node_death_info.reason = request.node_death_info.UNEXPECTED_TERMINATION
+    request.node_death_info.reason_message = reason
+    _call(address, "UnregisterNode", request)
+
+
+def _messages() -> Any:
+    return importlib.import_module("ray.core.generated.gcs_service_pb2")
+
+
+def _call(address: str, method: str, request: object) -> Any:
+    stubs = importlib.import_module("ray.core.generated.gcs_service_pb2_grpc")
+    channel = importlib.import_module("ray._private.gcs_utils").create_gcs_channel(address)
+    try:
+        call = getattr(stubs.NodeInfoGcsServiceStub(channel), method)
+        return call(request, timeout=_GCS_ANSWERS_WITHIN)
+    finally:
+        channel.close()
+
+
+def _answers(node: Any) -> bool:
+    """The host may be back by now, even with a new raylet."""
+    address = (node.node_manager_address, node.node_manager_port)
+    try:
+        socket.create_connection(address, _RAYLET_ANSWERS_WITHIN).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True
+
+
+def _main(ips: list[str]) -> int:
+    address = os.environ["RAY_ADDRESS"]
+    known = _call(address, "GetAllNodeInfo", _messages().GetAllNodeInfoRequest()).node_info_list
+    nodes = [it for it in known if it.state == it.ALIVE and it.node_manager_address in ips]
+    with ThreadPoolExecutor(len(nodes) + 1) as threads:
+        answered = list(threads.map(_answers, nodes))
+    silent = [node for number, node in enumerate(nodes) if not answered[number]]
+    for node in silent:
+        sign_off(address, node.node_id, "nodeagent has found its host lost")
+        print(f"nodeagent: told Ray that {node.node_manager_address} is lost", flush=True)
+    return int(len(silent) < len(nodes))
+
+
+if __name__ == "__main__":
+    sys.exit(_main(sys.argv[1:]))
