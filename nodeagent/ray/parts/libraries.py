@@ -1,8 +1,14 @@
 """Settings for Ray and its libraries that suit a cluster whose head can move."""
 
 from nodeagent.ray.config import RayCluster
+from nodeagent.ray.serve_ports import proxy_port
 
 
 def library_defaults(cluster: RayCluster) -> dict[str, str]:
     """Variables for every `ray start`. The user's own win."""
-    return {}
+    defaults: dict[str, str] = {}
+    if cluster.slot:
+        # Two clusters' proxies would share 127.0.0.1:8000. The newest Ray reads only the host.
+        defaults["RAY_SERVE_DEFAULT_HTTP_HOST"] = f"127.0.8.{cluster.slot}"
+        defaults["RAY_SERVE_DEFAULT_HTTP_PORT"] = str(proxy_port(cluster))
+    return defaults
