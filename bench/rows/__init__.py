@@ -14,6 +14,7 @@ from bench.rows import (
     jobs,
     membership,
     ray,
+    ray_libraries,
     service,
     simulated,
 )
@@ -23,6 +24,9 @@ ROWS: dict[str, tuple[Callable[[int], list[Figure]], int]] = {
     "head": (failover.head, 5),
     "ray": (ray.takeover, 3),
     "ray-docker": (functools.partial(ray.takeover, docker=True), 3),
+    "ray-train": (ray_libraries.train, 3),
+    "ray-tune": (ray_libraries.tune, 3),
+    "ray-serve": (ray_libraries.serve, 3),
     "dead": (membership.dead, 5),
     "join": (membership.join, 3),
     "service": (service.service, 3),

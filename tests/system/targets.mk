@@ -1,8 +1,9 @@
 TORCH := torch==2.13.0
 TRAINERS := transformers==5.27.* accelerate==1.16.* lightning==2.6.*
 RAY := ray[default]==2.61.*
+RAY_LIBRARIES := ray[serve,train,tune]==2.61.*
 
-.PHONY: test-torch test-trainers test-browser chaos soak
+.PHONY: test-torch test-trainers test-ray-libraries test-browser chaos soak
 
 # Apart from test-system, since torch is a large download.
 test-torch: .venv/has-test .venv-torch/has-torch
@@ -41,4 +42,14 @@ soak: .venv/has-test .venv-ray/has-ray
 .venv-ray/has-ray: tests/system/targets.mk
 	@scripts/make-venv $(PYTHON) .venv-ray
 	.venv-ray/bin/python -m pip install --quiet '$(RAY)'
+	@touch $@
+
+# Apart from test-system, since it needs torch.
+test-ray-libraries: .venv/has-test .venv-ray-libraries/has-libraries
+	tests/system/install-needs
+	RAY_VENV=.venv-ray-libraries $(BIN)/python -m pytest tests/system/ray/test_libraries.py $(ARGS)
+
+.venv-ray-libraries/has-libraries: tests/system/targets.mk
+	@scripts/make-venv $(PYTHON) .venv-ray-libraries
+	.venv-ray-libraries/bin/python -m pip install --quiet '$(RAY)' '$(RAY_LIBRARIES)' '$(TORCH)'
 	@touch $@
