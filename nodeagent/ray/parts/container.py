@@ -22,9 +22,9 @@ from nodeagent.exec.docker.activation import STOPPED, Activation
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.racing import first_of
 from nodeagent.model.launch import Mount
-from nodeagent.ray.config import DOCKER_VARIABLE, HOST_ENV_VARIABLE, digest
+from nodeagent.ray.config import DOCKER_VARIABLE, FOLDER_VARIABLE, HOST_ENV_VARIABLE, digest
 from nodeagent.ray.file.options import kept
-from nodeagent.ray.folder import LABEL
+from nodeagent.ray.folder import LABEL, RayFolder
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.login import Login, shell
@@ -166,13 +166,13 @@ class ContainerSandbox(Sandbox):
             yield
         finally:
             self.folder.close()
-            if self._as_job and not self.first_pid:
+            if self._first:
+                processes.signal_each([self._first], processes.signal.SIGKILL)
+            elif self._as_job:
                 # Its start was cut short, and a user's entrypoint need not heed the lifeline.
                 with contextlib.suppress(PartFailure):
                     await self._ask("cannot stop the container", "stop", "-t0", self.identity)
-            if (first := processes.find(self.first_pid)) and self.first_pid:
-                processes.signal_each([first], processes.signal.SIGKILL)
-            self.first_pid = 0
+            self._first = None
 
     def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:
         # By name only, since anyone can read a command line.
@@ -183,9 +183,10 @@ class ContainerSandbox(Sandbox):
     async def _namesake(self) -> dict[str, Any]:
         """The container that has this one's name, if it is this cluster's or no cluster's now."""
         give_up_at, name = clock.now() + _SWEPT_WITHIN, self._name
+        clusters = RayFolder(Path(os.environ[FOLDER_VARIABLE]))
         while old := await self._inspect("container", name):
             instance = (old["Config"]["Labels"] or {}).get(LABEL)
-            others = set(self._context.ray_folder.instances()) - {self._context.cluster.instance}
+            others = set(clusters.instances()) - {self._context.cluster.instance}
             if instance is None:
                 remedy = f"remove it with `docker rm -f {name}`, or change container_name"
                 message = f"a container named {name} is there, and is not ours; {remedy}"
@@ -214,15 +215,16 @@ class ContainerSandbox(Sandbox):
         held = not await first_of(
             self.folder.hold_lifeline(), asyncio.sleep(_ENTRYPOINT_RUNS_US_WITHIN)
         )
-        self.first_pid = (await self._inspect("container", self.identity))["State"]["Pid"]
-        if self.first_pid and not held:
+        pid = (await self._inspect("container", self.identity))["State"]["Pid"]
+        self._first = processes.find(pid)
+        if pid and not held:
             # The image's entrypoint ignores its arguments, or is slow to come to them.
             watch = ("bash", "-c", self._end_with_lifeline)
             # A user's image chooses that bash, and uid 0 owns much of what a volume may hold.
             how = "-d" if self._as_job else "-du0"
             await self._ask("cannot run bash in the container", "exec", how, self.identity, *watch)
             held = not await first_of(self.folder.hold_lifeline(), asyncio.sleep(_LIFELINE_WITHIN))
-        if not (self.first_pid and held):
+        if not (pid and held):
             output = programs.OutputPipe()
             await programs.run([*self._docker, "logs", "--tail=20", self.identity], None, output)
             message = "the container ended at once; its entrypoint must go on to run bash"

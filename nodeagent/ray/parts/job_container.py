@@ -32,7 +32,7 @@ from nodeagent.exec.lookups import Lookups
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.threads import Threads
 from nodeagent.model.launch import Assignment, AttemptKey, Launch, Mount, Pull
-from nodeagent.ray.config import digest
+from nodeagent.ray.config import FOLDER_VARIABLE, digest
 from nodeagent.ray.file.job_options import checked_launch, env_files
 from nodeagent.ray.folder import LABEL
 from nodeagent.ray.parts.context import PartContext, PartFailure
@@ -112,7 +112,8 @@ class JobContainer:
 
     def __init__(self, context: PartContext, account: Account, socket: str, name: str) -> None:
         self._context, self._account, self._name = context, account, name
-        state_dir, node = context.ray_folder.path.parent, os.environ["NODEAGENT_NODE"]
+        # It has the executor's list of private images.
+        state_dir, node = Path(os.environ[FOLDER_VARIABLE]).parent, os.environ["NODEAGENT_NODE"]
         self._host = HostSettings(node, state_dir, context.boot_id, Path(socket))
 
     async def pull(self, name: str, always: bool) -> str:

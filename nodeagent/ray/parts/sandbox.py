@@ -39,8 +39,16 @@ class Sandbox(abc.ABC):
     """The folder's path, from inside."""
     identity: str
     """Changes when what setup has done is gone."""
-    first_pid: int = 0
-    """Of its first process, as the host sees it, or 0 while it is not open."""
+    _first: processes.Process | None = None
+
+    @property
+    def first_pid(self) -> int:
+        """As the host sees it, or 0 while nothing runs inside.
+
+        A container's user can end it at any time, and the pid may then pass to anyone's process.
+        """
+        first = self._first
+        return first.pid if first and processes.find(first.pid) == first else 0
 
     @abc.abstractmethod
     def opened(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -56,7 +64,7 @@ class Sandbox(abc.ABC):
 
     def pids(self) -> set[int]:
         space = self._space_of(self.first_pid)
-        return {each.pid for each in processes.living() if self._space_of(each.pid) == space}
+        return {it.pid for it in processes.living() if space and self._space_of(it.pid) == space}
 
     def find(self, *names: str) -> dict[str, processes.Process]:
         """The oldest process inside that has each name."""
@@ -107,13 +115,13 @@ class HostSandbox(Sandbox):
                 if await first_of(self.folder.hold_lifeline(), outer.wait()):
                     message = "cannot give Ray a pid space of its own"
                     raise PartFailure("no_pid_space", message, output.tail())
-                self.first_pid = next(p.pid for p in processes.living() if p.parent == outer.pid)
+                self._first = next(p for p in processes.living() if p.parent == outer.pid)
                 yield
             finally:
                 self.folder.close()
-                if self.first_pid:
+                if self._first:
                     # The kernel lets it end only when every process inside has.
-                    self.first_pid = 0
+                    self._first = None
                     await outer.wait()
 
     def call(self, words: Sequence[str], variables: Mapping[str, str]) -> Invocation:

@@ -10,6 +10,7 @@ import sys
 from nodeagent.exec.keeper import processes
 from tests.agents.rig import assert_refused
 from tests.system.ray.rig import PATIENCE, VENV, start_commands
+from tests.system.ray.test_owner import close_the_way_to_the_state_folder
 from tests.system.testbed.sshd import USER
 
 FETCH = """
@@ -38,6 +39,7 @@ def test_only_named_users_get_in_and_no_port_is_wider_than_rays_own(lab):
         for name in ("ann", "bob"):
             server.host.run("useradd", "--create-home", "--groups", "users", name)
     lab.join()
+    close_the_way_to_the_state_folder(lab, head)
     commands = start_commands(head="")
     commands["worker_start_ray_commands"].append("false --password=hunter2")
     lab.try_apply(nodeagent={"users": ["ann"]}, **commands)

@@ -3,10 +3,18 @@
 import json
 import os
 
+import pytest
 import yaml
 
 from nodeagent.client.connection import SYSTEM_SOCKET
-from tests.system.ray.rig import IMAGE, PATIENCE, borrowed_folders, import_image, start_commands
+from tests.system.ray.rig import (
+    ACTIVATE,
+    IMAGE,
+    PATIENCE,
+    borrowed_folders,
+    import_image,
+    start_commands,
+)
 
 SEEN = """
 import json, os, pathlib, ray
@@ -101,3 +109,33 @@ def test_a_users_cluster_in_docker_runs_as_that_user_and_gets_no_more(lab):
 
     ann("nodeagentctl ray down")
     assert host.engine.containers(stopped_too=True) == []
+
+
+@pytest.mark.variant
+def test_a_users_cluster_without_docker_runs_as_that_user_and_keeps_its_files_private(lab):
+    (server,) = lab.add_servers(1, group="users")
+    for name in ("ann", "bob"):
+        server.host.run("useradd", "--create-home", "--shell=/bin/bash", "--groups=users", name)
+    server.host.write("/home/ann/.bashrc", f"{ACTIVATE}\n")
+    lab.join()
+    close_the_way_to_the_state_folder(lab, server)
+    document = {
+        "cluster_name": "anns",
+        "provider": {"type": "local", "head_ip": server.address, "worker_ips": []},
+        "auth": {"ssh_user": "root"},
+        "file_mounts": {"~/copy": "~/code"},
+        "initialization_commands": ["id -un > ~/set-up"],
+        "setup_commands": ["cat ~/copy/model >> ~/set-up"],
+        **start_commands(),
+    }
+    server.host.write("/home/ann/cluster.yaml", yaml.safe_dump(document))
+    script = "mkdir code; echo model > code/model; nodeagentctl apply cluster.yaml"
+    done = server.shell(script, "ann", check=False, timeout=PATIENCE)
+    assert done.returncode == 0, f"{done.stdout}\n{done.stderr}\n{lab.logs()}"
+
+    seen = json.loads(lab.python(server, SEEN))
+    uid, groups = (server.host.run("id", flag, "ann").stdout.split() for flag in ("-u", "-G"))
+    assert (seen["Uid"], set(seen["Groups"])) == (uid * 4, set(groups))
+    assert seen["set up"] == "ann\nmodel\n"
+    find = "find /tmp -name raylet.out -readable 2>/dev/null | wc -l"
+    assert [server.shell(find, user).stdout for user in ("ann", "bob")] == ["2\n", "0\n"]
