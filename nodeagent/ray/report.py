@@ -20,7 +20,7 @@ from nodeagent.state.views import Viewer
 HOST_STARTING = "host_starting"
 # Less than this may be no more than the turn of a task that is being replaced.
 STUCK_AFTER = 20.0
-_QUEUED = ("no_room", "gpu_cap")
+_QUEUED = ("no_room", "gpu_cap", "larger_than_gpu_cap")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,107 @@
+"""Two users each have a Ray cluster on the same hosts. OTHER_RAY_VENV may name another Ray."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.agents.rig import assert_refused
+from tests.system.conftest import require
+from tests.system.ray.rig import PATIENCE, PROGRAMS, VENV, Lab, Witness
+
+VENVS = {"ann": VENV, "bob": Path(os.environ.get("OTHER_RAY_VENV", VENV)).resolve()}
+WHO = "import getpass, ray; ray.init(); print(ray.get(ray.remote(getpass.getuser).remote()))"
+LIST_NODES = "import sys, ray; print(len(ray._raylet.GcsClient(sys.argv[1]).get_all_node_info(5)))"
+
+
+@pytest.fixture
+def lab(network, cluster):
+    require("sshd", "redis-check-rdb")
+    lab = Lab(network, cluster, shared={VENVS["bob"]} - {VENV})
+    yield lab
+    for server in lab.servers:
+        server.host.power_cut()
+
+
+class UsersWitness(Witness):
+    def __init__(self, lab, server, user):
+        self._agent, self._lab = server.agent, lab
+        server.host.write("/tmp/witness.py", (PROGRAMS / "witness.py").read_text())
+        submit = f"ray submit -d --node {server.name} -- python /tmp/witness.py {server.name}"
+        self.job = server.shell(f"nodeagentctl {submit}", user).stdout.strip()
+
+
+def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
+    servers = lab.add_servers(2, gpus=2, group="users")
+    (last,) = lab.add_servers(1, gpus=2, group="users", head_priority=0)
+    for server in lab.servers:
+        for user, venv in VENVS.items():
+            server.host.run("useradd", "--create-home", "--groups", "users", user)
+            server.host.write(f"/home/{user}/.bashrc", f"export PATH={venv}/bin:$PATH\n")
+    lab.join()
+    head = lab[last.agent.await_head()["name"]]
+    (standby,) = (server for server in servers if server is not head)
+
+    def ctl(user, words):
+        return last.shell(f"nodeagentctl {words}", user, check=False, timeout=PATIENCE)
+
+    def apply(user, name):
+        """Both files have the usual ports. Each has workers with one GPU on the other hosts."""
+        start = "ray start --object-store-memory=100000000 --object-manager-port=8076"
+        workers = [last.name, standby.name]
+        keys = {
+            "cluster_name": name,
+            "provider": {"type": "local", "head_ip": head.name, "worker_ips": workers},
+            "head_start_ray_commands": [f"{start} --head --num-cpus=0 --include-dashboard=false"],
+            "worker_start_ray_commands": [
+                f"""{start} --address=$RAY_HEAD_IP:6379 --num-gpus=1 --resources='{{"gpu3": 9}}'"""
+            ],
+        }
+        last.host.write(f"/home/{user}/cluster.yaml", lab.write_file(**keys).read_text())
+        return ctl(user, f"apply /home/{user}/cluster.yaml")
+
+    def ray(name):
+        return json.loads(last.agent.ctl("ray", "status", "--json", "--cluster", name))
+
+    assert (done := apply("ann", "vision")).returncode == 0, done.stderr + lab.logs()
+    assert "your cluster runs as you, ann" in done.stderr
+    assert_refused(apply("bob", "vision"), "belongs to ann", code=1)
+    last.agent.ctl("cap", "bob", "0")
+    assert (done := apply("bob", "speech")).returncode == 0, done.stderr + lab.logs()
+    assert "waits in the queue" in done.stderr and "bob may hold at most 0" in done.stderr
+    last.agent.ctl("cap", "bob", "none")
+    witnesses = [UsersWitness(lab, last, user) for user in VENVS]
+    for witness in witnesses:
+        witness.first = witness.await_word(lambda word: True)
+    assert last.agent.await_head()["name"] == head.name
+
+    tokens = {user: ctl(user, "ray token").stdout.strip() for user in VENVS}
+    for user, theirs in (("ann", "speech"), ("bob", "vision")):
+        assert_refused(ctl(user, f"ray token --cluster {theirs}"), f"users: [{user}]", code=1)
+        assert_refused(ctl(user, f"ray down --cluster {theirs}"), "or an admin", code=1)
+        assert ctl(user, f"logs {theirs}-worker").returncode == 1
+    assert "ray attach" in ctl("ann", "exec vision-worker -- id").stderr
+
+    def lets_in(name, user, token):
+        env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        words = (VENVS[user] / "bin/python", "-c", LIST_NODES, ray(name)["address"])
+        return last.host.run(*words, env=env, check=False).returncode == 0
+
+    for name, user in (("vision", "ann"), ("speech", "bob")):
+        assert {it for it in tokens if lets_in(name, user, tokens[it])} == {user}
+
+    head.host.power_cut()
+    for witness in witnesses:
+        witness.assert_unharmed()
+    for name, (user, venv) in zip(("vision", "speech"), VENVS.items(), strict=True):
+        assert (ray(name)["head"], ray(name)["owner"]) == (standby.name, user)
+        code = f"{WHO}; print(ray.__version__)"
+        ran = ctl(user, f"ray submit --node {last.name} -- python -c '{code}'").stdout.split()[-2:]
+        (installed,) = venv.glob("lib/*/site-packages/ray-*.dist-info")
+        assert ran == [user, installed.stem.removeprefix("ray-")]
+
+    ctl("ann", "ray down")
+    witnesses[1].assert_unharmed()
+    status = json.loads(last.agent.try_ctl("status", "--json").stdout)
+    assert [each["name"] for each in status["ray_clusters"]] == ["speech"]
