@@ -52,6 +52,8 @@ def runnable(assignment: Assignment, settings: Settings) -> Assignment | None:
         config.HOST_ENV_VARIABLE: ",".join(settings.env),
         "PYTHONPATH": str(Path(nodeagent.__file__).parents[1]),
     }
+    if told.part is Part.DRIVER:
+        env["NODEAGENT_SOCKET"] = str(settings.socket.absolute())
     if launch.upload:
         env[config.UPLOAD_VARIABLE] = launch.upload
     if (
