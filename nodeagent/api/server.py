@@ -34,6 +34,7 @@ _STATUSES = {
         "bad_request",
         "bad_path",
         "bad_token",
+        "bad_run_options",
         "wrong_key",
         "invalid_job",
         "invalid_file",

@@ -97,13 +97,16 @@ class RayHost:
         """A standby beats any other host, one that is set up beats one that is not, and then the
         freshest copy of Ray's state wins. Several clusters each add their share."""
         progress = {
-            (it.cluster.instance, it.part): self._progress(task) for it, task in self._parts()
+            (it.cluster.instance, it.part): (it.cluster, self._progress(task))
+            for it, task in self._parts()
         }
         ranks = []
-        for (instance, part), redis in progress.items():
+        for (instance, part), (cluster, redis) in progress.items():
             if part is Part.REDIS and redis is not None:
-                standby = progress.get((instance, Part.STANDBY))
-                ranks.append((int(standby is not None and standby.ready), *redis.freshness))
+                _, standby = progress.get((instance, Part.STANDBY), (cluster, None))
+                # A user's Redis says what that user likes. The new head copies the freshest anyway.
+                freshness = () if cluster.owner else redis.freshness
+                ranks.append((int(standby is not None and standby.ready), *freshness))
         return tuple(map(sum, zip_longest(*ranks, fillvalue=0)))
 
     async def serve_old_parts(self) -> None:

@@ -9,6 +9,7 @@ from nodeagent import values
 from nodeagent.api import requests
 from nodeagent.api.jobs import submitted
 from nodeagent.api.routes import Route
+from nodeagent.api.ulimits import hard_limits
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.keys import to_spec
@@ -57,12 +58,15 @@ class RayRoutes:
         return web.json_response({"token": ray.cluster.token})
 
     async def _apply(self, request: web.Request) -> web.Response:
+        from nodeagent.ray.file.job_options import require_job_rights
         from nodeagent.ray.file.reader import parse_cluster_file
 
         changes = RayChanges(self._services(), requests.caller(request))
         body = await requests.body(request, "text", "upload", "nodes", "yes")
         text = requests.field(body, "text", values.text) or ""
         plan = (await asyncio.to_thread(parse_cluster_file, text)).plan
+        if not requests.caller(request).admin:
+            require_job_rights(plan, hard_limits(request))
         upload = requests.field(body, "upload", values.line) if plan.mounts else None
         if plan.mounts and upload is None:
             raise Refusal("bad_request", "upload: is needed, since the file has file_mounts.")

@@ -14,11 +14,13 @@ import json
 import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
-from nodeagent.exec.racing import readable
-from nodeagent.ray.folder import ClusterFolder
+from nodeagent.exec.racing import first_of, readable
+from nodeagent.ray.config import digest
+from nodeagent.ray.folder import ClusterFolder, make_passable
 from nodeagent.ray.parts import programs
-from nodeagent.ray.parts.sandbox import Invocation
+from nodeagent.ray.parts.sandbox import SHARED, Invocation
 from nodeagent.socket_path import short_path
 
 _ADMITTED = b"+"
@@ -40,16 +42,22 @@ def shell_request(env: dict[str, str], terminal: tuple[int, int] | None) -> byte
 
 def connect(folder: ClusterFolder, token: str, stdin: int, stdout: int) -> socket.socket | None:
     """The exit code will come on the socket. None while the worker is not up."""
-    worker = socket.socket(socket.AF_UNIX)
-    with contextlib.suppress(OSError), short_path(str(folder.driver_socket)) as address:
-        worker.settimeout(_HANDSHAKE_WITHIN)
-        worker.connect(address)
-        socket.send_fds(worker, [token.encode()], [stdin, stdout])
-        if worker.recv(1) == _ADMITTED:
-            worker.setblocking(False)
-            return worker
-    worker.close()
+    for path in (folder.driver_socket, _in_run(folder.driver_socket)):
+        worker = socket.socket(socket.AF_UNIX)
+        with contextlib.suppress(OSError), short_path(str(path)) as address:
+            worker.settimeout(_HANDSHAKE_WITHIN)
+            worker.connect(address)
+            socket.send_fds(worker, [token.encode()], [stdin, stdout])
+            if worker.recv(1) == _ADMITTED:
+                worker.setblocking(False)
+                return worker
+        worker.close()
     return None
+
+
+def _in_run(path: Path) -> Path:
+    """A second socket, since a parent of the state folder may be closed to a job's owner."""
+    return Path(SHARED, digest(str(path)))
 
 
 class DriverSocket:
@@ -59,21 +67,36 @@ class DriverSocket:
 
     async def serve(self, entry: Invocation) -> None:
         """For as long as Ray is up. Cancelling it ends the drivers, with no exit code."""
+        # The jobs of an agent that is not root run as its own user.
+        if os.geteuid():
+            return await self._listen(self._path, entry)
+        make_passable(Path(SHARED))
+        try:
+            await first_of(*(self._listen(it, entry) for it in (self._path, _in_run(self._path))))
+        finally:
+            _in_run(self._path).unlink(missing_ok=True)
+
+    async def _listen(self, path: Path, entry: Invocation) -> None:
         loop = asyncio.get_running_loop()
-        self._path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
-            with short_path(str(self._path)) as address:
+            with short_path(str(path)) as address:
                 listener.bind(address)
-            self._path.chmod(0o666)
+            path.chmod(0o666)
             listener.listen()
             listener.setblocking(False)
             async with asyncio.TaskGroup() as drivers:
                 while True:
                     try:
                         job, _ = await loop.sock_accept(listener)
-                        drivers.create_task(self._run_driver(job, entry))
                     except OSError:
                         await asyncio.sleep(1.0)
+                        continue
+                    # The agent keeps new drivers out by moving the first socket aside.
+                    if path == self._path or self._path.exists():
+                        drivers.create_task(self._run_driver(job, entry))
+                    else:
+                        job.close()
 
     async def drivers_ended(self) -> None:
         while self._drivers:

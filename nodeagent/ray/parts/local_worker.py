@@ -72,7 +72,7 @@ class LocalWorker:
         """Why the worker is not up, and whether it is on its way. Raises if it never will be."""
         name = self._cluster.name
         taken_down = Refusal("no_ray_cluster", f"The Ray cluster {name} was taken down.")
-        had_folder, self._has_folder = self._has_folder, self._folder.path.exists()
+        had_folder, self._has_folder = self._has_folder, os.path.exists(self._folder.path)
         try:
             ray = self._ask("ray")
             is_ours = self._ask("ray", "token")["token"] == self._cluster.token

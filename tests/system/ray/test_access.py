@@ -39,7 +39,8 @@ def test_only_named_users_get_in_and_no_port_is_wider_than_rays_own(lab):
         for name in ("ann", "bob"):
             server.host.run("useradd", "--create-home", "--groups", "users", name)
     lab.join()
-    close_the_way_to_the_state_folder(lab, head)
+    for server in (head, other):
+        close_the_way_to_the_state_folder(lab, server)
     commands = start_commands(head="")
     commands["worker_start_ray_commands"].append("false --password=hunter2")
     lab.try_apply(nodeagent={"users": ["ann"]}, **commands)

@@ -70,6 +70,10 @@ def test_a_users_cluster_in_docker_runs_as_that_user_and_gets_no_more(lab):
         ],
         **start_commands(),
     }
+    literal = document["docker"] | {"run_options": ["--cap-add SYS_ADMIN"]}
+    host.write("/home/ann/cluster.yaml", yaml.safe_dump(document | {"docker": literal}))
+    assert "'--cap-add'" in ann("nodeagentctl apply cluster.yaml", check=False).stderr
+    assert "no Ray cluster" in ann("nodeagentctl ray status", check=False).stderr
     host.write("/home/ann/cluster.yaml", yaml.safe_dump(document))
 
     def apply_with(more):
