@@ -1,21 +1,24 @@
 """Carries Ray's usual ports, on every host, to whichever host is head.
 
-A new epoch closes every connection. Ray would otherwise wait on a silent one for minutes.
+A new epoch closes every connection to the head, or Ray would wait on a silent one for minutes.
 """
 
 import asyncio
 import contextlib
 import functools
 import resource
+from collections.abc import AsyncIterator
 from typing import NoReturn
 
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.ray.config import LOOPBACK, Part
 from nodeagent.ray.parts.context import PartContext, PartFailure
+from nodeagent.ray.parts.jobs_api import carry_to_dashboard
 from nodeagent.ray.parts.listeners import Listener, listeners
 from nodeagent.ray.parts.locks import FileLock
-from nodeagent.ray.parts.proxy import CONNECT_WITHIN, listen, splice
+from nodeagent.ray.parts.log_subscriptions import LogSubscriptions
+from nodeagent.ray.parts.proxy import CONNECT_WITHIN, StreamPair, listen, splice
 from nodeagent.ray.parts.serve_router import route_to_serve
 from nodeagent.ray.parts.tunnel import authenticate
 
@@ -40,9 +43,15 @@ class Forwarder:
         self._context = context
         self._notice = HeadNotice()
         self._open: set[asyncio.StreamWriter] = set()
+        self._subscriptions = LogSubscriptions()
 
     async def run(self) -> None:
         """Returns when this host's address has changed, to be run again."""
+        cluster = self._context.cluster
+        to_gcs = functools.partial(self._connect, cluster.gcs_port)
+        await first_of(self._forward(), self._subscriptions.keep_renewing(to_gcs, cluster.token))
+
+    async def _forward(self) -> None:
         self._notice = await self._context.head_notice()
         own_ip = self._notice.ip
         with contextlib.ExitStack() as servers:
@@ -82,23 +91,30 @@ class Forwarder:
     async def _carry(
         self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        cluster, notice, writers = self._context.cluster, self._notice, [writer]
-        self._open.add(writer)
-        try:
-            if notice.head_ip is None:
-                return
+        cluster, caller = self._context.cluster, (reader, writer)
+        # The caller sees its connection close, which is what a head that is down does too.
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            if port == cluster.dashboard_port:
+                return await carry_to_dashboard(caller, functools.partial(self._connect, port))
+            async with self._connect(port) as head:
+                if port != cluster.gcs_port:
+                    return await splice(caller, head)
+                with self._subscriptions.overhearing(head[0]) as tap:
+                    await splice(caller, head, tap)
+
+    @contextlib.asynccontextmanager
+    async def _connect(self, port: int) -> AsyncIterator[StreamPair]:
+        cluster, notice = self._context.cluster, self._notice
+        if notice.head_ip is None:
+            raise ConnectionRefusedError("there is no head")
+        with contextlib.ExitStack() as closing:
             async with asyncio.timeout(CONNECT_WITHIN):
                 head = await asyncio.open_connection(notice.head_ip, port)
-                writers.append(head[1])
+                closing.callback(head[1].close)
                 self._open.add(head[1])
+                closing.callback(self._open.discard, head[1])
                 if port == cluster.dashboard_port and cluster.needs_tunnel(notice.head_ip):
                     await authenticate(head, cluster)
-            if notice is self._notice:
-                await splice((reader, writer), head)
-        except (OSError, EOFError):
-            # The caller sees its connection close, which is what a head that is down does too.
-            return
-        finally:
-            for each in writers:
-                self._open.discard(each)
-                each.close()
+            if notice is not self._notice:
+                raise ConnectionAbortedError("the head has changed")
+            yield head

@@ -27,6 +27,8 @@ CHECK_LINEAGE_EVERY = 3.0
 LOSS_TOLD_FOR = 24 * 3600.0
 SIGNS_OFF_WITHIN = 3.0
 _LOSS = "every copy of Ray's state was lost"
+_STANDBY_LABEL = {"nodeagent-standby": "true"}
+"""Plain jobs' drivers keep off such a host, which may be the next head's."""
 
 
 async def serve(context: PartContext) -> None:
@@ -71,12 +73,14 @@ class RayWorker:
             "redis_username": "",
             "redis_password": "",
         }
+        stands_by = self._context.folder.progress(Part.REDIS) is not None
         return {
             "flags": flags,
             "env": {},
             "resources": self._node_setup.role.resources,
             "gpus": len(list(filter(None, os.environ["NODEAGENT_GPUS"].split(",")))),
-            "labels": self._node_setup.role.labels,
+            "labels": self._node_setup.role.labels | (_STANDBY_LABEL if stands_by else {}),
+            "dashboard": self._cluster.dashboard.removeprefix("http://"),
             "temp_suffix": self._cluster.suffix,
             "former_node": self._node_file.read_text() if self._node_file.exists() else "",
         }

@@ -2,8 +2,14 @@
 
 import pytest
 
-from tests.system.ray.rig import Witness
+from tests.system.ray.plain_jobs import PlainJobs
+from tests.system.ray.rig import PATIENCE, Witness, start_commands
 from tests.waiting import wait_for
+
+
+def assert_shows_its_actors_output(witness, server):
+    said = f"counted to {witness.words()[-1]['count'] + 2}."
+    wait_for(lambda: said in server.agent.output(witness.job), "the actor's output", PATIENCE)
 
 
 @pytest.mark.parametrize(
@@ -13,9 +19,11 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     first, second = lab.add_servers(2, docker)
     (last,) = lab.add_servers(1, docker, head_priority=0)
     lab.join()
-    lab.apply()
+    lab.apply(**start_commands(head=""))
     assert lab.await_ready()["head"] == first.name
     witness, workers = Witness(lab, last), lab.workers(second, last)
+    jobs = PlainJobs(lab, head=first, client=last)
+    assert jobs.host_of("talker") == last.address
 
     first.host.power_cut()
     witness.assert_unharmed()
@@ -23,6 +31,8 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     assert ray["workers"] == {"ready": 2, "wanted": 3}
     assert "Ray workers 2 of 3" in last.agent.try_ctl("status").stdout
     assert lab.workers(second, last) == workers
+    assert_shows_its_actors_output(witness, last)
+    jobs.assert_they_outlived_the_head()
 
     first.start()
     ray = lab.await_ready()
@@ -37,6 +47,8 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     ray = lab.await_ready()
     assert (ray["head"], ray["standbys"]) == (first.name, [second.name])
     witness.assert_unharmed()
+    assert_shows_its_actors_output(witness, last)
+    jobs.assert_the_attached_one_ends(with_code=0)
     assert lab.workers(first, last) == {name: workers[name] for name in (first.name, last.name)}
 
     last.agent.ctl("cancel", witness.job)

@@ -1,13 +1,14 @@
 """What people do with a Ray cluster that is up."""
 
+from tests.system.ray.plain_jobs import PlainJobs, Talker, as_user
 from tests.system.ray.rig import PATIENCE, VENV, start_commands
 from tests.system.testbed.sshd import USER
 from tests.waiting import wait_for
 
 SLOW_TASK = """
-import os, ray, time
+import os, ray, sys, time
 ray.init()
-@ray.remote(resources={"gpu2": 1}, max_retries=0)
+@ray.remote(resources={sys.argv[1]: 1}, max_retries=0)
 def slow():
     open("/tmp/began", "w").close()
     while not os.path.exists("/tmp/finish"):
@@ -15,12 +16,6 @@ def slow():
     return "finished"
 print(ray.get(slow.remote()))
 """
-
-
-def as_user(server, command):
-    """Ray's own command, in a shell that has only what `ray env` prints."""
-    script = f'eval "$(nodeagentctl ray env)"; PATH={VENV}/bin:$PATH; {command}'
-    return server.shell(script, user="root", timeout=PATIENCE).stdout
 
 
 def test_rays_own_tools_keep_their_address_and_a_drain_waits_for_work(lab):
@@ -36,27 +31,34 @@ def test_rays_own_tools_keep_their_address_and_a_drain_waits_for_work(lab):
     words = ("ray", "submit", "-e", "WORD=a 'b' $c", "--", "sh", "-c", 'echo "$WORD $USER"; exit 7')
     done = third.agent.try_ctl(*words)
     assert (done.returncode, done.stdout) == (7, f"a 'b' $c {USER}\n")
-    assert "one ran" in as_user(third, "ray job submit --submission-id one -- echo one ran")
+    jobs, by_hand = PlainJobs(lab, head=first, client=third), Talker.by_hand(third)
     fetch = "import urllib.request as r; r.urlopen('http://127.0.0.1:8265/api/jobs/')"
     assert "401" in third.host.run(VENV / "bin/python", "-c", fetch, check=False).stderr
 
-    third.agent.ctl("head", "move", second.name)
-    lab.await_ray(lambda ray: ray["ready"] and ray["head"] == second.name, "the head to move")
-    assert "two ran" in as_user(third, "ray job submit -- echo two ran")
-    assert "succeeded" in as_user(third, "ray job status one")
+    first.host.power_cut()
+    # It waits for the next head.
+    assert "\ntwo ran\n" in as_user(third, "ray job submit -- echo two ran")
+    jobs.assert_they_outlived_the_head()
+    by_hand.assert_goes_on()
+    by_hand.end(0)
+    first.start()
+    head = lab[lab.await_ready()["head"]]
+    other = third if head is second else second
+    jobs.assert_the_attached_one_ends(with_code=3)
 
-    job = third.agent.ctl("ray", "submit", "-d", "--node", "gpu3", "--", "python", "-c", SLOW_TASK)
-    wait_for(second.host.path("/tmp/began").exists, "the task to begin", PATIENCE)
-    raylets = lab.raylets(second)
-    with third.agent.spawn_ctl("node", "drain", second.name) as drain:
-        lab.await_ray(lambda ray: ray["head"] not in (None, second.name), "another head")
+    slow = ("python", "-c", SLOW_TASK, head.name)
+    job = third.agent.ctl("ray", "submit", "-d", "--node", other.name, "--", *slow)
+    wait_for(head.host.path("/tmp/began").exists, "the task to begin", PATIENCE)
+    raylets = lab.raylets(head)
+    with third.agent.spawn_ctl("node", "drain", head.name) as drain:
+        lab.await_ray(lambda ray: ray["head"] not in (None, head.name), "another head")
         wait_for(lambda: "Ray is draining" in lab.logs(), "Ray to accept the drain", PATIENCE)
-        assert lab.raylets(second) == raylets
-        second.host.write("/tmp/finish", "")
+        assert lab.raylets(head) == raylets
+        head.host.write("/tmp/finish", "")
         third.agent.await_state(job, "succeeded", PATIENCE)
         assert third.agent.output(job).endswith("finished\n")
-        wait_for(lambda: not lab.raylets(second), "the drained worker to end", PATIENCE)
+        wait_for(lambda: not lab.raylets(head), "the drained worker to end", PATIENCE)
         assert drain.wait(PATIENCE) == 0
 
-    third.agent.ctl("node", "resume", second.name)
+    third.agent.ctl("node", "resume", head.name)
     assert lab.await_ready()["workers"] == {"ready": 3, "wanted": 3}

@@ -6,12 +6,14 @@ because a hook cannot change a worker's address or the head's port in any other 
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
 import sys
 import time
 import uuid
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -37,7 +39,8 @@ def start(ray_params: object, head: bool) -> None:
         if answer["flags"].get("redis_password"):
             _keep_out_of_arguments(answer["flags"]["redis_password"])
         try:
-            context.invoke(context.command.callback, **changed)
+            with _amending_ray(changed, answer, own_id):
+                context.invoke(context.command.callback, **changed)
         except BaseException as error:
             _note(kind="failed", id=own_id, error=str(error)[:300] or type(error).__name__)
             raise
@@ -69,6 +72,34 @@ def _changed(flags: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
     ours["temp_dir"] = temp_dir + answer["temp_suffix"]
     # Ray's releases differ in which flags they have.
     return {name: ours.get(name, value) for name, value in flags.items()}
+
+
+@contextlib.contextmanager
+def _amending_ray(flags: dict[str, Any], answer: dict[str, Any], own_id: str) -> Iterator[None]:
+    """Has `sitecustomize.py` amend the processes that Ray starts, where they need it."""
+    own_node: Any = importlib.import_module("nodeagent_own_node")
+    is_old, is_head = own_node.ray_picks_by_address(), flags["head"]
+    if is_head:
+        os.environ["NODEAGENT_RAY_HEAD_START"] = own_id
+        os.environ.setdefault("RAY_JOB_ALLOW_DRIVER_ON_WORKER_NODES", "1")
+    if is_old:
+        os.environ["NODEAGENT_RAY_TEMP_DIR"] = flags["temp_dir"]
+    if is_head or is_old:
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            [_EXCHANGE, os.getenv("PYTHONPATH") or _EXCHANGE]
+        )
+    if is_old and not is_head:
+        own_node.amend(importlib.import_module("ray._private.node"))
+        # Ray would warn that it ignores the flag.
+        flags["temp_dir"] = None
+    yield
+    if is_old and not is_head:
+        try:
+            own_node.leave_directions(
+                flags["address"], flags["node_ip_address"], answer["dashboard"]
+            )
+        except Exception as error:  # noqa: BLE001 - none of this is Ray's public API
+            print(f"Drivers that are started by hand may not find this worker: {error!r}")
 
 
 def _keep_out_of_arguments(password: str) -> None:

@@ -18,6 +18,7 @@ class Counter:
 
     def add(self):
         self.count += 1
+        print(f"counted to {self.count}.")
         return self.count, os.getpid(), self.task_pid
 
     def note_task(self, pid):
@@ -46,5 +47,6 @@ for number in range(1, 10**9):
         "task_running": not ray.wait([running], timeout=0)[0],
     }
     if task_pid:
-        print(json.dumps(word), flush=True)
+        # In one write, since another thread prints the actor's output.
+        print(json.dumps(word) + "\n", end="", flush=True)
     time.sleep(0.5)
