@@ -13,6 +13,7 @@ from typing import NoReturn
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.ray.config import LOOPBACK, Part
+from nodeagent.ray.parts.client_sessions import LocalClientServer
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.jobs_api import carry_to_dashboard
 from nodeagent.ray.parts.listeners import Listener, listeners
@@ -44,12 +45,14 @@ class Forwarder:
         self._notice = HeadNotice()
         self._open: set[asyncio.StreamWriter] = set()
         self._subscriptions = LogSubscriptions()
+        self._client_server = LocalClientServer(context)
 
     async def run(self) -> None:
         """Returns when this host's address has changed, to be run again."""
         cluster = self._context.cluster
         to_gcs = functools.partial(self._connect, cluster.gcs_port)
-        await first_of(self._forward(), self._subscriptions.keep_renewing(to_gcs, cluster.token))
+        renewing = self._subscriptions.keep_renewing(to_gcs, cluster.token)
+        await first_of(self._forward(), renewing, self._client_server.run())
 
     async def _forward(self) -> None:
         self._notice = await self._context.head_notice()
@@ -96,9 +99,11 @@ class Forwarder:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
             if port == cluster.dashboard_port:
                 return await carry_to_dashboard(caller, functools.partial(self._connect, port))
+            if port == cluster.client_port:
+                return await self._client_server.carry(
+                    caller, functools.partial(self._connect, port)
+                )
             async with self._connect(port) as head:
-                if port != cluster.gcs_port:
-                    return await splice(caller, head)
                 with self._subscriptions.overhearing(head[0]) as tap:
                     await splice(caller, head, tap)
 

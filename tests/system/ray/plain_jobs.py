@@ -58,13 +58,15 @@ class Talker(Attached):
         self._hosts = hosts
 
     @classmethod
-    def by_hand(cls, server):
-        talker = cls(server, "by-hand", "python /tmp/code/", [server.host])
+    def by_hand(cls, server, variables=""):
+        talker = cls(server, "by-hand", f"{variables} python /tmp/code/", [server.host])
         talker.await_output("actor says")
         return talker
 
     def counted(self):
-        return [int(number) for number in re.findall(r"driver says (\d+)\. é\n", self.output())]
+        # A failed job's status repeats its last lines.
+        log = self.output().partition("Status message:")[0]
+        return [int(number) for number in re.findall(r"driver says (\d+)\. é\n", log)]
 
     def assert_goes_on(self):
         before = self.counted()[-1]
@@ -83,25 +85,12 @@ class Talker(Attached):
         return self.exit_code()
 
 
-class PlainJobs:
-    """Two with no wish for a host, and two that only the head's host can run."""
+class JobsApi:
+    """Without Ray's CLI, which takes a second to start."""
 
-    def __init__(self, lab, head, client):
-        self._client, self._head = client, head
+    def __init__(self, client):
+        self._client = client
         self._token = client.agent.client.get(route("ray", "token"))["token"]
-        submit = "ray job submit --submission-id talker --working-dir /tmp/code -- python "
-        others = [server.host for server in lab.servers if server is not head]
-        self.talker = Talker(client, "talker", submit, others)
-        on_head = {"entrypoint_resources": {head.name: 1}}
-        self._submit("finished", "echo it has $((1 + 1)) words", **on_head)
-        self._submit("doomed", "echo it got to step $((6 + 1)); sleep 1d", **on_head)
-        self._submit("sleeper", "sleep 1d", entrypoint_num_cpus=1)
-        self.await_status("finished", "SUCCEEDED")
-        self.await_status("sleeper", "RUNNING")
-        wait_for(lambda: "step 7" in self.ask("doomed/logs")["logs"], "a first line", PATIENCE)
-        self.talker.await_output("actor says 20.")
-        assert self.host_of("doomed") == head.address
-        assert head.address not in (self.host_of("talker"), self.host_of("sleeper"))
 
     def ask(self, path, body=None):
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
@@ -110,7 +99,7 @@ class PlainJobs:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return self._client.host.call(lambda: json.load(opener.open(request, timeout=PATIENCE)))
 
-    def _submit(self, name, entrypoint, **more):
+    def submit(self, name, entrypoint, **more):
         self.ask("", {"submission_id": name, "entrypoint": entrypoint, **more})
 
     def host_of(self, name):
@@ -123,6 +112,27 @@ class PlainJobs:
             return job["status"] == status
 
         wait_for(reached, f"{name} to be {status}", PATIENCE, interval=0.5)
+
+
+class PlainJobs(JobsApi):
+    """Two with no wish for a host, and two that only the head's host can run."""
+
+    def __init__(self, lab, head, client):
+        super().__init__(client)
+        self._head = head
+        submit = "ray job submit --submission-id talker --working-dir /tmp/code -- python "
+        others = [server.host for server in lab.servers if server is not head]
+        self.talker = Talker(client, "talker", submit, others)
+        on_head = {"entrypoint_resources": {head.name: 1}}
+        self.submit("finished", "echo it has $((1 + 1)) words", **on_head)
+        self.submit("doomed", "echo it got to step $((6 + 1)); sleep 1d", **on_head)
+        self.submit("sleeper", "sleep 1d", entrypoint_num_cpus=1)
+        self.await_status("finished", "SUCCEEDED")
+        self.await_status("sleeper", "RUNNING")
+        wait_for(lambda: "step 7" in self.ask("doomed/logs")["logs"], "a first line", PATIENCE)
+        self.talker.await_output("actor says 20.")
+        assert self.host_of("doomed") == head.address
+        assert head.address not in (self.host_of("talker"), self.host_of("sleeper"))
 
     def assert_they_outlived_the_head(self):
         # Nothing has asked the new head to start or stop a job.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.ray.plain_jobs import PlainJobs
+from tests.system.ray.plain_jobs import PlainJobs, Talker
 from tests.system.ray.rig import PATIENCE, Witness, start_commands
 from tests.waiting import wait_for
 
@@ -24,6 +24,7 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     witness, workers = Witness(lab, last), lab.workers(second, last)
     jobs = PlainJobs(lab, head=first, client=last)
     assert jobs.host_of("talker") == last.address
+    ray_client = Talker.by_hand(last, "RAY_ADDRESS=ray://127.0.0.1:10001")
 
     first.host.power_cut()
     witness.assert_unharmed()
@@ -33,6 +34,8 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     assert lab.workers(second, last) == workers
     assert_shows_its_actors_output(witness, last)
     jobs.assert_they_outlived_the_head()
+    ray_client.assert_goes_on()
+    assert ray_client.end(0) == 0
 
     first.start()
     ray = lab.await_ready()
@@ -55,7 +58,7 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     wait_for(lambda: last.agent.job(witness.job)["state"] == "cancelled", "the driver to stop")
     # The actor is detached, so it outlives its driver, and a new one finds it by name.
     code = (
-        "import ray; ray.init(namespace='witness');"
-        "print(ray.get(ray.get_actor('counter').add.remote())[1], ray.cluster_resources()['CPU'])"
+        "import ray; ray.init(namespace='witness'); counter = ray.get_actor('counter');"
+        "print(ray.get(counter.add.remote())[1], ray.cluster_resources()['CPU'])"
     )
     assert lab.python(first, code) == f"{witness.first['pids'][1]} 6.0"

@@ -40,7 +40,7 @@ def test_rays_own_tools_keep_their_address_and_a_drain_waits_for_work(lab):
     assert "\ntwo ran\n" in as_user(third, "ray job submit -- echo two ran")
     jobs.assert_they_outlived_the_head()
     by_hand.assert_goes_on()
-    by_hand.end(0)
+    assert by_hand.end(0) == 0
     first.start()
     head = lab[lab.await_ready()["head"]]
     other = third if head is second else second

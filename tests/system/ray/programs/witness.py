@@ -37,7 +37,8 @@ for number in range(1, 10**9):
     began = time.time()
     # A new function goes through the GCS, and so does finding an actor by its name.
     assert ray.get(ray.remote(**HERE)(lambda n=number: n).remote()) == number
-    count, actor_pid, task_pid = ray.get(ray.get_actor("counter").add.remote())
+    found = ray.get_actor("counter")
+    count, actor_pid, task_pid = ray.get(found.add.remote())
     word = {
         "round": number,
         "began": began,
