@@ -138,8 +138,10 @@ class PlainJobs(JobsApi):
         # Nothing has asked the new head to start or stop a job.
         self.await_status("doomed", "FAILED")
         logs = self.ask("doomed/logs")["logs"]
-        assert f"step 7\n[nodeagent: any later output is only on {self._head.address}" in logs
-        assert as_user(self._client, "ray job logs finished").endswith("it has 2 words\n")
+        assert "step 7\n" in logs, logs
+        assert f"[nodeagent: any later output is only on {self._head.address}" in logs, logs
+        logs = as_user(self._client, "ray job logs finished")
+        assert "it has 2 words\n" in logs and "[nodeagent:" not in logs, logs
         assert self.ask("finished")["status"] == "SUCCEEDED"
         self.talker.assert_goes_on()
         assert self.ask("sleeper")["status"] == "RUNNING"

@@ -9,7 +9,7 @@ from tests.system.ray.plain_jobs import Attached, JobsApi, as_user
 from tests.system.ray.rig import PATIENCE, start_commands
 from tests.waiting import wait_for
 
-LONG_LOG = "".join(f"{number}\n" for number in range(1, 400_001))
+LONG_LOG = "".join(f"{number}\n" for number in range(1001, 400_001))
 
 
 @pytest.mark.variant
@@ -29,7 +29,8 @@ def test_jobs_end_and_start_while_the_head_hangs_and_their_logs_outlast_the_work
     processes.signal_each(list(map(processes.find, lab.vital(head, "gcs_server"))), signal.SIGSTOP)
     other.host.write("/tmp/go", "")
     assert attached.exit_code() == 0
-    assert f"\n{LONG_LOG}" in attached.output() and attached.output().count("\n1000\n") == 1
+    numbers = [int(line) for line in attached.output().splitlines() if line.isdigit()]
+    assert numbers == list(range(1, 400_001))
     assert "Job 'long' succeeded" in attached.output()
     as_user(head, "ray job stop blocker")
     jobs.await_status("pending", "SUCCEEDED")

@@ -109,7 +109,7 @@ async def _until_done(duty: Any, agent: Any) -> None:
     pause = LOOK_EVERY
     while True:
         try:
-            await duty(agent, agent._dashboard_agent.gcs_client)
+            await duty(agent, _ray._raylet.GcsClient(address=agent._dashboard_agent.gcs_address))
             return
         except Exception:  # noqa: BLE001 - none of this is Ray's public API
             _log.exception("nodeagent's %s failed, and is tried again", duty.__name__)

@@ -11,13 +11,14 @@ import functools
 import importlib
 import json
 import os
+import time
 import urllib.parse
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 
-AGENT_IS_UP_WITHIN = 10.0
+AGENT_IS_UP_WITHIN = 60.0
 _CHUNK_BYTES = 64 * 1024
 _ANSWERS_WITHIN = aiohttp.ClientTimeout(sock_connect=3.0, sock_read=30.0)
 
@@ -29,9 +30,15 @@ _logs: Any = importlib.import_module("nodeagent_job_logs")
 
 def amend(job_head: Any) -> None:
     client_at = functools.lru_cache(None)(job_head.JobAgentSubmissionClient)
+    chooser = "choose_agent" if hasattr(job_head.JobHead, "choose_agent") else "get_target_agent"
+    rays_choice, began = getattr(job_head.JobHead, chooser), time.monotonic()
 
     async def own_agent(self: Any, *words: Any, **named: Any) -> Any:
-        return client_at(await _own_agents_address())
+        while (address := await _own_agents_address()) is None:
+            if time.monotonic() > began + AGENT_IS_UP_WITHIN:
+                return await rays_choice(self, *words, **named)
+            await asyncio.sleep(0.2)
+        return client_at(address)
 
     async def whole_log(agent: Any, job: str) -> Any:
         text = "".join([piece async for piece in _logs.read_log(_JobLog(agent, job), False)])
@@ -40,22 +47,16 @@ def amend(job_head: Any) -> None:
     def followed_log(agent: Any, job: str) -> Any:
         return _logs.read_log(_JobLog(agent, job), True)
 
-    # The second is an older Ray's name for the first.
-    job_head.JobHead.get_target_agent = job_head.JobHead.choose_agent = own_agent
+    setattr(job_head.JobHead, chooser, own_agent)
     job_head.JobAgentSubmissionClient.get_job_logs_internal = whole_log
     job_head.JobAgentSubmissionClient.tail_job_logs = followed_log
 
 
-async def _own_agents_address() -> str:
+async def _own_agents_address() -> str | None:
     loop, gcs = asyncio.get_running_loop(), _kv.internal_kv_get_gcs_client()
-    give_up_at = loop.time() + AGENT_IS_UP_WITHIN
-    while loop.time() < give_up_at:
-        word = await loop.run_in_executor(None, gcs.internal_kv_get, b"job-agent", b"nodeagent")
-        start, _, address = (word or b"").decode().partition(" ")
-        if start == os.environ["NODEAGENT_RAY_HEAD_START"]:
-            return str(address)
-        await asyncio.sleep(0.2)
-    raise asyncio.TimeoutError("the head's job agent is not up")  # noqa: UP041 - Python 3.8
+    word = await loop.run_in_executor(None, gcs.internal_kv_get, b"job-agent", b"nodeagent")
+    start, _, address = (word or b"").decode().partition(" ")
+    return address if start == os.environ["NODEAGENT_RAY_HEAD_START"] else None
 
 
 class _JobLog:
