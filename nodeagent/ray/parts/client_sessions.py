@@ -23,6 +23,8 @@ KEPT_FOR = 35.0
 """After its last caller has left. Ray gives a client 30 s to come back."""
 STARTS_WITHIN = 20.0
 _PROGRAM = Path(__file__).with_name("inside") / "client_server.py"
+_VARIABLES = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+"""The server forks only to run a program, and gRPC's handling of a fork can crash the child."""
 _PORT = re.compile(r"Ray Client's server has port (\d+)\.")
 
 
@@ -66,7 +68,7 @@ class LocalClientServer:
             (out, into), output = os.pipe(), OutputPipe()
             for descriptor in (out, into, output.sink):
                 closing.callback(os.close, descriptor)
-            os.write(into, request(command, {}))
+            os.write(into, request(command, _VARIABLES))
             worker = await asyncio.to_thread(connect, folder, token, out, output.sink)
             if worker is not None:
                 closing.enter_context(worker)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.system.ray.plain_jobs import PlainJobs, Talker
 from tests.system.ray.rig import PATIENCE, Witness, start_commands
+from tests.system.ray.test_pauses import await_pause
 from tests.waiting import wait_for
 
 
@@ -45,8 +46,9 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     lab.network.partition([second.host], [first.host, last.host])
     witness.assert_unharmed()
     assert lab.vital(first, "gcs_server")
-    assert not lab.vital(second, "gcs_server")
+    await_pause(*lab.vital(second, "gcs_server"))
     lab.network.heal()
+    wait_for(lambda: not lab.vital(second, "gcs_server"), "the old GCS to be killed", PATIENCE)
     ray = lab.await_ready()
     assert (ray["head"], ray["standbys"]) == (first.name, [second.name])
     witness.assert_unharmed()
