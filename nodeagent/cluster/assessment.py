@@ -117,7 +117,8 @@ def _head_problems(overview: Overview, hosts: list[HostView]) -> Iterator[Proble
         doing = "is restarting" if lease.extended else "is not renewing its lease"
         then = "another host takes over when the lease runs out"
         if paused := overview.paused_head_jobs:
-            then = f"it has paused {listed(paused)} until it does so again or another host is head"
+            until = "until it renews or another host is head"
+            then = f"if its host is up, it has paused {listed(paused)} {until}"
             doing = "is not renewing its lease"
         yield Problem("head_silent", f"The head {head.name} {doing}; {then}.", node=head.name)
 

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import random
+import re
 import time
 
 import pytest
 
 from nodeagent.exec.keeper import processes
-from tests.system.ray.rig import PATIENCE, Witness
+from tests.system.ray.rig import PATIENCE, VENV, Witness, start_commands
 from tests.waiting import wait_for
 
 
@@ -41,6 +42,31 @@ def await_pause(pid):
         return all(lines and b"stopped" in lines[0] for lines in threads.values()) and threads
 
     return wait_for(stopped, "the GCS to be paused")
+
+
+def plain_job(server):
+    """An attached `ray job submit` whose driver counts aloud. Gives a check that it goes on."""
+    driver = (
+        "import itertools, ray, time; ray.init(); echo = ray.remote(num_cpus=0)(lambda n: n)\n"
+        "for n in itertools.count(): print('at', ray.get(echo.remote(n))); time.sleep(0.5)"
+    )
+    server.host.write("/tmp/code/count.py", driver)
+    submit = f"{VENV}/bin/ray job submit --working-dir /tmp/code -- python -u count.py"
+    script = f'eval "$(nodeagentctl ray env)"; PYTHONUNBUFFERED=1 {submit}'
+    cli = server.host.spawn("runuser", "--login", "root", "--command", script, log="plain-job")
+
+    def counted():
+        output = (server.host.folder / "plain-job.log").read_text()
+        numbers = [int(number) for number in re.findall(r"^at (\d+)\n", output, re.MULTILINE)]
+        assert cli.poll() is None and numbers == list(range(len(numbers))), output
+        return len(numbers)
+
+    def assert_goes_on():
+        before = counted()
+        wait_for(lambda: counted() > before + 1, "the job's next lines", PATIENCE)
+
+    assert_goes_on()
+    return assert_goes_on
 
 
 def three_servers(lab, docker, **keys):
@@ -82,7 +108,8 @@ def test_the_head_stands_still_until_it_has_the_lease_again_or_a_successor_has(l
 @pytest.mark.variant
 @pytest.mark.parametrize("docker", [False, True], ids=["bare", "docker"])
 def test_twenty_pauses_end_nothing(lab, docker):
-    head, standby, last = three_servers(lab, docker)
+    head, standby, last = three_servers(lab, docker, **start_commands(head=""))
+    assert_job_goes_on = plain_job(last)
     witness, workers = Witness(lab, last), lab.workers()
     (gcs,), chance = lab.vital(head, "gcs_server"), random.Random(int(docker))
 
@@ -95,6 +122,7 @@ def test_twenty_pauses_end_nothing(lab, docker):
         late = time.monotonic() - thawed_at
         print(f"{[each.name for each in servers]} for {seconds:.1f} s; on again in {late:.1f} s")
         witness.assert_unharmed()
+        assert_job_goes_on()
         assert (lab.vital(head, "gcs_server"), lab.workers()) == ({gcs}, workers)
 
 
