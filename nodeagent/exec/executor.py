@@ -250,9 +250,13 @@ class Executor:
         return await self.running(key).open_exec(command, terminal, stdin, env)
 
     def running(self, key: AttemptKey) -> LocalAttempt:
+        """For a command that is to run beside it."""
         attempt, host = self._attempts.get(key), self._context.host.name
         if attempt is None or attempt.report.phase is not Phase.RUNNING:
             raise Refusal("not_running", f"Attempt {key} is not running on {host}.")
+        if attempt.assignment.outranks_owner:
+            why = "This task runs with more rights than its owner has, so it takes no commands"
+            raise Refusal("forbidden", f"{why}; for a shell in Ray, use `nodeagentctl ray attach`.")
         return attempt
 
     async def close(self) -> None:

@@ -79,9 +79,6 @@ class ProcessAttempt(LocalAttempt):
         stdin: bool,
         env: dict[str, str],
     ) -> Session:
-        if self.assignment.serves_host and not self.assignment.owner.admin:
-            why = "This task runs with more rights than its owner has, so it takes no commands"
-            raise Refusal("forbidden", f"{why}; for a shell in Ray, use `nodeagentctl ray attach`.")
         link = await self.context.disk(connect_to_keeper, self.folder.path, self.host)
         return open_process_session(link, command, terminal, stdin, env, self.host)
 
@@ -131,6 +128,7 @@ class ProcessAttempt(LocalAttempt):
         if context.under_systemd:
             plan_confinement(plan, self.assignment, context.gpus)
         plan.stop_gently, plan.may_restart = launch.stop_gently, self.assignment.serves_host
+        plan.takes_commands = not self.assignment.outranks_owner
         plan.stop_signal = signal.Signals[launch.stop_signal or "SIGTERM"].value
         if not os.geteuid():
             plan.user = (account.uid, account.gid, account.groups)

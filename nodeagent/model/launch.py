@@ -242,3 +242,8 @@ class Assignment:
     def outlasts_lease(self) -> bool:
         """Whether it is a head job that a lapse of the lease pauses, and does not end."""
         return self.serves_host and self.epoch is not None
+
+    @property
+    def outranks_owner(self) -> bool:
+        """It runs as the agent's user, for an owner who is no admin."""
+        return self.serves_host and not self.owner.admin

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
+from nodeagent.errors import Refusal
 from nodeagent.exec.keeper.records import RESTART_AFTER_BACK_OFF, RESTART_NOW
 from nodeagent.model.reports import Ending
-from tests.exec.rig import is_alive, job
+from tests.exec.rig import ME, is_alive, job
 from tests.waiting import wait_for
 
 
@@ -61,3 +64,13 @@ def test_a_head_job_that_is_waiting_for_its_restart_ends_with_the_lease(rig):
     rig.said(key, lines=2)
     rig.lease(4, 600)
     assert rig.ended(key).reason.code == "lease_ended"
+
+
+@pytest.mark.parametrize("admin", [True, False])
+def test_a_host_service_takes_commands_only_if_it_is_an_admins(rig, admin):
+    task = rig.start(service("sleep 600", owner=replace(ME, admin=admin)))
+    rig.running(task)
+    assert bool(list(rig.folder.glob("**/control"))) == admin
+    if not admin:
+        with pytest.raises(Refusal, match="more rights than its owner"):
+            rig.executor.running(task)

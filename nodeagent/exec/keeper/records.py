@@ -70,6 +70,8 @@ class KeeperPlan(Program):
     stop_signal: int = 15
     stop_gently: bool = False
     may_restart: bool = False
+    takes_commands: bool = True
+    """The keeper holds this itself, since an agent that has adopted it may not know."""
     log_segment_bytes: int = 0
     log_segments: int = 0
     own_cgroup: bool = False

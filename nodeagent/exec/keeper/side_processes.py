@@ -30,6 +30,8 @@ class SideProcesses:
 
     def listen(self, folder: str) -> None:
         self.shut()
+        if not self._plan.takes_commands:
+            return
         listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
             # The folder's own path may be too long for a socket's address.

@@ -27,6 +27,8 @@ def test_an_edit_is_tried_first_restarts_only_what_it_must_and_asks_before_it_en
     lab, docker
 ):
     head, worker = lab.add_servers(2, docker)
+    for server in lab.servers:
+        server.host.run("chown", USER, f"/home/{USER}/.bashrc")
     model = lab.network.folder / "model.py"
     model.write_text("old\n")
     lab.join()
