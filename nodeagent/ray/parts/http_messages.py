@@ -1,6 +1,6 @@
 """The little of HTTP and of websockets that a forwarder reads, to be able to repeat a request.
 
-aiohttp would double the memory of a process that every host keeps for every cluster.
+aiohttp would add 10 MB to a process that every host keeps for every cluster.
 """
 
 import asyncio

@@ -9,7 +9,7 @@ from tests.system.ray.rig import PATIENCE, docker_section
 
 WHERE = """
 import ray
-ray.init()
+ray.init(log_to_driver=False)
 here = ray.get_runtime_context().get_node_id()
 (node,) = [node for node in ray.nodes() if node["NodeID"] == here]
 print("node:__internal_head__" in node["Resources"], node["RayletSocketName"].split("/")[2])

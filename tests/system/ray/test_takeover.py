@@ -60,7 +60,8 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     wait_for(lambda: last.agent.job(witness.job)["state"] == "cancelled", "the driver to stop")
     # The actor is detached, so it outlives its driver, and a new one finds it by name.
     code = (
-        "import ray; ray.init(namespace='witness'); counter = ray.get_actor('counter');"
+        "import ray; ray.init(namespace='witness', log_to_driver=False);"
+        "counter = ray.get_actor('counter');"
         "print(ray.get(counter.add.remote())[1], ray.cluster_resources()['CPU'])"
     )
     assert lab.python(first, code) == f"{witness.first['pids'][1]} 6.0"
