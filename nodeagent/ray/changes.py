@@ -23,17 +23,14 @@ from nodeagent.ray.config import Part
 from nodeagent.ray.edits.queries import PREVIEW, EditPreview, PreviewEdit
 from nodeagent.ray.layout import RayLayout, host_meant, lay_out
 from nodeagent.ray.plan import RayPlan
-from nodeagent.ray.queries import RAY, RETRY, SWEEP, Empty, GetRay, Ray, Sweep
+from nodeagent.ray.queries import RAY, RETRY, SWEEP, GetRay, Instances, Ray
 from nodeagent.ray.reconcile import require_owner
-from nodeagent.ray.record import RayEdit
+from nodeagent.ray.record import Consent, RayEdit
 from nodeagent.ray.services import command_for
 from nodeagent.state.job_commands import Cancel
 
 CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0
-
-
-_UNTRIED = "Parts from before the upgrade cannot try new setup, so they restart without a trial."
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,24 +45,25 @@ class RayChanges:
     def __init__(self, services: Services, caller: Owner) -> None:
         self._cluster, self._uploads, self._caller = services.cluster, services.uploads, caller
 
-    async def _look(self, name: str | None) -> tuple[list[Ray], list[Host], str | None]:
-        """The Ray clusters, the hosts and the head's name."""
+    async def _look(self, name: str | None) -> tuple[list[Ray], list[Host], str | None, int]:
+        """The Ray clusters, the hosts, the head's name and the ledger's level."""
         rays = await self._cluster.query_leader(RAY, GetRay(with_report=True, name=name))
         overview = await self._cluster.overview(with_work=False)
         if not rays or overview is None:
             raise await self._no_quorum()
         head = overview.host(overview.lease.node)
         hosts = [view.host for view in overview.hosts if not view.host.left]
-        return rays, hosts, head.name if head else None
+        return rays, hosts, head.name if head else None, overview.level
 
     async def apply(
-        self, plan: RayPlan, upload: str | None, names: Mapping[str, str], agreed: bool
+        self, plan: RayPlan, upload: str | None, names: Mapping[str, str], consent: Consent
     ) -> AppliedFile:
-        """`agreed` lets it end running work."""
-        rays, hosts, head = await self._look(plan.name)
+        rays, hosts, head, level = await self._look(plan.name)
         ray = next((each for each in rays if each.name == plan.name), Ray())
         others = [each for each in rays if each.cluster and each is not ray]
-        follows = ray.follows_head if ray.cluster else bool(others) or not self._caller.admin
+        others.sort(key=lambda each: each.follows_head)
+        one_leads = any(not each.follows_head for each in others)
+        follows = ray.follows_head if ray.cluster else one_leads or not self._caller.admin
         if ray.cluster:
             require_owner(ray.cluster, self._caller)
         everyone, before = ray.hosts_of(Part.FORWARDER), None
@@ -80,24 +78,29 @@ class RayChanges:
         if not self._caller.admin and plan.user not in (None, self._caller.name):
             warnings += (f"ssh_user is ignored: your cluster runs as you, {self._caller.name}.",)
         awaited = (h for h in hosts if not h.silent or h.id in self._cluster.peers.voters)
-        upgraded = all(host.facts.level >= command.LEVEL for host in awaited)
-        preview = await self._preview(command, agreed) if upgraded else EditPreview({})
+        upgraded = level >= command.LEVEL or all(
+            host.facts.level >= command.LEVEL for host in awaited
+        )
         if upload is not None:
             await self._uploads.spread(upload, "" if self._caller.admin else self._caller.name)
+        preview = await self._preview(command, consent) if upgraded else EditPreview({})
         if preview.needs_trial:
-            edit = RayEdit(secrets.token_hex(8), command, agreed)
+            edit = RayEdit(secrets.token_hex(8), command, consent)
             await self._cluster.submit(BeginRayEdit(edit))
-            return AppliedFile(preview, warnings + (_UNTRIED,) * preview.untried, edit.id)
+            return AppliedFile(preview, warnings + preview.warnings, edit.id)
         headless = ray.report is None or (ray.report.head is None and _has_failed(ray))
-        if upgraded and headless and not follows:
+        # Other clusters' heads are moved only if this one cannot run beside them.
+        if upgraded and headless and not (follows or others):
             await self._place_first_head(host_meant(layout.head, hosts), head)
         actions = await self._set(command, ray)
         failed = {each.host for each in ray.report.parts if each.failed} if ray.report else ()
-        await asyncio.gather(*(self._retry(h) for h in hosts if h.name in failed and not h.silent))
+        own = Instances((ray.cluster.instance,) if ray.cluster else ())
+        asked = (host for host in hosts if host.name in failed and not host.silent)
+        await asyncio.gather(*(self._retry(host, own) for host in asked))
         return AppliedFile(replace(preview, actions=preview.actions | actions), warnings)
 
-    async def _preview(self, command: SetRayCluster, agreed: bool) -> EditPreview:
-        previews = await self._cluster.query_leader(PREVIEW, PreviewEdit(command, agreed))
+    async def _preview(self, command: SetRayCluster, consent: Consent) -> EditPreview:
+        previews = await self._cluster.query_leader(PREVIEW, PreviewEdit(command, consent))
         if not previews:
             raise await self._no_quorum()
         return previews[0]
@@ -125,13 +128,13 @@ class RayChanges:
                 lambda: self._cluster.summary.lease.node == first.id, MOVED_WITHIN
             )
 
-    async def _retry(self, host: Host) -> None:
+    async def _retry(self, host: Host, instances: Instances) -> None:
         with contextlib.suppress(Refusal):
-            await self._cluster.calls.gather(host.id, RETRY, Empty())
+            await self._cluster.calls.gather(host.id, RETRY, instances)
 
     async def take_down(self, name: str | None) -> tuple[str, dict[str, str | None]]:
         """The cluster's name, and for each host None, or why it did not confirm."""
-        rays, hosts, _ = await self._look(name)
+        rays, hosts, _, _ = await self._look(name)
         ray = chosen(rays, name, self._caller, stopping_too=True)
         running = ray.name or ""
         if ray.cluster is not None:
@@ -146,11 +149,11 @@ class RayChanges:
         nodes = {node for service in ray.services for node in service.nodes}
         words = set(ray.hosts_of(Part.FORWARDER))
         asked = [host for host in hosts if host.id in nodes or {host.name, host.facts.ip} & words]
-        sweep = Sweep(tuple({service.instance for service in ray.services} - {""}))
+        sweep = Instances(tuple({service.instance for service in ray.services} - {""}))
         answers = await asyncio.gather(*(self._confirm(host, sweep) for host in asked))
         return running, {host.name: answer for host, answer in zip(asked, answers, strict=True)}
 
-    async def _confirm(self, host: Host, sweep: Sweep) -> str | None:
+    async def _confirm(self, host: Host, sweep: Instances) -> str | None:
         later = "Ray stops there when it is back"
         if host.silent:
             return f"it is not answering; {later}"

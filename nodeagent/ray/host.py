@@ -28,7 +28,7 @@ from nodeagent.ray.folder import RayFolder, StandbyFacts
 from nodeagent.ray.load_service import LoadService
 from nodeagent.ray.plan import Ports
 from nodeagent.ray.ports import differ
-from nodeagent.ray.queries import Empty, GetRay, Sweep
+from nodeagent.ray.queries import Empty, GetRay, Instances
 from nodeagent.ray.sweep import sweep
 from nodeagent.settings import Settings
 
@@ -71,6 +71,7 @@ class RayHost:
         self._folder = RayFolder(settings.state_dir / "ray")
         self._docker_socket = settings.docker_socket
         self.old_progress: dict[AttemptKey, Progress] = {}
+        self._ports_told: dict[str, Ports] = {}
         self._sweeping = asyncio.Lock()
         context.cluster.calls.serve(queries.RETRY, self._retry)
         context.cluster.calls.serve(queries.SWEEP, self._sweep)
@@ -95,19 +96,20 @@ class RayHost:
 
     def head_rank(self) -> tuple[int, ...]:
         """A standby beats any other host, one that is set up beats one that is not, and then the
-        freshest copy of Ray's state wins. Several clusters each add their share."""
-        progress = {
-            (it.cluster.instance, it.part): (it.cluster, self._progress(task))
-            for it, task in self._parts()
-        }
-        ranks = []
-        for (instance, part), (cluster, redis) in progress.items():
-            if part is Part.REDIS and redis is not None:
-                _, standby = progress.get((instance, Part.STANDBY), (cluster, None))
-                # A user's Redis says what that user likes. The new head copies the freshest anyway.
-                freshness = () if cluster.owner else redis.freshness
-                ranks.append((int(standby is not None and standby.ready), *freshness))
-        return tuple(map(sum, zip_longest(*ranks, fillvalue=0)))
+        freshest copy of Ray's state wins. Users' clusters only break a tie among the admins'."""
+        parts = {(it.cluster.instance, it.part): (it, task) for it, task in self._parts()}
+        admins, users = [], []
+        for (instance, part), (told, task) in parts.items():
+            if part is Part.REDIS and (redis := self._progress(task)):
+                standby = parts.get((instance, Part.STANDBY))
+                ready = int(bool(standby and (it := self._progress(standby[1])) and it.ready))
+                if told.cluster.owner:
+                    users.append(ready)
+                else:
+                    admins.append((ready, *redis.freshness))
+        rank = tuple(map(sum, zip_longest(*admins, fillvalue=0)))
+        # The epoch and the tick, which a Redis that is starting has yet to tell.
+        return (*(*(rank or (-1,)), 0, 0)[:3], sum(users)) if users else rank
 
     async def serve_old_parts(self) -> None:
         """Returns when there are none, since no new one ever starts."""
@@ -138,13 +140,13 @@ class RayHost:
             if parts != reviewed or clock.now() >= due_at:
                 reviewed, due_at = parts, clock.now() + REVIEW_EVERY
                 try:
-                    await self._review()
+                    await self._review(Instances())
                 except (Refusal, OSError) as error:
                     if str(error) != complaint:
                         log.warning("cannot look after Ray here", cause=(complaint := str(error)))
             await asyncio.sleep(1.0)
 
-    async def _review(self) -> None:
+    async def _review(self, swept: Instances) -> None:
         """Tells a standby's parts of the other standbys, and removes what is no longer used."""
         async with self._sweeping:
             instances = await asyncio.to_thread(self._folder.instances)
@@ -168,37 +170,44 @@ class RayHost:
                 if ray.cluster and ray.cluster.instance in standing_by:
                     facts = StandbyFacts(
                         ray.standby_ips,
-                        has_pools or bool(ray.terms and ray.terms.least < len(ray.terms.workers)),
+                        has_pools or bool(ray.terms and ray.terms.is_elastic),
                     )
                     await asyncio.to_thread(self._tell, ray.cluster.instance, facts)
                 if ray.cluster and self._runs(ray.cluster.instance, Part.HEAD):
                     await self._pass_on_ports(ray.cluster, ray.script_ports or ray.cluster.ports)
                 if ray.cluster and {me.name, me.ip} & set(ray.hosts_of(Part.FORWARDER)):
                     unused.discard(ray.cluster.instance)
-            for instance in unused:
+            for instance in filter(swept.covers, unused):
                 await asyncio.to_thread(sweep, self._folder.cluster(instance), self._docker_socket)
 
     async def _pass_on_ports(self, cluster: RayCluster, known: Ports) -> None:
         head = await asyncio.to_thread(self._folder.cluster(cluster.instance).progress, Part.HEAD)
-        if head and head.ready and head.started_with and differ(head.started_with, known):
-            with contextlib.suppress(Refusal):
-                await self._cluster.submit(SetScriptPorts(cluster.name, head.started_with))
+        asked = head.started_with if head and head.ready else None
+        if asked and differ(asked, known) and self._ports_told.get(cluster.instance) != asked:
+            try:
+                await self._cluster.submit(SetScriptPorts(cluster.name, asked))
+            except Refusal as refusal:
+                if refusal.code != "port_not_allowed":
+                    return
+                log.warning("a Ray script's ports are ignored", cause=refusal.message)
+            self._ports_told[cluster.instance] = asked
 
     def _tell(self, instance: str, facts: StandbyFacts) -> None:
         folder = self._folder.make(instance)
         if folder.facts() != facts:
             write_json(folder.facts_file, facts)
 
-    async def _sweep(self, question: Sweep) -> AsyncGenerator[Empty, None]:
+    async def _sweep(self, question: Instances) -> AsyncGenerator[Empty, None]:
         while any(map(question.covers, await asyncio.to_thread(self._folder.instances))):
-            await self._review()
+            await self._review(question)
             await asyncio.sleep(LOOK_EVERY)
         yield Empty()
 
-    async def _retry(self, _: Empty) -> AsyncGenerator[Empty, None]:
+    async def _retry(self, question: Instances) -> AsyncGenerator[Empty, None]:
         failures = []
         for told, task in self._parts():
-            if (progress := self._progress(task)) and progress.failed:
+            progress = self._progress(task)
+            if progress and progress.failed and question.covers(told.cluster.instance):
                 failures.append((task, progress))
                 request = self._folder.cluster(told.cluster.instance).retry_request(told.part)
                 with contextlib.suppress(OSError):

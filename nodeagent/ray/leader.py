@@ -1,7 +1,7 @@
 """What the leader knows of the Ray clusters, and how it gives each one's head a host."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from nodeagent import clock
@@ -48,7 +48,10 @@ def rays_of(node: Node, with_report: bool, only: str | None = None) -> list[Ray]
             stopping.setdefault(found[0], []).append(found[1])
     reporter, rays = _reporter(node) if with_report and clusters else None, []
     for name, running in clusters.items():
-        ray = _ray(state, running, stopping.pop(name, []))
+        # Anyone can write a job that looks like one of them.
+        owner = running[0].job.owner
+        own = [it for it in stopping.pop(name, []) if it.owner.admin or it.owner.name == owner.name]
+        ray = _ray(state, running, own)
         wanted = reporter and only in (None, name)
         rays.append(replace(ray, report=reporter.report(running)) if reporter and wanted else ray)
     return rays + [Ray(services=tuple(some), leaving=name) for name, some in stopping.items()]
@@ -78,7 +81,7 @@ def _stopping(job: Job) -> tuple[str, RayService] | None:
     if job.owner.admin and (config := config_of(launch)):
         return config.cluster.name, _listed(job, part, config.cluster.instance)
     name, instance = launch.env.get(NAME_VARIABLE), launch.env.get(INSTANCE_VARIABLE, "")
-    return (name, _listed(job, part, instance)) if name else None
+    return (name, _listed(job, part, instance)) if name and instance else None
 
 
 def _listed(job: Job, part: Part, instance: str) -> RayService:
@@ -128,18 +131,21 @@ class RayLeader:
             state = self._driver.node.replica.state
             if state.level >= 2 and legacy.records_from_services(state) != RECORDS.of(state):
                 await self._driver.ask(legacy.CarryOverRay())
-            for ray in rays_of(self._driver.node, with_report=False):
-                if ray.cluster is not None:
-                    await self._give_head_a_host(ray.cluster.name, ray)
+            rays = [ray for ray in rays_of(self._driver.node, with_report=False) if ray.cluster]
+            likely = [it for ray in rays if not ray.follows_head for it in ray.hosts_of(Part.HEAD)]
+            for ray in rays:
+                await self._give_head_a_host(ray.name or "", ray, likely)
 
-    async def _give_head_a_host(self, name: str, ray: Ray) -> None:
+    async def _give_head_a_host(self, name: str, ray: Ray, likely: Sequence[str]) -> None:
+        """`likely` are the standbys of the cluster that chooses the head."""
         node, state = self._driver.node, self._driver.node.replica.state
         head = state.hosts.get(state.lease.node or "")
         if node.leader is None or head is None or state.lease.move is not None:
             return
         if ray.follows_head:
-            if not head.allowed_by(ray.hosts_of(Part.HEAD)):
-                await self._driver.ask(AddRayStandby(name, head.name))
+            for host in (head, *(host_meant(word, list(state.members())) for word in likely)):
+                if host is not None and not host.allowed_by(ray.hosts_of(Part.HEAD)):
+                    await self._driver.ask(AddRayStandby(name, host.name))
         elif services := services_by_cluster(state).get(name):
             eligible = {host.name for host in state.members() if host.facts.head_priority}
             report = _reporter(node).report(services)

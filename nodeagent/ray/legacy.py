@@ -16,6 +16,7 @@ from nodeagent.codec import Codec, Malformed
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.errors import Refusal
 from nodeagent.exec.progress import HeadNotice, replace_unsynced, write_json
+from nodeagent.levels import at_level
 from nodeagent.model.launch import Assignment
 from nodeagent.model.reports import Progress
 from nodeagent.ray.commands import BY_AN_AGENT, SetRayCluster
@@ -50,7 +51,7 @@ async def is_unchanged(cluster: Cluster, command: SetRayCluster, ray: Ray) -> bo
         if refusal.code != "key_reused":
             raise
         return False
-    return replace(command.terms, instance=ray.cluster.instance) == ray.terms
+    return replace(at_level(command.terms, 1), instance=ray.cluster.instance) == ray.terms
 
 
 @dataclass(frozen=True, slots=True)

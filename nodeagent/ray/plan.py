@@ -67,8 +67,10 @@ class RayPlan:
     """Those that get a worker: without the head's host, and at most `max_workers`."""
     min_workers: int = 0
     max_workers: int = 0
+    gives_back: bool = False
+    """The file has set `min_workers`, so idle workers above that give their GPUs back."""
     idle_timeout: float | None = None
-    """None leaves it to the pools."""
+    """None leaves it to the pools, and for a worker to Ray's default."""
     user: str | None = None
     """`ssh_user`. With none, commands run as the agent's user."""
     users: tuple[str, ...] = ()

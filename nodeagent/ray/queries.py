@@ -77,7 +77,7 @@ class Released:
 
 
 @dataclass(frozen=True, slots=True)
-class Sweep:
+class Instances:
     instances: tuple[str, ...] = ()
     """An agent of the last release names none, and means all."""
 
@@ -94,7 +94,7 @@ RAY = Service("ray", GetRay, Ray)
 LOAD = Service("ray.load", GetLoad, Load)
 RELEASE = Service("ray.release", Release, Released)
 """Has Ray end this host's worker, which it does only if that is idle."""
-RETRY = Service("ray.nudge", Empty, Empty)
+RETRY = Service("ray.nudge", Instances, Empty)
 """Has this host's failed parts try again now."""
-SWEEP = Service("ray.sweep", Sweep, Empty)
+SWEEP = Service("ray.sweep", Instances, Empty)
 """Answers once nothing of a cluster that was taken down is left on this host."""

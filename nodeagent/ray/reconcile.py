@@ -98,6 +98,7 @@ class Reconciliation:
         for each in (wanted.cluster, *([self._old.cluster] if self._old else ())):
             require_owner(each, wanted.by)
         self._others = [services[0].config.cluster for services in clusters.values()]
+        self._one_leads = not all(record_of(state, it).follows_head for it in clusters.values())
         self.cluster = updated_cluster(wanted.cluster, self._old, self._others)
         by_name = {service.job.spec.name: service for service in self.running}
         self.changes = [
@@ -124,6 +125,11 @@ class Reconciliation:
                 REVISION_VARIABLE: str(int(revision) + 1) if revision.isdecimal() else "1",
             }
         spec = replace(spec, launch=replace(spec.launch, env=env))
+        head = self._state.hosts.get(self._state.lease.node or "")
+        # The head may have moved since the file was read.
+        follows = self._old and self._old.follows_head and config.part is not Part.WORKER
+        if follows and head and not head.allowed_by(spec.hosts):
+            spec = replace(spec, hosts=(*spec.hosts, head.name))
         owner = old.job.owner if old else self._wanted.by
         return ServiceChange(old, Submit(wanted.job, owner, spec, by_name=True), config, restarts)
 
@@ -144,17 +150,34 @@ class Reconciliation:
         actions = [submit.apply(copy, 0.0).action for submit in submits]
         require_room(state, actions.count("created"))
 
+    @property
+    def replaces_an_edit(self) -> bool:
+        return bool(self._old and self._old.edit and self._old.edit.wanted)
+
     def stopped_workers(self) -> set[str]:
         """The ids of the nodes on which a worker that runs now would stop."""
-        hosts, staying = self._state.hosts, {it.name: it for it in self.changes if not it.restarts}
-        return {
-            attempt.node
-            for service in self.running
-            if service.config.part is Part.WORKER
-            for attempt in service.job.live_attempts()
-            if (change := staying.get(service.job.spec.name or "")) is None
-            or not hosts[attempt.node].allowed_by(change.submit.spec.hosts)
-        }
+        # With every copy of Ray's state gone, the workers start afresh.
+        copies = self._running_on(Part.REDIS)
+        if copies and not any(self._is_listed(*copy) for copy in copies):
+            return {node for _, node in self._running_on(Part.WORKER)}
+        return self._stopped(Part.WORKER)
+
+    def stops_head(self) -> bool:
+        return bool(self._stopped(Part.HEAD))
+
+    def _stopped(self, part: Part) -> set[str]:
+        restarted = {change.name for change in self.changes if change.restarts}
+        running = self._running_on(part)
+        return {it for name, it in running if name in restarted or not self._is_listed(name, it)}
+
+    def _running_on(self, part: Part) -> list[tuple[str, str]]:
+        """Each service's name, with the id of a node."""
+        jobs = (service.job for service in self.running if service.config.part is part)
+        return [(job.spec.name or "", it.node) for job in jobs for it in job.live_attempts()]
+
+    def _is_listed(self, service: str, node: str) -> bool:
+        specs = (change.submit.spec for change in self.changes if change.name == service)
+        return any(self._state.hosts[node].allowed_by(spec.hosts) for spec in specs)
 
     def carry_out(self, at: float, edit: RayEdit | None = None) -> None:
         state, wanted, old, name = self._state, self._wanted, self._old, self.cluster.name
@@ -178,7 +201,7 @@ class Reconciliation:
             wanted.users,
             terms,
             None if asked == AskedPorts.of(self.cluster) else asked,
-            old.follows_head if old else wanted.follows_head or bool(self._others),
+            old.follows_head if old else wanted.follows_head or self._one_leads,
             old.script_ports if old else None,
             edit or (RayEdit("") if old and old.edit else None),
         )

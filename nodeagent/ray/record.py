@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from nodeagent.codec import Extension
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Job, ServiceController
+from nodeagent.model.jobs import Holding, Job, ServiceController
 from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.spec import JobSpec
 from nodeagent.pools.commands import FLEET
@@ -22,6 +22,7 @@ from nodeagent.ray.config import (
     RayCluster,
     config_of,
 )
+from nodeagent.ray.holding import holding_under
 from nodeagent.ray.plan import Ports
 from nodeagent.ray.ports import AskedPorts
 from nodeagent.state.cluster_state import ClusterState
@@ -69,12 +70,20 @@ class EditFailure:
 
 
 @dataclass(frozen=True, slots=True)
+class Consent:
+    """Which running work an edit may end."""
+
+    to_all: bool = False
+    stops: tuple[str, ...] = ()
+    """The first lines of the questions that were answered with yes."""
+
+
+@dataclass(frozen=True, slots=True)
 class RayEdit:
     id: str
     wanted: WantedCluster | None = None
     """None once it has been applied, or has failed."""
-    agreed: bool = False
-    """It may end running work."""
+    consent: Consent = Consent()
     failures: tuple[EditFailure, ...] = ()
 
 
@@ -111,6 +120,10 @@ class RayRecords(ServiceController):
     def whole_of(self, job: str) -> str | None:
         names = (name for name, record in self.by_name.items() if job in record.services)
         return next((f"the Ray cluster {name}" for name in names), None)
+
+    def holding_of(self, job: str) -> Holding:
+        record = next(record for record in self.by_name.values() if job in record.services)
+        return holding_under(record.terms, record.services[job].part)
 
     def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
         config = self.config_of(job, launch)

@@ -20,8 +20,11 @@ from nodeagent.ray.commands import DropRayCluster, SetRayCluster
 from nodeagent.ray.config import RayCluster
 from nodeagent.ray.drivers import driver_spec
 from nodeagent.ray.queries import RAY, GetRay, Ray
+from nodeagent.ray.record import Consent
 from nodeagent.ray.report import RayReport
 from nodeagent.ray.status import ray_in_full
+
+_MOST_QUESTIONS = 10
 
 
 class RayRoutes:
@@ -62,7 +65,7 @@ class RayRoutes:
         from nodeagent.ray.file.reader import parse_cluster_file
 
         changes = RayChanges(self._services(), requests.caller(request))
-        body = await requests.body(request, "text", "upload", "nodes", "yes")
+        body = await requests.body(request, "text", "upload", "nodes", "yes", "agreed")
         text = requests.field(body, "text", values.text) or ""
         plan = (await asyncio.to_thread(parse_cluster_file, text)).plan
         if not requests.caller(request).admin:
@@ -71,8 +74,9 @@ class RayRoutes:
         if plan.mounts and upload is None:
             raise Refusal("bad_request", "upload: is needed, since the file has file_mounts.")
         names = requests.field(body, "nodes", _names) or {}
-        agreed = bool(requests.field(body, "yes", values.switch))
-        applied = await changes.apply(plan, upload, names, agreed)
+        yes = bool(requests.field(body, "yes", values.switch))
+        consent = Consent(yes, requests.field(body, "agreed", _questions) or ())
+        applied = await changes.apply(plan, upload, names, consent)
         made = [
             {"service": name, "action": action, "restart": name in applied.changes.restarted}
             for name, action in applied.changes.actions.items()
@@ -95,6 +99,12 @@ class RayRoutes:
         ray, cluster, report = await self._running(request)
         _require_user(request, ray, "run a driver in Ray")
         spec, warnings = driver_spec(command, cluster, report)
+        if (
+            cluster.owner
+            and "name" not in request.query
+            and not is_owner(ray, requests.caller(request))
+        ):
+            warnings.append(f"it runs in {cluster.name}, which is {cluster.owner.name}'s cluster")
         return await submitted(self._services(), request, spec, warnings=warnings)
 
 
@@ -107,6 +117,10 @@ def _require_user(request: web.Request, ray: Ray, action: str) -> None:
         f"{owner.name if owner else 'an admin'} to add `nodeagent: {{users: [{caller.name}]}}` to "
         "it and apply it again.",
     )
+
+
+def _questions(value: object) -> tuple[str, ...]:
+    return tuple(map(values.line, values.as_list(value)[-_MOST_QUESTIONS:]))
 
 
 def _names(value: object) -> dict[str, str]:

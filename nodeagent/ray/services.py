@@ -38,7 +38,9 @@ def command_for(plan: RayPlan, layout: RayLayout, upload: str | None, by: Owner)
                 "move some into a script under file_mounts.",
             )
     least, idle = plan.min_workers, plan.idle_timeout
-    terms = RayTerms(cluster.instance, layout.workers, least, idle, plan.worker_cpus)
+    terms = RayTerms(
+        cluster.instance, layout.workers, least, idle, plan.worker_cpus, plan.gives_back
+    )
     return SetRayCluster(by, cluster, tuple(services), terms, plan.users, layout.follows_head)
 
 

@@ -1,17 +1,26 @@
 """Edits of a running Ray cluster in the ledger: what restarts, and what a failed trial leaves."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
 
-from nodeagent.errors import Reason
-from nodeagent.ray.commands import BeginRayEdit, DropRayCluster, EndRayEdit, SetScriptPorts
+from nodeagent.errors import Reason, Refusal
+from nodeagent.ray.commands import (
+    AddRayStandby,
+    BeginRayEdit,
+    DropRayCluster,
+    EndRayEdit,
+    SetScriptPorts,
+)
+from nodeagent.ray.config import Part
 from nodeagent.ray.edits.queries import RayWork
-from nodeagent.ray.edits.work import ended
+from nodeagent.ray.edits.work import ended, require_consent
 from nodeagent.ray.plan import ContainerPlan, FileMount, Ports, ShellCommand
 from nodeagent.ray.ports import differ
 from nodeagent.ray.reconcile import Reconciliation
-from nodeagent.ray.record import RECORDS, EditFailure, RayEdit
+from nodeagent.ray.record import RECORDS, Consent, EditFailure, RayEdit
+from nodeagent.ray.report import PartStatus, RayReport
 from nodeagent.ray.services import command_for
 from tests.ray.test_record import LAYOUT, OTHER_ROLE, PLAN, ROLE, Ledger, ledger  # noqa: F401
 from tests.schedule.harness import ROOT
@@ -141,6 +150,9 @@ def test_a_worker_stops_where_it_restarts_or_its_host_is_taken_out(ledger):
     assert stopped(layout=replace(LAYOUT, workers=("gpu-02",))) == ["gpu-03"]
     assert stopped(head_cpus=4) == ["gpu-01"]
     assert stopped(worker=BOXED) == ["gpu-01", "gpu-02", "gpu-03"]
+    assert stopped(layout=replace(LAYOUT, standbys=("gpu-02", "gpu-03"))) == []
+    # No copy of Ray's state would be left.
+    assert len(stopped(layout=replace(LAYOUT, standbys=("gpu-03",)))) == 3
 
 
 def test_a_worker_ends_its_own_actors_and_any_jobs_tasks_and_the_head_only_what_is_in_it():
@@ -169,3 +181,36 @@ def test_each_heads_own_address_for_the_dashboard_is_no_change():
     one, other = (Ports(dashboard_host=f"192.0.2.{n}") for n in (1, 2))
     assert not differ(one, other)
     assert differ(one, Ports()) and differ(one, Ports(dashboard_host="0.0.0.0"))
+
+
+def test_an_edit_keeps_the_host_that_has_become_a_followers_head_meanwhile():
+    ledger, layout = Ledger(), replace(LAYOUT, follows_head=True)
+    ledger.do(wanted(layout))
+    begin(ledger, layout=layout, worker=OTHER_ROLE)
+    ledger.state.lease = replace(ledger.state.lease, node=ledger.state.host_named("gpu-03").id)
+    ledger.do(AddRayStandby("lab", "gpu-03"))
+    ledger.do(EndRayEdit("lab", "edit"))
+    assert not ledger.stopping()
+
+
+def test_a_yes_holds_for_what_was_asked_and_for_no_more(ledger):
+    class NoRay:
+        async def gather(self, *_):
+            raise Refusal("ray_silent", "")
+
+    parts = (PartStatus(part, "gpu-01", Reason("", ""), 0.0, ready=True) for part in Part)
+    report = RayReport("lab", "", "", tuple(parts))
+
+    def question(consent, **changes):
+        change = Reconciliation(ledger.state, wanted(**changes), ())
+        try:
+            return asyncio.run(require_consent(ledger.state, NoRay(), change, report, consent))
+        except Refusal as refusal:
+            return refusal.message.partition("\n")[0]
+
+    fewer = {"layout": replace(LAYOUT, workers=("gpu-02",))}
+    assert question(Consent(), worker=OTHER_ROLE) is None
+    assert "worker on gpu-03." in (asked := question(Consent(), **fewer))
+    assert question(Consent(stops=(asked,)), **fewer) is None
+    assert "gpu-01, gpu-02 and gpu-03" in question(Consent(stops=(asked,)), worker=BOXED, **fewer)
+    assert question(Consent(to_all=True), worker=BOXED, **fewer) is None

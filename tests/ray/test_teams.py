@@ -145,6 +145,15 @@ def test_a_new_head_is_added_to_the_standbys_and_nothing_stops():
     assert "gpu-03" in teams.job("vision-head").spec.hosts and not teams.stopping()
 
 
+def test_only_the_first_admins_cluster_chooses_the_head_even_if_a_user_came_before():
+    teams = Teams()
+    teams.do(command_for(replace(PLAN, name="ann"), replace(LAYOUT, follows_head=True), None, ANN))
+    for name in ("first", "second"):
+        teams.set(name, ROOT)
+    records = RECORDS.of(teams.state).by_name
+    assert [name for name, record in records.items() if not record.follows_head] == ["first"]
+
+
 def ray(name, owner, *users):
     service = RayService("", "", owner, Part.HEAD, ())
     return Ray(RayCluster(name, "", "", ""), (service,), users=users)

@@ -75,6 +75,7 @@ class Rollout:
     ) -> None:
         self._client, self._file, self._mounts, self._display = client, file, mounts, display
         self._yes, self._nodes = yes, dict[str, str]()
+        self._agreed: list[str] = []
         self._edit: str | None = None
         self._upload: str | None = None
         self._said: set[str] = set()
@@ -95,7 +96,10 @@ class Rollout:
                 upload = send_upload(self._client, archive, packed.size)
             body = {"text": self._file.text, "upload": upload, "nodes": self._nodes}
             # An agent of the last release refuses a key that it does not know.
-            answer = self._client.put(route("ray"), body | ({"yes": True} if self._yes else {}))
+            consent = {"yes": self._yes, "agreed": self._agreed}
+            answer = self._client.put(
+                route("ray"), body | (consent if any(consent.values()) else {})
+            )
             self._upload = upload
             return answer
 
@@ -126,9 +130,9 @@ class Rollout:
             raise Refusal(ENDS_WORK, f"{lines}\nNothing was changed. To go ahead, add --yes.")
         with self._display.paused():
             remark(lines)
-            self._yes = click.confirm("End that work?", err=True)
-        if not self._yes:
-            raise Refusal(ENDS_WORK, "Nothing was changed.")
+            if not click.confirm("End that work?", err=True):
+                raise Refusal(ENDS_WORK, "Nothing was changed.")
+        self._agreed.append(what_ends.partition("\n")[0])
         self.put(self._nodes)
 
     def _follow_edit(self, ray: Json) -> None:

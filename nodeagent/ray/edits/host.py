@@ -53,7 +53,10 @@ class UpdateService:
                     update.digest(), update.candidate is not None, failure.message, failure
                 )
         kept = {upload for each in question.tasks for upload in _uploads_of(each.update)}
-        if not self._unpacking:
+        for place, unpacking in list(self._unpacking.items()):
+            if unpacking.done() and place.parent == folder.uploads and place.name not in kept:
+                del self._unpacking[place]
+        if all(place.parent != folder.uploads for place in self._unpacking):
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(_keep_only, folder.uploads, kept)
 
@@ -71,8 +74,12 @@ class UpdateService:
         if await asyncio.to_thread(_write_if_new, path, PART_UPDATE.encode(update)) and not is_up:
             await executor.end_back_off(task.key)
         said = await asyncio.to_thread(read_json, path.with_suffix(".progress"), UPDATE_PROGRESS)
-        if said is not None and said.update == digest and (said.done or is_up):
-            return said
+        if said is not None and said.update == digest:
+            if said.done or is_up or update.candidate is None:
+                return said
+            return UpdateProgress(
+                digest, failure=Reason("trial_ended", "it ended during the trial")
+            )
         # A part that is not up has nothing to lose.
         return UpdateProgress(digest, done=update.candidate is not None and not is_up)
 

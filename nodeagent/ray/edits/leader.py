@@ -8,7 +8,9 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from nodeagent import clock
 from nodeagent.background import Background
+from nodeagent.cluster.contacts import ANSWERS_WITHIN
 from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Refusal
@@ -25,7 +27,7 @@ from nodeagent.ray.edits.queries import (
     TaskUpdate,
 )
 from nodeagent.ray.edits.updates import PartUpdate, UpdateProgress
-from nodeagent.ray.edits.work import require_no_work_ends
+from nodeagent.ray.edits.work import require_consent
 from nodeagent.ray.reconcile import Reconciliation
 from nodeagent.ray.record import RECORDS, EditFailure, PartService, RayRecord, services_by_cluster
 from nodeagent.ray.report import EditReport, RayReport
@@ -57,25 +59,38 @@ class RayEditor:
         self._updates: dict[str, tuple[RayRecord, dict[str, tuple[PartUpdate, str]]]] = {}
         calls.serve(PREVIEW, self._preview)
 
+    def _has_heard_hosts(self) -> bool:
+        """To a new leader, every part looks as if it were not up."""
+        leader = self._driver.node.leader
+        return leader is not None and clock.now() - leader.began_at >= ANSWERS_WITHIN
+
     async def _preview(self, query: PreviewEdit) -> AsyncGenerator[EditPreview, None]:
         assert query.wanted is not None
-        state = query.answerer(self._driver.node).replica.state
-        change, is_up = Reconciliation(state, query.wanted, restarted=()), False
+        state, name = query.answerer(self._driver.node).replica.state, query.wanted.cluster.name
+        while name in services_by_cluster(state) and not self._has_heard_hosts():
+            await asyncio.sleep(LOOK_EVERY)
+            state = query.answerer(self._driver.node).replica.state
+        change, is_up, warnings = Reconciliation(state, query.wanted, restarted=()), False, []
+        changed = [each for each in change.changes if each.is_for_tasks]
         if change.running:
             report = self._report_of(change.running)
-            is_up = any(
-                each.ready or each.reason.code == "host_silent" for each in report.of(Part.WORKER)
+            workers = report.of(Part.WORKER)
+            is_up = report.head is not None or any(
+                each.ready or each.reason.code == "host_silent" for each in workers
             )
-            is_up = is_up or report.head is not None
-            if not query.agreed:
-                await require_no_work_ends(state, self._calls, change, report)
+            await require_consent(state, self._calls, change, report, query.consent)
+            for_workers = any(each.config.part is Part.WORKER for each in changed)
+            if is_up and for_workers and not any(each.ready for each in workers):
+                warnings.append("No worker is up, so the workers' setup is not tried.")
+        if is_up and any(each.old and config_of(each.old.job.spec.launch) for each in changed):
+            warnings.append("Parts from before the upgrade restart without a trial.")
         dropped = {service.job.spec.name or "": "cancelled" for service in change.dropped}
-        changed = [each for each in change.changes if each.is_for_tasks]
         yield EditPreview(
             {each.name: each.action for each in change.changes} | dropped,
             tuple(each.name for each in changed if each.restarts or not is_up),
-            needs_trial=is_up and bool(changed),
-            untried=any(each.old and config_of(each.old.job.spec.launch) for each in changed),
+            # One that is being tried may be applied at any moment, and this must then change that.
+            needs_trial=(is_up and bool(changed)) or change.replaces_an_edit,
+            warnings=tuple(warnings),
         )
 
     async def run(self) -> None:
@@ -98,7 +113,7 @@ class RayEditor:
         steps = {
             it.host.name: f"{it.update.config.part}: {self._progress(it).step or 'updating'}"
             for it in self._targets(name)
-            if not self._progress(it).done
+            if not (self._progress(it).done or self._progress(it).failure)
         }
         edit = record.edit
         return EditReport(edit.id, edit.wanted is not None, steps, edit.failures)
@@ -117,7 +132,8 @@ class RayEditor:
                 host = state.hosts[attempt.node]
                 # There the head tries the same setup.
                 beside_head = update.config.part is Part.STANDBY and host.id == state.lease.node
-                if job and not (attempt.stop or attempt.abandoned or host.silent or beside_head):
+                away = host.silent or host.facts.level < EndRayEdit.LEVEL
+                if job and not (attempt.stop or attempt.abandoned or away or beside_head):
                     targets.append(_Target(host, job.spec.name or "", attempt.key, update, digest))
         return targets
 
@@ -153,7 +169,7 @@ class RayEditor:
             return
         # All end even if one has failed, since an installer that is killed leaves a mess.
         trials = [(it, self._progress(it)) for it in self._targets(name) if it.update.candidate]
-        if all(progress.done for _, progress in trials):
+        if self._has_heard_hosts() and all(progress.done for _, progress in trials):
             await self._driver.ask(await self._verdict(record, trials))
 
     async def _send(self, targets: Sequence[_Target]) -> None:
@@ -177,13 +193,14 @@ class RayEditor:
             return EndRayEdit(name, edit.id, (*failures[:MOST_OUTPUTS_KEPT], *brief))
         causes = {target.service: it.restart for target, it in trials if it.restart}
         try:
-            if not edit.agreed and (services := services_by_cluster(state).get(name)):
+            if services := services_by_cluster(state).get(name):
                 # Work may also have begun while the setup was tried.
-                change = Reconciliation(state, edit.wanted, causes)
-                why = "".join(f", since {cause}" for cause in list(causes.values())[:1])
-                await require_no_work_ends(
-                    state, self._calls, change, self._report_of(services), why
+                change, report = (
+                    Reconciliation(state, edit.wanted, causes),
+                    self._report_of(services),
                 )
+                why = "".join(f", since {cause}" for cause in sorted(causes.values())[:1])
+                await require_consent(state, self._calls, change, report, edit.consent, why)
         except Refusal as refusal:
             return EndRayEdit(name, edit.id, (EditFailure(refusal.reason),))
         return EndRayEdit(name, edit.id, restarted=tuple(causes))

@@ -1,18 +1,18 @@
 """What agents ask each other about an edit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodeagent.daemon.calls import Service
 from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.model.launch import AttemptKey
 from nodeagent.ray.edits.updates import PartUpdate, UpdateProgress
-from nodeagent.ray.record import WantedCluster
+from nodeagent.ray.record import Consent, WantedCluster
 
 
 @dataclass(frozen=True, slots=True)
 class PreviewEdit(LedgerQuery):
     wanted: WantedCluster | None = None
-    agreed: bool = False
+    consent: Consent = field(default_factory=Consent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +21,7 @@ class EditPreview:
     """What would become of each service."""
     restarted: tuple[str, ...] = ()
     needs_trial: bool = False
-    untried: bool = False
-    """Some of its parts are the last release's, which cannot try anything."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

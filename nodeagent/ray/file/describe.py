@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nodeagent.ray.file.options import kept_options
+from nodeagent.ray.holding import DEFAULT_IDLE_TIMEOUT
 from nodeagent.ray.plan import NodeRole, RayPlan, ShellCommand
 from nodeagent.values import format_duration
 from nodeagent.wording import count, listed
@@ -63,6 +64,9 @@ def _hosts(plan: RayPlan) -> Iterator[str]:
         idle = plan.idle_timeout
         after = "the pool's idle_timeout" if idle is None else format_duration(idle)
         least = count(plan.min_workers, "worker")
+        if plan.gives_back:
+            wait = format_duration(DEFAULT_IDLE_TIMEOUT if idle is None else idle)
+            yield f"Idle workers: give their GPUs back after {wait}, down to {least}"
         yield f"Hosts in a pool: started for Ray's work, and stopped after {after}, down to {least}"
     if plan.head_cpus == 0:
         yield "Worker on the head's host: none, since the file gives the head no CPUs"

@@ -28,6 +28,7 @@ class Hosts:
     workers: tuple[str, ...]
     least: int
     most: int
+    least_given: bool = False
 
 
 def host(value: object) -> str:
@@ -137,7 +138,7 @@ def _listed_hosts(top: Section) -> Hosts:
     least = top["min_workers"].read_or(amount, most)
     if least > most:
         top["min_workers"].warn(f"is lowered from {least} to {most}, the most that can run")
-    return Hosts(head, tuple(workers[:most]), min(least, most), most)
+    return Hosts(head, tuple(workers[:most]), min(least, most), most, top["min_workers"].given)
 
 
 def _joined_hosts(top: Section, worker_types: list[Section]) -> Hosts:
@@ -156,7 +157,8 @@ def _joined_hosts(top: Section, worker_types: list[Section]) -> Hosts:
         most = max(least, CLOUD_MAX_WORKERS)
     if least > most:
         top["max_workers"].warn(f"allows {most}, so min_workers is lowered from {least} to that")
-    return Hosts(None, (), min(least, most), most)
+    given = any(each["min_workers"].given for each in worker_types or [top])
+    return Hosts(None, (), min(least, most), most, given)
 
 
 def read_standbys(entry: Section, hosts: Hosts) -> tuple[str, ...] | None:

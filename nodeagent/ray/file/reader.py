@@ -81,6 +81,7 @@ def _plan(top: Section, mounts: tuple[FileMount, ...]) -> RayPlan:
         worker_hosts=hosts.workers,
         min_workers=hosts.least,
         max_workers=hosts.most,
+        gives_back=hosts.least_given,
         user=auth["ssh_user"].read(user),
         users=read_users(own["users"]),
         private_key=auth["ssh_private_key"].read(_key_path),

@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping
 from itertools import takewhile
 
 from nodeagent.exec.racing import first_of
-from nodeagent.ray.config import digest
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.completed_steps import Validity
 from nodeagent.ray.parts.context import PartFailure
@@ -42,6 +41,7 @@ class CommandRunner:
         self.first_starter: ShellCommand | None = None
         self.still_running: set[str] = set()
         """The texts of the setup commands that have started Ray or another daemon."""
+        self.may_fail: Collection[str] = ()
         self._last_daemon: ShellCommand | None = None
         self._was_asked = asyncio.Event()
         self.quiet = False
@@ -55,8 +55,7 @@ class CommandRunner:
             if command.text in skipped:
                 pass
             elif command in setup:
-                texts = [each.text for each in setup[: setup.index(command) + 1]]
-                content = digest(self._node_setup.user, self._node_setup.upload, texts)
+                content = self._preparation.setup_content(command)
                 key = (self._sandbox.identity, command.key)
                 await self._preparation.steps.once(key, content, self._set_up)
             elif self._has_default_start:
@@ -128,5 +127,5 @@ class CommandRunner:
             remedy = "write PYTHONPATH=FOLDER:$PYTHONPATH there"
             message = f"{command.key} replaces PYTHONPATH, which leads Ray to our hook; {remedy}"
             raise PartFailure("hook_lost", message, output.tail())
-        if code:
+        if code and command.text not in self.may_fail:
             raise command_failure(command, code, output)

@@ -61,10 +61,16 @@ class CompletedSteps:
                 self.clear(key)
                 if (valid := await step()) is Validity.FOR_GOOD:
                     self.write(key, content)
+                    self.write((*key, content), content)
                 elif valid is Validity.THIS_ATTEMPT and (keeper := processes.find(os.getppid())):
                     self.write(key, f"{content} {keeper.pid} {keeper.ticks}")
         finally:
             self.lock.release()
+
+    def restore(self, key: StepKey, content: str) -> None:
+        """Counts a step as done with what it was once done with, whatever has been tried since."""
+        if self.read((*key, content)):
+            self.write(key, content)
 
     def renew(self, key: StepKey, content: str) -> bool:
         """Counts a step as done with the new content, if what it left running is still there."""

@@ -78,9 +78,12 @@ class PartContext:
         except (OSError, Malformed):
             return None
 
-    def answer_update(self, answer: UpdateProgress) -> None:
+    def answer_update(self, answer: UpdateProgress) -> bool:
+        """False if the disk has not taken it."""
         with contextlib.suppress(OSError):
             progress.write_json(self._update_file.with_suffix(".progress"), answer)
+            return True
+        return False
 
     def files_of(self, setup: NodeSetup) -> Path:
         """Where its upload is unpacked."""
@@ -96,7 +99,7 @@ class PartContext:
             elif update.config != self.config:
                 return
             elif update.candidate is None and update != seen:
-                self.answer_update(UpdateProgress((seen := update).digest()))
+                seen = update if self.answer_update(UpdateProgress(update.digest())) else None
             await asyncio.sleep(UPDATES_EVERY)
 
     async def exit_code_of(self, serving: Awaitable[object]) -> int:

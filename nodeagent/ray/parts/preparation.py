@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from nodeagent.ray.parts.container import ContainerSandbox
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.login import Login, shell
 from nodeagent.ray.parts.mounts import place_mounts
-from nodeagent.ray.parts.sandbox import HostSandbox, Sandbox
+from nodeagent.ray.parts.sandbox import HOST, HostSandbox, Sandbox
 from nodeagent.ray.parts.shared_folder import SharedFolder
 from nodeagent.ray.plan import ShellCommand
 
@@ -87,12 +87,29 @@ class Preparation:
         wanted, login, steps = self.node_setup, self._login(), self._host_steps
         with contextlib.chdir(self.context.files_of(wanted)):
             mounts = await place_mounts(self._inner, wanted, self.steps, login)
-        for number, command in enumerate(wanted.initialization, start=1):
-            texts = [each.text for each in wanted.initialization[:number]]
-            content = digest(self.context.boot_id, wanted.user, wanted.upload, texts)
+        for command, content in self._initialization():
             if not (command.text in kept and steps.renew((command.key,), content)):
                 await steps.once((command.key,), content, partial(self._initialize, command, login))
         return mounts
+
+    def _initialization(self) -> Iterator[tuple[ShellCommand, str]]:
+        """Each with what it is marked as done with."""
+        wanted = self.node_setup
+        for number, command in enumerate(wanted.initialization, start=1):
+            texts = [each.text for each in wanted.initialization[:number]]
+            yield command, digest(self.context.boot_id, wanted.user, wanted.upload, texts)
+
+    def setup_content(self, command: ShellCommand) -> str:
+        setup = self.node_setup.role.setup
+        texts = [each.text for each in setup[: setup.index(command) + 1]]
+        return digest(self.node_setup.user, self.node_setup.upload, texts)
+
+    def restore_marks(self) -> None:
+        """After a trial. What is not undone must not be due at the next start, and fail there."""
+        for command, content in self._initialization():
+            self._host_steps.restore((command.key,), content)
+        for command in self.node_setup.role.setup:
+            self._host_steps.restore((HOST, command.key), self.setup_content(command))
 
     async def prepared_sandbox(
         self, for_trial: bool = False, kept: Collection[str] = ()

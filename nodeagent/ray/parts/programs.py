@@ -14,6 +14,7 @@ from nodeagent.ray.parts.context import PartFailure
 
 TAIL_LINES = 15
 _ANSWER_WITHIN = 120.0
+_DIES_WITHIN = 2.0
 # What an interactive bash says when it has no terminal.
 _NOISE = re.compile(
     r"bash: (cannot set terminal process group|no job control|.*tcsetattr).*|logout"
@@ -84,9 +85,11 @@ async def running(
         yield process
     finally:
         if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with contextlib.suppress(ProcessLookupError, PermissionError, TimeoutError):
                 os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+                # It also waits for the pipes, which something that has left the group may hold.
+                async with asyncio.timeout(_DIES_WITHIN):
+                    await process.wait()
 
 
 async def run(

@@ -7,6 +7,7 @@ when its lease ends, takes all of Ray with it and needs no help from Docker or t
 import abc
 import contextlib
 import os
+import secrets
 import shlex
 import stat
 import subprocess
@@ -25,6 +26,9 @@ from nodeagent.ray.parts.shared_folder import SharedFolder
 SHARED = "/run/nodeagent-ray"
 """Where a sandbox sees its shared folder, whatever the modes of the folders above that."""
 _SHOW_FOLDER = f'mkdir -p -m 755 {SHARED} && mount --no-mtab --bind -- "$0" {SHARED} && '
+
+HOST = "host"
+"""The identity of every sandbox without Docker."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +95,7 @@ class HostSandbox(Sandbox):
     """For a file without Docker. It shares the host's files, network and users."""
 
     def __init__(self, folder: SharedFolder, login: Login) -> None:
-        self.folder, self.identity, self._login = folder, "host", login
+        self.folder, self.identity, self._login = folder, HOST, login
         # An agent that is not root runs Ray as itself, and can mount nothing.
         self.shared = str(folder.path) if os.geteuid() else SHARED
 
@@ -140,6 +144,10 @@ class HostSandbox(Sandbox):
 
 def make_private(folder: Path, account: Account) -> None:
     """In a place where any user may have been first."""
+    with contextlib.suppress(OSError):
+        # Its owner could not remove a stranger's from /tmp.
+        if folder.lstat().st_uid != account.uid:
+            folder.rename(folder.with_name(f"{folder.name}.{secrets.token_hex(4)}"))
     # As the user, so that there is no moment at which it is root's.
     subprocess.run(["mkdir", "-m700", folder], stderr=subprocess.DEVNULL, **rights_of(account))
     found = folder.lstat()

@@ -52,12 +52,13 @@ class SharedFolder:
         self._unread = b""
 
     def prepare(self) -> None:
+        # First, since a container's has the token, and only a closed way to it.
+        for stale in self.path.glob("*"):
+            if not stale.is_dir():
+                stale.unlink()
         for folder in (self._outer, self.path, self.path / "hook"):
             folder.mkdir(exist_ok=True)
             folder.chmod(0o700 if folder == self._outer and self._user is None else 0o755)
-        for stale in self.path.iterdir():
-            if not stale.is_dir():
-                stale.unlink()
         for source in _INSIDE.glob("[!_]*.py"):
             # Ray's own processes import these, so their folder is on PYTHONPATH.
             folder = self.path / "hook" if source.name.startswith("nodeagent_") else self.path

@@ -26,13 +26,20 @@ async def _stand_by(context: PartContext) -> None:
     # A head that goes on through an edit does the setup in its own sandbox.
     if not preparation.head_sandbox() and await first_of(
         _set_up_by_head(preparation),
-        lock.take(lambda: context.step("waiting", "waiting for the head to stop or to be set up")),
+        lock.take(lambda: _wait_for_head(context)),
     ):
         preparation.set_head_sandbox("")
         preparation.set_head_sandbox(await _set_up(preparation))
     lock.release()
     context.ready("set up")
     await first_of(_setup_is_gone(preparation), PartUpdater(context, None).run())
+
+
+def _wait_for_head(context: PartContext) -> None:
+    if (head := context.folder.progress(Part.HEAD)) and head.ready and head.failed:
+        context.pass_on(PartFailure(head.code, head.message, head.output))
+    else:
+        context.step("waiting", "waiting for the head to stop or to be set up")
 
 
 async def _set_up_by_head(preparation: Preparation) -> None:

@@ -30,6 +30,7 @@ from nodeagent.wording import listed
 
 _RAY_VERSION = "Ray's version"
 _PRINT_VERSION = "from importlib.metadata import version; print(version('ray'), end='')"
+_REMOVES = re.compile(r"\brm\b")
 _MARK = "nodeagent-environment"
 _OF_ONE_SHELL = re.compile(r"_|HOSTNAME|SHLVL|OLDPWD|SSH_.*|XDG_SESSION_ID|.*_MULTISHELL_PATH")
 
@@ -41,13 +42,19 @@ class LiveRay:
     python: str
     failed_command: Callable[[], PartFailure | None]
 
+    @property
+    def daemons(self) -> set[str]:
+        """The texts of the setup commands that have left one running, other than Ray."""
+        starter = self.commands.first_starter
+        return self.commands.still_running - {starter.text if starter else ""}
+
     async def run_setup(self, commands: CommandRunner, setup: NodeSetup) -> None:
         """Beside this Ray, so nothing is started twice and nothing is stopped."""
         starter = self.commands.first_starter
         if starter is not None and starter is self.commands.current:
             commands.end_before(starter.text)
         stops = {command.text for command in setup.role.setup if "ray stop" in command.text}
-        skipped = self.commands.still_running | stops | ({starter.text} if starter else set())
+        skipped = self.daemons | stops | ({starter.text} if starter else set())
         await commands.run(setup_only=True, skipped=skipped)
 
 
@@ -74,21 +81,23 @@ class Trial:
     async def run(self, context: PartContext, restarts: bool) -> str | None:
         """Raises if the setup fails. Gives the reason why Ray must restart, if it finds one."""
         async with self._sandbox(context) as (preparation, sandbox):
-            live, wanted = self._live, preparation.node_setup
-            is_apart = isinstance(sandbox, ContainerSandbox)
-            commands = CommandRunner(
-                preparation, sandbox, live.commands.role_variables if live else {}
-            )
-            # A start command may clear up after an earlier Ray, in folders that this one shares.
-            starts = live is not None and restarts
-            if live is None or is_apart or restarts:
-                running = commands.run(setup_only=not starts)
+            live, role = self._live, preparation.node_setup.role
+            commands = self._runner(preparation, sandbox)
+            daemons, skipped = live.daemons if live else set(), set[str]()
+            if is_apart := isinstance(sandbox, ContainerSandbox):
+                # It may install something too, and will find its port taken.
+                commands.may_fail = daemons
             else:
-                running = live.run_setup(commands, wanted)
+                # It would clear up after an earlier Ray, in folders that the running one has.
+                skipped = daemons | {it.text for it in role.start if _REMOVES.search(it.text)}
+            if live is None or is_apart or restarts:
+                running = commands.run(live is None or not restarts, skipped)
+            else:
+                running = live.run_setup(commands, preparation.node_setup)
             await first_of(running, commands.asked())
             if live is None or restarts:
                 return None
-            cause = await self._why_restart(live, sandbox, commands, wanted)
+            cause = await self._why_restart(live, sandbox, commands, preparation.node_setup)
             if cause is not None and is_apart and commands.first_starter is None:
                 await first_of(commands.run(), commands.asked())
             return cause
@@ -96,15 +105,20 @@ class Trial:
     async def undo(self, context: PartContext, tried: PartConfig) -> None:
         """`context` has the running config."""
         assert tried.node_setup is not None
-        if self._running.role.container or tried.node_setup.role.container:
-            return
-        async with self._sandbox(context) as (preparation, sandbox):
-            live = self._live
-            commands = CommandRunner(
-                preparation, sandbox, live.commands.role_variables if live else {}
-            )
-            running = live.run_setup(commands, self._running) if live else commands.run(True)
-            await first_of(running, commands.asked())
+        try:
+            if not (self._running.role.container or tried.node_setup.role.container):
+                async with self._sandbox(context) as (preparation, sandbox):
+                    live, commands = self._live, self._runner(preparation, sandbox)
+                    running = (
+                        live.run_setup(commands, self._running) if live else commands.run(True)
+                    )
+                    await first_of(running, commands.asked())
+        finally:
+            Preparation(context).restore_marks()
+
+    def _runner(self, preparation: Preparation, sandbox: Sandbox) -> CommandRunner:
+        variables = self._live.commands.role_variables if self._live else {}
+        return CommandRunner(preparation, sandbox, variables)
 
     @contextlib.asynccontextmanager
     async def _sandbox(self, context: PartContext) -> AsyncIterator[tuple[Preparation, Sandbox]]:

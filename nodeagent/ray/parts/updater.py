@@ -80,7 +80,8 @@ class PartUpdater:
                 progress = replace(progress, restart=trying.result())
         elif self.failure is not None:
             self._context.ready("running", failed_command=self.failure)
-        self._context.answer_update(replace(progress, done=True))
+        while not self._context.answer_update(replace(progress, done=True)):
+            await asyncio.sleep(UPDATES_EVERY)
 
     async def _set_up(self, context: PartContext) -> None:
         if (live := self._live) is None:

@@ -9,6 +9,7 @@ import pytest
 from tests.agents.rig import assert_refused
 from tests.system.conftest import require
 from tests.system.ray.rig import PATIENCE, PROGRAMS, VENV, Lab, Witness
+from tests.waiting import wait_for
 
 VENVS = {"ann": VENV, "bob": Path(os.environ.get("OTHER_RAY_VENV", VENV)).resolve()}
 WHO = "import getpass, ray; ray.init(); print(ray.get(ray.remote(getpass.getuser).remote()))"
@@ -95,7 +96,8 @@ def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
     for witness in witnesses:
         witness.assert_unharmed()
     for name, (user, venv) in zip(("vision", "speech"), VENVS.items(), strict=True):
-        assert (ray(name)["head"], ray(name)["owner"]) == (standby.name, user)
+        wait_for(lambda name=name: ray(name)["head"] == standby.name, "the new head", PATIENCE)
+        assert ray(name)["owner"] == user
         code = f"{WHO}; print(ray.__version__)"
         ran = ctl(user, f"ray submit --node {last.name} -- python -c '{code}'").stdout.split()[-2:]
         (installed,) = venv.glob("lib/*/site-packages/ray-*.dist-info")
