@@ -72,7 +72,7 @@ class Roles:
                 )
 
     def paused_attempts(self, now: float) -> list[Attempt]:
-        return pausing_attempts(self._state) if self.grantor.has_lapsed(now) else []
+        return pausing_attempts(self._state) if now >= self.grantor.lapses_at else []
 
     def head_to_probe(self, now: float) -> Suspect | None:
         head = self._state.hosts.get(self._state.lease.node or "")

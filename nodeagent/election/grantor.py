@@ -98,9 +98,10 @@ class Grantor:
         """For a leader that has stood still, and so could not have heard a renewal."""
         self._expires_at = max(self._expires_at, now + self._lease.seconds)
 
-    def has_lapsed(self, now: float) -> bool:
-        """Whether the holder's keepers have ended or paused its jobs, give or take a moment."""
-        return now >= self._expires_at - 2 * FENCING_MARGIN
+    @property
+    def lapses_at(self) -> float:
+        """When the holder's keepers end or pause its jobs, give or take a moment."""
+        return self._expires_at - 2 * FENCING_MARGIN
 
     def next_deadline(self) -> float:
         """None while it waits for a paused head, which the leader's regular review covers."""
