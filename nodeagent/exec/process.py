@@ -118,7 +118,7 @@ class ProcessAttempt(LocalAttempt):
         env[_MARK] = self._mark
 
         plan = records.KeeperPlan()
-        if self.assignment.outlasts_lease:
+        if self.assignment.serves_host:
             plan.sandbox_path = env[SANDBOX_VARIABLE] = str(self.folder.path / "sandbox")
         plan.arguments = tuple(map(os.fsencode, launch.command))
         plan.env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in env.items())

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from nodeagent.ray import config, legacy, queries
 from nodeagent.ray.commands import SetScriptPorts
 from nodeagent.ray.config import Part, PartConfig, RayCluster
 from nodeagent.ray.edits.host import UpdateService
+from nodeagent.ray.edits.queries import WORK
+from nodeagent.ray.edits.work_service import list_work
 from nodeagent.ray.folder import RayFolder, StandbyFacts
 from nodeagent.ray.load_service import LoadService
 from nodeagent.ray.plan import Ports
@@ -77,6 +80,7 @@ class RayHost:
         context.cluster.calls.serve(queries.SWEEP, self._sweep)
         LoadService(context.cluster.calls, self._folder, self._runs)
         UpdateService(context, self._folder, self._parts)
+        context.cluster.calls.serve(WORK, partial(list_work, self._folder))
 
     def _parts(self) -> list[tuple[PartConfig, Assignment]]:
         """Those that run here, without drivers."""

@@ -27,7 +27,7 @@ from nodeagent.ray.idle_plan import (
     survey,
 )
 from nodeagent.ray.idle_service import GIVE_BACK, GiveBack, IdleService
-from nodeagent.ray.record import record_of, services_by_cluster
+from nodeagent.ray.record import RECORDS, record_of, services_by_cluster
 from nodeagent.ray.scaling import RELEASE_WITHIN
 from nodeagent.state.suspension import Suspend, Wake
 
@@ -91,7 +91,10 @@ class _IdleTerm:
         plan = planner.plan(demand, workers, needed, clock.now())
         for command in plan.commands:
             self._propose(command)
-        for worker in plan.releases:
+        record = RECORDS.of(self.leader.term.state).by_name.get(demand.cluster.name)
+        # Its end would cut an edit's setup short.
+        is_edited = bool(record and record.edit and record.edit.wanted)
+        for worker in () if is_edited else plan.releases:
             self._releasing.add((worker.service.job.id, worker.task.rank))
             self._context.background.spawn(self._release(demand, planner, worker))
 

@@ -11,6 +11,7 @@ from nodeagent.cluster.overview import viewer_of
 from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
 from nodeagent.election.lease import Move
+from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Attempt, Job
 from nodeagent.model.reports import Progress, Resources
@@ -97,6 +98,10 @@ def _in_brief(host: Host) -> Host:
 
 def _reporter(node: Node) -> Reporter:
     def progress_of(attempt: Attempt) -> Progress | None:
+        if node.leader and attempt in node.leader.roles.paused_attempts(clock.now()):
+            reason = Reason("paused", "paused until its host renews the head's lease")
+            lapsed_for = clock.now() - node.leader.roles.grantor.lapses_at
+            return Progress(attempt.key, reason, time.time() - lapsed_for)
         contact = node.leader.term.contacts.get(attempt.node) if node.leader else None
         said = contact.report.condition.progress if contact and contact.report else ()
         return next((progress for progress in said if progress.key == attempt.key), None)

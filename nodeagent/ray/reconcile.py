@@ -12,7 +12,6 @@ from nodeagent.errors import Refusal
 from nodeagent.model.launch import Owner
 from nodeagent.pools.commands import FLEET, SetRayTerms
 from nodeagent.ray.config import Part, PartConfig, RayCluster
-from nodeagent.ray.edits.restarts import needs_restart
 from nodeagent.ray.ports import AskedPorts, free_slot, with_ports
 from nodeagent.ray.record import (
     INSTANCE_VARIABLE,
@@ -28,6 +27,7 @@ from nodeagent.ray.record import (
     record_of,
     services_by_cluster,
 )
+from nodeagent.ray.restarts import needs_restart
 from nodeagent.state.cluster_state import ClusterState, FrozenState
 from nodeagent.state.job_commands import Cancel, Submit, require_room
 

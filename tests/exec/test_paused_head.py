@@ -124,3 +124,14 @@ def test_without_a_sandbox_that_can_be_paused_it_is_killed(rig, head, named):
     rig.lease(3, 0)
     assert rig.ended(head.key).reason.code == "lease_ended"
     head.await_gone()
+
+
+def test_a_sandbox_that_outlives_its_task_is_killed(head):
+    held = os.open(head.rig.folder / "lifeline", os.O_RDWR)
+    try:
+        head.start()
+        head.rig.stop(head.key)
+        head.rig.ended(head.key)
+        head.await_gone()
+    finally:
+        os.close(held)

@@ -116,6 +116,10 @@ class Keeper:
             self._start()
             while not self._all_gone:
                 self._turn()
+            if self._sandbox:
+                # Its GPUs are about to be free, and a user's container need not end by itself.
+                self._sandbox.locate()
+                self._sandbox.kill()
             self._drain()
         status.out_of_memory = self._plan.own_cgroup and spawn.cgroup_ran_out_of_memory()
         status.ended_at = time.time()

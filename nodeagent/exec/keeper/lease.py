@@ -63,14 +63,16 @@ class Guard:
         _thread.start_new_thread(self._watch, (kill, say))
 
     def _watch(self, kill: "Callable[[], None]", say: "Callable[[str], None]") -> None:
-        self._await_lapse()
-        while self._sandbox and self._pause_until_renewed(self._sandbox, say):
-            self._await_lapse(self._sandbox.resume)
-        self.expired = True
-        # A start that is under way may yet add processes.
-        while True:
-            kill()
-            time.sleep(_LOOK_EVERY_SECONDS)
+        try:
+            self._await_lapse()
+            while self._sandbox and self._pause_until_renewed(self._sandbox, say):
+                self._await_lapse(self._sandbox.resume)
+        finally:
+            self.expired = True
+            # A start that is under way may yet add processes.
+            while True:
+                kill()
+                time.sleep(_LOOK_EVERY_SECONDS)
 
     def _await_lapse(self, resume: "Callable[[], None] | None" = None) -> None:
         """`resume` is called once more, for a parent that was slow to stop after its child."""
@@ -80,6 +82,9 @@ class Guard:
                 resume()
                 resume = None
             else:
+                # A hung disk must not hold up a pause, so its file is kept in the page cache.
+                if self._sandbox:
+                    self._sandbox.locate()
                 time.sleep(min(left, _LOOK_EVERY_SECONDS))
 
     def _pause_until_renewed(self, sandbox: SandboxPauser, say: "Callable[[str], None]") -> bool:

@@ -1,8 +1,8 @@
-"""Pausing a head service together with its sandbox, a pid namespace that may be a container's.
+"""Pausing or killing a host service's sandbox, a pid namespace that may be a container's.
 
 The service names the sandbox in a file. It also names the processes there that end the sandbox
 when the service is gone. Those are never paused, so killing a paused service or its keeper still
-ends everything, and wakes nothing.
+ends everything, and wakes nothing. The keeper also kills a sandbox that outlives its task.
 """
 
 import marshal
@@ -30,7 +30,8 @@ class SandboxPauser:
 
     def pause(self) -> bool:
         """False if the service has named no sandbox, or one that is gone or out of reach."""
-        if not self._locate():
+        self.locate()
+        if not self._is_open():
             return False
         stop_all(self._acting)
         return True
@@ -47,7 +48,7 @@ class SandboxPauser:
         members.sort(key=lambda process: (process.ticks, process.pid), reverse=True)
         processes.signal_each(members, signal.SIGKILL)
 
-    def _locate(self) -> bool:
+    def locate(self) -> None:
         try:
             data = read_slot(self._path)
         except (OSError, Damaged):
@@ -55,7 +56,6 @@ class SandboxPauser:
         if data:
             self._spared = marshal.loads(data)
             self._space = _space_of(self._spared[0][0])
-        return self._is_open()
 
     def _is_open(self) -> bool:
         """The kernel gives the number of a namespace that has ended to the next one."""

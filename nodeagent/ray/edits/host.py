@@ -5,24 +5,19 @@ import contextlib
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
 from pathlib import Path
 
-from nodeagent.codec import Codec
 from nodeagent.daemon.feature import FeatureContext
 from nodeagent.errors import Reason, Refusal
-from nodeagent.exec.progress import decode_json, read_json, replace_unsynced
+from nodeagent.exec.progress import read_json, replace_unsynced
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.upload import unpack
 from nodeagent.model.launch import Assignment
 from nodeagent.ray import legacy
 from nodeagent.ray.config import PartConfig
-from nodeagent.ray.edits.queries import UPDATE, WORK, GetWork, HostUpdate, RayWork
-from nodeagent.ray.edits.updates import PART_UPDATE, UPDATE_PROGRESS, PartUpdate, UpdateProgress
+from nodeagent.ray.edits.queries import UPDATE, HostUpdate
 from nodeagent.ray.folder import ClusterFolder, RayFolder
-
-_WORK: Codec[tuple[RayWork, ...]] = Codec(tuple[RayWork, ...])
-_MOST_WORK_BYTES = 8 * 2**20
+from nodeagent.ray.updates import PART_UPDATE, UPDATE_PROGRESS, PartUpdate, UpdateProgress
 
 
 class UpdateService:
@@ -35,7 +30,6 @@ class UpdateService:
         self._context, self._folder, self._parts = context, folder, parts
         self._unpacking: dict[Path, asyncio.Task[Reason | None]] = {}
         context.cluster.calls.serve(UPDATE, self._update)
-        context.cluster.calls.serve(WORK, self._work)
 
     async def _update(self, question: HostUpdate) -> AsyncGenerator[UpdateProgress, None]:
         running = {task.key: task for _, task in self._parts()}
@@ -111,41 +105,6 @@ class UpdateService:
         except (Refusal, OSError) as error:
             return Reason("mount_failed", f"file_mounts cannot be fetched: {error}")
         return None
-
-    async def _work(self, question: GetWork) -> AsyncGenerator[RayWork, None]:
-        from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request
-
-        script = await asyncio.to_thread((Path(__file__).parents[1] / _LISTER).read_text)
-        (stdin, feed), (output, stdout) = os.pipe(), os.pipe()
-        with contextlib.ExitStack() as closing:
-            for descriptor in (stdin, feed):
-                closing.callback(os.close, descriptor)
-            pipe = closing.enter_context(open(output, "rb"))
-            try:
-                # As text, since a worker from before an upgrade does not have the file.
-                os.write(feed, request((RAYS_PYTHON, "-c", script), {}))
-                folder = self._folder.cluster(question.instance)
-                worker = await asyncio.to_thread(connect, folder, question.token, stdin, stdout)
-            finally:
-                os.close(stdout)
-            if worker is None:
-                raise Refusal("no_ray_worker", "Ray's worker there is not up.")
-            closing.enter_context(worker)
-            reader = asyncio.StreamReader(_MOST_WORK_BYTES)
-            transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-                lambda: asyncio.StreamReaderProtocol(reader), pipe
-            )
-            closing.callback(transport.close)
-            with contextlib.suppress(ValueError):
-                while line := await reader.readline():
-                    if (work := decode_json(line, _WORK)) is not None:
-                        for each in work:
-                            yield replace(each, what=each.what[:200])
-                        return
-        raise Refusal("ray_silent", "Ray has not listed its work.")
-
-
-_LISTER = "parts/inside/list_work.py"
 
 
 def _uploads_of(update: PartUpdate) -> set[str]:

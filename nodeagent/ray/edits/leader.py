@@ -26,11 +26,11 @@ from nodeagent.ray.edits.queries import (
     PreviewEdit,
     TaskUpdate,
 )
-from nodeagent.ray.edits.updates import PartUpdate, UpdateProgress
 from nodeagent.ray.edits.work import require_consent
 from nodeagent.ray.reconcile import Reconciliation
 from nodeagent.ray.record import RECORDS, EditFailure, PartService, RayRecord, services_by_cluster
 from nodeagent.ray.report import EditReport, RayReport
+from nodeagent.ray.updates import PartUpdate, UpdateProgress
 
 LOOK_EVERY = 0.5
 MOST_OUTPUTS_KEPT = 5

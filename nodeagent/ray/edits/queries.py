@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from nodeagent.daemon.calls import Service
 from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.model.launch import AttemptKey
-from nodeagent.ray.edits.updates import PartUpdate, UpdateProgress
 from nodeagent.ray.record import Consent, WantedCluster
+from nodeagent.ray.updates import PartUpdate, UpdateProgress
 
 
 @dataclass(frozen=True, slots=True)

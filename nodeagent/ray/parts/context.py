@@ -23,8 +23,8 @@ from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of
 from nodeagent.model.launch import AttemptKey
 from nodeagent.ray.config import BOOT_VARIABLE, FOLDER_VARIABLE, NodeSetup, PartConfig, RayCluster
-from nodeagent.ray.edits.updates import PART_UPDATE, PartUpdate, UpdateProgress
 from nodeagent.ray.folder import PART_PROGRESS, PartProgress, RayFolder
+from nodeagent.ray.updates import PART_UPDATE, PartUpdate, UpdateProgress
 
 LOOK_EVERY = 0.1
 UPDATES_EVERY = 0.5

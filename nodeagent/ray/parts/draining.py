@@ -13,10 +13,13 @@ _RELEASE = Path(__file__).with_name("inside") / "release.py"
 
 async def drain_node(folder: ClusterFolder, token: str, stdout: int, *flags: str) -> bool:
     """Runs `ray drain-node` beside the worker, and says whether Ray agreed."""
-    return await _agrees(folder, token, stdout, "-m", "ray.scripts.scripts", "drain-node", *flags)
+    return await run_python(
+        folder, token, stdout, "-m", "ray.scripts.scripts", "drain-node", *flags
+    )
 
 
-async def _agrees(folder: ClusterFolder, token: str, stdout: int, *words: str) -> bool:
+async def run_python(folder: ClusterFolder, token: str, stdout: int, *words: str) -> bool:
+    """With Ray's Python, beside the worker. Says whether it succeeded."""
     out, into = os.pipe()
     try:
         os.write(into, request((RAYS_PYTHON, *words), {}))
@@ -36,7 +39,7 @@ async def release_if_idle(folder: ClusterFolder, token: str) -> bool:
         node_id = await asyncio.to_thread(folder.node_id_file.read_text)
         # As text, since a worker from before an upgrade has no copy of it.
         program = await asyncio.to_thread(_RELEASE.read_text)
-        if await _agrees(folder, token, nowhere.fileno(), "-c", program, node_id):
+        if await run_python(folder, token, nowhere.fileno(), "-c", program, node_id):
             # Signing off a worker that Ray knows to be gone would hold up the next one.
             await asyncio.to_thread(folder.node_id_file.unlink, missing_ok=True)
             return True

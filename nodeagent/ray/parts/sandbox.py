@@ -1,7 +1,7 @@
 """Where a head or a worker runs: a pid space of its own, which ends when its part does.
 
 Its first process reads a pipe that the part holds open. So a part that is killed, as the head's is
-when its lease ends, takes all of Ray with it and needs no help from Docker or the agent.
+when it has a successor, takes all of Ray with it and needs no help from Docker or the agent.
 """
 
 import abc

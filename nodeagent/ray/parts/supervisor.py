@@ -10,6 +10,7 @@ from typing import NoReturn, Protocol
 from nodeagent import clock
 from nodeagent.errors import Reason
 from nodeagent.exec.keeper import processes
+from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE, name_sandbox
 from nodeagent.exec.racing import first_of, for_ever, readable
 from nodeagent.ray.config import Part
 from nodeagent.ray.parts.command_runner import ASKS_WITHIN, CommandRunner
@@ -74,6 +75,11 @@ class RaySupervisor:
 
     async def run(self) -> None:
         async with self._sandbox.opened():
+            # The head names its own, once it is fit to be paused.
+            first = processes.find(self._sandbox.first_pid)
+            if first and self._context.config.part is Part.WORKER:
+                with contextlib.suppress(OSError):
+                    name_sandbox(os.environ[SANDBOX_VARIABLE], first, [])
             await first_of(self._run_commands(), self._answer_hook())
 
     async def _run_commands(self) -> NoReturn:

@@ -12,11 +12,11 @@ from typing import NoReturn
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
 from nodeagent.ray.config import Part, PartConfig
-from nodeagent.ray.edits.updates import PartUpdate, UpdateProgress
 from nodeagent.ray.parts.command_runner import CommandRunner
 from nodeagent.ray.parts.context import UPDATES_EVERY, PartContext, PartFailure
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.trial import LiveRay, Trial
+from nodeagent.ray.updates import PartUpdate, UpdateProgress
 
 
 class PartUpdater:

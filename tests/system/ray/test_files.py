@@ -14,6 +14,7 @@ from tests.system.ray.rig import (
     pids_named,
     start_commands,
 )
+from tests.system.ray.test_pauses import await_pause
 from tests.system.testbed.sshd import USER
 from tests.waiting import wait_for
 
@@ -163,4 +164,7 @@ def test_one_host_keeps_its_image_and_its_head_is_fenced_past_an_entrypoint(lab)
     assert "WRONGPASS" in server.host.run(*login, check=False).stdout
 
     server.agent.kill()
-    wait_for(lambda: not lab.vital(server, "gcs_server"), "the head to be fenced")
+    await_pause(gcs)
+    part = b"nodeagent.ray.parts\0head\0"
+    lab.kill([pid for pid in server.host.pids() if read_proc(pid, "cmdline").endswith(part)])
+    wait_for(lambda: not lab.vital(server, "gcs_server"), "the paused head to end with its part")
