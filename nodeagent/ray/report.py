@@ -13,6 +13,7 @@ from nodeagent.pools.views import MachineView
 from nodeagent.ray.config import LOOPBACK, WAITING_FOR_HEAD, Part
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.record import EditFailure, PartService
+from nodeagent.ray.serve_ports import serve_port
 from nodeagent.state.fit import Need, lasting_obstacle
 from nodeagent.state.lifecycle import how_it_ended
 from nodeagent.state.views import Viewer
@@ -61,6 +62,7 @@ class RayReport:
     owner: str | None = None
     """None for the admins."""
     client: str | None = None
+    serve: str | None = None
     edit: EditReport | None = None
 
     def of(self, part: Part) -> list[PartStatus]:
@@ -109,6 +111,7 @@ class Reporter:
             idle=tuple(it.pinned for it in tasks if it.pinned and it.suspended),
             owner=cluster.owner.name if cluster.owner else None,
             client=f"ray://{LOOPBACK}:{cluster.ports.client}",
+            serve=f"http://{LOOPBACK}:{serve_port(cluster)}",
         )
 
     def _away(self, word: str) -> MachineView | None:

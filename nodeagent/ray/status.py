@@ -118,6 +118,7 @@ def _ray(report: RayReport) -> JsonObject:
         "address": report.address,
         "dashboard": report.dashboard,
         "client": report.client,
+        "serve": report.serve,
     }
 
 

@@ -155,6 +155,7 @@ def show_status(ray: Json) -> None:
     say(f"Dashboard  {ray['dashboard']}")
     if ray.get("client"):
         say(f"Client     {ray['client']}")
+        say(f"Serve      {ray['serve']}")
     click.echo()
     rows = [
         [host["host"], state_of(host).value, ", ".join(part["part"] for part in host["parts"])]
