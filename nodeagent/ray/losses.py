@@ -38,7 +38,7 @@ def _stands_by(folder: RayFolder) -> bool:
 
 
 async def _watch(context: FeatureContext, folder: RayFolder) -> None:
-    watch = LossWatch()
+    watch, lost = LossWatch(), tuple[str, ...]()
 
     async def probe(suspect: Suspect) -> None:
         # A frozen agent's backlog fills, and a firewall may drop what goes to a closed port.
@@ -50,7 +50,8 @@ async def _watch(context: FeatureContext, folder: RayFolder) -> None:
         watch.observe(context.cluster.peers.members.values(), clock.now())
         pause = _ROUND if watch.suspects else _ROUND / 2
         await asyncio.gather(asyncio.sleep(pause), *map(probe, watch.suspects))
-        if lost := watch.lost(now := clock.now()):
+        was_lost, lost = lost, watch.lost(now := clock.now())
+        if lost or was_lost:
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(post_losses, folder, lost, now)
 

@@ -1,11 +1,13 @@
 """Ray hears from nodeagent that a host is lost, and only when it is."""
 
 import json
+import re
 import time
 
 import pytest
 
 from nodeagent.ray.lost_hosts import PATIENCE
+from tests.system.ray import rig
 from tests.system.ray.rig import start_commands
 
 OUR_REASON = "nodeagent has found its host lost"
@@ -18,7 +20,7 @@ def workers():
     return sorted([it[key] for key in keys] for it in nodes)
 while all(alive for _, alive, _ in workers()):
     time.sleep(0.5)
-print(json.dumps(workers()))
+print(f"workers: {json.dumps(workers())}\\n", end="", flush=True)
 """
 
 
@@ -37,7 +39,10 @@ def start(lab, docker=False):
 
 
 def assert_only_death(lab, driver, lost):
-    workers = json.loads(lab.python(driver, WORKERS))
+    words = ("ray", "submit", "--node", driver.name, "--", "python", "-c", WORKERS)
+    # Ray prints its own news of the death, before or after that line.
+    said = re.search(r"workers: (.*)", driver.agent.ctl(*words, timeout=rig.PATIENCE))
+    workers = json.loads(said[1])
     assert [each[:2] for each in workers] == [[it.name, it is not lost] for it in lab.servers]
     assert next(reason for _, alive, reason in workers if not alive) == OUR_REASON
 

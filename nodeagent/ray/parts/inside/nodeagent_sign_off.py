@@ -45,18 +45,23 @@ def _answers(node: Any) -> bool:
     return True
 
 
-def _main(ips: list[str]) -> int:
+def _main(ips: list[str]) -> None:
+    """Prints `IP gone`, `IP unknown` if Ray never had a node there, or `IP answers`."""
     address = os.environ["RAY_ADDRESS"]
     known = _call(address, "GetAllNodeInfo", _messages().GetAllNodeInfoRequest()).node_info_list
-    nodes = [it for it in known if it.state == it.ALIVE and it.node_manager_address in ips]
-    with ThreadPoolExecutor(len(nodes) + 1) as threads:
-        answered = list(threads.map(_answers, nodes))
-    silent = [node for number, node in enumerate(nodes) if not answered[number]]
-    for node in silent:
-        sign_off(address, node.node_id, "nodeagent has found its host lost")
-        print(f"nodeagent: told Ray that {node.node_manager_address} is lost", flush=True)
-    return int(len(silent) < len(nodes))
+
+    def settle(ip: str) -> str:
+        nodes = [node for node in known if node.node_manager_address == ip]
+        alive = [node for node in nodes if node.state == node.ALIVE]
+        if any(map(_answers, alive)):
+            return f"{ip} answers"
+        for node in alive:
+            sign_off(address, node.node_id, "nodeagent has found its host lost")
+        return f"{ip} {'gone' if nodes else 'unknown'}"
+
+    with ThreadPoolExecutor(len(ips)) as threads:
+        print(*threads.map(settle, ips), sep="\n")
 
 
 if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1:]))
+    _main(sys.argv[1:])
