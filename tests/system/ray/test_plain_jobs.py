@@ -1,5 +1,6 @@
 """Plain jobs in the states that a takeover seldom meets."""
 
+import json
 import signal
 
 import pytest
@@ -20,7 +21,10 @@ def test_jobs_end_and_start_while_the_head_hangs_and_their_logs_outlast_the_work
     jobs, whole_host = JobsApi(head), {"entrypoint_resources": {other.name: 10}}
     jobs.submit("blocker", "sleep 1d", **whole_host)
     jobs.await_status("blocker", "RUNNING")
-    jobs.submit("pending", "echo at last", **whole_host)
+    head.host.write("/tmp/code/words", "at last\n")
+    flags = f"--working-dir /tmp/code --entrypoint-resources '{json.dumps({other.name: 10})}'"
+    pending = Attached(head, "pending", f"ray job submit {flags} -- cat words")
+    pending.await_output("Tailing logs")
     script = "seq 1000; until [ -e /tmp/go ]; do sleep 0.1; done; seq 1001 400000"
     attached = Attached(head, "long", f"ray job submit --submission-id long -- sh -c '{script}'")
     attached.await_output("\n1000\n")
@@ -33,7 +37,7 @@ def test_jobs_end_and_start_while_the_head_hangs_and_their_logs_outlast_the_work
     assert numbers == list(range(1, 400_001))
     assert "Job 'long' succeeded" in attached.output()
     as_user(head, "ray job stop blocker")
-    jobs.await_status("pending", "SUCCEEDED")
+    assert (pending.exit_code(), pending.output().count("at last")) == (0, 1), pending.output()
 
     former = lab.raylets(other)
     lab.kill(former)

@@ -1,20 +1,26 @@
 """Amends the head's job agent, which starts plain jobs and watches them.
 
 Drivers go to other hosts than the head's. A new head watches the old one's jobs from its start,
-where Ray would wait for the next submission, and sees to those that were only half started.
+where Ray would wait for the next submission, and starts those that were still pending.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import importlib
+import json
 import logging
 import os
 from typing import Any
 
 TRIM_EVERY = 60.0
 LOOK_EVERY = 1.0
-_NEVER_STARTED = "The job never started, since Ray's head was lost meanwhile. Submit it again."
+_LOOKS_FOR_AN_END = 100
+_SPACE = b"nodeagent"
+_DEMANDS = [f"entrypoint_{kind}" for kind in ("num_cpus", "num_gpus", "memory", "resources")]
+_is_recorded = contextvars.ContextVar("is_recorded", default=False)
+"""The job that is being submitted is a former head's."""
 
 _log = logging.getLogger("ray.nodeagent")
 _ray: Any = importlib.import_module("ray")
@@ -44,35 +50,73 @@ def _amended_manager(rays_manager: Any) -> Any:
             super().__init__(*words, **named)
             self._supervisor_actor_cls = _PlacedSupervisor()
             _supervisor.outwait_outages(self._job_info_client, "get_info")
+            put_info = self._job_info_client.put_info
 
-        async def submit_job(self, *words: Any, **named: Any) -> Any:
+            async def put_unless_recorded(*words: Any, **named: Any) -> Any:
+                is_new = named.get("overwrite") is False
+                return (is_new and _is_recorded.get()) or await put_info(*words, **named)
+
+            self._job_info_client.put_info = put_unless_recorded
+
+        async def submit_job(self, **job: Any) -> Any:
             self._supervisor_actor_cls.nodes = await _placement.answering(_ray.nodes())
-            return await super().submit_job(*words, **named)
-
-        async def _recover_running_jobs(self) -> None:
-            try:
-                for job, info in (await self._job_info_client.get_all_jobs()).items():
-                    if info.status == _common.JobStatus.PENDING:
-                        await self._finish_starting(job, info)
-            finally:
-                await super()._recover_running_jobs()
-
-        async def _finish_starting(self, job: str, info: Any) -> None:
-            if (supervisor := self._get_actor_for_job(job)) is not None:
-                kinds = ("num_cpus", "num_gpus", "memory", "resources")
-                asked = any(getattr(info, f"entrypoint_{kind}", None) for kind in kinds)
-                supervisor.run.remote(resources_specified=asked)
-            elif await self._job_info_client.get_status(job) == _common.JobStatus.PENDING:
-                failed = _common.JobStatus.FAILED
-                await self._job_info_client.put_status(job, failed, message=_NEVER_STARTED)
+            name = await super().submit_job(**job)
+            # It is all that Ray's record of a job lacks.
+            if selector := job.get("entrypoint_label_selector"):
+                stored = json.dumps(selector).encode()
+                await _in_thread(_gcs().internal_kv_put, _selector_key(name), stored, True, _SPACE)
+            return name
 
         async def delete_job(self, job_id: str) -> Any:
             deleted = await super().delete_job(job_id)
-            copies = _copies.LogCopies(_ray._private.worker.global_worker.gcs_client)
-            await _in_thread(copies.remove, job_id)
+            await _in_thread(_copies.LogCopies(_gcs()).remove, job_id)
+            await _in_thread(_gcs().internal_kv_del, _selector_key(job_id), False, _SPACE)
             return deleted
 
+        async def _recover_running_jobs(self) -> None:
+            try:
+                jobs = await self._job_info_client.get_all_jobs()
+                self._recover_running_jobs_event.set()
+                for name, info in sorted(jobs.items(), key=lambda job: job[1].start_time or 0):
+                    if info.status == _common.JobStatus.PENDING:
+                        await self._finish_starting(name, info)
+            finally:
+                await super()._recover_running_jobs()
+
+        async def _finish_starting(self, name: str, info: Any) -> None:
+            asked = {field: getattr(info, field) for field in _DEMANDS}
+            if (supervisor := self._get_actor_for_job(name)) is not None:
+                if _ray._private.state.actors(supervisor._actor_id.hex())["State"] == "ALIVE":
+                    supervisor.run.remote(resources_specified=any(asked.values()))
+                    return
+                # A GCS forgets that it was to create an actor, and its owner went with the head.
+                _ray.kill(supervisor)
+                for _ in range(_LOOKS_FOR_AN_END):
+                    await asyncio.sleep(0.1)
+                    if self._get_actor_for_job(name) is None:
+                        break
+            if await self._job_info_client.get_status(name) != _common.JobStatus.PENDING:
+                return
+            if stored := await _in_thread(_gcs().internal_kv_get, _selector_key(name), _SPACE):
+                asked["entrypoint_label_selector"] = json.loads(stored)
+            asked.update(
+                {it: getattr(info, it) for it in ("entrypoint", "runtime_env", "metadata")}
+            )
+            _is_recorded.set(True)
+            try:
+                await self.submit_job(submission_id=name, **asked)
+            finally:
+                _is_recorded.set(False)
+
     return JobManager
+
+
+def _gcs() -> Any:
+    return _ray._private.worker.global_worker.gcs_client
+
+
+def _selector_key(job: str) -> bytes:
+    return f"label-selector/{job}".encode()
 
 
 class _PlacedSupervisor:
@@ -122,7 +166,7 @@ async def _announce(agent: Any, gcs: Any) -> None:
     process = agent._dashboard_agent
     if port := getattr(process.http_server, "http_port", None):
         word = f"{os.environ['NODEAGENT_RAY_HEAD_START']} http://{process.ip}:{port}"
-        await _in_thread(gcs.internal_kv_put, b"job-agent", word.encode(), True, b"nodeagent")
+        await _in_thread(gcs.internal_kv_put, b"job-agent", word.encode(), True, _SPACE)
 
 
 async def _resume_watching(agent: Any, gcs: Any) -> None:
@@ -147,7 +191,7 @@ async def _trim_copies(agent: Any, gcs: Any) -> None:
 async def _point_to_forwarders(agent: Any, gcs: Any) -> None:
     """An old Ray's commands ask the GCS where the dashboard is, and must not be told the head."""
     while "NODEAGENT_RAY_TEMP_DIR" in os.environ:
-        ours = await _in_thread(gcs.internal_kv_get, b"dashboard", b"nodeagent")
+        ours = await _in_thread(gcs.internal_kv_get, b"dashboard", _SPACE)
         rays = await _in_thread(gcs.internal_kv_get, b"dashboard", b"dashboard")
         if ours and rays and ours != rays:
             await _in_thread(gcs.internal_kv_put, b"dashboard", ours, True, b"dashboard")
