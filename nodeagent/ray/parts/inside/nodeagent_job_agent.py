@@ -27,6 +27,7 @@ _ray: Any = importlib.import_module("ray")
 _strategies: Any = importlib.import_module("ray.util.scheduling_strategies")
 _common: Any = importlib.import_module("ray.dashboard.modules.job.common")
 _copies: Any = importlib.import_module("nodeagent_log_copies")
+_leases: Any = importlib.import_module("nodeagent_stale_leases")
 _placement: Any = importlib.import_module("nodeagent_driver_placement")
 _supervisor: Any = importlib.import_module("nodeagent_job_supervisor")
 
@@ -76,10 +77,11 @@ def _amended_manager(rays_manager: Any) -> Any:
         async def _recover_running_jobs(self) -> None:
             try:
                 jobs = await self._job_info_client.get_all_jobs()
+                pending = [name for name in jobs if jobs[name].status == _common.JobStatus.PENDING]
+                await _withdraw_stale_leases([jobs[name] for name in pending])
                 self._recover_running_jobs_event.set()
-                for name, info in sorted(jobs.items(), key=lambda job: job[1].start_time or 0):
-                    if info.status == _common.JobStatus.PENDING:
-                        await self._finish_starting(name, info)
+                for name in sorted(pending, key=lambda name: jobs[name].start_time or 0):
+                    await self._finish_starting(name, jobs[name])
             finally:
                 await super()._recover_running_jobs()
 
@@ -109,6 +111,14 @@ def _amended_manager(rays_manager: Any) -> Any:
                 _is_recorded.set(False)
 
     return JobManager
+
+
+async def _withdraw_stale_leases(jobs: list[Any]) -> None:
+    if shapes := list(filter(None, map(_leases.shape_of, jobs))):
+        nodes = await _placement.answering(_ray.nodes())
+        calls = (_in_thread(_leases.withdraw, node, shapes) for node in nodes)
+        for error in filter(None, await asyncio.gather(*calls, return_exceptions=True)):
+            _log.warning("A raylet may keep resources for a former head's job: %r", error)
 
 
 def _gcs() -> Any:
@@ -144,6 +154,7 @@ def _placing(nodes: list[Any], options: dict[str, Any]) -> dict[str, Any]:
     return {
         "scheduling_strategy": _strategies.NodeLabelSchedulingStrategy({}, soft=wish),
         # Ray places an actor that asks for nothing at random, whatever its strategy.
+        # `nodeagent_stale_leases.py` relies on this byte too.
         "memory": options.get("memory") or 1,
     }
 
