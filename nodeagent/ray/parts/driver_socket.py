@@ -26,6 +26,7 @@ from nodeagent.socket_path import short_path
 _ADMITTED = b"+"
 RAYS_PYTHON = ""
 """As a command's first word."""
+_CANNOT_START = 126
 _HANDSHAKE_WITHIN = 10.0
 
 
@@ -119,6 +120,9 @@ class DriverSocket:
                 async with programs.running(entry.words, entry.env, out, out, stdin) as driver:
                     closing.close()
                     code = await driver.wait()
+            except OSError:
+                # A socket that merely closed would say that the worker has ended.
+                code = _CANNOT_START
             finally:
                 self._drivers -= 1
             # A driver that the sandbox took with it has no exit code of its own.

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of, for_ever
-from nodeagent.ray.config import LOOPBACK, Part
+from nodeagent.ray.config import FORWARDER_IP, LOOPBACK, Part
 from nodeagent.ray.parts.client_sessions import LocalClientServer
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.jobs_api import carry_to_dashboard
@@ -105,7 +105,10 @@ class Forwarder:
                 )
             async with self._connect(port) as head:
                 with self._subscriptions.overhearing(head[0]) as tap:
-                    await splice(caller, head, tap)
+                    # What is kept is sent again with the token, which the caller may not have.
+                    peer = (writer.get_extra_info("peername") or [None])[0]
+                    is_local = peer in (LOOPBACK, FORWARDER_IP, self._notice.ip)
+                    await splice(caller, head, tap if is_local else None)
 
     @contextlib.asynccontextmanager
     async def _connect(self, port: int) -> AsyncIterator[StreamPair]:

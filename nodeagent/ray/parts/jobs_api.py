@@ -36,6 +36,9 @@ HOLD_FOR = 120.0
 ASK_AGAIN_AFTER = 0.25
 _ASKS_WITHIN = 60.0
 _CLOSES_WITHIN = 2.0
+_ANSWERS_WITHIN = 30.0
+"""At least, however little is left of the hold."""
+_HELD_BODIES = asyncio.Semaphore(64)
 _TRIES = 3
 _MESSAGE_BYTES, _CONTROL_FRAME_BYTES = 16 * 2**20, 125
 _NORMAL_CLOSURE = (1000).to_bytes(2)
@@ -50,7 +53,11 @@ async def carry_to_dashboard(caller: StreamPair, connect: Connect) -> None:
     async with asyncio.timeout(_ASKS_WITHIN):
         request = await read_head(caller[0])
     if _HELD.fullmatch(request.first_line) and request.held_length is not None:
-        await _HeldRequest(caller, connect, await request.with_body_from(caller[0])).answer()
+        # Ray has yet to check the token, so anyone can make these wait.
+        async with _HELD_BODIES if request.held_length else contextlib.nullcontext():
+            async with asyncio.timeout(_ASKS_WITHIN):
+                request = await request.with_body_from(caller[0])
+            await _HeldRequest(caller, connect, request).answer()
         return
     async with connect() as head:
         head[1].write(request.encoded())
@@ -94,15 +101,18 @@ class _HeldRequest:
     async def _submit(self, request: HttpMessage) -> None:
         if not (job := _object_in(request.body)):
             return await self._relay(request)
-        if name := job.get("submission_id") or job.get("job_id"):
-            quoted = urllib.parse.quote(str(name), safe="", errors="replace").encode()
+        given = job.get("submission_id") or job.get("job_id")
+        name, is_new = str(given or f"raysubmit_{secrets.token_hex(8)}"), not given
+        if is_new:
+            request = request.having(json.dumps(job | {"submission_id": name}).encode())
+        # It may take many times the memory of its text.
+        del job, given
+        if not is_new:
+            quoted = urllib.parse.quote(name, safe="", errors="replace").encode()
             async with self._asking(self._status_request(quoted), HOLD_FOR) as before:
                 if before.reply.status == HTTPStatus.SERVICE_UNAVAILABLE:
                     return await self._deliver(before)
                 is_new = before.reply.status == HTTPStatus.NOT_FOUND
-        else:
-            name, is_new = f"raysubmit_{secrets.token_hex(8)}", True
-            request = request.having(json.dumps(job | {"submission_id": name}).encode())
         async with self._asking(request, HOLD_FOR) as answer:
             if is_new and answer.repeated and b"already exists" in answer.reply.body:
                 body = json.dumps({"job_id": name, "submission_id": name}).encode()
@@ -183,7 +193,10 @@ class _HeldRequest:
                     reader, writer = await connection.enter_async_context(self._connect())
                     writer.write(request.encoded())
                     sent += 1
-                    reply = await (await read_head(reader)).with_body_from(reader)
+                    # A head that is paused keeps its connections open.
+                    left = max(give_up_at - clock.now(), _ANSWERS_WITHIN)
+                    async with asyncio.timeout(None if math.isinf(left) else left):
+                        reply = await (await read_head(reader)).with_body_from(reader)
                 except (OSError, EOFError):
                     answer, is_final = _Answer(_no_dashboard()), False
                 else:

@@ -3,7 +3,10 @@
 import re
 
 # `inside/nodeagent_job_logs.py` sends each as a message of its own, which is no part of the log.
-_NOTE = re.compile(rb"\n?\[nodeagent: (?:the log up to byte (\d+) )?[^\n]*\]\n")
+_NOTE = re.compile(
+    rb"\n?\[nodeagent: (?:the log up to byte (\d+)|any later output|this job's log) "
+    rb"is only on .*\]\n"
+)
 
 
 class LogPosition:

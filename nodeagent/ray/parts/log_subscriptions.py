@@ -59,6 +59,9 @@ class LogSubscriptions:
                 self._lapse(subscribers)
 
     def _heard(self, subscriber: bytes, request: bytes | None, here: set[bytes]) -> None:
+        # One connection must not push out the others' subscriptions.
+        if subscriber not in self._requests and len(here) >= _ON_ONE_CONNECTION:
+            return
         known = self._requests.pop(subscriber, None)
         if latest := request or known:
             self._requests[subscriber] = latest

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from socket import socketpair
 
 import aiohttp
 import pytest
@@ -200,3 +201,33 @@ def test_a_gap_in_a_log_is_told_only_to_a_caller_who_lacks_that_part():
         position.news_in(had)
         position.rewind()
         assert [position.news_in(message) for message in (gap, b"4567")] == expected
+
+
+def test_a_jobs_own_line_that_looks_like_a_note_counts_as_its_log():
+    position, lines = LogPosition(), [b"one\n", b"[nodeagent: x]\n", b"two\n"]
+    assert [position.news_in(line) for line in lines] == lines
+    position.rewind()
+    assert position.news_in(b"".join(lines) + b"three\n") == b"three\n"
+
+
+def test_a_head_that_takes_a_request_and_stays_silent_gives_a_503(monkeypatch):
+    monkeypatch.setattr(jobs_api, "HOLD_FOR", 0.1)
+    monkeypatch.setattr(jobs_api, "_ANSWERS_WITHIN", 0.1)
+
+    async def ask():
+        (caller, front), (paused, back) = socketpair(), socketpair()
+
+        @contextlib.asynccontextmanager
+        async def connect():
+            head = await asyncio.open_connection(sock=back.dup())
+            with contextlib.closing(head[1]):
+                yield head
+
+        with caller, paused, back:
+            caller.sendall(b"GET /api/jobs/ HTTP/1.1\r\n\r\n")
+            streams = await asyncio.open_connection(sock=front)
+            with contextlib.closing(streams[1]):
+                await jobs_api.carry_to_dashboard(streams, connect)
+            return caller.recv(100)
+
+    assert asyncio.run(ask()).startswith(b"HTTP/1.1 503")

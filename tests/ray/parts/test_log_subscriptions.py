@@ -60,3 +60,13 @@ def test_those_heard_longest_ago_are_forgotten(renewed, monkeypatch):
     monkeypatch.setattr(log_subscriptions, "KEPT", 2)
     data = sent(subscription(b"a"), subscription(b"b"), poll(b"a"), subscription(b"c"))
     assert renewed((data, True)) == [subscription(b"a"), subscription(b"c")]
+
+
+def test_one_connection_cannot_push_out_a_drivers_subscription(renewed):
+    flood = (subscription(b"a").replace(b"a" * 28, b"%028d" % n) for n in range(5000))
+    connections = (
+        (sent(subscription(b"d")), False),
+        (sent(*flood), False),
+        (sent(poll(b"d")), False),
+    )
+    assert renewed(*connections) == [subscription(b"d")]

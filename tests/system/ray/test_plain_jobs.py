@@ -25,6 +25,8 @@ def test_jobs_end_and_start_while_the_head_hangs_and_their_logs_outlast_the_work
     flags = f"--working-dir /tmp/code --entrypoint-resources '{json.dumps({other.name: 10})}'"
     pending = Attached(head, "pending", f"ray job submit {flags} -- cat words")
     pending.await_output("Tailing logs")
+    jobs.submit("unwanted", "touch /tmp/unwanted", **whole_host)
+    as_user(head, "ray job stop --no-wait unwanted")
     script = "seq 1000; until [ -e /tmp/go ]; do sleep 0.1; done; seq 1001 400000"
     attached = Attached(head, "long", f"ray job submit --submission-id long -- sh -c '{script}'")
     attached.await_output("\n1000\n")
@@ -38,6 +40,8 @@ def test_jobs_end_and_start_while_the_head_hangs_and_their_logs_outlast_the_work
     assert "Job 'long' succeeded" in attached.output()
     as_user(head, "ray job stop blocker")
     assert (pending.exit_code(), pending.output().count("at last")) == (0, 1), pending.output()
+    jobs.await_status("unwanted", "STOPPED")
+    assert not other.host.path("/tmp/unwanted").exists()
 
     former = lab.raylets(other)
     lab.kill(former)

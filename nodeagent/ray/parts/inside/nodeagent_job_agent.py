@@ -68,10 +68,17 @@ def _amended_manager(rays_manager: Any) -> Any:
                 await _in_thread(_gcs().internal_kv_put, _selector_key(name), stored, True, _SPACE)
             return name
 
+        def stop_job(self, job_id: str) -> Any:
+            # To a job that is pending, Ray only queues a call, which is lost with the head.
+            if was_running := super().stop_job(job_id):
+                _gcs().internal_kv_put(_stop_key(job_id), b"asked", True, _SPACE)
+            return was_running
+
         async def delete_job(self, job_id: str) -> Any:
             deleted = await super().delete_job(job_id)
             await _in_thread(_copies.LogCopies(_gcs()).remove, job_id)
-            await _in_thread(_gcs().internal_kv_del, _selector_key(job_id), False, _SPACE)
+            for key in (_selector_key(job_id), _stop_key(job_id)):
+                await _in_thread(_gcs().internal_kv_del, key, False, _SPACE)
             return deleted
 
         async def _recover_running_jobs(self) -> None:
@@ -81,14 +88,19 @@ def _amended_manager(rays_manager: Any) -> Any:
                 await _withdraw_stale_leases([jobs[name] for name in pending])
                 self._recover_running_jobs_event.set()
                 for name in sorted(pending, key=lambda name: jobs[name].start_time or 0):
-                    await self._finish_starting(name, jobs[name])
+                    try:
+                        await self._finish_starting(name, jobs[name])
+                    except Exception:  # noqa: BLE001 - the others are started all the same
+                        _log.exception("nodeagent cannot start the pending job %s", name)
             finally:
                 await super()._recover_running_jobs()
 
         async def _finish_starting(self, name: str, info: Any) -> None:
             asked = {field: getattr(info, field) for field in _DEMANDS}
+            stopped = await _in_thread(_gcs().internal_kv_get, _stop_key(name), _SPACE)
             if (supervisor := self._get_actor_for_job(name)) is not None:
-                if _ray._private.state.actors(supervisor._actor_id.hex())["State"] == "ALIVE":
+                state = _ray._private.state.actors(supervisor._actor_id.hex())["State"]
+                if state == "ALIVE" and not stopped:
                     supervisor.run.remote(resources_specified=any(asked.values()))
                     return
                 # A GCS forgets that it was to create an actor, and its owner went with the head.
@@ -98,6 +110,9 @@ def _amended_manager(rays_manager: Any) -> Any:
                     if self._get_actor_for_job(name) is None:
                         break
             if await self._job_info_client.get_status(name) != _common.JobStatus.PENDING:
+                return
+            if stopped:
+                await self._job_info_client.put_status(name, _common.JobStatus.STOPPED)
                 return
             if stored := await _in_thread(_gcs().internal_kv_get, _selector_key(name), _SPACE):
                 asked["entrypoint_label_selector"] = json.loads(stored)
@@ -127,6 +142,10 @@ def _gcs() -> Any:
 
 def _selector_key(job: str) -> bytes:
     return f"label-selector/{job}".encode()
+
+
+def _stop_key(job: str) -> bytes:
+    return f"stop/{job}".encode()
 
 
 class _PlacedSupervisor:

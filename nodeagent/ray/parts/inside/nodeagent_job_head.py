@@ -19,6 +19,7 @@ from typing import Any
 import aiohttp
 
 AGENT_IS_UP_WITHIN = 60.0
+_GCS_ANSWERS_WITHIN = 30.0
 _CHUNK_BYTES = 64 * 1024
 _ANSWERS_WITHIN = aiohttp.ClientTimeout(sock_connect=3.0, sock_read=30.0)
 
@@ -75,6 +76,8 @@ class _JobLog:
     async def file_from(self, position: int) -> AsyncIterator[bytes]:
         name = urllib.parse.quote(_common.JOB_LOGS_PATH_TEMPLATE.format(submission_id=self._job))
         token: dict[str, str] = getattr(self._agent, "_get_headers", dict)()
+        if token and not await self._agent_is_alive():
+            raise OSError("its node has gone")
         headers = {**token, "Range": f"bytes={position}-", "Accept-Encoding": "identity"}
         url = f"{self._agent._agent_address}/logs/{name}"
         try:
@@ -89,6 +92,15 @@ class _JobLog:
                     raise OSError(f"the agent answers {reply.status}")
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:  # noqa: UP041 - Python 3.8
             raise OSError(str(error)) from None
+
+    async def _agent_is_alive(self) -> bool:
+        """Once it is not, another user may listen on its port, and would be sent the token."""
+        in_head = self._agent._agent_address == await _own_agents_address()
+        nodes = await self._in_thread(self._gcs.get_all_node_info, _GCS_ANSWERS_WITHIN)
+        alive = (node for node in nodes.values() if node.state == node.ALIVE)
+        return any(
+            (it.node_manager_address, it.is_head_node) == (self.host, in_head) for it in alive
+        )
 
     async def copy_from(self, position: int) -> Any:
         return await self._in_thread(_copies.LogCopies(self._gcs).read, self._job, position)
