@@ -17,6 +17,7 @@ from nodeagent.ray.parts.context import PartContext, TransientFailure
 from nodeagent.ray.parts.draining import drain_node
 from nodeagent.ray.parts.driver_socket import DriverSocket
 from nodeagent.ray.parts.locks import FileLock
+from nodeagent.ray.parts.lost_nodes import follow_lost_nodes
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.probe import ProbeResult, probe
 from nodeagent.ray.parts.redis_client import LINEAGE, NoAnswer, RedisClient
@@ -93,7 +94,8 @@ class RayWorker:
     async def serve(self, ray: RunningRay) -> None:
         with contextlib.suppress(OSError):
             await asyncio.to_thread(write_durably, self._node_file, _node_id(ray).encode())
-        await self._drivers.serve(self._sandbox.entry_point(ray.started.python))
+        drivers = self._drivers.serve(self._sandbox.entry_point(ray.started.python))
+        await first_of(drivers, follow_lost_nodes(self._context, self._sandbox))
 
     async def until_serving(self, ray: RunningRay) -> None:
         """`ray start` returns only when the raylet is registered."""

@@ -9,6 +9,7 @@ import pytest
 from nodeagent.ray.lost_hosts import PATIENCE
 from tests.system.ray import rig
 from tests.system.ray.rig import start_commands
+from tests.waiting import wait_for
 
 OUR_REASON = "nodeagent has found its host lost"
 WORKERS = """
@@ -49,6 +50,8 @@ def assert_only_death(lab, driver, lost):
 
 def test_ray_is_told_of_the_heads_lost_host_but_not_of_one_whose_agent_is_away(lab):
     head, _, last = start(lab)
+    job = lab.submit(last, "retried.py", head.name)
+    wait_for(lambda: "task has begun" in last.agent.output(job), "the task", rig.PATIENCE)
     last.agent.freeze()
     time.sleep(PATIENCE + 5)
     last.agent.thaw()
@@ -56,11 +59,12 @@ def test_ray_is_told_of_the_heads_lost_host_but_not_of_one_whose_agent_is_away(l
 
     head.host.power_cut()
     assert_only_death(lab, last, lost=head)
+    last.agent.await_state(job, "succeeded", rig.PATIENCE)
 
 
 @pytest.mark.variant
 def test_ray_is_told_of_a_lost_worker_but_not_of_a_short_outage_or_one_of_all_hosts(lab):
-    head, _, last = start(lab, docker=True)
+    head, standby, last = start(lab, docker=True)
     last.host.cut()
     time.sleep(8)
     last.host.reconnect()
@@ -72,5 +76,8 @@ def test_ray_is_told_of_a_lost_worker_but_not_of_a_short_outage_or_one_of_all_ho
     lab.cluster.await_health()
     lab.await_ready()
 
+    job = lab.submit(standby, "retried.py", last.name)
+    wait_for(lambda: "task has begun" in standby.agent.output(job), "the task", rig.PATIENCE)
     last.host.power_cut()
     assert_only_death(lab, head, lost=last)
+    standby.agent.await_state(job, "succeeded", rig.PATIENCE)

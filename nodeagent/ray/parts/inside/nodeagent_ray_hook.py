@@ -125,14 +125,8 @@ def _keep_out_of_arguments(password: str) -> None:
 def _sign_off(node_id: str, address: str) -> None:
     """Ray would count this host twice, until its health checks gave up on the former raylet."""
     try:
-        messages = importlib.import_module("ray.core.generated.gcs_service_pb2")
-        stubs = importlib.import_module("ray.core.generated.gcs_service_pb2_grpc")
-        request = messages.UnregisterNodeRequest(node_id=bytes.fromhex(node_id))
-        request.node_death_info.reason = request.node_death_info.UNEXPECTED_TERMINATION
-        request.node_death_info.reason_message = "nodeagent has started a worker in its place"
-        channel = importlib.import_module("ray._private.gcs_utils").create_gcs_channel(address)
-        stubs.NodeInfoGcsServiceStub(channel).UnregisterNode(request, timeout=5)
-        channel.close()
+        sign_off = importlib.import_module("nodeagent_sign_off").sign_off
+        sign_off(address, bytes.fromhex(node_id), "nodeagent has started a worker in its place")
     except Exception as error:  # noqa: BLE001 - none of this is Ray's public API
         print(f"Ray will notice by itself that this host's former worker has gone: {error!r}")
 
