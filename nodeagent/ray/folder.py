@@ -7,7 +7,6 @@ from pathlib import Path
 
 from nodeagent.codec import Codec
 from nodeagent.exec.progress import TaskProgress, read_json
-from nodeagent.model.launch import AttemptKey
 from nodeagent.ray.config import Part
 from nodeagent.ray.plan import Ports
 
@@ -56,8 +55,11 @@ class ClusterFolder:
         self.uploads = path / "uploads"
         """The `file_mounts` of edits, by their digests. A task has only those of its start."""
 
-    def update_file(self, task: AttemptKey) -> Path:
-        """The agent writes it. The part answers in one with `.progress` for its ending."""
+    def update_file(self, task: str) -> Path:
+        """The agent writes it, under the name of the task's folder.
+
+        The part answers in one with `.progress` for its ending.
+        """
         return self.path / "updates" / f"{task}.update"
 
     def facts(self) -> StandbyFacts:

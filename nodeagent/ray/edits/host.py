@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nodeagent.daemon.feature import FeatureContext
 from nodeagent.errors import Reason, Refusal
+from nodeagent.exec.folder import name_of
 from nodeagent.exec.progress import read_json, replace_unsynced
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.upload import unpack
@@ -63,7 +64,10 @@ class UpdateService:
         for upload in _uploads_of(update) - {task.launch.upload}:
             if not await self._is_unpacked(upload, folder.uploads / upload):
                 return UpdateProgress(digest, done=False, step="fetching file_mounts")
-        path, progress = folder.update_file(task.key), executor.progress.latest.get(task.key)
+        path, progress = (
+            folder.update_file(name_of(task.key)),
+            executor.progress.latest.get(task.key),
+        )
         is_up = progress is not None and progress.ready
         if await asyncio.to_thread(_write_if_new, path, PART_UPDATE.encode(update)) and not is_up:
             await executor.end_back_off(task.key)

@@ -21,7 +21,6 @@ from nodeagent.exec import progress
 from nodeagent.exec.keeper.records import RESTART_AFTER_BACK_OFF, RESTART_NOW
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of
-from nodeagent.model.launch import AttemptKey
 from nodeagent.ray.config import BOOT_VARIABLE, FOLDER_VARIABLE, NodeSetup, PartConfig, RayCluster
 from nodeagent.ray.folder import PART_PROGRESS, PartProgress, RayFolder
 from nodeagent.ray.updates import PART_UPDATE, PartUpdate, UpdateProgress
@@ -49,15 +48,12 @@ class PartContext:
         self.boot_id = os.environ[BOOT_VARIABLE]
         self.ray_folder = RayFolder(Path(os.environ[FOLDER_VARIABLE]))
         self.folder = self.ray_folder.make(config.cluster.instance)
-        numbers = (int(os.environ[f"NODEAGENT_{name}"]) for name in ("TASK", "ATTEMPT"))
-        self._update_file = self.folder.update_file(
-            AttemptKey(os.environ["NODEAGENT_JOB_ID"], *numbers)
-        )
+        self._path = Path(os.environ[progress.PROGRESS_VARIABLE])
+        self._update_file = self.folder.update_file(self._path.name)
         self._task_folder, update = Path.cwd(), self.latest_update()
         self.config = update.config if update else config
         self.takes_updates = False
         """Unless it is set, a new config restarts the part."""
-        self._path = Path(os.environ[progress.PROGRESS_VARIABLE])
         self._written = progress.read_json(self._path, PART_PROGRESS)
         self.progress = self._written or PartProgress("starting", "starting", time.time())
         self.stop = asyncio.Event()
