@@ -5,7 +5,6 @@ import pytest
 from nodeagent.client.connection import route
 from nodeagent.ray.config import environment_with
 from tests.system.ray.rig import NO_DASHBOARD, PATIENCE, VENV, start_commands
-from tests.system.testbed.sshd import USER
 from tests.waiting import wait_for
 
 BY_HAND = """
@@ -32,7 +31,7 @@ def test_an_idle_worker_gives_its_gpus_to_a_job_and_returns_for_rays_work(lab):
     go, address = agent.state / "go", agent.client.get(route("ray"))["address"]
     command = [f"{VENV}/bin/python", "-c", BY_HAND, address, str(go)]
     env = environment_with(agent.ctl("ray", "token"))
-    by_hand = {"command": command, "env": env, "node": kept.name, "user": USER}
+    by_hand = {"command": command, "env": env, "node": kept.name}
     driver = agent.client.post(route("jobs"), by_hand)["id"]
 
     def has_said(word):

@@ -126,8 +126,12 @@ def test_rays_temp_folder_is_the_users_alone_or_is_refused(network):
     (shared / "anothers").mkdir(0o700)
     (shared / "link").symlink_to("own")
     for name in ("anothers", "link"):
-        with pytest.raises(PartFailure, match="only nobody can enter"):
-            make_private(shared / name, account)
+        make_private(shared / name, account)
+        assert ((shared / name).lstat().st_uid, (shared / name).lstat().st_mode) == (65534, 0o40700)
+        assert len(list(shared.glob(f"{name}.*"))) == 1, "a stranger's is moved aside"
+    (shared / "own").chmod(0o755)
+    with pytest.raises(PartFailure, match="only nobody can enter"):
+        make_private(shared / "own", account)
 
 
 def test_a_users_commands_do_not_inherit_roots_keyring():

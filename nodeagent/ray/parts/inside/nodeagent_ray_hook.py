@@ -34,6 +34,7 @@ def start(ray_params: object, head: bool) -> None:
     else:
         assert context.command.callback is not None
         changed = _changed(flags, answer)
+        logs = os.path.join(changed["temp_dir"], "session_latest", "logs")
         if answer.get("former_node"):
             _sign_off(answer["former_node"], changed["address"])
         if answer["flags"].get("redis_password"):
@@ -44,6 +45,7 @@ def start(ray_params: object, head: bool) -> None:
         except BaseException as error:
             _note(kind="failed", id=own_id, error=str(error)[:300] or type(error).__name__)
             raise
+        _share_event_folders(logs)
         # Only `ray[default]` brings that module, and a dashboard.
         dashboard = flags["include_dashboard"] is not False and bool(find_spec("aiohttp_cors"))
         context_of_ray = {"python": sys.executable, "cwd": os.getcwd(), "env": {**os.environ}}
@@ -100,6 +102,17 @@ def _amending_ray(flags: dict[str, Any], answer: dict[str, Any], own_id: str) ->
             )
         except Exception as error:  # noqa: BLE001 - none of this is Ray's public API
             print(f"Drivers that are started by hand may not find this worker: {error!r}")
+
+
+def _share_event_folders(logs: str) -> None:
+    """Ray opens its log folder to all users' drivers, but leaves these to whoever comes first.
+
+    If that is root's driver, every worker process on the host then aborts.
+    """
+    for name in ("events", "export_events"):
+        with contextlib.suppress(OSError):
+            os.makedirs(folder := os.path.join(logs, name), exist_ok=True)
+            os.chmod(folder, 0o1777)
 
 
 def _keep_out_of_arguments(password: str) -> None:
