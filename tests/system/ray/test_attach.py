@@ -67,6 +67,7 @@ def only_on(server):
     return {"provider": {"type": "local", "head_ip": server.address}}
 
 
+@pytest.mark.variant
 def test_a_shell_in_the_container_from_a_host_with_no_worker_and_beside_another_cluster(lab):
     server = lab.add_servers(1, docker=True)[0]
     outsider = lab.add_servers(1)[-1]

@@ -21,7 +21,7 @@ def said(done):
 
 
 @pytest.mark.parametrize(
-    "docker", [pytest.param(False, marks=pytest.mark.variant), True], ids=["bare", "docker"]
+    "docker", [False, pytest.param(True, marks=pytest.mark.variant)], ids=["bare", "docker"]
 )
 def test_an_edit_is_tried_first_restarts_only_what_it_must_and_asks_before_it_ends_work(
     lab, docker

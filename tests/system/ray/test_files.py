@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from nodeagent.exec.keeper.processes import read_proc
 from tests.system.ray.rig import (
     NO_DASHBOARD,
@@ -90,6 +92,7 @@ def test_setup_scripts_that_never_return_start_ray_in_docker(lab):
     third.agent.await_state(waiting, "succeeded")
 
 
+@pytest.mark.variant
 def test_hosts_that_cannot_run_the_file_are_named_while_the_others_come_up(lab):
     lab.add_servers(1, docker=True)
     lab.add_servers(1)

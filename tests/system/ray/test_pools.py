@@ -4,6 +4,8 @@ import contextlib
 import json
 import threading
 
+import pytest
+
 from nodeagent.client.connection import route
 from tests.system.ray.rig import PATIENCE, docker_section, start_commands
 from tests.waiting import wait_for
@@ -54,6 +56,7 @@ def power_strip(folder, agents, token):
         thread.join()
 
 
+@pytest.mark.variant
 def test_three_actors_that_each_need_a_whole_host_get_three(lab):
     head, *_ = lab.add_servers(3)
     lab.join()

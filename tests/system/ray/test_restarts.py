@@ -6,6 +6,8 @@ import random
 import shutil
 import time
 
+import pytest
+
 from tests.system.ray.rig import PATIENCE, Witness
 from tests.waiting import wait_for
 
@@ -13,6 +15,7 @@ ROUNDS = int(os.environ.get("SOAK_ROUNDS", "4"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 
 
+@pytest.mark.variant
 def test_a_killed_head_process_restarts_no_worker(lab):
     """A kill may land while the head is still coming back from the one before."""
     *_, last = lab.add_servers(3)

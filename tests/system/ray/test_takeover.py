@@ -14,9 +14,15 @@ def assert_shows_its_actors_output(witness, server):
 
 
 @pytest.mark.parametrize(
-    "docker", [pytest.param(False, marks=pytest.mark.variant), True], ids=["bare", "docker"]
+    ("docker", "once"),
+    [
+        pytest.param(True, True, id="once"),
+        pytest.param(True, False, id="docker", marks=pytest.mark.variant),
+        pytest.param(False, False, id="bare", marks=pytest.mark.variant),
+    ],
 )
-def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
+def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker, once):
+    """`once` ends after the first takeover."""
     first, second = lab.add_servers(2, docker)
     (last,) = lab.add_servers(1, docker, head_priority=0)
     lab.join()
@@ -37,6 +43,8 @@ def test_work_lives_through_a_lost_host_its_return_and_a_partition(lab, docker):
     jobs.assert_they_outlived_the_head()
     ray_client.assert_goes_on()
     assert ray_client.end(0) == 0
+    if once:
+        return jobs.assert_the_attached_one_ends(with_code=0)
 
     first.start()
     ray = lab.await_ready()

@@ -33,6 +33,7 @@ class UsersWitness(Witness):
         self.job = server.shell(f"nodeagentctl {submit}", user).stdout.strip()
 
 
+@pytest.mark.variant
 def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
     servers = lab.add_servers(2, gpus=2, group="users")
     (last,) = lab.add_servers(1, gpus=2, group="users", head_priority=0)

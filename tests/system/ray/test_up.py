@@ -201,6 +201,7 @@ def test_a_terminal_is_asked_once_about_new_hosts_and_once_for_the_passphrase(ro
     assert done.returncode == 1 and f"{KEY} is encrypted, so load it with `ssh-add`" in done.stderr
 
 
+@pytest.mark.variant
 def test_up_repairs_then_changes_nothing_and_down_names_a_host_that_did_not_confirm(lab):
     laptop = lab.room.laptop
     servers = head, good, bad = lab.add_servers(3, gpus=1)
