@@ -1,5 +1,7 @@
 """A cluster.yaml is edited while Ray is at work."""
 
+import os
+
 import pytest
 
 from tests.system.ray.rig import (
@@ -77,6 +79,29 @@ def test_an_edit_is_tried_first_restarts_only_what_it_must_and_asks_before_it_en
     if docker:
         names = worker.host.run("docker", "ps", "--all", "--format={{.Names}}").stdout
         assert sorted(names.split()) == ["ray_node", "ray_node-head"]
+
+
+@pytest.mark.variant
+def test_a_terminal_is_asked_and_only_a_yes_ends_the_work(lab):
+    (server,) = lab.add_servers(1)
+    lab.join()
+    lab.apply()
+    witness, keys = Witness(lab, server), start_commands()
+    keys["worker_start_ray_commands"][-1] += " --min-worker-port=12000"
+
+    def apply(answer):
+        keyboard, terminal = os.openpty()
+        with open(keyboard, "w") as typed, open(terminal) as stdin:
+            print(answer, file=typed, flush=True)
+            with server.agent.spawn_ctl("apply", lab.write_file(**keys), stdin=stdin) as command:
+                asked = command.communicate(timeout=PATIENCE)[1]
+        assert "the actor Counter named counter" in asked and "End that work?" in asked
+        return command.returncode
+
+    assert apply("n") == 1
+    witness.assert_unharmed()
+    assert apply("y") == 0
+    server.agent.await_state(witness.job, "failed")
 
 
 def test_a_script_with_its_own_venv_starts_ray_and_only_a_change_of_it_restarts_ray(lab):
