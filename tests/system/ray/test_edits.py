@@ -6,6 +6,7 @@ import pytest
 
 from tests.system.ray.rig import (
     NO_DASHBOARD,
+    PATIENCE,
     SMALL,
     VENV,
     Witness,
