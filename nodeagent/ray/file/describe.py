@@ -48,6 +48,7 @@ def describe(plan: RayPlan) -> list[str]:
         "",
         "Each command gets a fresh login shell. Setup runs again when the file or a mount changes.",
         "A setup command that starts Ray counts as the start command, and a standby stops there.",
+        "If a user who is no admin applies it, all of it runs as that user.",
     ]
 
 
