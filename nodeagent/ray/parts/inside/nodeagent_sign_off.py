@@ -6,11 +6,14 @@ import importlib
 import os
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 _RAYLET_ANSWERS_WITHIN = 1.0
 _GCS_ANSWERS_WITHIN = 5.0
+_STALE_AFTER = 2.0
+"""The head may be paused between a probe and its verdict, and go on when the host is back."""
 
 
 def sign_off(address: str, node_id: bytes, reason: str) -> None:
@@ -53,7 +56,8 @@ def _main(ips: list[str]) -> None:
     def settle(ip: str) -> str:
         nodes = [node for node in known if node.node_manager_address == ip]
         alive = [node for node in nodes if node.state == node.ALIVE]
-        if any(map(_answers, alive)):
+        stale_at = time.monotonic() + len(alive) * _RAYLET_ANSWERS_WITHIN + _STALE_AFTER
+        if any(map(_answers, alive)) or time.monotonic() > stale_at:
             return f"{ip} answers"
         for node in alive:
             sign_off(address, node.node_id, "nodeagent has found its host lost")
