@@ -12,7 +12,11 @@ from tests.system.ray.rig import PATIENCE, PROGRAMS, VENV, Lab, Witness
 from tests.waiting import wait_for
 
 VENVS = {"ann": VENV, "bob": Path(os.environ.get("OTHER_RAY_VENV", VENV)).resolve()}
-WHO = "import getpass, ray; ray.init(); print(ray.get(ray.remote(getpass.getuser).remote()))"
+WHO = """
+import getpass, ray
+ray.init()
+print(ray.get(ray.remote(getpass.getuser).remote()), ray.__version__)
+"""
 LIST_NODES = "import sys, ray; print(len(ray._raylet.GcsClient(sys.argv[1]).get_all_node_info(5)))"
 
 
@@ -99,10 +103,11 @@ def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
     for name, (user, venv) in zip(("vision", "speech"), VENVS.items(), strict=True):
         wait_for(lambda name=name: ray(name)["head"] == standby.name, "the new head", PATIENCE)
         assert ray(name)["owner"] == user
-        code = f"{WHO}; print(ray.__version__)"
-        ran = ctl(user, f"ray submit --node {last.name} -- python -c '{code}'").stdout.split()[-2:]
+        ran = ctl(user, f"ray submit --node {last.name} -- python -c '{WHO}'")
         (installed,) = venv.glob("lib/*/site-packages/ray-*.dist-info")
-        assert ran == [user, installed.stem.removeprefix("ray-")]
+        assert ran.returncode == 0, ran.stdout
+        print(ran.stdout[-600:])
+        assert f"{user} {installed.stem.removeprefix('ray-')}" in ran.stdout.splitlines()
 
     ctl("ann", "ray down")
     witnesses[1].assert_unharmed()
