@@ -98,6 +98,10 @@ class RayHost:
     def _progress(self, task: Assignment) -> Progress | None:
         return self._executor.progress.latest.get(task.key) or self.old_progress.get(task.key)
 
+    def _is_ready(self, task: Assignment | None) -> bool:
+        progress = self._progress(task) if task else None
+        return progress is not None and progress.ready
+
     def head_rank(self) -> tuple[int, ...]:
         """A standby beats any other host, one that is set up beats one that is not, and then the
         freshest copy of Ray's state wins. Users' clusters only break a tie among the admins'."""
@@ -105,15 +109,18 @@ class RayHost:
         admins, users = [], []
         for (instance, part), (told, task) in parts.items():
             if part is Part.REDIS and (redis := self._progress(task)):
-                standby = parts.get((instance, Part.STANDBY))
-                ready = int(bool(standby and (it := self._progress(standby[1])) and it.ready))
+                _, standby = parts.get((instance, Part.STANDBY), (None, None))
+                ready = int(self._is_ready(standby))
                 if told.cluster.owner:
                     users.append(ready)
                 else:
                     admins.append((ready, *redis.freshness))
         rank = tuple(map(sum, zip_longest(*admins, fillvalue=0)))
-        # The epoch and the tick, which a Redis that is starting has yet to tell.
-        return (*(*(rank or (-1,)), 0, 0)[:3], sum(users)) if users else rank
+        if not users:
+            return rank
+        # A Redis that is starting has yet to tell its epoch and its tick.
+        ready, epoch, tick, *_ = (*(rank or (-1,)), 0, 0)
+        return ready, epoch, tick, sum(users)
 
     async def serve_old_parts(self) -> None:
         """Returns when there are none, since no new one ever starts."""
@@ -135,10 +142,7 @@ class RayHost:
         while True:
             # A head that is ready has said which ports its script asks for.
             parts = {
-                (
-                    task.key,
-                    told.part is Part.HEAD and bool((it := self._progress(task)) and it.ready),
-                )
+                (task.key, told.part is Part.HEAD and self._is_ready(task))
                 for told, task in self._parts()
             }
             if parts != reviewed or clock.now() >= due_at:

@@ -97,8 +97,10 @@ def _in_brief(host: Host) -> Host:
 
 
 def _reporter(node: Node) -> Reporter:
+    paused = list(node.leader.roles.paused_attempts(clock.now())) if node.leader else []
+
     def progress_of(attempt: Attempt) -> Progress | None:
-        if node.leader and attempt in node.leader.roles.paused_attempts(clock.now()):
+        if node.leader and attempt in paused:
             reason = Reason("paused", "paused until its host renews the head's lease")
             lapsed_for = clock.now() - node.leader.roles.grantor.lapses_at
             return Progress(attempt.key, reason, time.time() - lapsed_for)

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import enum
-import os
 
 from nodeagent.exec.keeper.processes import read_proc
+from nodeagent.ray.parts.tcp_sockets import inodes_held_by
 
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 _LISTENING = b"0A"
@@ -38,15 +38,11 @@ async def probe(ip: str, port: int, within: float, greet: bool = True) -> ProbeR
 
 def listening_ports(pid: int) -> list[int]:
     """None for a process that is not ours to look at."""
-    links = set()
-    with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(FileNotFoundError):
-                links.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+    held = inodes_held_by([pid])
     tables = (read_proc(pid, f"net/{name}").splitlines()[1:] for name in ("tcp", "tcp6"))
     return sorted(
         int(row[1].rpartition(b":")[2], 16)
         for table in tables
         for row in map(bytes.split, table)
-        if row[3] == _LISTENING and f"socket:[{int(row[9])}]" in links
+        if row[3] == _LISTENING and int(row[9]) in held
     )
