@@ -123,6 +123,9 @@ def test_a_script_with_its_own_venv_starts_ray_and_only_a_change_of_it_restarts_
     lab.apply(**keys)
     wait_for(lambda: listening(server, 8265) == {"0.0.0.0"}, "the dashboard's port to open")
     raylets = lab.workers()
+    # A plain job's command has the variables of a task.
+    which = "import ray, shutil; print(ray.get(ray.remote(shutil.which).remote('python')))"
+    assert lab.python(server, which) == f"{VENV}/bin/python"
 
     (code / "model.py").write_text("new\n")
     lab.apply(**keys)

@@ -60,6 +60,10 @@ def start(ray_params: object, head: bool) -> None:
 
 def _changed(flags: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
     os.environ.update({**answer["defaults"], **os.environ, **answer["env"]})
+    # `/opt/venv/bin/ray start` activates nothing, yet a plain job's `python` must have Ray.
+    programs, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
+    if programs not in path.split(os.pathsep):
+        os.environ["PATH"] = os.pathsep.join([programs, path])
     resources = {**_variable("RAY_OVERRIDE_RESOURCES"), **answer["resources"]}
     asked = resources.get("GPU", flags["num_gpus"])
     # No more GPUs than nodeagent holds for it, or they could be given out twice.
