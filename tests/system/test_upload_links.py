@@ -29,7 +29,7 @@ def test_a_volume_may_be_mounted_at_a_link_or_where_it_leads(rig):
 def test_mount_points_in_an_upload_are_no_results_and_a_save_outside_it_fails(rig):
     public, upload = make(rig.folder / "public"), rig.upload([("train", b"")])
     mounts = (public / "note", "/workspace/conf/.env"), (public, "/workspace/data")
-    report = run(rig, "cat conf/.env; mkdir /checkpoints", *mounts, upload=upload)
+    report = run(rig, "cat conf/.env; mkdir /checkpoints 2>&1", *mounts, upload=upload)
     assert report.tail.startswith(b"the note\n") and b"Permission denied" in report.tail
     assert report.results is None
 
