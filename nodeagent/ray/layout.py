@@ -76,8 +76,10 @@ def lay_out(
         shared = tuple(
             dict.fromkeys(filter(None, (*had, head_now, *map(name_of, others_stand_by))))
         )
-        own = [name for name in standbys if name not in shared and not others_stand_by]
-        standbys = (*shared, *own[: max(0, len(standbys) - len(shared))])
+        # Or the loss of one host, which the file may not even name, could take Ray's only state.
+        copies = max(len(standbys), 1 + STANDBYS) if plan.takeover else 1
+        own = [name for name in standbys if name not in shared]
+        standbys = (*shared, *own[: max(0, copies - len(shared))])
         if guests := [name for name in standbys if name not in (head, *workers)]:
             why = "which may be the cluster's head, and every Ray head runs there"
             warnings.append(f"The head's setup also runs on {listed(guests)}, {why}.")

@@ -135,6 +135,17 @@ def test_a_users_first_cluster_has_its_head_where_the_lease_is():
     assert layout.standbys == ("d", "a", "b")
 
 
+@pytest.mark.parametrize("others", [(), ("b",)], ids=["alone", "beside one with no standby"])
+def test_a_followers_own_hosts_make_up_for_too_few_standbys(others):
+    def standbys(**keys):
+        plan = replace(test_services.PLAN, head_host="d", **keys)
+        return lay_out(plan, test_services.hosts(), {}, "b", None, others_stand_by=others).standbys
+
+    assert standbys(worker_hosts=()) == ("b", "d")
+    assert standbys(worker_hosts=("a", "c")) == ("b", "d", "a")
+    assert standbys(worker_hosts=("a", "c"), takeover=False) == ("b",)
+
+
 def test_a_new_head_is_added_to_the_standbys_and_nothing_stops():
     teams = Teams()
     teams.set("vision", ANN)
