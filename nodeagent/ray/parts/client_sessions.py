@@ -15,14 +15,14 @@ from nodeagent import clock
 from nodeagent.exec.racing import first_of, readable
 from nodeagent.ray.config import LOOPBACK
 from nodeagent.ray.parts.context import LOOK_EVERY, PartContext
-from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request
+from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request_pipe
 from nodeagent.ray.parts.programs import OutputPipe
 from nodeagent.ray.parts.proxy import Connect, StreamPair, splice
 
 KEPT_FOR = 35.0
 """After its last caller has left. Ray gives a client 30 s to come back."""
 STARTS_WITHIN = 20.0
-_PROGRAM = Path(__file__).with_name("inside") / "client_server.py"
+_PROGRAM = Path(__file__).with_name("inside") / "nodeagent_client_server.py"
 _VARIABLES = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 """The server forks only to run a program, and gRPC's handling of a fork can crash the child."""
 _PORT = re.compile(r"Ray Client's server has port (\d+)\.")
@@ -65,11 +65,9 @@ class LocalClientServer:
         # As text, since a worker from before an upgrade has no copy of it.
         command = (RAYS_PYTHON, "-c", _PROGRAM.read_text(), folder.node_id_file.read_text())
         with contextlib.ExitStack() as closing:
-            (out, into), output = os.pipe(), OutputPipe()
-            for descriptor in (out, into, output.sink):
-                closing.callback(os.close, descriptor)
-            os.write(into, request(command, _VARIABLES))
-            worker = await asyncio.to_thread(connect, folder, token, out, output.sink)
+            stdin, output = closing.enter_context(request_pipe(command, _VARIABLES)), OutputPipe()
+            closing.callback(os.close, output.sink)
+            worker = await asyncio.to_thread(connect, folder, token, stdin, output.sink)
             if worker is not None:
                 closing.enter_context(worker)
                 await first_of(readable(worker.fileno()), self._while_needed(output))

@@ -13,7 +13,7 @@ import hmac
 import json
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nodeagent.exec.racing import first_of, readable
@@ -33,6 +33,18 @@ _HANDSHAKE_WITHIN = 10.0
 def request(command: Sequence[str], env: dict[str, str], upload_bytes: int = 0) -> bytes:
     """The first line of input for `inside/run_command.py`."""
     return json.dumps({"command": list(command), "env": env, "size": upload_bytes}).encode() + b"\n"
+
+
+@contextlib.contextmanager
+def request_pipe(command: Sequence[str], env: dict[str, str]) -> Iterator[int]:
+    """The whole input of a command with no upload. Leaving the block ends the command."""
+    out, into = os.pipe()
+    try:
+        os.write(into, request(command, env))
+        yield out
+    finally:
+        os.close(out)
+        os.close(into)
 
 
 def shell_request(env: dict[str, str], terminal: tuple[int, int] | None) -> bytes:

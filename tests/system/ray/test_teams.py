@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ import getpass, ray
 ray.init()
 print(ray.get(ray.remote(getpass.getuser).remote()), ray.__version__)
 """
+START = "ray start --object-store-memory=100000000 --object-manager-port=8076"
 LIST_NODES = "import sys, ray; print(len(ray._raylet.GcsClient(sys.argv[1]).get_all_node_info(5)))"
 
 
@@ -37,14 +39,18 @@ class UsersWitness(Witness):
         self.job = server.shell(f"nodeagentctl {submit}", user).stdout.strip()
 
 
-@pytest.mark.variant
-def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
-    servers = lab.add_servers(2, gpus=2, group="users")
-    (last,) = lab.add_servers(1, gpus=2, group="users", head_priority=0)
+def add_users(lab):
     for server in lab.servers:
         for user, venv in VENVS.items():
             server.host.run("useradd", "--create-home", "--groups", "users", user)
             server.host.write(f"/home/{user}/.bashrc", f"export PATH={venv}/bin:$PATH\n")
+
+
+@pytest.mark.variant
+def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
+    servers = lab.add_servers(2, gpus=2, group="users")
+    (last,) = lab.add_servers(1, gpus=2, group="users", head_priority=0)
+    add_users(lab)
     lab.join()
     head = lab[last.agent.await_head()["name"]]
     (standby,) = (server for server in servers if server is not head)
@@ -54,14 +60,13 @@ def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
 
     def apply(user, name):
         """Both files have the usual ports. Each has workers with one GPU on the other hosts."""
-        start = "ray start --object-store-memory=100000000 --object-manager-port=8076"
         workers = [last.name, standby.name]
         keys = {
             "cluster_name": name,
             "provider": {"type": "local", "head_ip": head.name, "worker_ips": workers},
-            "head_start_ray_commands": [f"{start} --head --num-cpus=0 --include-dashboard=false"],
+            "head_start_ray_commands": [f"{START} --head --num-cpus=0 --include-dashboard=false"],
             "worker_start_ray_commands": [
-                f"""{start} --address=$RAY_HEAD_IP:6379 --num-gpus=1 --resources='{{"gpu3": 9}}'"""
+                f"""{START} --address=$RAY_HEAD_IP:6379 --num-gpus=1 --resources='{{"gpu3": 9}}'"""
             ],
         }
         last.host.write(f"/home/{user}/cluster.yaml", lab.write_file(**keys).read_text())
@@ -97,6 +102,17 @@ def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
     for name, user in (("vision", "ann"), ("speech", "bob")):
         assert {it for it in tokens if lets_in(name, user, tokens[it])} == {user}
 
+    def by_ray_client(name, user):
+        env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": tokens[user]}
+        env["RAY_ADDRESS"] = ray(name)["client"]
+        words = (VENVS[user] / "bin/python", "-c", WHO)
+        return last.host.run(*words, env=env, timeout=PATIENCE).stdout
+
+    with ThreadPoolExecutor() as together:
+        sessions = together.map(by_ray_client, ("vision", "speech"), VENVS)
+        for user, said in zip(VENVS, sessions, strict=True):
+            assert user in said.split()
+
     head.host.power_cut()
     for witness in witnesses:
         witness.assert_unharmed()
@@ -106,10 +122,53 @@ def test_two_users_clusters_share_the_hosts_and_a_lost_head_and_no_token(lab):
         ran = ctl(user, f"ray submit --node {last.name} -- python -c '{WHO}'")
         (installed,) = venv.glob("lib/*/site-packages/ray-*.dist-info")
         assert ran.returncode == 0, ran.stdout
-        print(ran.stdout[-600:])
         assert f"{user} {installed.stem.removeprefix('ray-')}" in ran.stdout.splitlines()
 
     ctl("ann", "ray down")
     witnesses[1].assert_unharmed()
     status = json.loads(last.agent.try_ctl("status", "--json").stdout)
     assert [each["name"] for each in status["ray_clusters"]] == ["speech"]
+
+
+@pytest.mark.variant
+def test_a_users_cluster_follows_the_head_to_a_host_it_does_not_list_and_is_edited_there(lab):
+    servers = lab.add_servers(2, group="users")
+    (last,) = lab.add_servers(1, group="users", head_priority=0)
+    add_users(lab)
+    lab.join()
+    head = lab[last.agent.await_head()["name"]]
+    (heir,) = (server for server in servers if server is not head)
+    worker = f"""{START} --address=$RAY_HEAD_IP:6379 --resources='{{"gpu3": 9}}'"""
+
+    def apply(*setup, flags=""):
+        path = lab.write_file(
+            provider={"type": "local", "head_ip": last.name, "worker_ips": []},
+            setup_commands=["id -un >> ~/log", *setup],
+            head_start_ray_commands=[f"{START} --head --include-dashboard=false"],
+            worker_start_ray_commands=[worker + flags],
+        )
+        last.host.write("/home/ann/cluster.yaml", path.read_text())
+        return last.shell("nodeagentctl apply cluster.yaml", "ann", check=False, timeout=PATIENCE)
+
+    assert (done := apply()).returncode == 0, done.stderr + lab.logs()
+    witness = UsersWitness(lab, last, "ann")
+    witness.first = witness.await_word(lambda word: True)
+    assert not heir.host.path("/home/ann/log").exists()
+
+    head.host.power_cut()
+    lab.await_ray(lambda ray: ray["head"] == heir.name, "the new head")
+    witness.assert_unharmed()
+    assert heir.host.path("/home/ann/log").read_text() == "ann\n"
+
+    head.start()
+    lab.await_ready()
+    gcs = lab.vital(heir, "gcs_server")
+    done = apply("python -m pip install --no-index numpyy")
+    assert done.returncode == 1 and "numpyy" in done.stdout + done.stderr
+    assert (done := apply("id -un >> ~/added")).returncode == 0, done.stderr + lab.logs()
+    for server in (heir, last):
+        assert server.host.path("/home/ann/added").read_text() == "ann\n"
+    done = apply("id -un >> ~/added", flags=" --num-cpus=1")
+    assert done.returncode == 1 and witness.job in done.stdout + done.stderr
+    witness.assert_unharmed()
+    assert gcs and lab.vital(heir, "gcs_server") == gcs

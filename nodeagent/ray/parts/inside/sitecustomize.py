@@ -18,6 +18,7 @@ _AMENDMENTS = {
     "ray._private.node": ("NODEAGENT_RAY_TEMP_DIR", "nodeagent_own_node"),
     "ray.dashboard.modules.job.job_agent": ("NODEAGENT_RAY_HEAD_START", "nodeagent_job_agent"),
     "ray.dashboard.modules.job.job_head": ("NODEAGENT_RAY_HEAD_START", "nodeagent_job_head"),
+    "ray.util.client.server.proxier": ("NODEAGENT_RAY_HEAD_START", "nodeagent_client_server"),
 }
 
 

@@ -1,15 +1,40 @@
-"""`client_server.py NODE_ID` is Ray Client's server for that worker, on a free port of loopback.
+"""Ray Client's server, on a host that other clusters use too.
 
-It says which port once it has it, so that no other user's program can get there first.
+Run with a node's id, it is the server for that worker, on a free port of loopback. It says which
+port once it has it, so that no other user's program can get there first.
 """
 
 from __future__ import annotations
 
+import collections
 import importlib
 import os
+import socket
 import sys
 import threading
 import time
+from typing import Any
+
+_SESSIONS_STARTING_AT_ONCE = 128
+
+
+def amend(proxier: Any) -> None:
+    """Holds a session's port from the moment it is chosen.
+
+    Every Ray picks the lowest free port from 23000, and leaves it free for the seconds until the
+    session's process has started. Two clusters would then connect to one session.
+    """
+    held: collections.deque[socket.socket] = collections.deque(maxlen=_SESSIONS_STARTING_AT_ONCE)
+
+    def hold_a_port(manager: object, family: int = socket.AF_INET) -> int:
+        holder = socket.socket(family)
+        holder.bind(("", 0))
+        # Only now, so that the kernel chose a port that no one shares. It lets the session listen.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.append(holder)
+        return int(holder.getsockname()[1])
+
+    proxier.ProxyManager._get_unused_port = hold_a_port
 
 
 def _main(node_id: str) -> None:
@@ -24,6 +49,7 @@ def _main(node_id: str) -> None:
         *(f"--address={address}", "--host=127.0.0.1", "--port=0", "--mode=proxy"),
         f"--runtime-env-agent-address={agent}",
     ]
+    amend(importlib.import_module("ray.util.client.server.proxier"))
     threading.Thread(target=_tell_port, daemon=True).start()
     importlib.import_module("ray.util.client.server.server").main()
 
