@@ -37,7 +37,8 @@ class StandbyFacts:
     """What the agent of a standby tells its Redis and its head."""
 
     standby_ips: tuple[str, ...] = ()
-    has_pools: bool = False
+    load_wanted: bool = False
+    """Pools or idle workers follow Ray's load, so the head has to read it."""
 
 
 PART_PROGRESS: Codec[PartProgress] = Codec(PartProgress)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from nodeagent.ray.folder import ClusterFolder
-from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request
+from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request_pipe
 
 _RELEASE = Path(__file__).with_name("inside") / "release.py"
 
@@ -20,17 +20,12 @@ async def drain_node(folder: ClusterFolder, token: str, stdout: int, *flags: str
 
 async def run_python(folder: ClusterFolder, token: str, stdout: int, *words: str) -> bool:
     """With Ray's Python, beside the worker. Says whether it succeeded."""
-    out, into = os.pipe()
-    try:
-        os.write(into, request((RAYS_PYTHON, *words), {}))
-        if (worker := await asyncio.to_thread(connect, folder, token, out, stdout)) is None:
+    with request_pipe((RAYS_PYTHON, *words), {}) as stdin:
+        if (worker := await asyncio.to_thread(connect, folder, token, stdin, stdout)) is None:
             return False
         with worker:
             # When Ray agrees, the worker may end and take the command with it.
             return await asyncio.get_running_loop().sock_recv(worker, 1) in (b"", b"\0")
-    finally:
-        os.close(out)
-        os.close(into)
 
 
 async def release_if_idle(folder: ClusterFolder, token: str) -> bool:

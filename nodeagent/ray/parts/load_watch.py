@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import subprocess
 from dataclasses import replace
 from typing import NoReturn
@@ -15,7 +14,7 @@ from nodeagent.ray.load import LOAD_FILE, Load, LoadSmoother
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.container import ContainerSandbox
 from nodeagent.ray.parts.context import PartContext
-from nodeagent.ray.parts.driver_socket import request
+from nodeagent.ray.parts.driver_socket import request_pipe
 from nodeagent.ray.parts.sandbox import Sandbox
 
 TRY_AGAIN_AFTER = 10.0
@@ -23,13 +22,13 @@ _MAX_LINE_BYTES = 16 * 2**20
 
 
 async def watch_load(context: PartContext, sandbox: Sandbox, python: str) -> NoReturn:
-    async def until_pools(exist: bool) -> None:
-        while context.folder.facts().has_pools != exist:
+    async def until_wanted(wanted: bool) -> None:
+        while context.folder.facts().load_wanted != wanted:
             await asyncio.sleep(1.0)
 
     while True:
-        await until_pools(exist=True)
-        await first_of(_read(context, sandbox, python), until_pools(exist=False))
+        await until_wanted(True)
+        await first_of(_read(context, sandbox, python), until_wanted(False))
 
 
 async def _read(context: PartContext, sandbox: Sandbox, python: str) -> None:
@@ -38,10 +37,8 @@ async def _read(context: PartContext, sandbox: Sandbox, python: str) -> None:
             write_json(context.folder.load_file, replace(load, at=clock.now()))
 
     entry, smoother, said, unread = sandbox.entry_point(python), LoadSmoother(), b"", b""
-    out, into = os.pipe()
-    try:
-        os.write(into, request([python, f"{sandbox.shared}/load.py"], {}))
-        pipes = (subprocess.PIPE, subprocess.STDOUT, out)
+    with request_pipe([python, f"{sandbox.shared}/load.py"], {}) as stdin:
+        pipes = (subprocess.PIPE, subprocess.STDOUT, stdin)
         async with programs.running(entry.words, entry.env, *pipes) as process:
             assert process.stdout is not None
             while data := await process.stdout.read(2**16):
@@ -51,9 +48,6 @@ async def _read(context: PartContext, sandbox: Sandbox, python: str) -> None:
                         tell(smoother.smoothed(load))
                     else:
                         said = line
-    finally:
-        os.close(out)
-        os.close(into)
     cause = said.decode(errors="replace")[:LINE_CHARACTERS] or "it said nothing"
     tell(Load(unknown=f"the program that reads Ray's load ended: {cause}"))
     await asyncio.sleep(TRY_AGAIN_AFTER)

@@ -7,7 +7,6 @@ for 20 s, and the owner of a running task does not retry it until a keepalive fa
 
 import asyncio
 import contextlib
-import os
 import subprocess
 from typing import NoReturn
 
@@ -15,7 +14,7 @@ from nodeagent import clock
 from nodeagent.ray.loss_notice import posted_losses
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.context import PartContext
-from nodeagent.ray.parts.driver_socket import request
+from nodeagent.ray.parts.driver_socket import request_pipe
 from nodeagent.ray.parts.redis_client import NoAnswer, RedisClient
 from nodeagent.ray.parts.sandbox import Sandbox
 from nodeagent.ray.parts.tcp_sockets import CONNECTED_OR_CONNECTING, inodes_held_by, tcp_sockets
@@ -64,14 +63,10 @@ async def _sign_off(sandbox: Sandbox, python: str, ips: set[str]) -> dict[str, b
 
     It takes a process of its own each time, so that no copy of Ray is in memory between losses.
     """
-    entry, (out, into) = sandbox.entry_point(python), os.pipe()
-    try:
-        os.write(into, request([python, f"{sandbox.shared}/hook/nodeagent_sign_off.py", *ips], {}))
-        async with programs.running(entry.words, entry.env, subprocess.PIPE, 2, out) as process:
+    entry, program = sandbox.entry_point(python), f"{sandbox.shared}/hook/nodeagent_sign_off.py"
+    with request_pipe([python, program, *ips], {}) as stdin:
+        async with programs.running(entry.words, entry.env, subprocess.PIPE, 2, stdin) as process:
             said = (await process.communicate())[0].decode(errors="replace").splitlines()
-    finally:
-        os.close(out)
-        os.close(into)
     gone = {ip for ip in ips if f"{ip} gone" in said}
     for ip in gone:
         print(f"nodeagent: Ray now knows that {ip} is lost", flush=True)
