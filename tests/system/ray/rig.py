@@ -26,6 +26,11 @@ ACTIVATE = f"export PATH={VENV}/bin:$PATH RAY_USAGE_STATS_ENABLED=0"
 # The dashboard is a dozen processes, which cost more than all the rest of a head.
 NO_DASHBOARD = "--include-dashboard=false"
 PATIENCE = 180
+# Ray's threads print whenever they like, even a traceback while the interpreter exits.
+_MARK_OWN_LINES = """
+def print(*words):
+    __import__("os").write(1, f"<own>{' '.join(map(str, words))}</own>\\n".encode())
+"""
 
 
 def borrowed_folders():
@@ -210,11 +215,15 @@ class Lab:
         return server.agent.ctl("ray", "submit", *flags, "--", "python", program, *words)
 
     def python(self, server, code):
-        """Runs a driver to its end, and gives the last line that it printed."""
-        words = ("ray", "submit", "--node", server.name, "--", "python", "-c", code)
-        done = server.agent.try_ctl(*words, timeout=PATIENCE)
+        """Runs a driver to its end, and gives the last line that `code` itself printed.
+
+        With no `server`, nodeagent chooses one.
+        """
+        agent, place = (server or self.servers[0]).agent, ("--node", server.name) if server else ()
+        words = ("ray", "submit", *place, "--", "python", "-c", f"{_MARK_OWN_LINES}\n{code}")
+        done = agent.try_ctl(*words, timeout=PATIENCE)
         assert done.returncode == 0, f"{done.stdout}\n{done.stderr}\n{self.logs()}"
-        return done.stdout.splitlines()[-1]
+        return done.stdout.rpartition("<own>")[2].partition("</own>")[0]
 
 
 class Witness:

@@ -77,11 +77,6 @@ def test_three_actors_that_each_need_a_whole_host_get_three(lab):
         except AssertionError as error:
             raise AssertionError(f"{admin.ctl('explain', 'spare')}\n{lab.logs()}") from error
 
-    def drive(code):
-        done = admin.try_ctl("ray", "submit", "--", "python", "-c", code, timeout=PATIENCE)
-        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
-        return done.stdout.splitlines()[-1]
-
     with power_strip(orders, spare, admin.ctl("token")) as done:
         admin.client.post(route("pools"), pool)
         file = {
@@ -96,14 +91,14 @@ def test_three_actors_that_each_need_a_whole_host_get_three(lab):
         (path := lab.network.folder / "cluster.yaml").write_text(json.dumps(file))
         assert "lab is up: Ray workers 1 of 1" in admin.ctl("apply", path, timeout=PATIENCE)
 
-        assert drive(ACTORS) == "3"
+        assert lab.python(None, ACTORS) == "3"
         wait_for(lambda: "Ray waits for 1 of {CPU: 64}" in admin.ctl("status"), "the hopeless one")
-        drive(KILL.format("01"))
+        lab.python(None, KILL.format("01"))
         await_hosts(1)
         assert [deed for deed, _ in done] == ["start"] * 3 + ["stop"] * 2
         assert admin.problems() == {}
 
         # The third actor has lived through that, or this could not find it.
-        drive(KILL.format("2"))
-        assert drive(SPREAD) == "True"
+        lab.python(None, KILL.format("2"))
+        assert lab.python(None, SPREAD) == "True"
         assert [deed for deed, _ in done[5:]] == ["start"]
