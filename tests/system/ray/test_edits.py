@@ -105,6 +105,31 @@ def test_a_terminal_is_asked_and_only_a_yes_ends_the_work(lab):
     server.agent.await_state(witness.job, "failed")
 
 
+@pytest.mark.variant
+def test_an_edit_through_up_is_as_safe(lab):
+    laptop, (server,) = lab.room.laptop, lab.add_servers(1)
+
+    def up(*flags, **keys):
+        laptop.write_cluster_file(server, **start_commands() | keys)
+        return laptop.ctl("up", "cluster.yaml", *flags)
+
+    assert up().returncode == 0
+    witness, raylets = Witness(lab, server), lab.workers()
+    done = up(setup_commands=[TYPO])
+    assert done.returncode == 1 and "setup_commands[1] exited with 1" in said(done)
+    assert up(setup_commands=["echo one >> ~/log"]).returncode == 0
+    assert set(server.shell("cat log").stdout.split()) == {"one"}
+
+    smaller = {"worker_start_ray_commands": [f"ray start --address=$RAY_HEAD_IP:6379 {SMALL}"]}
+    done = up(**smaller)
+    assert done.returncode == 1 and witness.job in said(done) and "add --yes" in said(done)
+    witness.assert_unharmed()
+    assert lab.workers() == raylets
+
+    assert up("--yes", **smaller).returncode == 0
+    assert lab.raylets(server) and lab.workers() != raylets
+
+
 def test_a_script_with_its_own_venv_starts_ray_and_only_a_change_of_it_restarts_ray(lab):
     (server,) = lab.add_servers(1)
     server.host.write(f"/home/{USER}/.bashrc", "")
