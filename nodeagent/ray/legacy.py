@@ -123,7 +123,9 @@ class OldParts:
     def _tell(self, notice: HeadNotice, facts: StandbyFacts) -> None:
         path = self._folder.path / "outlook"
         told = _read(path, _OLD_HEAD_NOTICE) or OldHeadNotice()
-        news = replace(told, **asdict(notice), **(asdict(facts) if facts.standby_ips else {}))
+        news = replace(told, **asdict(notice))
+        if facts.standby_ips:
+            news = replace(news, standby_ips=facts.standby_ips, has_pools=facts.load_wanted)
         # An agent that was just upgraded knows of no head, and must not cut off a good one.
         if notice.head_ip is not None and news != told:
             replace_unsynced(path, _OLD_HEAD_NOTICE.encode(news))
