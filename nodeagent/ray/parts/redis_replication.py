@@ -4,6 +4,7 @@
 - Before it becomes the primary, it takes the freshest copy among the standbys that answer.
 - It then posts a claim, without which Ray's head does not start and no replica turns to it.
 - The old primary takes no writes once its head is fenced, and becomes a replica of the new one.
+- On a host that is drained it stays until another has claimed, since it may have the last copy.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ import secrets
 from nodeagent import clock
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of
-from nodeagent.ray.config import WAITING_FOR_HEAD
-from nodeagent.ray.parts.context import PartContext, TransientFailure
+from nodeagent.ray.config import WAITING_FOR_HEAD, RayCluster
+from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, TransientFailure
 from nodeagent.ray.parts.redis_client import MARK, Freshness, NoAnswer, RedisClient, Word
 from nodeagent.ray.parts.redis_server import REPLICAS_USER, running_redis
 
@@ -23,11 +24,40 @@ PEER_ANSWERS_WITHIN = 0.3
 HEAD_ANSWERS_WITHIN = 1.0
 EMPTY_WAITS_FOR = 10.0
 """With no state of its own, how long it waits for a standby that is just starting."""
+DOUBT_WAITS_FOR = 3.0
+"""How long it asks again when its own copy may be stale, and a fresher one may only be slow."""
+HANDS_OVER_WITHIN = 15.0
 HUNG_AFTER = 30.0
 
 
 async def serve(context: PartContext) -> None:
-    await first_of(_run_redis(context), context.stop.wait())
+    await first_of(_run_redis(context), _may_stop(context))
+
+
+async def _may_stop(context: PartContext) -> None:
+    async def handed_over() -> bool:
+        notice = await context.head_notice()
+        elsewhere = notice.head_ip not in (None, notice.ip)
+        return elsewhere and await _has_claimed(context.cluster, notice)
+
+    await context.stop.wait()
+    give_up_at = clock.now() + HANDS_OVER_WITHIN
+    alone = len(context.folder.facts().standby_ips) < 2
+    if not (alone or await handed_over()) and await context.is_draining():
+        while clock.now() < give_up_at and not await handed_over():
+            await asyncio.sleep(LOOK_EVERY)
+
+
+async def _has_claimed(cluster: RayCluster, notice: HeadNotice) -> bool:
+    found = await _ask(cluster, notice.head_ip or "", HEAD_ANSWERS_WITHIN)
+    return found is not None and found.is_author and found.epoch == notice.epoch
+
+
+async def _ask(cluster: RayCluster, ip: str, within: float) -> Freshness | None:
+    async with RedisClient(cluster, ip, within) as peer:
+        with contextlib.suppress(NoAnswer):
+            return await peer.freshness()
+    return None
 
 
 async def _run_redis(context: PartContext) -> None:
@@ -79,7 +109,7 @@ class RedisReplication:
         assert notice.head_ip is not None
         self._claim = self._claimed_epoch = None
         # A former primary that is head again feeds replicas before it has looked for fresher state.
-        if self._following != notice.head_ip and await self._has_claimed(notice):
+        if self._following != notice.head_ip and await _has_claimed(self._context.cluster, notice):
             await self._redis.call("ACL", "SETUSER", REPLICAS_USER, "off")
             await self._redis.call("CLIENT", "KILL", "TYPE", "replica")
             await self._redis.call("REPLICAOF", notice.head_ip, self._context.cluster.redis_port)
@@ -90,17 +120,13 @@ class RedisReplication:
         else:
             self._context.step(WAITING_FOR_HEAD, f"waiting for the primary on {notice.head}")
 
-    async def _has_claimed(self, notice: HeadNotice) -> bool:
-        found = await self._ask(notice.head_ip or "", HEAD_ANSWERS_WITHIN)
-        return found is not None and found.is_author and found.epoch == notice.epoch
-
     async def _lead(self, notice: HeadNotice, own: Freshness) -> None:
         claiming = self._claimed_epoch != notice.epoch
         if claiming:
             self._context.step("claiming", "looking for the freshest copy of Ray's state")
             await self._redis.call("REPLICAOF", "NO", "ONE")
             self._following = None
-            own = await self._take_freshest()
+            own = await self._take_freshest(notice.epoch)
         await self._redis.call("SET", MARK, f"{notice.epoch} {own.tick + 1} {self._redis.ip}")
         if claiming:
             await self._redis.call("ACL", "SETUSER", REPLICAS_USER, "on")
@@ -108,24 +134,23 @@ class RedisReplication:
             self._claim = f"{notice.epoch}/{secrets.token_hex(4)}"
         self._context.ready("the primary")
 
-    async def _take_freshest(self) -> Freshness:
-        own, give_up_at = await self._redis.freshness(), clock.now() + EMPTY_WAITS_FOR
+    async def _take_freshest(self, epoch: int) -> Freshness:
+        own, cluster = await self._redis.freshness(), self._context.cluster
+        give_up_at = clock.now() + (DOUBT_WAITS_FOR if own.epoch else EMPTY_WAITS_FOR)
         peers = [ip for ip in self._context.folder.facts().standby_ips if ip != self._redis.ip]
+        # Where it has followed the last head, one silent standby is that head, which is lost.
+        may_be_silent = 1 if own.epoch and own.epoch >= epoch - 1 else 0
+        within = PEER_ANSWERS_WITHIN
         while True:
-            answers = dict(zip(peers, await asyncio.gather(*map(self._ask, peers)), strict=True))
-            copies = sorted((found, ip) for ip, found in answers.items() if found and found > own)
-            if copies:
+            answers = await asyncio.gather(*(_ask(cluster, ip, within) for ip in peers))
+            found = zip(answers, peers, strict=True)
+            if copies := sorted((it, ip) for it, ip in found if it and it > own):
                 await self._copy_from(copies[-1][1])
                 return copies[-1][0]
-            if own.epoch or None not in answers.values() or clock.now() > give_up_at:
+            if answers.count(None) <= may_be_silent or clock.now() > give_up_at:
                 return own
+            within = HEAD_ANSWERS_WITHIN
             await asyncio.sleep(0.1)
-
-    async def _ask(self, ip: str, within: float = PEER_ANSWERS_WITHIN) -> Freshness | None:
-        async with RedisClient(self._context.cluster, ip, within) as peer:
-            with contextlib.suppress(NoAnswer):
-                return await peer.freshness()
-        return None
 
     async def _copy_from(self, ip: str) -> None:
         """Key by key, since a replica whose primary is gone refuses to be replicated."""

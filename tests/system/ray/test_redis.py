@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from nodeagent.ray import config
 from nodeagent.ray.config import Part, PartConfig, RayCluster
 from nodeagent.ray.folder import RayFolder, StandbyFacts
 from nodeagent.ray.parts.redis_client import NoAnswer, RedisClient
+from nodeagent.ray.parts.redis_replication import PEER_ANSWERS_WITHIN
+from tests.agents.rig import is_running
 from tests.system.conftest import require
 from tests.system.testbed.interior import ROOT
 from tests.waiting import wait_for
@@ -52,11 +55,11 @@ class Copy:
         (found,) = (each for each in processes.living() if each.parent == self.keeper.pid)
         return found
 
-    def tell(self, epoch, head, everyone):
+    def tell(self, epoch, head, everyone, draining=False):
         ips = tuple(copy.host.address for copy in everyone)
         own, theirs = (self.host.name, self.host.address), (head.host.name, head.host.address)
         progress.write_json(self.folder.facts_file, StandbyFacts(ips))
-        notice = progress.HeadNotice(*own, "boot", False, epoch, *theirs, head is self)
+        notice = progress.HeadNotice(*own, "boot", draining, epoch, *theirs, head is self)
         progress.write_json(self.host.folder / "head", notice)
 
     def call(self, *words, cluster=CLUSTER):
@@ -89,9 +92,8 @@ class Copy:
 
         wait_for(lambda: step() == message, message, 60)
 
-    def kill_redis(self):
-        children = processes.descendants({self.part().pid}, processes.living())
-        processes.signal_each(children, signal.SIGKILL)
+    def signal_redis(self, number):
+        processes.signal_each(processes.descendants({self.part().pid}, processes.living()), number)
 
 
 def elect(epoch, head, copies):
@@ -133,12 +135,45 @@ def test_a_stale_standby_takes_the_freshest_copy_before_it_claims(network, copie
         assert [copy.call("EXISTS", key) for key in ("early", "late", "after-the-cut")] == [1, 1, 0]
 
 
+def test_a_stale_standby_asks_a_slow_one_again(network, copies):
+    first, stale, fresh = copies
+    network.partition([first.host], [stale.host])
+    first.call("HSET", "late", "field", "value")
+    fresh.await_value("late", b"value")
+    first.host.cut()
+
+    fresh.signal_redis(signal.SIGSTOP)
+    stale.tell(2, stale, copies)
+    stale.await_step("looking for the freshest copy of Ray's state")
+    time.sleep(2 * PEER_ANSWERS_WITHIN)
+    fresh.signal_redis(signal.SIGCONT)
+    stale.await_claim(2)
+    assert stale.call("HGET", "late", "field") == b"value"
+
+
+def test_the_last_copy_stays_on_a_drained_host_until_the_next_head_has_taken_it(hosts):
+    require("redis-check-rdb")
+    both = drained, heir = [Copy(host) for host in hosts[:2]]
+    drained.start()
+    elect(1, drained, [drained])
+    drained.call("HSET", "early", "field", "value")
+
+    drained.tell(2, heir, both, draining=True)
+    part = drained.part()
+    processes.signal_each([part], signal.SIGTERM)
+    heir.start()
+    heir.tell(2, heir, both)
+    heir.await_claim(2)
+    assert heir.call("HGET", "early", "field") == b"value"
+    wait_for(lambda: not is_running(part.pid), "the drained part to end")
+
+
 @pytest.mark.parametrize("harm", ["wiped", "damaged"])
 def test_a_primary_that_has_lost_its_files_does_not_empty_its_replicas(copies, harm):
     first = copies[0]
     claim = first.await_claim(1)
     os.kill(first.part().pid, signal.SIGSTOP)
-    first.kill_redis()
+    first.signal_redis(signal.SIGKILL)
     if harm == "wiped":
         shutil.rmtree(first.data)
     else:
