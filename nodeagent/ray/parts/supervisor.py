@@ -27,6 +27,7 @@ from nodeagent.ray.plan import Ports
 STARTS_WITHIN = 180.0
 HUNG_AFTER = 30.0
 PROBE_EVERY = 5.0
+START_EXITS_WITHIN = 15.0
 LAST_COMMANDS_WITHIN = 2.0
 UNHOOKED_FOR = 60.0
 """Less than this may be a setup command's trial of `ray.init()`."""
@@ -196,6 +197,9 @@ class RaySupervisor:
         await for_ever()
 
     async def _report(self, ray: RunningRay, updater: PartUpdater) -> NoReturn:
+        # On a busy host its exit alone can use up the time in which a next command would fail.
+        if not ray.started.flags.get("block") and (start := self._sandbox.find("ray").get("ray")):
+            await first_of(ended(start), asyncio.sleep(START_EXITS_WITHIN))
         await self._role.until_serving(ray)
         while True:
             with contextlib.suppress(TimeoutError):
