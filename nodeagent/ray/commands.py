@@ -111,7 +111,7 @@ class SetScriptPorts(Command):
 
 @dataclass(frozen=True, slots=True)
 class AddRayStandby(Command):
-    """For a cluster that follows the head, when a host that is none of its own has become that."""
+    """For a cluster that follows the head, when another host has become that or a copy is lost."""
 
     PERMISSION = BY_AN_AGENT
     LEVEL = 2

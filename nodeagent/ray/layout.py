@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from nodeagent.errors import Refusal
 from nodeagent.model.hosts import Host
+from nodeagent.ray.following import COPIES, follower_standbys, in_service
 from nodeagent.ray.plan import RayPlan
 from nodeagent.wording import count, listed
 
-STANDBYS = 2
+STANDBYS = COPIES - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ def lay_out(
     `others_stand_by` is given for a cluster that follows the head: the other clusters' standbys.
     """
     present, elastic = {host.name for host in hosts}, {host.name for host in pooled}
+    up = in_service(hosts)
     hosts = [*hosts, *(host for host in pooled if host.name not in present)]
 
     def name_of(word: str) -> str:
@@ -73,13 +75,9 @@ def lay_out(
     standbys = tuple(dict.fromkeys((head, *others)))
     if others_stand_by is not None:
         had = [name for name in map(name_of, before.standbys if before else ()) if name in present]
-        shared = tuple(
-            dict.fromkeys(filter(None, (*had, head_now, *map(name_of, others_stand_by))))
-        )
-        # Or the loss of one host, which the file may not even name, could take Ray's only state.
-        copies = max(len(standbys), 1 + STANDBYS) if plan.takeover else 1
-        own = [name for name in standbys if name not in shared]
-        standbys = (*shared, *own[: max(0, copies - len(shared))])
+        likely = list(filter(None, (head_now, *map(name_of, others_stand_by))))
+        copies = max(len(standbys), COPIES) if plan.takeover else 1
+        standbys = follower_standbys(had, likely, standbys, up, copies)
         if guests := [name for name in standbys if name not in (head, *workers)]:
             why = "which may be the cluster's head, and every Ray head runs there"
             warnings.append(f"The head's setup also runs on {listed(guests)}, {why}.")

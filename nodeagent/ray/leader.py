@@ -23,6 +23,7 @@ from nodeagent.ray.commands import AddRayStandby
 from nodeagent.ray.config import COMMAND, Part, config_of
 from nodeagent.ray.edits.leader import RayEditor
 from nodeagent.ray.failover import HeadFailover
+from nodeagent.ray.following import replacement
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.queries import RAY, GetRay, Ray, RayService
 from nodeagent.ray.record import (
@@ -152,6 +153,12 @@ class RayLeader:
         if ray.follows_head:
             for host in (head, *(host_meant(word, list(state.members())) for word in likely)):
                 if host is not None and not host.allowed_by(ray.hosts_of(Part.HEAD)):
+                    await self._driver.ask(AddRayStandby(name, host.name))
+                    return
+            if (record := RECORDS.of(state).by_name.get(name)) and record.takeover:
+                standbys, own = ray.hosts_of(Part.REDIS), ray.hosts_of(Part.FORWARDER)
+                pooled = {host.name for host in expected_hosts(FLEET.of(state), state)}
+                if host := replacement(standbys, own, list(state.members()), pooled):
                     await self._driver.ask(AddRayStandby(name, host.name))
         elif services := services_by_cluster(state).get(name):
             eligible = {host.name for host in state.members() if host.facts.head_priority}

@@ -12,6 +12,7 @@ from nodeagent.errors import Refusal
 from nodeagent.model.launch import Owner
 from nodeagent.pools.commands import FLEET, SetRayTerms
 from nodeagent.ray.config import Part, PartConfig, RayCluster
+from nodeagent.ray.mount_clash import require_own_mounts
 from nodeagent.ray.ports import AskedPorts, free_slot, with_ports
 from nodeagent.ray.record import (
     INSTANCE_VARIABLE,
@@ -98,6 +99,7 @@ class Reconciliation:
         for each in (wanted.cluster, *([self._old.cluster] if self._old else ())):
             require_owner(each, wanted.by)
         self._others = [services[0].config.cluster for services in clusters.values()]
+        require_own_mounts(wanted, clusters)
         self._one_leads = not all(record_of(state, it).follows_head for it in clusters.values())
         self.cluster = updated_cluster(wanted.cluster, self._old, self._others)
         by_name = {service.job.spec.name: service for service in self.running}
@@ -204,6 +206,7 @@ class Reconciliation:
             old.follows_head if old else wanted.follows_head or self._one_leads,
             old.script_ports if old else None,
             edit or (RayEdit("") if old and old.edit else None),
+            wanted.takeover,
         )
         put_record(state, name, record)
         changed = self.dropped or any(change.action != "unchanged" for change in self.changes)

@@ -59,6 +59,7 @@ class WantedCluster:
     terms: RayTerms
     users: tuple[str, ...] = ()
     follows_head: bool = False
+    takeover: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +104,8 @@ class RayRecord:
     """What a `ray start` in one of the head's scripts has asked for."""
     edit: RayEdit | None = None
     """The latest. Once there has been one, a part's config may be newer than its task."""
+    takeover: bool = True
+    """The file's `takeover`."""
 
 
 @dataclass(frozen=True, slots=True)

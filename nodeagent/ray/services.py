@@ -41,7 +41,8 @@ def command_for(plan: RayPlan, layout: RayLayout, upload: str | None, by: Owner)
     terms = RayTerms(
         cluster.instance, layout.workers, least, idle, plan.worker_cpus, plan.gives_back
     )
-    return SetRayCluster(by, cluster, tuple(services), terms, plan.users, layout.follows_head)
+    follows = layout.follows_head
+    return SetRayCluster(by, cluster, tuple(services), terms, plan.users, follows, plan.takeover)
 
 
 def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[WantedService]:

@@ -11,9 +11,9 @@ from nodeagent.ray.choice import chosen
 from nodeagent.ray.commands import AddRayStandby, DropRayCluster
 from nodeagent.ray.config import SLOTS, Part, RayCluster, config_of
 from nodeagent.ray.host import runnable
-from nodeagent.ray.layout import lay_out
 from nodeagent.ray.legacy import CarryOverRay
-from nodeagent.ray.plan import Ports
+from nodeagent.ray.parts.libraries import library_defaults
+from nodeagent.ray.plan import ContainerPlan, FileMount, Ports
 from nodeagent.ray.ports import AskedPorts, raylet_flags
 from nodeagent.ray.queries import Ray, RayService
 from nodeagent.ray.reconcile import MOST_CLUSTERS_OF_A_USER, updated_cluster
@@ -22,7 +22,6 @@ from nodeagent.ray.services import command_for
 from nodeagent.settings import Settings
 from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.job_commands import Submit
-from tests.ray import test_services
 from tests.ray.test_record import LAYOUT, PLAN, Ledger
 from tests.schedule.harness import ROOT, user
 
@@ -121,29 +120,35 @@ def test_a_user_has_a_bounded_number_of_clusters_and_no_privileged_port():
     assert teams.set("more", BOB).refusal is None
 
 
-def test_a_cluster_that_follows_the_head_stands_by_where_the_others_do_and_stays_there():
-    plan = replace(test_services.PLAN, head_host="d", worker_hosts=())
-    hosts = test_services.hosts()
-    layout = lay_out(plan, hosts, {}, "b", None, others_stand_by=("a", "b", "c"))
-    assert (layout.head, layout.standbys) == ("d", ("b", "a", "c"))
-    assert "also runs on b, a and c" in layout.warnings[0]
-    assert lay_out(plan, hosts, {}, "c", layout, others_stand_by=()).standbys == layout.standbys
+def mounting(target, source):
+    return {"mounts": (FileMount(target, source),)}
 
 
-def test_a_users_first_cluster_has_its_head_where_the_lease_is():
-    layout = lay_out(test_services.PLAN, test_services.hosts(), {}, "d", None, others_stand_by=())
-    assert layout.standbys == ("d", "a", "b")
+@pytest.mark.parametrize("target", ["~/code", "code/", "~/./code"])
+def test_file_mounts_may_not_overwrite_those_of_another_cluster_of_that_user(target):
+    teams = Teams()
+    teams.set("vision", ANN, **mounting("~/code", "~/vision"))
+    before = teams.everything()
+    refusal = teams.set("speech", ANN, **mounting(target, "~/speech")).refusal
+    assert "vision has other files at ~/code" in refusal.message
+    assert teams.everything() == before
+
+    boxed = replace(PLAN.head, container=ContainerPlan("image", "ray"))
+    for name, by, changes in (
+        ("bobs", BOB, mounting(target, "~/speech")),
+        ("same", ANN, mounting(target, "~/vision")),
+        ("boxed", ANN, mounting(target, "~/speech") | {"head": boxed, "worker": boxed}),
+    ):
+        assert teams.set(name, by, **changes).refusal is None
 
 
-@pytest.mark.parametrize("others", [(), ("b",)], ids=["alone", "beside one with no standby"])
-def test_a_followers_own_hosts_make_up_for_too_few_standbys(others):
-    def standbys(**keys):
-        plan = replace(test_services.PLAN, head_host="d", **keys)
-        return lay_out(plan, test_services.hosts(), {}, "b", None, others_stand_by=others).standbys
-
-    assert standbys(worker_hosts=()) == ("b", "d")
-    assert standbys(worker_hosts=("a", "c")) == ("b", "d", "a")
-    assert standbys(worker_hosts=("a", "c"), takeover=False) == ("b",)
+def test_only_the_first_cluster_has_the_metrics_ports_that_ray_would_choose():
+    teams = Teams()
+    for name in "abc":
+        teams.set(name, ANN)
+    first, *others = (library_defaults(teams.cluster(name)) for name in "abc")
+    names = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT", "RAY_SERVE_DEFAULT_HTTP_PORT")
+    assert first == {} and len({each[name] for each in others for name in names}) == 6
 
 
 def test_a_new_head_is_added_to_the_standbys_and_nothing_stops():

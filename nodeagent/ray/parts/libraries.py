@@ -11,4 +11,7 @@ def library_defaults(cluster: RayCluster) -> dict[str, str]:
         # Two clusters' proxies would share 127.0.0.1:8000. The newest Ray reads only the host.
         defaults["RAY_SERVE_DEFAULT_HTTP_HOST"] = f"127.0.8.{cluster.slot}"
         defaults["RAY_SERVE_DEFAULT_HTTP_PORT"] = str(proxy_port(cluster))
+        # A head that cannot have the usual port would still name it, for Prometheus, as its own.
+        defaults["AUTOSCALER_METRIC_PORT"] = str(cluster.slot_port(12))
+        defaults["DASHBOARD_METRIC_PORT"] = str(cluster.slot_port(13))
     return defaults

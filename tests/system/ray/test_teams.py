@@ -172,3 +172,29 @@ def test_a_users_cluster_follows_the_head_to_a_host_it_does_not_list_and_is_edit
     assert done.returncode == 1 and witness.job in done.stdout + done.stderr
     witness.assert_unharmed()
     assert gcs and lab.vital(heir, "gcs_server") == gcs
+
+
+@pytest.mark.variant
+def test_a_users_cluster_outlives_a_drain_of_every_host_that_had_its_state(lab):
+    *standbys, last = lab.add_servers(4, group="users")
+    add_users(lab)
+    lab.join()
+    path = lab.write_file(
+        head_start_ray_commands=[f"{START} --head --include-dashboard=false"],
+        worker_start_ray_commands=[
+            f"""{START} --address=$RAY_HEAD_IP:6379 --resources='{{"gpu4": 9}}'"""
+        ],
+    )
+    last.host.write("/home/ann/cluster.yaml", path.read_text())
+    last.shell("nodeagentctl apply cluster.yaml", "ann", timeout=PATIENCE)
+    witness = UsersWitness(lab, last, "ann")
+    witness.first = witness.await_word(lambda word: True)
+    assert not lab.vital(last, "redis")
+
+    def drain(server):
+        last.agent.ctl("node", "drain", server.name, timeout=PATIENCE)
+
+    with ThreadPoolExecutor() as together:
+        list(together.map(drain, standbys))
+    lab.await_ray(lambda ray: ray["head"] == last.name, "the last host to be head")
+    witness.assert_unharmed()

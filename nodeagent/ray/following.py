@@ -1,0 +1,47 @@
+"""Which hosts stand by for a cluster that follows the head.
+
+It stands by on the head's host and wherever the lease is likely to go next. Those may be few, lost
+or drained, and its file may name none of them. So its own hosts make up the number of copies of
+Ray's state, when the file is applied and whenever one goes missing later.
+"""
+
+from collections.abc import Collection, Sequence
+
+from nodeagent.model.hosts import Host
+
+COPIES = 3
+
+
+def in_service(hosts: Sequence[Host]) -> set[str]:
+    """The names of those that can keep a copy now."""
+    return {host.name for host in hosts if not (host.silent or host.draining)}
+
+
+def follower_standbys(
+    had: Sequence[str], likely: Sequence[str], own: Sequence[str], up: Collection[str], copies: int
+) -> tuple[str, ...]:
+    """`likely` begins with the head's host. `up` are the hosts that can keep a copy now."""
+
+    def topped_up(chosen: list[str], spare: Sequence[str]) -> list[str]:
+        missing = max(0, copies - sum(name in up for name in chosen))
+        others = [name for name in spare if name not in chosen]
+        return chosen + sorted(others, key=lambda name: name not in up)[:missing]
+
+    # A former standby is let go only where enough others already have the state.
+    kept = topped_up([name for name in had if name in (*likely, *own)], had)
+    shared = dict.fromkeys((*(name for name in had if name in kept), *likely))
+    return tuple(topped_up(list(shared), own))
+
+
+def replacement(
+    standbys: Collection[str], own: Collection[str], hosts: Sequence[Host], pooled: Collection[str]
+) -> Host | None:
+    """For a copy that is missing. A pool's host comes last, since a standby stays switched on."""
+    names = in_service(hosts)
+    up = [host for host in hosts if host.name in names]
+    if sum(host.allowed_by(standbys) for host in up) >= COPIES:
+        return None
+    spare = (host for host in up if host.allowed_by(own) and not host.allowed_by(standbys))
+    return min(
+        spare, key=lambda it: (it.name in pooled, not it.facts.head_priority, it.name), default=None
+    )
