@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.exec.keeper.processes import read_proc
 from nodeagent.ray.attachment import ATTACH, offered
 from nodeagent.ray.config import FOLDER_VARIABLE, VARIABLE, Part, PartConfig, RayCluster
 from nodeagent.ray.folder import RayFolder
@@ -112,11 +113,15 @@ def test_the_terminal_has_job_control_and_follows_the_window(host):
     terminal.expect("Stopped")
     terminal.type("bg; kill %1; wait; sh -c 'echo $$ > second; exec sleep 600'\r")
     second = host.pid("second")
+    # A shell can swallow a signal that comes just before its `exec`.
+    wait_for(lambda: read_proc(second, "comm") == b"sleep\n", "the command to start")
     terminal.type("\x03")
     wait_for(lambda: not (is_running(sleeper) or is_running(second)), "both to end")
     terminal.resize(40, 120)
-    terminal.type("until stty size | grep ^40; do sleep 0.1; done\r")
+    terminal.type("until stty size | grep ^40; do sleep 0.1; done; PS1=last'> '\r")
     terminal.expect("40 120")
+    # Ctrl-D is lost if it comes before the shell reads again.
+    terminal.expect("last> ")
     terminal.type("\x04")
     assert relay.wait() == 0
 

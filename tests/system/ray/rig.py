@@ -92,6 +92,11 @@ def pids_named(host, name):
     return {pid for pid in host.pids() if _name_of(pid) == name}
 
 
+def without_forks(pids):
+    """A child has its parent's name and arguments until it has started its own program."""
+    return {each.pid for each in filter(None, map(processes.find, pids)) if each.parent not in pids}
+
+
 def _name_of(pid):
     found = processes.find(pid)
     alive = found is not None and not found.dead
@@ -175,9 +180,7 @@ class Lab:
     def raylets(self, server, head=False):
         """The worker's, or the head's."""
         folder = b"/ray-head/session" if head else b"/ray/session"
-        found = filter(None, map(processes.find, pids := pids_named(server.host, "raylet")))
-        # A raylet's child has its name until it has started its own program.
-        own = (each.pid for each in found if each.parent not in pids)
+        own = without_forks(pids_named(server.host, "raylet"))
         return {pid for pid in own if folder in processes.read_proc(pid, "cmdline")}
 
     def workers(self, *servers):

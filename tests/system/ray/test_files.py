@@ -56,8 +56,11 @@ def test_setup_scripts_that_never_return_start_ray_in_docker(lab):
     }
     lab.apply(**keys)
 
-    status = in_container(third, "ray_node", "ray status --verbose")
-    assert status.count("Node: ") == 4, status
+    def nodes():
+        return in_container(third, "ray_node", "ray status --verbose").count("Node: ")
+
+    # It prints what Ray's monitor last wrote, which is every 5 s.
+    wait_for(lambda: nodes() == 4, "Ray's monitor to list four nodes", PATIENCE, interval=1)
     resources = json.loads(lab.python(third, RESOURCES))
     assert [resources[name] for name in ("CPU", "GPU", "gpu1", "gpu2", "gpu3")] == [
         6,

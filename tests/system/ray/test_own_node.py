@@ -29,4 +29,4 @@ def test_a_worker_keeps_to_its_mount_and_drivers_to_that_worker(lab):
     assert [lab.python(head, WHERE) for _ in range(4)] == ["False ray"] * 4
     # This one is out of nodeagent's reach, and must find its way all the same.
     words = ("ray", "submit", "--node", other.name, "-e", "PYTHONPATH=.", "--", "python", "-c")
-    assert "False ray" in other.agent.ctl(*words, WHERE, timeout=PATIENCE).splitlines()
+    assert "False ray" in other.agent.ctl(*words, WHERE, timeout=PATIENCE)

@@ -11,7 +11,7 @@ import termios
 import pytest
 
 from tests.system.conftest import require
-from tests.system.ray.rig import pids_named, start_commands
+from tests.system.ray.rig import pids_named, start_commands, without_forks
 from tests.system.testbed import kernel
 from tests.system.testbed.sshd import HOST_KEY, KEY, KNOWN_HOSTS, SUDOERS, USER, Room, make_key
 from tests.waiting import wait_for
@@ -184,7 +184,7 @@ def test_a_terminal_is_asked_once_about_new_hosts_and_once_for_the_passphrase(ro
         process = laptop.host.spawn(*command, **streams)
         shows(b"Enter passphrase", times=3)
         assert list(laptop.host.path("/tmp").glob("nodeagent-*/ssh"))
-        [pid] = pids_named(laptop.host, os.path.basename(sys.executable))
+        [pid] = without_forks(pids_named(laptop.host, os.path.basename(sys.executable)))
         os.kill(pid, signal.SIGINT)
         assert process.wait(30) == 128 + signal.SIGINT
         assert termios.tcgetattr(its_end)[3] & termios.ECHO

@@ -8,7 +8,7 @@ from nodeagent.client.connection import route
 from nodeagent.exec.keeper.processes import read_proc
 from tests import release
 from tests.system.conftest import require
-from tests.system.ray.rig import NO_DASHBOARD, PATIENCE, Lab, Witness, start_commands
+from tests.system.ray.rig import NO_DASHBOARD, PATIENCE, Lab, Witness, start_commands, without_forks
 from tests.system.upgrade.rig import MixedCluster
 from tests.waiting import wait_for
 
@@ -36,7 +36,7 @@ def lab(network, tmp_path):
 
 
 def parts(server, module):
-    return {pid for pid in server.host.pids() if module in read_proc(pid, "cmdline")}
+    return without_forks({it for it in server.host.pids() if module in read_proc(it, "cmdline")})
 
 
 def every_pid(lab):
