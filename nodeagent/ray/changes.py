@@ -69,7 +69,8 @@ class RayChanges:
         everyone, before = ray.hosts_of(Part.FORWARDER), None
         if everyone:
             before = RayLayout(everyone[0], everyone[1:], ray.hosts_of(Part.REDIS))
-        shared = others[0].hosts_of(Part.REDIS) if others else ()
+        is_first = not one_leads and ray is rays[0]
+        shared = others[0].hosts_of(Part.REDIS) if others and not is_first else ()
         layout = lay_out(
             plan, hosts, names, head, before, rays[0].pooled, shared if follows else None
         )

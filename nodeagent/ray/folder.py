@@ -39,6 +39,8 @@ class StandbyFacts:
     standby_ips: tuple[str, ...] = ()
     load_wanted: bool = False
     """Pools or idle workers follow Ray's load, so the head has to read it."""
+    absent_ips: tuple[str, ...] = ()
+    """Of the standbys that are silent or draining."""
 
 
 PART_PROGRESS: Codec[PartProgress] = Codec(PartProgress)

@@ -12,9 +12,9 @@ from nodeagent.model.hosts import Host
 COPIES = 3
 
 
-def in_service(hosts: Sequence[Host]) -> set[str]:
-    """The names of those that can keep a copy now."""
-    return {host.name for host in hosts if not (host.silent or host.draining)}
+def in_service(host: Host) -> bool:
+    """Whether it can keep a copy now."""
+    return not (host.silent or host.draining)
 
 
 def follower_standbys(
@@ -23,9 +23,10 @@ def follower_standbys(
     """`likely` begins with the head's host. `up` are the hosts that can keep a copy now."""
 
     def topped_up(chosen: list[str], spare: Sequence[str]) -> list[str]:
-        missing = max(0, copies - sum(name in up for name in chosen))
         others = [name for name in spare if name not in chosen]
-        return chosen + sorted(others, key=lambda name: name not in up)[:missing]
+        missing = max(0, copies - sum(name in up for name in chosen))
+        chosen = chosen + [name for name in others if name in up][:missing]
+        return chosen + [name for name in others if name not in up][: max(0, copies - len(chosen))]
 
     # A former standby is let go only where enough others already have the state.
     kept = topped_up([name for name in had if name in (*likely, *own)], had)
@@ -36,12 +37,10 @@ def follower_standbys(
 def replacement(
     standbys: Collection[str], own: Collection[str], hosts: Sequence[Host], pooled: Collection[str]
 ) -> Host | None:
-    """For a copy that is missing. A pool's host comes last, since a standby stays switched on."""
-    names = in_service(hosts)
-    up = [host for host in hosts if host.name in names]
+    """For a copy that is missing. Never a pool's host, which would then stay switched on."""
+    up = list(filter(in_service, hosts))
     if sum(host.allowed_by(standbys) for host in up) >= COPIES:
         return None
-    spare = (host for host in up if host.allowed_by(own) and not host.allowed_by(standbys))
-    return min(
-        spare, key=lambda it: (it.name in pooled, not it.facts.head_priority, it.name), default=None
-    )
+    fit = (host for host in up if host.facts.head_priority and host.name not in pooled)
+    spare = (host for host in fit if host.allowed_by(own) and not host.allowed_by(standbys))
+    return min(spare, key=lambda host: host.name, default=None)

@@ -179,6 +179,7 @@ class RayHost:
                     facts = StandbyFacts(
                         ray.standby_ips,
                         has_pools or bool(ray.terms and ray.terms.is_elastic),
+                        ray.absent_ips,
                     )
                     await asyncio.to_thread(self._tell, ray.cluster.instance, facts)
                 if ray.cluster and self._runs(ray.cluster.instance, Part.HEAD):

@@ -46,7 +46,7 @@ def lay_out(
     `others_stand_by` is given for a cluster that follows the head: the other clusters' standbys.
     """
     present, elastic = {host.name for host in hosts}, {host.name for host in pooled}
-    up = in_service(hosts)
+    up = {host.name for host in hosts if in_service(host)}
     hosts = [*hosts, *(host for host in pooled if host.name not in present)]
 
     def name_of(word: str) -> str:

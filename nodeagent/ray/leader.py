@@ -23,7 +23,7 @@ from nodeagent.ray.commands import AddRayStandby
 from nodeagent.ray.config import COMMAND, Part, config_of
 from nodeagent.ray.edits.leader import RayEditor
 from nodeagent.ray.failover import HeadFailover
-from nodeagent.ray.following import replacement
+from nodeagent.ray.following import in_service, replacement
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.queries import RAY, GetRay, Ray, RayService
 from nodeagent.ray.record import (
@@ -63,7 +63,7 @@ def _ray(state: ClusterState, running: list[PartService], stopping: list[RayServ
     record, hosts = record_of(state, running), list(state.members())
     listing = [_listed(it.job, it.config.part, it.config.cluster.instance) for it in running]
     ray = Ray(record.cluster, (*stopping, *listing), terms=record.terms)
-    standbys = filter(None, (host_meant(word, hosts) for word in ray.hosts_of(Part.REDIS)))
+    standbys = list(filter(None, (host_meant(word, hosts) for word in ray.hosts_of(Part.REDIS))))
     # With the token they can run anything as `ssh_user`.
     users = [each.config.node_setup.user for each in running if each.config.node_setup][:1]
     return replace(
@@ -72,6 +72,7 @@ def _ray(state: ClusterState, running: list[PartService], stopping: list[RayServ
         users=tuple(filter(None, (*users, *record.users))),
         follows_head=record.follows_head,
         script_ports=record.script_ports,
+        absent_ips=tuple(host.facts.ip for host in standbys if not in_service(host)),
     )
 
 
@@ -155,7 +156,7 @@ class RayLeader:
                 if host is not None and not host.allowed_by(ray.hosts_of(Part.HEAD)):
                     await self._driver.ask(AddRayStandby(name, host.name))
                     return
-            if (record := RECORDS.of(state).by_name.get(name)) and record.takeover:
+            if (record := RECORDS.of(state).by_name.get(name)) and record.replaces_standbys:
                 standbys, own = ray.hosts_of(Part.REDIS), ray.hosts_of(Part.FORWARDER)
                 pooled = {host.name for host in expected_hosts(FLEET.of(state), state)}
                 if host := replacement(standbys, own, list(state.members()), pooled):

@@ -50,6 +50,8 @@ class Ray:
     users: tuple[str, ...] = ()
     follows_head: bool = False
     script_ports: Ports | None = None
+    absent_ips: tuple[str, ...] = ()
+    """Of the standbys that are silent or draining."""
 
     @property
     def name(self) -> str | None:

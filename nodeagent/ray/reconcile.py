@@ -99,7 +99,7 @@ class Reconciliation:
         for each in (wanted.cluster, *([self._old.cluster] if self._old else ())):
             require_owner(each, wanted.by)
         self._others = [services[0].config.cluster for services in clusters.values()]
-        require_own_mounts(wanted, clusters)
+        require_own_mounts(wanted, self.running, clusters)
         self._one_leads = not all(record_of(state, it).follows_head for it in clusters.values())
         self.cluster = updated_cluster(wanted.cluster, self._old, self._others)
         by_name = {service.job.spec.name: service for service in self.running}
@@ -206,7 +206,7 @@ class Reconciliation:
             old.follows_head if old else wanted.follows_head or self._one_leads,
             old.script_ports if old else None,
             edit or (RayEdit("") if old and old.edit else None),
-            wanted.takeover,
+            wanted.replaces_standbys,
         )
         put_record(state, name, record)
         changed = self.dropped or any(change.action != "unchanged" for change in self.changes)

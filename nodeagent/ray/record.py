@@ -59,7 +59,7 @@ class WantedCluster:
     terms: RayTerms
     users: tuple[str, ...] = ()
     follows_head: bool = False
-    takeover: bool = True
+    replaces_standbys: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +104,8 @@ class RayRecord:
     """What a `ray start` in one of the head's scripts has asked for."""
     edit: RayEdit | None = None
     """The latest. Once there has been one, a part's config may be newer than its task."""
-    takeover: bool = True
-    """The file's `takeover`."""
+    replaces_standbys: bool = False
+    """Its file asks for takeover, and leaves the choice of standbys to nodeagent."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,8 +41,8 @@ def command_for(plan: RayPlan, layout: RayLayout, upload: str | None, by: Owner)
     terms = RayTerms(
         cluster.instance, layout.workers, least, idle, plan.worker_cpus, plan.gives_back
     )
-    follows = layout.follows_head
-    return SetRayCluster(by, cluster, tuple(services), terms, plan.users, follows, plan.takeover)
+    follows, replaces = layout.follows_head, plan.takeover and plan.standbys is None
+    return SetRayCluster(by, cluster, tuple(services), terms, plan.users, follows, replaces)
 
 
 def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[WantedService]:

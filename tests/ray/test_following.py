@@ -59,6 +59,11 @@ def test_former_standbys_are_let_go_once_enough_others_have_had_the_state():
     assert follower_standbys("abc", "ghi", "", everyone, 3) == tuple("abcghi")
 
 
+def test_hosts_that_are_away_are_not_added_one_by_one_with_each_apply():
+    first = follower_standbys((), "ab", "ef", set("ab"), 3)
+    assert first == follower_standbys(first, "ab", "ef", set("ab"), 3) == tuple("abe")
+
+
 def test_a_missing_copy_is_replaced_on_one_of_the_clusters_own_hosts():
     def chosen(hosts, standbys="abc", own="abcd", pooled=()):
         host = replacement(tuple(standbys), tuple(own), hosts, pooled)

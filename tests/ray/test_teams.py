@@ -136,10 +136,30 @@ def test_file_mounts_may_not_overwrite_those_of_another_cluster_of_that_user(tar
     boxed = replace(PLAN.head, container=ContainerPlan("image", "ray"))
     for name, by, changes in (
         ("bobs", BOB, mounting(target, "~/speech")),
-        ("same", ANN, mounting(target, "~/vision")),
+        ("same", ANN, mounting(target, "~/vision/")),
         ("boxed", ANN, mounting(target, "~/speech") | {"head": boxed, "worker": boxed}),
     ):
         assert teams.set(name, by, **changes).refusal is None
+
+
+def test_a_relative_source_is_the_same_by_its_content_and_may_then_change():
+    teams = Teams()
+
+    def apply(name, upload):
+        plan = replace(PLAN, name=name, **mounting("~/code", "./code"))
+        return teams.do(command_for(plan, LAYOUT, upload * 64, ANN)).refusal
+
+    assert apply("vision", "a") is None
+    assert apply("speech", "b").code == "mount_in_use"
+    assert [apply("speech", "a"), apply("speech", "c"), apply("vision", "c")] == [None] * 3
+
+
+def test_standbys_are_replaced_only_where_the_file_leaves_them_to_nodeagent():
+    teams = Teams()
+    for name, keys in {"plain": {}, "off": {"takeover": False}, "own": {"standbys": ()}}.items():
+        teams.set(name, ANN, **keys)
+    records = RECORDS.of(teams.state).by_name
+    assert [name for name, record in records.items() if record.replaces_standbys] == ["plain"]
 
 
 def test_only_the_first_cluster_has_the_metrics_ports_that_ray_would_choose():

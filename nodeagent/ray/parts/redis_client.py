@@ -1,7 +1,7 @@
 """A connection to one of the Redis servers that hold Ray's state, and the keys that we add."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from redis.asyncio import Connection
@@ -29,6 +29,8 @@ class Freshness:
     is_author: bool = False
     """It wrote the mark itself, so no replica with the same mark can be ahead of it."""
     offset: int = 0
+    author: str = field(default="", compare=False)
+    """The address of the primary that wrote the mark."""
 
 
 class RedisClient:
@@ -77,7 +79,7 @@ class RedisClient:
             return Freshness()
         epoch, tick, author = mark.decode().split()
         offset = (await self.replication())["master_repl_offset"]
-        return Freshness(int(epoch), int(tick), author == self.ip, int(offset))
+        return Freshness(int(epoch), int(tick), author == self.ip, int(offset), author)
 
     async def _close(self) -> None:
         connection, self._connection = self._connection, None

@@ -42,8 +42,7 @@ async def _may_stop(context: PartContext) -> None:
 
     await context.stop.wait()
     give_up_at = clock.now() + HANDS_OVER_WITHIN
-    alone = len(context.folder.facts().standby_ips) < 2
-    if not (alone or await handed_over()) and await context.is_draining():
+    if not await handed_over() and await context.is_draining():
         while clock.now() < give_up_at and not await handed_over():
             await asyncio.sleep(LOOK_EVERY)
 
@@ -126,7 +125,7 @@ class RedisReplication:
             self._context.step("claiming", "looking for the freshest copy of Ray's state")
             await self._redis.call("REPLICAOF", "NO", "ONE")
             self._following = None
-            own = await self._take_freshest(notice.epoch)
+            own = await self._take_freshest()
         await self._redis.call("SET", MARK, f"{notice.epoch} {own.tick + 1} {self._redis.ip}")
         if claiming:
             await self._redis.call("ACL", "SETUSER", REPLICAS_USER, "on")
@@ -134,20 +133,22 @@ class RedisReplication:
             self._claim = f"{notice.epoch}/{secrets.token_hex(4)}"
         self._context.ready("the primary")
 
-    async def _take_freshest(self, epoch: int) -> Freshness:
+    async def _take_freshest(self) -> Freshness:
         own, cluster = await self._redis.freshness(), self._context.cluster
         give_up_at = clock.now() + (DOUBT_WAITS_FOR if own.epoch else EMPTY_WAITS_FOR)
-        peers = [ip for ip in self._context.folder.facts().standby_ips if ip != self._redis.ip]
-        # Where it has followed the last head, one silent standby is that head, which is lost.
-        may_be_silent = 1 if own.epoch and own.epoch >= epoch - 1 else 0
+        facts = self._context.folder.facts()
+        peers = [ip for ip in facts.standby_ips if ip != self._redis.ip]
+        # The head that it followed is most likely lost, and a takeover must not wait for that.
+        may_be_silent = {own.author, *facts.absent_ips} if own.epoch else set()
         within = PEER_ANSWERS_WITHIN
         while True:
-            answers = await asyncio.gather(*(_ask(cluster, ip, within) for ip in peers))
-            found = zip(answers, peers, strict=True)
-            if copies := sorted((it, ip) for it, ip in found if it and it > own):
+            asked = await asyncio.gather(*(_ask(cluster, ip, within) for ip in peers))
+            answers = dict(zip(peers, asked, strict=True))
+            if copies := sorted((it, ip) for ip, it in answers.items() if it and it > own):
                 await self._copy_from(copies[-1][1])
                 return copies[-1][0]
-            if answers.count(None) <= may_be_silent or clock.now() > give_up_at:
+            silent = {ip for ip, found in answers.items() if found is None}
+            if silent <= may_be_silent or clock.now() > give_up_at:
                 return own
             within = HEAD_ANSWERS_WITHIN
             await asyncio.sleep(0.1)
