@@ -202,7 +202,7 @@ class Lab:
     def logs(self):
         texts = []
         for server in self.servers:
-            for log in sorted(server.agent.state.glob("exec/attempts/*/log.*")):
+            for log in sorted(server.agent.state.glob("exec/attempts/*/log.[0-9]*")):
                 tail = log.read_bytes()[-2500:].decode(errors="replace")
                 texts.append(f"--- {server.name} {log.parent.name}\n{tail}")
         return "\n".join(texts)
