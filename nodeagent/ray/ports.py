@@ -16,10 +16,7 @@ FIRST_UNPRIVILEGED_PORT = 1024
 _HEAD_WORKER_PORTS = (30000, 30998)
 _HEAD_AGENT_PORT = 30999
 """These three keep clear of the worker on the same host, and of the kernel's passing ports."""
-_CHOSEN_BY_RAY = (
-    *("object_manager_port", "worker_port_list", "metrics_export_port"),
-    *("dashboard_agent_grpc_port", "runtime_env_agent_port"),
-)
+_OF_AGENTS = ("metrics_export_port", "dashboard_agent_grpc_port", "runtime_env_agent_port")
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,12 +89,22 @@ def raylet_flags(cluster: RayCluster, is_head: bool) -> dict[str, object]:
     # Ray's workers take any free port when the range begins at 0.
     least, most = (0, 0) if cluster.slot else _HEAD_WORKER_PORTS
     agent = cluster.slot_port(7 if is_head else 8) if cluster.slot else _HEAD_AGENT_PORT
-    return dict[str, object].fromkeys(_CHOSEN_BY_RAY) | {
+    return dict[str, object].fromkeys(("object_manager_port", "worker_port_list", *_OF_AGENTS)) | {
         "node_manager_port": 0,
         "min_worker_port": least,
         "max_worker_port": most,
         "dashboard_agent_listen_port": agent,
     }
+
+
+def agent_ports(cluster: RayCluster, is_head: bool) -> dict[str, int]:
+    """For the flags of `ray start` that have no value.
+
+    A raylet that has to learn these from its agents aborts if they take 15 s to start, as they can
+    on a busy host, with cold imports or with a slow `nvidia-smi` (ray-project/ray#65983).
+    """
+    first = 14 if is_head else 17
+    return {flag: cluster.slot_port(number) for number, flag in enumerate(_OF_AGENTS, first)}
 
 
 def _block(cluster: RayCluster) -> range:

@@ -14,7 +14,7 @@ from nodeagent.ray.host import runnable
 from nodeagent.ray.legacy import CarryOverRay
 from nodeagent.ray.parts.libraries import library_defaults
 from nodeagent.ray.plan import ContainerPlan, FileMount, Ports
-from nodeagent.ray.ports import AskedPorts, raylet_flags
+from nodeagent.ray.ports import AskedPorts, agent_ports, raylet_flags
 from nodeagent.ray.queries import Ray, RayService
 from nodeagent.ray.reconcile import MOST_CLUSTERS_OF_A_USER, updated_cluster
 from nodeagent.ray.record import RECORDS, services_by_cluster
@@ -41,6 +41,7 @@ class Teams(Ledger):
 
 def ports_of(cluster):
     fixed = (raylet_flags(cluster, head).get("dashboard_agent_listen_port") for head in (1, 0))
+    fixed = [*fixed, *(port for head in (1, 0) for port in agent_ports(cluster, head).values())]
     return [*(port for span in AskedPorts.of(cluster).spans for port in span), *filter(None, fixed)]
 
 

@@ -23,6 +23,7 @@ from nodeagent.ray.parts.shared_folder import HookMessage
 from nodeagent.ray.parts.trial import LiveRay
 from nodeagent.ray.parts.updater import PartUpdater
 from nodeagent.ray.plan import Ports
+from nodeagent.ray.ports import agent_ports
 
 STARTS_WITHIN = 180.0
 HUNG_AFTER = 30.0
@@ -106,7 +107,9 @@ class RaySupervisor:
             asking = asyncio.ensure_future(self._commands.asked())
             await first_of(asking, self._never_asked())
             answer = await self._role.start_options()
-            answer["defaults"] = library_defaults(self._context.cluster)
+            cluster, is_head = self._context.cluster, self._context.config.part is Part.HEAD
+            answer["defaults"] = library_defaults(cluster)
+            answer["agent_ports"] = agent_ports(cluster, is_head)
             self._sandbox.folder.write(f"answer-{asking.result().id}", answer | {"running": False})
             try:
                 await first_of(self._start_and_watch(), self._role.watch_dependencies())

@@ -88,7 +88,7 @@ def test_a_terminal_is_asked_and_only_a_yes_ends_the_work(lab):
     lab.join()
     lab.apply()
     witness, keys = Witness(lab, server), start_commands()
-    keys["worker_start_ray_commands"][-1] += " --min-worker-port=12000"
+    keys["worker_start_ray_commands"][-1] += " --min-worker-port=31015 --max-worker-port=31999"
 
     def apply(answer):
         keyboard, terminal = os.openpty()

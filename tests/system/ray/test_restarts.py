@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.system.ray.rig import PATIENCE, Witness
+from tests.system.ray.rig import ACTIVATE, PATIENCE, Witness
+from tests.system.testbed.sshd import USER
 from tests.waiting import wait_for
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", "4"))
@@ -81,3 +82,16 @@ def test_agents_restart_workers_rejoin_and_lost_state_is_told(lab):
     lab.await_ray(told, "word that the state was lost")
     assert all(pids and pids != workers[name] for name, pids in lab.workers().items())
     assert "every copy of Ray's state was lost" in worker.agent.try_ctl("status").stdout
+
+
+@pytest.mark.variant
+def test_ray_starts_where_its_dashboard_agent_is_slow_to(lab):
+    """As with a slow `nvidia-smi` or cold imports. A raylet waits 15 s for that agent's ports."""
+    (server,) = lab.add_servers(1)
+    slow = "import sys, time\ntime.sleep(20 * ('dashboard/agent.py' in ' '.join(sys.orig_argv)))\n"
+    server.host.write("/tmp/slow/sitecustomize.py", slow)
+    server.host.write(f"/home/{USER}/.bashrc", f"{ACTIVATE} PYTHONPATH=/tmp/slow\n")
+    lab.join()
+    lab.apply()
+    Witness(lab, server).assert_unharmed()
+    assert "restarting" not in lab.logs()

@@ -35,6 +35,9 @@ def start(ray_params: object, head: bool) -> None:
         assert context.command.callback is not None
         changed = _changed(flags, answer)
         logs = os.path.join(changed["temp_dir"], "session_latest", "logs")
+        # Only `ray[default]` brings that module, a dashboard, and agents that use their ports.
+        if is_full := bool(find_spec("aiohttp_cors")):
+            _fix_agent_ports(changed, answer["agent_ports"])
         if answer.get("former_node"):
             _sign_off(answer["former_node"], changed["address"])
         if answer["flags"].get("redis_password"):
@@ -46,8 +49,7 @@ def start(ray_params: object, head: bool) -> None:
             _note(kind="failed", id=own_id, error=str(error)[:300] or type(error).__name__)
             raise
         _share_event_folders(logs)
-        # Only `ray[default]` brings that module, and a dashboard.
-        dashboard = flags["include_dashboard"] is not False and bool(find_spec("aiohttp_cors"))
+        dashboard = flags["include_dashboard"] is not False and is_full
         context_of_ray = {"python": sys.executable, "cwd": os.getcwd(), "env": {**os.environ}}
         forwarded = ("port", "dashboard_host", "dashboard_port", "ray_client_server_port")
         asked = {name: flags[name] for name in (*forwarded, "block")}
@@ -78,6 +80,30 @@ def _changed(flags: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
     ours["temp_dir"] = temp_dir + answer["temp_suffix"]
     # Ray's releases differ in which flags they have.
     return {name: ours.get(name, value) for name, value in flags.items()}
+
+
+def _fix_agent_ports(flags: dict[str, Any], ports: dict[str, int]) -> None:
+    """So that the raylet waits for none. Ray never tells it the one that its agent listens on."""
+    for name, port in ports.items():
+        if name in flags and not flags[name] and not _is_for_workers(port, flags):
+            flags[name] = port
+    services: Any = importlib.import_module("ray._private.services")
+    start_process, listen = services.start_ray_process, "dashboard_agent_listen_port"
+
+    def start_with_it(command: list[str], process_type: str, *more: Any, **named: Any) -> Any:
+        if process_type == "raylet":
+            # An older raylet has no such flag, and does not wait.
+            command = [*command, f"--undefok={listen}", f"--{listen}={flags[listen] or 0}"]
+        return start_process(command, process_type, *more, **named)
+
+    services.start_ray_process = start_with_it
+
+
+def _is_for_workers(port: int, flags: dict[str, Any]) -> bool:
+    """Ray refuses to start if another of its ports is among those."""
+    if flags["worker_port_list"]:
+        return str(port) in flags["worker_port_list"].replace(" ", "").split(",")
+    return bool(0 < flags["min_worker_port"] <= port <= (flags["max_worker_port"] or 65535))
 
 
 @contextlib.contextmanager
