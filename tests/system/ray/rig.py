@@ -217,13 +217,22 @@ class Lab:
         flags = ("-d", "--node", server.name, "--upload", upload, *options)
         return server.agent.ctl("ray", "submit", *flags, "--", "python", program, *words)
 
-    def python(self, server, code):
+    def python(self, server, code, options=()):
         """Runs a driver to its end, and gives the last line that `code` itself printed.
 
         With no `server`, nodeagent chooses one.
         """
         agent, place = (server or self.servers[0]).agent, ("--node", server.name) if server else ()
-        words = ("ray", "submit", *place, "--", "python", "-c", f"{_MARK_OWN_LINES}\n{code}")
+        words = (
+            "ray",
+            "submit",
+            *place,
+            *options,
+            "--",
+            "python",
+            "-c",
+            f"{_MARK_OWN_LINES}\n{code}",
+        )
         done = agent.try_ctl(*words, timeout=PATIENCE)
         assert done.returncode == 0, f"{done.stdout}\n{done.stderr}\n{self.logs()}"
         return done.stdout.rpartition("<own>")[2].partition("</own>")[0]

@@ -33,7 +33,7 @@ ray.init()
 def load():
     from data import loader
     return loader.WORD
-print(ray.get(load.remote()))
+print(f"<result>{ray.get(load.remote())}</result>")
 """
 
 
@@ -70,8 +70,8 @@ def test_an_old_file_with_every_flag_that_check_warns_of_runs_without_them(lab):
     server.agent.ctl("logs", "a100.lab / ü-head")
 
     # Ray reads .gitignore too, and knows nothing of what git tracks.
-    files = {".gitignore": "data/", "data/loader.py": "WORD = 'its-own-word'", "driver.py": DRIVER}
+    files = {".gitignore": "data/", "data/loader.py": "WORD = 'tracked'", "driver.py": DRIVER}
     code = fill(lab.network.folder / "code", files)
     subprocess.run("git init -q && git add --force .", shell=True, cwd=code, check=True)
     words = ("ray", "submit", "--upload", code, "--", "python", "driver.py")
-    assert "its-own-word" in server.agent.ctl(*words, timeout=PATIENCE)
+    assert "<result>tracked</result>" in server.agent.ctl(*words, timeout=PATIENCE)

@@ -5,7 +5,7 @@ It is an old Ray that gets them wrong by itself, so give RAY_VENV one from 2.53 
 
 import pytest
 
-from tests.system.ray.rig import PATIENCE, docker_section
+from tests.system.ray.rig import docker_section
 
 WHERE = """
 import ray
@@ -28,5 +28,4 @@ def test_a_worker_keeps_to_its_mount_and_drivers_to_that_worker(lab):
         assert list(disk.glob(f"{server.name}/session_2*/logs/raylet.out"))
     assert [lab.python(head, WHERE) for _ in range(4)] == ["False ray"] * 4
     # This one is out of nodeagent's reach, and must find its way all the same.
-    words = ("ray", "submit", "--node", other.name, "-e", "PYTHONPATH=.", "--", "python", "-c")
-    assert "False ray" in other.agent.ctl(*words, WHERE, timeout=PATIENCE)
+    assert lab.python(other, WHERE, options=("-e", "PYTHONPATH=.")) == "False ray"

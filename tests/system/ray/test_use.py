@@ -14,7 +14,7 @@ def slow():
     while not os.path.exists("/tmp/finish"):
         time.sleep(0.1)
     return "finished"
-print(ray.get(slow.remote()))
+print(f"<result>{ray.get(slow.remote())}</result>")
 """
 
 
@@ -56,7 +56,7 @@ def test_rays_own_tools_keep_their_address_and_a_drain_waits_for_work(lab):
         assert lab.raylets(head) == raylets
         head.host.write("/tmp/finish", "")
         third.agent.await_state(job, "succeeded", PATIENCE)
-        assert "finished" in third.agent.output(job)
+        assert "<result>finished</result>" in third.agent.output(job)
         wait_for(lambda: not lab.raylets(head), "the drained worker to end", PATIENCE)
         assert drain.wait(PATIENCE) == 0
 
