@@ -52,6 +52,10 @@ class Host:
     def draining(self) -> bool:
         return self.draining_since is not None
 
+    @property
+    def in_service(self) -> bool:
+        return not (self.silent or self.draining)
+
     def allowed_by(self, hosts: Collection[str]) -> bool:
         """`hosts` is a job's list of names and addresses. An empty one allows every host."""
         return not hosts or self.facts.name in hosts or self.facts.ip in hosts

@@ -12,11 +12,6 @@ from nodeagent.model.hosts import Host
 COPIES = 3
 
 
-def in_service(host: Host) -> bool:
-    """Whether it can keep a copy now."""
-    return not (host.silent or host.draining)
-
-
 def follower_standbys(
     had: Sequence[str], likely: Sequence[str], own: Sequence[str], up: Collection[str], copies: int
 ) -> tuple[str, ...]:
@@ -38,7 +33,7 @@ def replacement(
     standbys: Collection[str], own: Collection[str], hosts: Sequence[Host], pooled: Collection[str]
 ) -> Host | None:
     """For a copy that is missing. Never a pool's host, which would then stay switched on."""
-    up = list(filter(in_service, hosts))
+    up = [host for host in hosts if host.in_service]
     if sum(host.allowed_by(standbys) for host in up) >= COPIES:
         return None
     fit = (host for host in up if host.facts.head_priority and host.name not in pooled)

@@ -90,7 +90,7 @@ def survey(scheduler: Scheduler, demand: RayDemand) -> list[IdleCandidate]:
         raylet = demand.raylet_on(host) if running else None
         if raylet:
             readiness = Readiness.RUNNING
-        elif host.silent or host.draining:
+        elif not host.in_service:
             readiness = Readiness.AWAY
         else:
             readiness = _readiness(scheduler, service.job, task, host)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nodeagent.errors import Refusal
 from nodeagent.model.hosts import Host
-from nodeagent.ray.following import COPIES, follower_standbys, in_service
+from nodeagent.ray.following import COPIES, follower_standbys
 from nodeagent.ray.plan import RayPlan
 from nodeagent.wording import count, listed
 
@@ -46,7 +46,7 @@ def lay_out(
     `others_stand_by` is given for a cluster that follows the head: the other clusters' standbys.
     """
     present, elastic = {host.name for host in hosts}, {host.name for host in pooled}
-    up = {host.name for host in hosts if in_service(host)}
+    up = {host.name for host in hosts if host.in_service}
     hosts = [*hosts, *(host for host in pooled if host.name not in present)]
 
     def name_of(word: str) -> str:
@@ -103,7 +103,7 @@ def _any_hosts(
         hosts,
         key=lambda host: (
             used.index(host.name) if host.name in used else len(used),
-            host.silent or host.draining,
+            not host.in_service,
             host.name in elastic,
             host.name,
         ),
@@ -125,7 +125,7 @@ def _choose_standbys(
             return (True, True, True)
         fault = host.facts.resources.docker_fault
         lacks_docker = bool(plan.head.container and fault and fault.code == "no_docker")
-        return (lacks_docker, name not in kept, name in elastic, host.silent or host.draining)
+        return (lacks_docker, name not in kept, name in elastic, not host.in_service)
 
     def may(name: str) -> bool:
         host = host_meant(name, hosts)

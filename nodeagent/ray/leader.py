@@ -23,7 +23,7 @@ from nodeagent.ray.commands import AddRayStandby
 from nodeagent.ray.config import COMMAND, Part, config_of
 from nodeagent.ray.edits.leader import RayEditor
 from nodeagent.ray.failover import HeadFailover
-from nodeagent.ray.following import in_service, replacement
+from nodeagent.ray.following import replacement
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.queries import RAY, GetRay, Ray, RayService
 from nodeagent.ray.record import (
@@ -72,7 +72,7 @@ def _ray(state: ClusterState, running: list[PartService], stopping: list[RayServ
         users=tuple(filter(None, (*users, *record.users))),
         follows_head=record.follows_head,
         script_ports=record.script_ports,
-        absent_ips=tuple(host.facts.ip for host in standbys if not in_service(host)),
+        absent_ips=tuple(host.facts.ip for host in standbys if not host.in_service),
     )
 
 
@@ -158,7 +158,7 @@ class RayLeader:
                     return
             if (record := RECORDS.of(state).by_name.get(name)) and record.replaces_standbys:
                 standbys, own = ray.hosts_of(Part.REDIS), ray.hosts_of(Part.FORWARDER)
-                pooled = {host.name for host in expected_hosts(FLEET.of(state), state)}
+                pooled = {it for pool in FLEET.of(state).pools.values() for it in pool.machines}
                 if host := replacement(standbys, own, list(state.members()), pooled):
                     await self._driver.ask(AddRayStandby(name, host.name))
         elif services := services_by_cluster(state).get(name):

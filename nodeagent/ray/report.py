@@ -144,7 +144,7 @@ class Reporter:
         able = [
             host
             for host in filter(None, (host_meant(word, hosts) for word in words))
-            if host.facts.head_priority and not (host.silent or host.draining)
+            if host.facts.head_priority and host.in_service
         ]
         coming = [m for m in map(self._away, words) if m is not None]
         if not able and coming:

@@ -98,7 +98,7 @@ def _why_not_heir(state: ClusterState, node: str | None) -> Reason | None:
         return Reason("no_such_node", "That node is no longer in the cluster.")
     if not heir.facts.head_priority:
         return Reason("not_eligible", f"{heir.name} has head_priority 0, so it is never head.")
-    if heir.silent or heir.draining:
+    if not heir.in_service:
         condition = "not answering" if heir.silent else "draining"
         return Reason("not_eligible", f"{heir.name} is {condition}, so it cannot be head now.")
     return None

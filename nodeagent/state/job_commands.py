@@ -240,7 +240,7 @@ def put_rolled(state: ClusterState, job: Job) -> None:
 
     def is_parked(task: Task) -> bool:
         host = host_of(task)
-        return task.pinned is not None and (host is None or host.silent or host.draining)
+        return task.pinned is not None and (host is None or not host.in_service)
 
     state.put_job(services.roll(job, is_silent, is_parked))
 
