@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 
 # A command imports only its own module, in which it is the function of the same name.
 _COMMANDS_BY_MODULE = {
+    "ctl.cancel": ("cancel",),
     "ctl.dashboard": ("dashboard",),
     "ctl.enrolment": ("init", "token", "join", "leave", "key"),
     "ctl.events": ("events",),
     "ctl.execute": ("exec",),
+    "ctl.explain": ("explain",),
     "ctl.files": ("check", "apply"),
-    "ctl.jobs": ("jobs", "logs", "wait", "cancel", "explain"),
+    "ctl.jobs": ("jobs",),
+    "ctl.logs": ("logs", "wait"),
     "ctl.maintenance": ("node", "gpu", "head", "cap"),
     "ctl.recovery": ("backup", "recover"),
     "ctl.results": ("results", "cp", "rm"),

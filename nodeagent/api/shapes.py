@@ -88,6 +88,14 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
         "updating": view.updating,
         "priority": view.priority,
         "erased": view.erased,
+        "preemptible": view.preemptible,
+        "held": view.held,
+        "after": view.after,
+        "after_any": view.after_any,
+        "timeout": view.timeout,
+        "queue_position": view.prospect.position,
+        "expected_start": timestamp(view.prospect.expected_start),
+        "behind": view.prospect.behind,
         "tasks": [
             {
                 "rank": task.rank,

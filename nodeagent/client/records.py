@@ -140,6 +140,14 @@ class JobInfo(_Record):
     updating: bool = False
     priority: int = 0
     erased: bool = False
+    preemptible: bool = False
+    held: bool = False
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    timeout: float | None = None
+    queue_position: int | None = None
+    expected_start: datetime | None = None
+    behind: tuple[str, ...] = ()
     tasks: tuple[TaskInfo, ...] = ()
     story: StoryInfo | None = None
     """Only from `JobHandle.explain`."""

@@ -54,6 +54,7 @@ class Attempt:
     """By at least how many seconds its host's clock is ahead of the leader's, or else behind."""
     stuck: str | None = field(default=None, metadata=levels.since(2))
     """The processes that its host could not kill. It is abandoned, and `report` has its result."""
+    preemptible: bool = field(default=False, metadata=levels.since(2))
 
     @property
     def key(self) -> AttemptKey:
@@ -132,6 +133,14 @@ class Task:
 
 
 @dataclass(frozen=True, slots=True)
+class Hold:
+    """Someone's word that a job is to start no task until it is released."""
+
+    by: Owner
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     id: str
     owner: Owner
@@ -156,6 +165,29 @@ class Job:
     """Its results and logs were deleted, so its attempts have no tails."""
     stall_restarts: bool = field(default=False, metadata=levels.since(2))
     """False if it was submitted when its owner could not yet set `stall_timeout`."""
+    hold: Hold | None = field(default=None, metadata=levels.since(2))
+    awaited: tuple[str, ...] = field(default=(), metadata=levels.since(2))
+    """Those of `after` and `after_any` that have yet to end."""
+    owners_priority: int | None = field(default=None, metadata=levels.since(2))
+    """What its owner has put in place of the spec's."""
+    admins_priority: int | None = field(default=None, metadata=levels.since(2))
+    """What an admin has given it since it was submitted."""
+    default_timeout: float | None = field(default=None, metadata=levels.since(2))
+    """The cluster's when it was submitted, if it has no `timeout` of its own."""
+
+    @property
+    def priority(self) -> int:
+        """Its place among its owner's jobs."""
+        given = (self.admins_priority, self.owners_priority)
+        return next((each for each in given if each is not None), self.spec.priority)
+
+    @property
+    def cluster_priority(self) -> int:
+        """Its place among everyone's jobs, for which only an admin's word counts."""
+        return self.priority if self.owner.admin or self.admins_priority is not None else 0
+
+    def timeout_of(self, version: int) -> float | None:
+        return self.spec_of(version).launch.timeout or self.default_timeout
 
     @property
     def ended(self) -> bool:

@@ -66,6 +66,12 @@ class JobSpec:
     """Hosts that must not run it, named as in `hosts`."""
     stall_timeout: float = field(default=STALL_TIMEOUT, metadata=since(2))
     """With retries left, it starts again after this long with no sign of work. 0 is never."""
+    preemptible: bool = field(default=False, metadata=since(2))
+    """It runs on what would stand idle, and is stopped and queued again for any other job."""
+    after: tuple[str, ...] = field(default=(), metadata=since(2))
+    """The jobs that must have succeeded before it starts."""
+    after_any: tuple[str, ...] = field(default=(), metadata=since(2))
+    """The jobs that must have ended before it starts."""
 
     @property
     def gang(self) -> bool:

@@ -19,7 +19,7 @@ from nodeagent.pools.hosts import (
     work_on,
 )
 from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, phase_of
-from nodeagent.schedule.queue import Line
+from nodeagent.schedule.lines import Line
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.fit import Room
 from nodeagent.state.job_commands import Place

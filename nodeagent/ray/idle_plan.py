@@ -21,7 +21,7 @@ from nodeagent.ray.demand import RayDemand, with_address
 from nodeagent.ray.holding import IDLE, idle_timeout
 from nodeagent.ray.load import Raylet
 from nodeagent.ray.record import PartService
-from nodeagent.schedule.queue import Line, Ticket
+from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.fit import Need, Room, could_ever_run, obstacle
 from nodeagent.state.suspension import Suspend, Wake
@@ -105,8 +105,7 @@ def survey(scheduler: Scheduler, demand: RayDemand) -> list[IdleCandidate]:
 
 
 def _readiness(scheduler: Scheduler, job: Job, task: Task, host: Host) -> Readiness:
-    line = Line(job.spec.priority, job.owner.name, Need.of(job.spec, task))
-    line = scheduler.queue.line_of(job.id, task.rank) or line
+    line = scheduler.queue.line_of(job.id, task.rank) or Line.of(job, task)
     ticket, room = Ticket(job.order, task.rank, job.id), scheduler.rooms.of(host.id)
     has_room = task.current is not None or scheduler.queue.is_offered(job.id, task.rank)
     if has_room or not (scheduler.over_cap(line) or scheduler.obstacle(line, ticket, room)):

@@ -3,7 +3,8 @@
 import heapq
 from collections.abc import Iterable
 
-from nodeagent.schedule.queue import Line, Queue, Ticket
+from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.queue import Queue
 from nodeagent.schedule.rooms import Rooms
 
 

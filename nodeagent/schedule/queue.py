@@ -8,36 +8,11 @@ from operator import is_not
 from typing import NamedTuple
 
 from nodeagent.model.jobs import Job, Stage, Task
-from nodeagent.state.fit import Need
+from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.state.lifecycle import back_off
 from nodeagent.state.services import is_being_updated
 
 MAX_ADMITTED_AT_ONCE = 1000
-UPDATE_PRIORITY = 2**31
-"""The priority of a copy that an update has stopped, so that no waiting job takes its room."""
-
-
-class Ticket(NamedTuple):
-    """A waiting task, or a whole waiting gang as its rank 0. Tickets sort oldest first."""
-
-    order: int
-    rank: int
-    job: str
-
-
-@dataclass(frozen=True, slots=True)
-class Line:
-    priority: int
-    owner: str
-    need: Need
-    # A pass is mostly look-ups by line, and hashing a need takes ten times as long as the rest.
-    _hash: int = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash((self.priority, self.owner, self.need)))
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 class _Waiting(NamedTuple):
@@ -65,6 +40,7 @@ def _changed_ranks(old: tuple[Task, ...], new: tuple[Task, ...]) -> list[int]:
 class Queue:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[Task, ...]] = {}
+        self._priorities: dict[str, tuple[int, int]] = {}
         self._waiting: dict[tuple[str, int], _Waiting] = {}
         self._offered: set[tuple[str, int]] = set()
         self._members: dict[Line, _Members] = {}
@@ -106,6 +82,11 @@ class Queue:
         if new:
             self._seen[job_id] = new
         ranks = _changed_ranks(old, new)
+        priorities = (job.cluster_priority, job.priority) if job else None
+        if self._priorities.pop(job_id, priorities) != priorities:
+            ranks = list(range(max(len(old), len(new))))
+        if priorities:
+            self._priorities[job_id] = priorities
         lines: dict[object, Line] = {}
         for rank in ranks:
             if waiting := self._waiting.pop((job_id, rank), None):
@@ -116,9 +97,7 @@ class Queue:
                 continue
             kind = (task.version, task.pinned, task.shunned, task.host_gpus, is_being_updated(task))
             if (line := lines.get(kind)) is None:
-                spec = job.spec_of(task.version)
-                priority = UPDATE_PRIORITY if is_being_updated(task) else spec.priority
-                line = Line(priority, job.owner.name, Need.of(spec, task))
+                line = Line.of(job, task)
                 if line in self._members:
                     line = self._members[line].line  # The same object compares faster.
                 lines[kind] = line

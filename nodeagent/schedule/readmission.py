@@ -1,6 +1,7 @@
 """When tasks that wait may again try the hosts that could not start them."""
 
-from nodeagent.schedule.queue import Line, Queue
+from nodeagent.schedule.lines import Line
+from nodeagent.schedule.queue import Queue
 from nodeagent.schedule.rests import FIRST_REST
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.failed_starts import Readmit, refusals_in_a_row

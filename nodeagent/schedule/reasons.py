@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from nodeagent.errors import Reason
 from nodeagent.model.jobs import Job, Task
-from nodeagent.schedule.queue import Line, Ticket
+from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.failed_starts import hosts_fault
 from nodeagent.state.feasibility import describe, enough, never_fits, tally, unhindered
-from nodeagent.state.fit import Need, Obstacle
+from nodeagent.state.fit import Obstacle
 from nodeagent.state.lifecycle import how_it_ended, succeeded
 from nodeagent.wording import count, listed
 
@@ -38,9 +38,8 @@ class Explainer:
             wait = math.ceil(due - self._now)
             return Reason("backing_off", f"starts again in {wait} s, after: {cause.message}")
         # A new leader reads the queue a piece at a time, and may not have come to this job.
-        spec, ticket = job.spec_of(task.version), Ticket(job.order, rank, job.id)
-        line = queue.line_of(job.id, rank)
-        line = line or Line(spec.priority, job.owner.name, Need.of(spec, task))
+        ticket = Ticket(job.order, rank, job.id)
+        line = queue.line_of(job.id, rank) or Line.of(job, task)
         key = (line, self._scheduler.may_use_reserved(line, ticket))
         if key not in self._known:
             self._known[key] = self._blocked(line, ticket)

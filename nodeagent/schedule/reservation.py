@@ -16,7 +16,8 @@ from dataclasses import dataclass, field, replace
 
 from nodeagent.schedule import placement
 from nodeagent.schedule.fit_cache import Budget, FitCache
-from nodeagent.schedule.queue import Line, Queue, Ticket
+from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.queue import Queue
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.feasibility import enough

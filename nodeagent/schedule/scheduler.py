@@ -21,7 +21,8 @@ from nodeagent.schedule import placement
 from nodeagent.schedule.aversion import Aversion, in_rank_order
 from nodeagent.schedule.fair_order import FairOrder
 from nodeagent.schedule.fit_cache import Budget
-from nodeagent.schedule.queue import Line, Queue, Ticket
+from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.queue import Queue
 from nodeagent.schedule.readmission import Readmission
 from nodeagent.schedule.reservation import Reservation, Reserver
 from nodeagent.schedule.rests import Rests

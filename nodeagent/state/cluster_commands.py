@@ -79,6 +79,8 @@ class RaiseLevel(Command):
         before, state.level = state.level, max(state.level, self.to)
         if before < 2 <= state.level:
             tell_standing_faults(state)
+            for owner in sorted(+state.gpus_held):
+                state.note_use(owner)
         state.changed_hosts.update(state.hosts)
 
 

@@ -14,6 +14,7 @@ from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceControll
 from nodeagent.model.launch import AttemptKey
 from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import LedgerUsage
+from nodeagent.state.recent_use import RecentUse
 from nodeagent.wording import listed
 
 EVERY_OWNER = "*"
@@ -42,6 +43,7 @@ class FrozenState:
     hosts_version: int = 0
     recovery: Recovery | None = None
     level: int = field(default=1, metadata=since(2))
+    recent_use: dict[str, RecentUse] = field(default_factory=dict, metadata=since(2))
 
 
 class ClusterState:
@@ -59,6 +61,9 @@ class ClusterState:
         self.unfinished: dict[str, Job] = {}
         self.services: dict[str, Job] = {}
         self.gpus_held: Counter[str] = Counter()
+        """By owner. What preemptible tasks hold is in `gpus_borrowed` instead."""
+        self.gpus_borrowed: Counter[str] = Counter()
+        self.recent_use: dict[str, RecentUse] = {}
         self.usage = LedgerUsage()
         self._live: defaultdict[str, dict[AttemptKey, Attempt]] = defaultdict(dict)
         self._history: dict[str, tuple[int, int]] = {}
@@ -74,6 +79,7 @@ class ClusterState:
         """Finished jobs and erasures that have yet to be handed to the history on disk."""
         for job in frozen.jobs:
             self.put_job(job)
+        self.recent_use = dict(frozen.recent_use)
 
     def freeze(self) -> FrozenState:
         # History goes in its own order, so that every replica drops the same job next.
@@ -82,7 +88,7 @@ class ClusterState:
         hosts, caps = tuple(self.hosts.values()), dict(self.gpu_caps)
         return FrozenState(
             hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
-            self.level,
+            self.level, dict(self.recent_use),
         )  # fmt: skip
 
     def awaits(self, node: str) -> bool:
@@ -98,7 +104,7 @@ class ClusterState:
 
     def placeable(self, job_id: str) -> Job | None:
         job = self.unfinished.get(job_id)
-        return None if job is None or self.holds(job) else job
+        return None if job is None or job.hold or job.awaited or self.holds(job) else job
 
     def members(self) -> Iterator[Host]:
         return (host for host in self.hosts.values() if not host.left)
@@ -205,9 +211,23 @@ class ClusterState:
                 self._live[attempt.node][attempt.key] = attempt
             else:
                 del self._live[attempt.node][attempt.key]
-            if not attempt.abandoned:
-                self.gpus_held[job.owner.name] += sign * len(attempt.report.gpus)
+            if attempt.report.gpus and not attempt.abandoned:
+                self._charge(job.owner.name, attempt, sign * len(attempt.report.gpus))
             self.changed_tenants.add(attempt.node)
+
+    def _charge(self, owner: str, attempt: Attempt, gpus: int) -> None:
+        if attempt.preemptible:
+            self.gpus_borrowed[owner] += gpus
+            return
+        if self.level >= 2:
+            self.note_use(owner)
+        self.gpus_held[owner] += gpus
+
+    def note_use(self, owner: str) -> None:
+        """Brings the owner's recent use up to the entry that is being applied."""
+        now = self.event_log.now
+        known = self.recent_use.get(owner, RecentUse(0.0, now))
+        self.recent_use[owner] = known.as_of(now, self.gpus_held[owner])
 
     def _retire(self, job: Job) -> None:
         self.for_history.append(job)

@@ -164,7 +164,9 @@ class Place(Command):
             if job.spec_of(self.version).pauses and _can_pause(state, state.hosts[allocation.node]):
                 attempt = replace(attempt, membership=state.hosts_version)
             if state.level >= 2:
-                job, attempt = story.remember(job, allocation.key.rank), replace(attempt, level=2)
+                job = story.remember(job, allocation.key.rank)
+                preemptible = job.spec_of(self.version).preemptible
+                attempt = replace(attempt, level=2, preemptible=preemptible)
             job = lifecycle.place(job, attempt, at)
         state.put_job(job)
 

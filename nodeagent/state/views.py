@@ -45,6 +45,17 @@ class TaskView:
 
 
 @dataclass(frozen=True, slots=True)
+class Prospect:
+    """Where a job's next task stands in the queue. Only the leader knows."""
+
+    position: int | None = None
+    """From 1."""
+    expected_start: float | None = None
+    behind: tuple[str, ...] = ()
+    """A few of the jobs that must start or end first."""
+
+
+@dataclass(frozen=True, slots=True)
 class JobView:
     id: str
     name: str | None
@@ -67,6 +78,12 @@ class JobView:
     """Its results and logs were deleted with `rm`."""
     story: Story | None = None
     """Only for those who ask for it."""
+    preemptible: bool = False
+    held: bool = False
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    timeout: float | None = None
+    prospect: Prospect = Prospect()
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +93,7 @@ class Viewer:
     why_starting: Callable[[Attempt], Reason | None]
     is_up: Callable[[str], bool] = lambda node: False
     """Whether a silent host's kernel is known to answer."""
+    prospect: Callable[[Job], Prospect] = lambda job: Prospect()
 
     def job(self, job: Job) -> JobView:
         tasks = [self._task(job, task) for task in job.tasks if task.open or not task.retired]
@@ -107,13 +125,19 @@ class Viewer:
             command=job.spec.launch.command,
             image=job.spec.launch.image,
             service=job.spec.service,
-            priority=job.spec.priority,
+            priority=job.priority,
             updating=_is_updating(job),
             exit_code=exit_code,
             started_at=job.started_at,
             ended_at=job.ended_at,
             reason=reason,
             erased=job.erased,
+            preemptible=job.spec.preemptible,
+            held=job.hold is not None and not job.ended,
+            after=job.spec.after,
+            after_any=job.spec.after_any,
+            timeout=job.timeout_of(job.version),
+            prospect=self.prospect(job),
         )
 
     def _task(self, job: Job, task: Task) -> TaskView:

@@ -10,11 +10,10 @@ from nodeagent.errors import Reason
 from nodeagent.model.jobs import Stage
 from nodeagent.model.reports import Phase
 from nodeagent.model.spec import OnLost, Placement
-from nodeagent.schedule.queue import Line, Ticket
+from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.state import job_commands
 from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.fit import Need
 from nodeagent.state.host_commands import Drain, Forget, Leave, Resume
 from nodeagent.state.lifecycle import back_off
 from tests.schedule.harness import GIB, Cluster, cards
@@ -75,7 +74,7 @@ class Reference:
         scheduler, state = self.cluster.scheduler, self.cluster.state
         spec, owner = job.spec_of(task.version), job.owner.name
         nodes, cap = spec.nodes or 1, state.gpu_cap(owner)
-        line = Line(spec.priority, owner, Need.of(spec, task))
+        line = Line.of(job, task)
         if spec.all_gpus:
             has = state.host_named(task.pinned).facts.resources
             spec = replace(spec, gpus=sum(gpu.healthy for gpu in has.gpus))

@@ -1,0 +1,64 @@
+"""A waiting task's ticket, and the line that it shares with the tasks that are like it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nodeagent.model.jobs import Job, Task
+from nodeagent.state.fit import Need
+from nodeagent.state.services import is_being_updated
+
+UPDATE_PRIORITY = 2**31
+"""The priority of a copy that an update has stopped, so that no waiting job takes its room."""
+PREEMPTIBLE_PRIORITY = -(2**31)
+"""It is added to a preemptible job's, which so comes after all other work."""
+
+
+class Ticket(NamedTuple):
+    """A waiting task, or a whole waiting gang as its rank 0. Tickets sort oldest first."""
+
+    order: int
+    rank: int
+    job: str
+
+
+def longest_run(job: Job, version: int) -> float:
+    """Seconds from an attempt's start until it is certainly killed."""
+    timeout = job.timeout_of(version)
+    return math.inf if timeout is None else timeout + job.spec_of(version).launch.stop_grace
+
+
+def priority_of(job: Job) -> int:
+    return job.cluster_priority + (PREEMPTIBLE_PRIORITY if job.spec.preemptible else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    priority: int
+    """Among all owners' lines."""
+    owner: str
+    need: Need
+    own_priority: int = 0
+    """Among the owner's lines of that `priority`."""
+    longest_run: float = math.inf
+    preemptible: bool = False
+    # A pass is mostly look-ups by line, and hashing a need takes ten times as long as the rest.
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, job: Job, task: Task) -> "Line":
+        spec = job.spec_of(task.version)
+        priority = job.cluster_priority
+        if spec.preemptible:
+            priority += PREEMPTIBLE_PRIORITY
+        elif is_being_updated(task):
+            priority = UPDATE_PRIORITY
+        need, longest = Need.of(spec, task), longest_run(job, task.version)
+        return cls(priority, job.owner.name, need, job.priority, longest, spec.preemptible)
+
+    def __post_init__(self) -> None:
+        key = (self.priority, self.owner, self.need, self.own_priority, self.longest_run)
+        object.__setattr__(self, "_hash", hash(key))
+
+    def __hash__(self) -> int:
+        return self._hash
