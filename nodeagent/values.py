@@ -1,4 +1,4 @@
-"""Single values as people type them: text, numbers, switches, sizes and durations.
+"""Single values as people type them: text, numbers, switches, sizes, durations and times.
 
 Each reader takes a typed JSON value or the string that a flag gives, and raises BadValue.
 """
@@ -6,6 +6,7 @@ Each reader takes a typed JSON value or the string that a flag gives, and raises
 import math
 import re
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from fractions import Fraction
 
 from nodeagent.textfile import ODD_SPACES, shown
@@ -19,6 +20,10 @@ _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _SIZE = re.compile(rf"({_NUMBER}) ?(?:([kmgtp])i?b?|(b|bytes?))?")
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?([a-z]+) ?")
 _CLOCK = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])")
+_DATE = re.compile(
+    r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
+    r"(?:[t ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]+)?)?(?:z|[+-][0-9]{2}(?::?[0-9]{2})?)?)?"
+)
 _SECONDS_IN = {
     name: Fraction(seconds)
     for names, seconds in (
@@ -174,6 +179,24 @@ def duration(value: object, least: float = 0.0) -> float:
         limits = f"{format_duration(least)} to {format_duration(MAX_DURATION)}"
         raise BadValue(f"must be from {limits}, not {shown(text(value))}")
     return float(seconds)
+
+
+def moment(value: object, now: float) -> float:
+    """Seconds since the epoch, from a duration before `now`, a date, or a date and a time.
+
+    One with no offset is in this process's time zone.
+    """
+    typed = _folded(value)
+    if _DATE.fullmatch(typed):
+        try:
+            return datetime.fromisoformat(typed.upper()).timestamp()
+        except (ValueError, OverflowError) as error:
+            raise BadValue(f"{shown(text(value))} is not a time: {error}") from None
+    # With no unit, 2026 may be a year and 10:30:00 a time of day.
+    if not typed[-1:].isalpha() or _seconds(typed) is None:
+        advice = "write how long ago, as 2h or 7d, or when, as 2026-03-01 or 2026-03-01T14:30:00Z"
+        raise BadValue(f"{shown(text(value))} is not a time; {advice}")
+    return now - duration(value)
 
 
 def _seconds(typed: str) -> Fraction | None:

@@ -1,0 +1,45 @@
+"""Times as people type them after `--since`."""
+
+import time
+
+import pytest
+
+from nodeagent import values
+
+NOW = 1_800_000_000.0
+MARCH = 1_772_323_200.0
+
+
+@pytest.fixture(autouse=True)
+def two_hours_east(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "EET-2")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("2h", NOW - 7200),
+        (" 1 Week ", NOW - 604800),
+        ("1d12h", NOW - 129600),
+        ("2026-03-01", MARCH - 7200),
+        ("2026-03-01 02:00", MARCH),
+        ("2026-03-01T00:00:00Z", MARCH),
+        ("2026-03-01t00:00:00.250000000z", MARCH + 0.25),
+        ("2026-02-28T19:00:00-05:00", MARCH),
+    ],
+)
+def test_a_time_is_how_long_ago_or_when(typed, meant):
+    assert values.moment(typed, NOW) == meant
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["", "2026", "20260301", "10:30:00", "-2h", "yesterday", "2026-02-30", "0001-01-01", "99999w"],
+)
+def test_what_is_unclear_or_impossible_is_refused(typed):
+    with pytest.raises(values.BadValue):
+        values.moment(typed, NOW)
