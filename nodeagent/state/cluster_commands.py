@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 
 from nodeagent.election.lease import Grant, Move, Tenure
-from nodeagent.errors import Reason
+from nodeagent.errors import Reason, Refusal
 from nodeagent.model.permissions import LEADER_ONLY, admins
+from nodeagent.model.policy import POLICY_KEYS
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.faults import tell_standing_faults
+from nodeagent.values import format_duration
 from nodeagent.wording import listed
 
 LeaseCommand = Grant | Tenure | Move
@@ -65,6 +67,36 @@ class SetGpuCap(Command):
         if self.gpus is not None:
             state.gpu_caps[self.owner] = self.gpus
         state.changed_hosts.update(state.hosts)
+
+
+@dataclass(frozen=True, slots=True)
+class SetPolicy(Command):
+    """Sets the keys that it names, and leaves the others, which another admin may just have set."""
+
+    PERMISSION = admins("set the cluster's policy")
+    LEVEL = 2
+    changes: dict[str, float | None]
+    by: str = "root"
+
+    def __post_init__(self) -> None:
+        if not self.changes.keys() <= {*POLICY_KEYS}:
+            raise ValueError("the policy has no such key")
+
+    def apply(self, state: ClusterState, at: float) -> Outcome:
+        before, after = state.policy, replace(state.policy, **self.changes)
+        default, longest = after.default_timeout, after.max_timeout
+        if default and longest and default > longest:
+            raise Refusal(
+                "bad_request",
+                f"default_timeout ({format_duration(default)}) cannot be longer than max_timeout "
+                f"({format_duration(longest)}); change the other one first.",
+            )
+        state.policy = after
+        for key in POLICY_KEYS:
+            if (seconds := getattr(after, key)) != getattr(before, key):
+                value = "off" if seconds is None else format_duration(seconds)
+                state.event_log.note("policy_changed", f"{self.by} set {key} to {value}")
+        return Outcome("unchanged" if after == before else "done")
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from nodeagent.levels import since
 from nodeagent.model.hosts import GpuDrain, Host, HostProvider
 from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceController, Task
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.policy import Policy
 from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import LedgerUsage
 from nodeagent.state.recent_use import RecentUse
@@ -44,6 +45,7 @@ class FrozenState:
     recovery: Recovery | None = None
     level: int = field(default=1, metadata=since(2))
     recent_use: dict[str, RecentUse] = field(default_factory=dict, metadata=since(2))
+    policy: Policy = field(default=Policy(), metadata=since(2))
 
 
 class ClusterState:
@@ -54,7 +56,7 @@ class ClusterState:
         self.extensions: dict[str, Any] = {}
         """The features' records. Each is replaced whole, and never changed."""
         self.hosts: dict[str, Host] = {host.id: host for host in frozen.hosts}
-        self.gpu_caps = dict(frozen.gpu_caps)
+        self.gpu_caps, self.policy = dict(frozen.gpu_caps), frozen.policy
         self.submissions, self.hosts_version = frozen.submissions, frozen.hosts_version
         self.recovery, self.level = frozen.recovery, frozen.level
         self.jobs: dict[str, Job] = {}
@@ -88,7 +90,7 @@ class ClusterState:
         hosts, caps = tuple(self.hosts.values()), dict(self.gpu_caps)
         return FrozenState(
             hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
-            self.level, dict(self.recent_use),
+            self.level, dict(self.recent_use), policy=self.policy,
         )  # fmt: skip
 
     def awaits(self, node: str) -> bool:
