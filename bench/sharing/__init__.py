@@ -1,0 +1,1 @@
+"""One trace of five owners' jobs, and the arithmetic on what they noted as they ran."""
