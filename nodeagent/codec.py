@@ -8,6 +8,7 @@ These rules let neighbouring releases share a wire and a disk:
 - A union of records is `[class name, record]`, so a released class keeps its name, or has it
   as `STORED_AS`.
 - An enum travels as its value.
+- A `Packable` travels as a list of its items or, if it chooses, as one record.
 - A feature adds members to an `OpenUnion`, and fields to a record that has `Extensions`, by
   defining them. So whatever reads the ledger must have imported `nodeagent.features`.
 """
@@ -68,6 +69,24 @@ class OpenUnion(abc.ABC):
         if cls.members.get(name, cls).__module__ != cls.__module__:
             raise NotEncodable(f"two records are stored as {name}")
         cls.members[name] = cls
+
+
+class Packable(abc.ABC):
+    """A collection that has a denser form than a list of its items."""
+
+    __slots__ = ()
+    LISTED: ClassVar[object]
+    """The type hint of a tuple of its items."""
+    PACKED: ClassVar[type]
+
+    @abc.abstractmethod
+    def stored(self) -> object:
+        """A `LISTED` or a `PACKED`."""
+
+    @classmethod
+    @abc.abstractmethod
+    def restored(cls, stored: Any) -> "Packable":
+        """Raises ValueError if it makes no sense."""
 
 
 Extensions = dict[str, Any]
@@ -243,11 +262,28 @@ def _converters(hint: Any) -> _Pair:
         return _tagged((hint,))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _record(hint)
+    if isinstance(hint, type) and issubclass(hint, Packable):
+        return _packable(hint)
     raise NotEncodable(f"{hint!r} has no encoding")
 
 
 class NotEncodable(Exception):
     """A record has a field of a type that this module does not know. A programming error."""
+
+
+def _packable(kind: type[Packable]) -> _Pair:
+    (write_list, read_list), (write_packed, read_packed) = map(
+        _converters, (kind.LISTED, kind.PACKED)
+    )
+
+    def write(value: Packable) -> Any:
+        stored = value.stored()
+        return write_list(stored) if type(stored) is tuple else write_packed(stored)
+
+    def read(plain: Any) -> Any:
+        return kind.restored(read_list(plain) if type(plain) is list else read_packed(plain))
+
+    return write, read
 
 
 def _union(choices: tuple[Any, ...]) -> _Pair:

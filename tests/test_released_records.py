@@ -15,7 +15,7 @@ import typing
 from pathlib import Path
 
 import nodeagent
-from nodeagent.codec import EXTENSIONS, Codec, OpenUnion, fields_of, key_of
+from nodeagent.codec import EXTENSIONS, Codec, OpenUnion, Packable, fields_of, key_of
 from nodeagent.daemon.calls import Service
 
 RELEASED = Path(__file__).with_name("released_records.txt")
@@ -32,6 +32,8 @@ def encoded_types():
 
 def arguments_of(hint):
     """What a union, a list or a map may hold."""
+    if Packable in getattr(hint, "__bases__", ()):
+        return [*arguments_of(hint.LISTED), hint.PACKED]
     if isinstance(hint, type) and OpenUnion in hint.__bases__:
         return [each for each in hint.members.values() if is_ours(each)]
     arguments = [each for each in typing.get_args(hint) if each is not ...]
@@ -65,6 +67,9 @@ def stored_fields(record):
 
 def shape(hint, place, lines):
     """Adds the lines for `hint` and all that it holds, and returns a short name for it."""
+    if Packable in getattr(hint, "__bases__", ()):
+        lines.add(f"{place} may be {shape(hint.PACKED, place, lines)}")
+        hint = hint.LISTED
     arguments = arguments_of(hint)
     if sum(map(dataclasses.is_dataclass, arguments)) > 1:
         lines.update(f"{place} may be {shape(each, place, lines)}" for each in arguments)

@@ -1,5 +1,6 @@
 """Finding the job or the attempt that a person means."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,10 +50,13 @@ def find_job(known: Mapping[str, Job], text: str, caller: Owner, newest: bool = 
 
 
 def find_attempt(job: Job, rank: int, number: int | None) -> AttemptLocation:
-    if not 0 <= rank < len(job.tasks):
-        have = f"its last is {len(job.tasks) - 1}" if job.tasks else "it has none"
+    if (task := job.tasks.get(rank)) is None:
+        ranks = job.tasks.ranks
+        have = f"its last is {ranks[-1]}" if ranks else "it has none"
+        if ranks and rank < ranks[-1]:
+            have = f"the next that it has is {ranks[bisect_left(ranks, rank)]}"
         raise Refusal("no_such_task", f"Job {job.id} has no task {rank}; {have}.")
-    attempts = job.tasks[rank].attempts
+    attempts = task.attempts
     if not attempts:
         raise Refusal("not_started", f"Job {job.id} has not started.")
     attempt = next((a for a in reversed(attempts) if number in (None, a.key.number)), None)

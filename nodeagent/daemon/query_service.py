@@ -200,7 +200,7 @@ def _in_depth(view: JobView, job: Job, query: GetJob) -> JobView:
         view = with_stacks(view, job)
     if not query.story:
         return view
-    if query.rank is not None and query.rank >= len(job.tasks):
+    if query.rank is not None and job.tasks.get(query.rank) is None:
         raise Refusal("no_such_task", f"Job {job.id} has no task {query.rank}.")
     return replace(view, story=story.tell(job, query.rank, private, time.time()))
 

@@ -119,7 +119,7 @@ def _plan(
     missing = {facts.name: 0 for facts in hosts}
     missing |= {host.name: len(state.live_on(host.id)) for host in state.members()}
     jobs = state.unfinished.values()
-    running = sum(any(task.stage is Stage.PLACED for task in job.tasks) for job in jobs)
+    running = sum(job.tasks.count(Stage.PLACED) > 0 for job in jobs)
     heard = [each.heard_index for each in survivors if each.generation == copy.generation]
     return RecoveryPlan(
         copy=copy,

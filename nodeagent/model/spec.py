@@ -9,6 +9,9 @@ from nodeagent.model.launch import HealthCheck, Inherited, Launch
 from nodeagent.model.stalls import STALL_TIMEOUT
 
 MAX_TASKS = 1000
+"""Of a gang or a service, and at level 1 of an array."""
+MAX_ARRAY_TASKS = 100_000
+MAX_ARRAY_INDEX = 9_999_999
 MAX_JOBS_IN_A_BATCH = 500
 SERVICE_LOST_AFTER = 10.0
 JOB_LOST_AFTER = 120.0
@@ -26,6 +29,17 @@ class Placement(enum.StrEnum):
 class OnLost(enum.StrEnum):
     WAIT = "wait"
     REPLACE = "replace"
+
+
+@dataclass(frozen=True, slots=True)
+class IndexRange:
+    first: int
+    last: int
+    step: int = 1
+
+    @property
+    def indexes(self) -> range:
+        return range(self.first, self.last + 1, self.step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +61,7 @@ class JobSpec:
     same: str | None = None
     """A label whose value all of a gang's hosts share."""
     array: int = 1
-    """Independent tasks, told apart by NODEAGENT_TASK."""
+    """How many independent tasks, told apart by NODEAGENT_TASK."""
     replicas: int = 1
     """Copies of a service."""
     service: bool = False
@@ -72,6 +86,14 @@ class JobSpec:
     """The jobs that must have succeeded before it starts."""
     after_any: tuple[str, ...] = field(default=(), metadata=since(2))
     """The jobs that must have ended before it starts."""
+    indexes: tuple[IndexRange, ...] = field(default=(), metadata=since(2))
+    """An array's, `array` in all. Each range ends before the next begins. None is from 0 on."""
+    array_limit: int | None = field(default=None, metadata=since(2))
+    """The most tasks of an array that are placed at once."""
+
+    @property
+    def is_array(self) -> bool:
+        return self.array > 1 or bool(self.indexes)
 
     @property
     def gang(self) -> bool:
@@ -129,7 +151,7 @@ def level_of(spec: JobSpec, inheriting: bool = True) -> int:
 
     An older agent would drop a later field unseen, so each one that is set counts.
     """
-    level = 1
+    level = 1 if spec.array <= MAX_TASKS else 2
     for record in (spec, spec.launch, spec.launch.health):
         for name, default, needed in _LATER_FIELDS.get(type(record), ()):
             if getattr(record, name) != default and (inheriting or name != "inherited"):

@@ -50,8 +50,8 @@ def awaited_folders(state: ClusterState) -> dict[str, str]:
     for job in state.unfinished.values():
         if job.started_at is None or runs_everywhere(job.spec):
             continue
-        for task in job.tasks:
-            if task.attempts and task.open and (task.stage is Stage.WAITING or _is_starting(task)):
+        for task in job.tasks.unsettled():
+            if task.open and (task.stage is Stage.WAITING or _is_starting(task)):
                 written = (each for each in reversed(task.attempts) if _left_a_folder(each))
                 if latest := next(written, None):
                     jobs.setdefault(latest.host, job.id)

@@ -38,9 +38,11 @@ def adopt(state: ClusterState, host: Host, report: AttemptReport, at: float) -> 
         state.submissions += 1
         spec = JobSpec(Launch(), name="adopted", gpus=len(report.gpus))
         job = Job(key.job, Owner("root", 0, 0, True), spec, state.submissions, at, adopted=True)
-    unseen = range(len(job.tasks), key.rank + 1)
-    tasks = (*job.tasks, *(Task(rank, at, Stage.SUCCEEDED, retired=True) for rank in unseen))
-    job, task = replace(job, tasks=tasks), tasks[key.rank]
+    if job.tasks.get(key.rank) is None:
+        ranks = range(key.rank + 1) if key.rank < MAX_TASKS else [key.rank]
+        unseen = [Task(rank, at, Stage.SUCCEEDED, retired=True) for rank in ranks]
+        job = replace(job, tasks=job.tasks.with_missing(unseen))
+    task = job.tasks[key.rank]
     seen = AttemptReport(key, Phase.STARTING, report.gpus)
     attempt = Attempt(host.id, host.name, seen, at, task.version)
     if job.adopted and not task.attempts:
@@ -60,7 +62,7 @@ def adopt(state: ClusterState, host: Host, report: AttemptReport, at: float) -> 
 
 
 def _is_wanted(job: Job, task: Task, host: Host, awaited: bool) -> bool:
-    if job.cancelled is not None or task.retired or task.pinned not in (None, host.name):
+    if job.cancelled or task.cancelled or task.retired or task.pinned not in (None, host.name):
         return False
     if awaited:
         return task.open or task.stage is Stage.FAILED

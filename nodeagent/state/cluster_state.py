@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
 from typing import Any
 
 from nodeagent.election.lease import Lease
@@ -13,8 +12,9 @@ from nodeagent.model.hosts import GpuDrain, Host, HostProvider
 from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceController, Task
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.policy import Policy
+from nodeagent.model.spec import MAX_TASKS
 from nodeagent.state.events import EventLog, FrozenEventLog
-from nodeagent.state.quotas import LedgerUsage
+from nodeagent.state.quotas import PACKED_TASK_BYTES, LedgerUsage
 from nodeagent.state.recent_use import RecentUse
 from nodeagent.wording import listed
 
@@ -178,14 +178,12 @@ class ClusterState:
             return
         self.jobs[job.id] = job
         self.changed_jobs.add(job.id)
-        for before, after in zip_longest(old.tasks if old else (), job.tasks):
-            if before is not after:
-                self._index(job, before.attempts if before else (), -1)
-                self._index(job, after.attempts, +1)
-                if before is not None:
-                    if after.attempts:
-                        self.changed_tasks.append((job, after))
-                    self.event_log.task_changed(job, before, after)
+        if old is None:
+            for task in job.tasks.live():
+                self._index(job, task.attempts, +1)
+        else:
+            for before, after in job.tasks.changes_since(old.tasks):
+                self._task_changed(job, before, after)
         if old is not None and self.level >= 2:
             self.event_log.job_changed(old, job)
         self.usage.update(old, job)
@@ -199,6 +197,14 @@ class ClusterState:
         self.services.pop(job.id, None)
         if job.id not in self._history and not any(job.live_attempts()):
             self._retire(job)
+
+    def _task_changed(self, job: Job, before: Task | None, after: Task) -> None:
+        if before is None or before.attempts is not after.attempts:
+            self._index(job, before.attempts if before else (), -1)
+            self._index(job, after.attempts, +1)
+        if before is not None:
+            self.changed_tasks.append((job, after))
+            self.event_log.task_changed(job, before, after)
 
     def put_erased(self, job: Job) -> None:
         self.put_job(job)
@@ -244,13 +250,17 @@ class ClusterState:
     def _weigh(self, job: Job) -> None:
         launch = job.spec.launch
         size = sum(map(len, (*launch.command, *launch.env, *launch.env.values())))
-        reports = (attempt.report for task in job.tasks for attempt in task.attempts)
-        size += sum(
-            len(it.tail) + len(it.times) + len(it.error.lines if it.error else b"")
-            for it in reports
-        )
-        size += sum(task.past.size for task in job.tasks)
-        attempts = sum(len(task.attempts) or 1 for task in job.tasks) or 1
+        if job.tasks.large:
+            # What its packed tasks really take depends on the host's zlib.
+            attempts, size = MAX_TASKS, size + PACKED_TASK_BYTES * len(job.tasks)
+        else:
+            reports = (attempt.report for task in job.tasks for attempt in task.attempts)
+            size += sum(
+                len(it.tail) + len(it.times) + len(it.error.lines if it.error else b"")
+                for it in reports
+            )
+            size += sum(task.past.size for task in job.tasks)
+            attempts = sum(len(task.attempts) or 1 for task in job.tasks) or 1
         old_attempts, old_size = self._history.get(job.id, (0, 0))
         self._history[job.id] = (attempts, size)
         self._history_attempts += attempts - old_attempts

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Attempt, Job, Tasks
 from nodeagent.model.reports import FATAL_GPU_FAULTS, JOBS_OWN_REFUSALS, Ending, ErrorOrigin
 from nodeagent.model.stalls import STALLED
 
@@ -67,7 +67,7 @@ def settle(job: Job, how_it_ended: Callable[[Attempt], Reason], may_lose_more: b
         elif attempt.stop is not None or attempt is heard:
             task = task.with_attempt(replace(attempt, stop=_following(attempt, found, cause)))
         tasks.append(task)
-    return replace(job, tasks=tuple(tasks), culprit=found.key.rank)
+    return replace(job, tasks=Tasks(tasks), culprit=found.key.rank)
 
 
 def was_cut_short(attempt: Attempt) -> bool:

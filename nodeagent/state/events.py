@@ -123,8 +123,8 @@ class EventLog:
             owner, cause = after.owner.name, setback.cause
             self.note(code, setback.message, setback.host, after.id, owner=owner, cause=cause)
 
-        for was, now in zip(before.tasks, after.tasks, strict=False):
-            if was is not now and (setback := setbacks.restart(after, was, now)):
+        for was, now in after.tasks.changes_since(before.tasks):
+            if was is not None and (setback := setbacks.restart(after, was, now)):
                 if now.streak <= RESTARTS_ALL_NOTED or now.streak.bit_count() == 1:
                     note(JOB_RESTARTED, setback)
                 else:
@@ -199,4 +199,4 @@ def _is_lost(attempt: Attempt) -> bool:
 
 def _title(job: Job, task: Task) -> str:
     name = f"{job.id} ({job.spec.name})" if job.spec.name else job.id
-    return f"Task {task.rank} of job {name}" if len(job.tasks) > 1 else f"Job {name}"
+    return f"Task {task.rank} of job {name}" if job.has_several_tasks else f"Job {name}"

@@ -26,6 +26,8 @@ from nodeagent.state.fit import Need, Presence, Room
 
 TRIES_FOR_A_SLIP = 3
 WAITS_OF_A_SWEEP = 3
+FAILURES_LOOKED_AT = 16
+"""Of a large array's, the last."""
 AWAITED_FOR = 600.0
 """A host that is silent or draining still counts as one to try, until it has been so this long."""
 HELD_UP = ("path_hung", "host_error", "docker_down")
@@ -56,7 +58,7 @@ class Readmit(Command):
             return replace(task, shunned=()) if is_kept_off else task
 
         for job in filter(None, map(state.unfinished.get, self.jobs)):
-            state.put_job(replace(job, tasks=tuple(map(readmitted, job.tasks))))
+            state.put_job(replace(job, tasks=job.tasks.with_open(readmitted)))
 
 
 def hosts_fault(attempt: Attempt) -> Reason | None:
@@ -117,12 +119,8 @@ def _would_repeat_a_rank(job: Job) -> bool:
 
 
 def _all_shunning(job: Job, host: str) -> Job:
-    tasks = (_shunning(task, host) if _is_mobile(task) else task for task in job.tasks)
-    return replace(job, tasks=tuple(tasks))
-
-
-def _is_mobile(task: Task) -> bool:
-    return task.open and task.pinned is None
+    tasks = job.tasks.with_open(lambda task: _shunning(task, host) if task.pinned is None else task)
+    return replace(job, tasks=tasks)
 
 
 def _shunning(task: Task, host: str) -> Task:
@@ -143,8 +141,9 @@ def _another_chance(job: Job, attempt: Attempt) -> Job | None:
     if able := {each.host for each in job.live_attempts() if each.report.phase is Phase.RUNNING}:
         shunned = tuple(host for host in task.shunned if host not in able)
         return job.with_task(replace(again, shunned=shunned))
-    failed = (each for each in job.tasks if each.stage is Stage.FAILED and each.attempts)
-    if any(hosts_fault(each.attempts[-1]) for each in failed):
+    failed = job.tasks.in_stage(Stage.FAILED, backwards=True)
+    failed = itertools.islice(failed, FAILURES_LOOKED_AT if job.tasks.large else None)
+    if any(each.attempts and hosts_fault(each.attempts[-1]) for each in failed):
         return None
     if job.started_at is not None and task.losses < WAITS_OF_A_SWEEP:
         return _all_shunning(job.with_task(again), attempt.host)  # Until they are readmitted.

@@ -135,7 +135,7 @@ def _tell(job: Job, attempt: Attempt, host: Host, may_stop: bool) -> Job:
 
 
 def _give_retries_back(job: Job, host: Host, broken: dict[str, Reason], at: float) -> Job:
-    for rank in range(len(job.tasks)):
+    for rank in [task.rank for task in job.tasks.unsettled() if task.failures or job.spec.gang]:
         task = job.tasks[rank]
         # A gang's task has no verdict until the others have stopped.
         attempt = task.current

@@ -155,6 +155,8 @@ class Place(Command):
             _is_open(state, job, allocation, self.version) for allocation in self.allocations
         ):
             return
+        if (limit := job.spec.array_limit) and job.tasks.count(Stage.PLACED) >= limit:
+            return
         for allocation in self.allocations:
             report = AttemptReport(allocation.key, Phase.STARTING, allocation.gpus)
             name = state.hosts[allocation.node].name

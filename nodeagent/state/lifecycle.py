@@ -5,16 +5,20 @@
 - A failure uses up a retry. A move does not, nor does a loss that is replaced, nor a failure on
   faulty hardware.
 - A gang's first bad end stops its other tasks. When all are over, all start again or none does.
+- An array has succeeded only if every task has. If none failed and some were cancelled, it ends
+  as cancelled.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Attempt, Job, Stage, Task, Tasks
 from nodeagent.model.reports import AttemptReport, Ending, Phase
-from nodeagent.model.spec import JobSpec
+from nodeagent.model.spec import IndexRange, JobSpec
 from nodeagent.model.stalls import STALLED
 from nodeagent.state import culprit
+from nodeagent.wording import count
 
 # A job that brings down every host it lands on must not work through the whole cluster.
 MAX_LOSSES = 10
@@ -62,9 +66,10 @@ def void_late_stop(job: Job, report: AttemptReport) -> Job:
     done = report.ending is Ending.EXITED and report.exit_code == 0 and report.reason is None
     if not done or attempt is None or attempt.stop is None or attempt.abandoned:
         return job
-    if job.spec.gang or job.spec.service or job.cancelled is not None:
+    task = job.tasks[report.key.rank]
+    if job.spec.gang or job.spec.service or job.cancelled or task.cancelled:
         return job
-    return job.with_task(job.tasks[report.key.rank].with_attempt(replace(attempt, stop=None)))
+    return job.with_task(task.with_attempt(replace(attempt, stop=None)))
 
 
 def lose(job: Job, attempt: Attempt, reason: Reason, at: float) -> Job:
@@ -91,8 +96,20 @@ def evict(job: Job, rank: int, reason: Reason) -> Job:
 def cancel(job: Job, reason: Reason, at: float) -> Job:
     if job.ended or job.cancelled is not None:
         return job
-    tasks = tuple(withdraw(task, reason, at) for task in job.tasks)
+    tasks = job.tasks.with_open(lambda task: withdraw(task, reason, at))
     return conclude(replace(job, cancelled=reason, tasks=tasks), at)
+
+
+def cancel_tasks(job: Job, ranges: Sequence[IndexRange], reason: Reason, at: float) -> Job:
+    """For an array, at level 2. The same job comes back if none of them was left to cancel."""
+
+    def cancelled(task: Task) -> Task:
+        return task if task.cancelled else replace(withdraw(task, reason, at), cancelled=reason)
+
+    if job.ended or job.cancelled is not None:
+        return job
+    tasks = job.tasks.with_open(cancelled, among=ranges)
+    return job if tasks is job.tasks else conclude(replace(job, tasks=tasks), at)
 
 
 def withdraw(task: Task, reason: Reason, at: float) -> Task:
@@ -157,7 +174,8 @@ def _fell_to_a_fault(attempt: Attempt) -> bool:
 def attempt_over(job: Job, task: Task, at: float) -> Job:
     if job.spec.gang:
         return conclude(_gang_attempt_over(job, task, at), at)
-    if job.cancelled is not None or task.retired or (job.adopted and task.attempts[-1].stop):
+    is_cancelled = job.cancelled is not None or task.cancelled is not None
+    if is_cancelled or task.retired or (job.adopted and task.attempts[-1].stop):
         task = replace(task, stage=Stage.CANCELLED, since=at)
     else:
         task = _verdict(job.spec, task, at)
@@ -196,7 +214,8 @@ def _bring_gang_down(job: Job, rank: int, cause: Reason) -> Job:
     if job.culprit is not None:
         return job
     reason = Reason("gang_stopped", f"stopped with the rest of its gang: {cause.message}")
-    return replace(job, culprit=rank, tasks=tuple(stop_task(task, reason) for task in job.tasks))
+    tasks = job.tasks.with_open(lambda task: stop_task(task, reason))
+    return replace(job, culprit=rank, tasks=tasks)
 
 
 def _gang_attempt_over(job: Job, task: Task, at: float) -> Job:
@@ -210,7 +229,7 @@ def _gang_attempt_over(job: Job, task: Task, at: float) -> Job:
     else:
         job = culprit.settle(job, how_it_ended, may_lose_more(job.spec, task))
         model = _verdict(job.spec, job.tasks[job.culprit or 0], at)
-    tasks = tuple(
+    tasks = Tasks(
         replace(model, rank=each.rank, attempts=each.attempts, past=each.past) for each in job.tasks
     )
     return replace(job, tasks=tasks, culprit=None if model.open else job.culprit)
@@ -218,20 +237,24 @@ def _gang_attempt_over(job: Job, task: Task, at: float) -> Job:
 
 def conclude(job: Job, at: float) -> Job:
     endless = job.spec.service and job.cancelled is None
-    if job.ended or endless or any(task.open for task in job.tasks):
+    if job.ended or endless or job.tasks.any_open:
         return job
-    return replace(job, ended_at=at)
+    return replace(job, ended_at=at, cancelled=job.cancelled or _cancelled_in_part(job))
+
+
+def _cancelled_in_part(job: Job) -> Reason | None:
+    first = next(job.tasks.in_stage(Stage.CANCELLED), None)
+    if first is None or first.cancelled is None or job.tasks.count(Stage.FAILED):
+        return None
+    some, tasks = job.tasks.count(Stage.CANCELLED), len(job.tasks)
+    if some == tasks:
+        return first.cancelled
+    message = f"{some} of its {count(tasks, 'task')} {first.cancelled.message}"
+    return Reason(first.cancelled.code, f"{message}; the rest succeeded")
 
 
 def erase(job: Job) -> Job:
-    def bare(attempt: Attempt) -> Attempt:
-        report = replace(attempt.report, tail=b"", times=b"", log_size=0, results=None)
-        report = replace(report, error=report.error and replace(report.error, lines=b""))
-        stall = attempt.stall and replace(attempt.stall, stacks="")
-        return replace(attempt, report=report, stall=stall)
-
-    tasks = (replace(task, attempts=tuple(map(bare, task.attempts))) for task in job.tasks)
-    return replace(job, tasks=tuple(tasks), erased=True)
+    return replace(job, tasks=job.tasks.without_output(), erased=True)
 
 
 def how_it_ended(attempt: Attempt) -> Reason:

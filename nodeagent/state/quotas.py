@@ -16,6 +16,7 @@ MAX_BYTES_OF_AN_OWNER = 320 * 2**20
 MAX_JOBS_OF_AN_OWNER = 50_000
 MAX_BYTES_AT_LEVEL_1 = 40 * 2**20
 """An agent of that level takes a snapshot only in one message, of at most 64 MiB."""
+PACKED_TASK_BYTES = 128
 _JOB_BYTES, _TASK_BYTES, _WORD_BYTES = 512, 128, 4
 
 

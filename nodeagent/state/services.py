@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import NOWHERE, Job, Stage, Task
+from nodeagent.model.jobs import NOWHERE, Job, Stage, Task, Tasks
 from nodeagent.model.reports import Ending
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.state import lifecycle
@@ -22,6 +22,8 @@ _RETIRED = Reason("retired", "its service no longer wants this copy")
 
 def resize(job: Job, hosts: Iterable[Host], at: float) -> Job:
     """Retires the tasks that the spec no longer calls for, and adds those that are missing."""
+    if job.spec.is_array:
+        return job if job.tasks else replace(job, tasks=Tasks.of_array(job.spec, at))
     missing: list[str | None]
     hosts = list(hosts)
     if job.spec.placement is Placement.EVERY_NODE:
@@ -54,7 +56,7 @@ def resize(job: Job, hosts: Iterable[Host], at: float) -> Job:
         tasks[old.rank : old.rank + 1] = [replace(new, passed_over=old.passed_over)]
     if any(spec.all_gpus for spec in (job.spec, *job.earlier.values())):
         tasks = _count_gpus(tasks, hosts)
-    return job if tuple(tasks) == job.tasks else replace(job, tasks=tuple(tasks))
+    return job if tasks == list(job.tasks) else replace(job, tasks=Tasks(tasks))
 
 
 def _count_gpus(tasks: list[Task], hosts: list[Host]) -> list[Task]:
@@ -75,7 +77,7 @@ def _requeued(task: Task) -> Task:
 def evict_unlisted(job: Job, hosts: Mapping[str, Host]) -> Job:
     """Stops the tasks on hosts that `spec.hosts` and `spec.exclude` no longer allow."""
     allowed, excluded = frozenset(job.spec.hosts), frozenset(job.spec.exclude)
-    for task in job.tasks if allowed or excluded else ():
+    for task in job.tasks.live() if allowed or excluded else ():
         attempt = task.current
         if (
             attempt
@@ -107,7 +109,7 @@ def update(job: Job, spec: JobSpec) -> Job:
         for n, old in {**job.earlier, job.version: job.spec}.items()
     }
     if (spec.hosts, spec.exclude) != (job.spec.hosts, job.spec.exclude):
-        job = replace(job, tasks=tuple(map(_requeued, job.tasks)))
+        job = replace(job, tasks=job.tasks.with_open(_requeued))
     # Going back to a version that tasks still run, or changing only the count, restarts none.
     same = (n for n, old in versions.items() if replace(old, replicas=spec.replicas) == spec)
     version = next(same, max(versions) + 1)

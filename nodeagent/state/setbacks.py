@@ -1,6 +1,7 @@
 """What a change to a job's record says of a failure: that the job has failed, or starts again."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from nodeagent.errors import Reason
 from nodeagent.model.jobs import Job, Stage, Task
@@ -19,16 +20,17 @@ class Setback:
 
 def failure(job: Job) -> Setback | None:
     """Of a job that has ended. A gang's is its culprit's, and an array's is its first."""
-    failed = [task for task in job.tasks if task.stage is Stage.FAILED]
+    failed = job.tasks.count(Stage.FAILED)
     if job.cancelled is not None or not failed:
         return None
     if job.spec.gang:
         task = job.tasks[job.culprit or 0]
         where = f" in task {task.rank}"
     else:
-        task = min(failed, key=lambda task: task.since)
-        among = f"{len(failed)} of its {count(len(job.tasks), 'task')}"
-        where = f" in {among}, first in task {task.rank}" if len(job.tasks) > 1 else ""
+        compared = 1 if job.tasks.large else None  # Tasks start in order of their indexes.
+        task = min(islice(job.tasks.in_stage(Stage.FAILED), compared), key=lambda task: task.since)
+        among = f"{failed} of its {count(len(job.tasks), 'task')}"
+        where = f" in {among}, first in task {task.rank}" if job.has_several_tasks else ""
     if not task.attempts:
         gone = Reason(HOST_LOST, f"{task.pinned} is no longer in the cluster")
         return _setback(job, f"failed{where}", gone, task.pinned)
@@ -49,7 +51,7 @@ def restart(job: Job, before: Task, after: Task) -> Setback | None:
     if job.spec.gang:
         what = f"starts again after task {task.rank}"
     else:
-        what = f"starts task {task.rank} again" if len(job.tasks) > 1 else "starts again"
+        what = f"starts task {task.rank} again" if job.has_several_tasks else "starts again"
     return _setback(job, what, how_it_ended(last), last.host)
 
 

@@ -68,7 +68,7 @@ def _with_few_stacks(job: Job, latest: AttemptKey) -> Job:
     """Those of the task's earlier attempts go, or else the new ones if the job has enough."""
     kept = [
         (attempt, attempt.stall)
-        for task in job.tasks
+        for task in (job.tasks.unsettled() if job.tasks.large else job.tasks)
         for attempt in task.attempts
         if attempt.stall and attempt.stall.stacks
     ]
@@ -82,5 +82,5 @@ def _with_few_stacks(job: Job, latest: AttemptKey) -> Job:
 
 def _title(job: Job, rank: int) -> str:
     name = f"{job.id} ({job.spec.name})" if job.spec.name else job.id
-    alone = job.spec.gang or len(job.tasks) == 1
+    alone = job.spec.gang or not job.has_several_tasks
     return f"Job {name}" if alone else f"Task {rank} of job {name}"

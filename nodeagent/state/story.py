@@ -10,6 +10,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from nodeagent.errors import Reason
 from nodeagent.excerpt import LINE_CHARACTERS, tidy
@@ -22,6 +23,8 @@ from nodeagent.state.culprit import GANG_STOPPED, HOST_LOST
 
 SUMMARIES_OF_A_TASK = 50
 SUMMARIES_OF_A_JOB = 1000
+TOLD_OF_A_LARGE_ARRAY = 100
+"""So many of its failed tasks, and as many of those that have yet to end."""
 NAMED_HOSTS = 4
 CLOCKS_AGREE_WITHIN = 0.05
 _NOT_NEEDED = ("retired", "idle")
@@ -111,14 +114,26 @@ def _with(job: Job, attempt: Attempt) -> Job:
 
 def tell(job: Job, rank: int | None, private: bool, now: float) -> Story:
     """Of several tasks, and with no `rank`, only those that had trouble, and only the latest."""
-    chosen = job.tasks if rank is None else job.tasks[rank : rank + 1]
-    if job.spec.gang or len(chosen) == 1:
+    chosen = _chosen(job, rank)
+    if job.spec.gang or (len(chosen) == 1 and (rank is not None or len(job.tasks) == 1)):
         stories = [_task_story(job, job.tasks[0] if job.spec.gang else chosen[0], now)]
     else:
         troubled = (task for task in chosen if _had_trouble(task))
         stories = [_latest_only(_task_story(job, task, now)) for task in troubled]
     shown = _attempt_to_show(job, rank) if private else None
     return Story(tuple(it for it in stories if it.attempts), _last_lines(shown) if shown else None)
+
+
+def _chosen(job: Job, rank: int | None) -> list[Task]:
+    if rank is not None:
+        return [task] if (task := job.tasks.get(rank)) else []
+    if not job.tasks.large:
+        return list(job.tasks)
+    failed = islice(job.tasks.in_stage(Stage.FAILED), TOLD_OF_A_LARGE_ARRAY)
+    troubled = islice(filter(_had_trouble, job.tasks.unsettled()), TOLD_OF_A_LARGE_ARRAY)
+    return sorted(
+        {task.rank: task for task in (*failed, *troubled)}.values(), key=lambda it: it.rank
+    )
 
 
 def _had_trouble(task: Task) -> bool:
@@ -254,7 +269,7 @@ def _was_lost(attempt: Attempt) -> bool:
 
 def _attempt_to_show(job: Job, rank: int | None) -> Attempt | None:
     """The last that went wrong, and in an array that of the first task to have failed for good."""
-    chosen = job.tasks if rank is None else job.tasks[rank : rank + 1]
+    chosen = _chosen(job, rank)
     if job.spec.gang:
         rounds = _rounds(job, job.tasks[0])
         over = rounds[:-1] if job.tasks[0].stage is Stage.PLACED else rounds

@@ -48,7 +48,7 @@ class Wake(Command):
 
 def _open_task(state: ClusterState, job_id: str, rank: int) -> tuple[Job | None, Task | None]:
     job = state.services.get(job_id)
-    task = job.tasks[rank] if job and job.cancelled is None and rank < len(job.tasks) else None
+    task = job.tasks.get(rank) if job and job.cancelled is None else None
     return job, task if task and not task.retired else None
 
 

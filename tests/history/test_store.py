@@ -8,7 +8,7 @@ from nodeagent.errors import Refusal
 from nodeagent.history import store as stores
 from nodeagent.history.records import HistoryCursor, HistoryRow
 from nodeagent.history.store import HistoryStore
-from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Attempt, Job, Stage, Task, Tasks
 from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import JobSpec
@@ -27,7 +27,7 @@ def finished(job_id, owner=ANN, ended_at=1.0, tasks=1, name=None):
 
     spec = JobSpec(Launch(("true",)), name=name, array=tasks)
     return Job(
-        job_id, owner, spec, 1, ended_at - 1, tuple(map(task, range(tasks))), ended_at=ended_at
+        job_id, owner, spec, 1, ended_at - 1, Tasks(map(task, range(tasks))), ended_at=ended_at
     )
 
 

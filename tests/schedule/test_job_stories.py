@@ -142,7 +142,7 @@ def test_a_crash_loop_takes_bounded_room_and_its_totals_stay_right(cluster, keys
     assert (task.totals.attempts, task.totals.ran, task.totals.lost) == (last, 14000, 139 * 70)
     assert [it.number for it in task.attempts] == list(range(last - 54, last + 1))
     assert sizes[-1] < 1.02 * sizes[70]
-    assert not any(each.past.summaries for each in cluster.state.jobs[job].tasks[1:])
+    assert not any(each.past.summaries for each in list(cluster.state.jobs[job].tasks)[1:])
 
     cluster.cancel(job)
     for attempt in cluster.attempts(job):

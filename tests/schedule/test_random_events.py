@@ -101,7 +101,7 @@ class Reference:
                 assert is_listed(job.spec, cluster.state.hosts[attempt.node])
                 assert not job.spec.update_at_once or attempt.version == job.version
             assert not (job.spec.update_at_once and job.halted)
-            for task in job.tasks[:1] if job.spec.gang else job.tasks:
+            for task in [job.tasks[0]] if job.spec.gang else job.tasks:
                 if task.stage is Stage.WAITING and (job.id, task.rank) not in offered:
                     waiting.add(Ticket(job.order, task.rank, job.id))
                     rested = cluster.now >= max(task.since, cluster.elected_at) + back_off(
