@@ -18,6 +18,8 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         env["NODEAGENT_TASKS"] = str(nodes)
         env |= rendezvous_variables(nodes, rank, spot.ip, spot.port, spec.gpus, spec.launch.env)
     launch = spec.launch
+    if job.default_timeout is not None:
+        launch = replace(launch, timeout=job.timeout_of(attempt.version))
     if controller := state.controller_of(job.id) if spec.service else None:
         launch = replace(launch, env=controller.variables_for(job.id, launch) | launch.env)
     is_current = state.hosts[attempt.node].facts.level >= 2

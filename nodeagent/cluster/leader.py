@@ -40,6 +40,7 @@ from nodeagent.state.command import Command, Outcome
 from nodeagent.state.fit import Need
 from nodeagent.state.host_commands import Forget, Register
 from nodeagent.state.job_commands import Place, Submit
+from nodeagent.state.queue_commands import TellDependents
 from nodeagent.state.quotas import size_of
 from nodeagent.state.replica import REMEMBERED_REQUESTS, Record
 from nodeagent.state.views import Viewer
@@ -199,6 +200,8 @@ class Leader:
             term.send(node, renewed)
         self._publish(now)
         self.dispatch.work(now)
+        if term.state.dependents.notices:
+            term.propose("dependents", TellDependents())
         for request in self._answers_due:
             self._answer(request, term.replica.outcomes[request], now)
         self._answers_due.clear()

@@ -53,6 +53,8 @@ class Job:
     hold: Hold | None = field(default=None, metadata=levels.since(2))
     awaited: tuple[str, ...] = field(default=(), metadata=levels.since(2))
     """Those of `after` and `after_any` that have yet to end."""
+    dependency_ids: dict[str, str] = field(default_factory=dict, metadata=levels.since(2))
+    """The job that each name or prefix among those two stood for when it was submitted."""
     owners_priority: int | None = field(default=None, metadata=levels.since(2))
     """What its owner has put in place of the spec's."""
     admins_priority: int | None = field(default=None, metadata=levels.since(2))

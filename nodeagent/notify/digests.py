@@ -12,6 +12,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from nodeagent.model.dependency import DEPENDENCY_FAILED
 from nodeagent.model.stalls import STALLED
 from nodeagent.state.events import JOB_FAILED, JOB_RESTARTED, Event
 
@@ -43,6 +44,7 @@ KINDS = (
     NewsKind(("resting",), HOLDS_OF_JOBS),
     NewsKind((STALLED, "stall_over"), HOLDS_OF_JOBS),
     NewsKind((JOB_FAILED,), HOLDS_OF_JOBS),
+    NewsKind((DEPENDENCY_FAILED,), HOLDS_OF_JOBS),
     NewsKind((JOB_RESTARTED,), HOLDS_OF_JOBS),
 )
 _KIND_OF = {code: kind for kind in KINDS for code in kind.codes}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from nodeagent.api import shapes
+from nodeagent.model.dependency import DEPENDENCY_FAILED
 from nodeagent.notify.digests import TopicNews
 from nodeagent.state.events import JOB_FAILED, Event
 from nodeagent.wording import count, listed
@@ -61,6 +62,8 @@ def _lines(news: Sequence[TopicNews], events: Sequence[Event]) -> Iterator[str]:
             yield last.message
         elif last.code == JOB_FAILED:
             yield f"{each.count} jobs of {last.owner} failed. The last: {last.message}"
+        elif last.code == DEPENDENCY_FAILED:
+            yield f"{each.count} jobs of {last.owner} were cancelled. The last: {last.message}"
         else:
             yield f"{each.count} events of one kind. The last: {last.message}"
     if rest := news[MAX_LINES:]:

@@ -52,7 +52,7 @@ def adopt(state: ClusterState, host: Host, report: AttemptReport, at: float) -> 
         attempt = replace(attempt, stop=expected.stop, abandoned=expected.abandoned)
         job = job.with_task(task.with_attempt(attempt))
     elif _is_wanted(job, task, host, job.adopted or state.awaits(host.id)):
-        job = replace(job, ended_at=None, culprit=None)
+        job = replace(job, ended_at=None, culprit=None, awaited=())
         for each in job.tasks if job.spec.gang else [task]:
             job = _overtake(job, attempt if each is task else _unreported(attempt, each.rank), at)
     else:

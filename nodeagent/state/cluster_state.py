@@ -8,11 +8,13 @@ from typing import Any
 from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.levels import since
+from nodeagent.model.dependency import EndNotice
 from nodeagent.model.hosts import GpuDrain, Host, HostProvider
 from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceController, Task
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.policy import Policy
 from nodeagent.model.spec import MAX_TASKS
+from nodeagent.state.dependents import Dependents
 from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import PACKED_TASK_BYTES, LedgerUsage
 from nodeagent.state.recent_use import RecentUse
@@ -46,6 +48,7 @@ class FrozenState:
     level: int = field(default=1, metadata=since(2))
     recent_use: dict[str, RecentUse] = field(default_factory=dict, metadata=since(2))
     policy: Policy = field(default=Policy(), metadata=since(2))
+    end_notices: tuple[EndNotice, ...] = field(default=(), metadata=since(2))
 
 
 class ClusterState:
@@ -66,7 +69,7 @@ class ClusterState:
         """By owner. What preemptible tasks hold is in `gpus_borrowed` instead."""
         self.gpus_borrowed: Counter[str] = Counter()
         self.recent_use: dict[str, RecentUse] = {}
-        self.usage = LedgerUsage()
+        self.usage, self.dependents = LedgerUsage(), Dependents()
         self._live: defaultdict[str, dict[AttemptKey, Attempt]] = defaultdict(dict)
         self._history: dict[str, tuple[int, int]] = {}
         self._history_attempts = self._history_bytes = 0
@@ -82,6 +85,7 @@ class ClusterState:
         for job in frozen.jobs:
             self.put_job(job)
         self.recent_use = dict(frozen.recent_use)
+        self.dependents.restore(frozen.end_notices)
 
     def freeze(self) -> FrozenState:
         # History goes in its own order, so that every replica drops the same job next.
@@ -91,6 +95,7 @@ class ClusterState:
         return FrozenState(
             hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
             self.level, dict(self.recent_use), policy=self.policy,
+            end_notices=tuple(self.dependents.notices.values()),
         )  # fmt: skip
 
     def awaits(self, node: str) -> bool:
@@ -187,6 +192,7 @@ class ClusterState:
         if old is not None and self.level >= 2:
             self.event_log.job_changed(old, job)
         self.usage.update(old, job)
+        self.dependents.update(old, job)
         if not job.ended:
             self._unretire(job.id)
             self.unfinished[job.id] = job

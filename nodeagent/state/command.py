@@ -14,6 +14,7 @@ from nodeagent.codec import OpenUnion
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.permissions import Permission
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.dependencies import follow_entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,8 @@ def apply(state: ClusterState, command: Command, at: float) -> Outcome:
     """`at` is the leader's wall clock. People read it; no timeout or promise rests on it."""
     state.event_log.now = at
     try:
-        return command.apply(state, at) or Outcome()
+        outcome = command.apply(state, at) or Outcome()
     except Refusal as refusal:
-        return Outcome(refusal=refusal.reason)
+        outcome = Outcome(refusal=refusal.reason)
+    follow_entry(state, at)
+    return outcome

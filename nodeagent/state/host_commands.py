@@ -11,7 +11,7 @@ from nodeagent.model.launch import AttemptKey
 from nodeagent.model.permissions import LEADER_ONLY, admins
 from nodeagent.model.reports import Resources
 from nodeagent.model.spec import Placement
-from nodeagent.state import lifecycle, services, story
+from nodeagent.state import dependencies, lifecycle, services, story
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
 from nodeagent.state.faults import follow_faults
@@ -188,6 +188,7 @@ def _stop_awaiting(state: ClusterState, node: str, at: float) -> None:
     state.recovery = replace(recovery, awaited=awaited) if awaited else None
     if not awaited:
         _lose_all(state, NOWHERE, "no host had the task after the recovery", at)
+        dependencies.judge_all(state)
         state.changed_jobs.update(state.unfinished)
         state.changed_hosts.update(state.hosts)
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 
 from nodeagent.codec import stored_as
 from nodeagent.errors import Reason, Refusal
+from nodeagent.levels import since
+from nodeagent.model.dependency import Dependency, dependency_words, with_ids
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Attempt, Erasure, Job, Rendezvous, Stage, Task
 from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.model.permissions import ANYONE, LEADER_ONLY, owners
 from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Phase
 from nodeagent.model.spec import JobSpec, level_of
-from nodeagent.state import failed_starts, lifecycle, services, story
+from nodeagent.state import dependencies, failed_starts, lifecycle, services, story, time_limits
 from nodeagent.state.adoption import adopt, may_adopt
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
@@ -33,6 +35,8 @@ class Submit(Command):
     spec: JobSpec
     by_name: bool = False
     """`apply`: an unfinished job of this owner and name is kept or updated, not doubled."""
+    looked_up: dict[str, Dependency] = field(default_factory=dict, metadata=since(2))
+    """By the words of `after` and `after_any`. The id of a job in the ledger needs no look-up."""
 
     def level(self) -> int:
         return level_of(self.spec)
@@ -46,19 +50,29 @@ class Submit(Command):
             return self._update(state, job, at)
         require_room(state, 1)
         require_known(state, spec.exclude)
+        time_limits.require_allowed(state.policy, self.owner, spec)
+        found = dependencies.find(state, dependency_words(spec), self.looked_up)
+        dependencies.require_able_to_succeed(state, (found[word].job for word in spec.after))
         job = Job(self.job, self.owner, spec, state.submissions + 1, at)
-        job = replace(job, stall_restarts=True) if state.level >= 2 else job
+        if state.level >= 2:
+            default = time_limits.default_for(state.policy, spec)
+            job = replace(job, stall_restarts=True, default_timeout=default)
         job = services.resize(job, state.members(), at)
         if not job.tasks and not spec.service and (never := _never_fits(state, Need.of(spec))):
             message = f"This every-node job would have no task: it {never.message}."
             raise Refusal("no_matching_host", message)
         state.submissions += 1
-        state.put_job(job)
+        dependencies.put_new(state, job, found, at)
         return Outcome("created", job.id)
 
     def require_same(self, job: Job) -> None:
-        if (job.spec, job.owner.name) != (self.spec, self.owner.name):
+        if (job.spec, job.owner.name) != (self._spec_for(job), self.owner.name):
             raise Refusal("key_reused", f"That Idempotency-Key made job {job.id}, which differs.")
+
+    def _spec_for(self, job: Job) -> JobSpec:
+        """A name means what it meant to that job, though another may have taken it since."""
+        ids = {word: each.job for word, each in self.looked_up.items()}
+        return with_ids(self.spec, ids | job.dependency_ids)
 
     def _namesake(self, state: ClusterState) -> Job | None:
         if self.spec.name is None or not (self.by_name or self.spec.service):
@@ -69,7 +83,7 @@ class Submit(Command):
         return max(found, key=lambda job: (job.spec.service, job.order), default=None)
 
     def _update(self, state: ClusterState, job: Job, at: float) -> Outcome:
-        spec = self.spec
+        spec = self._spec_for(job)
         if not self.by_name:
             raise Refusal(
                 "name_in_use",
@@ -81,9 +95,18 @@ class Submit(Command):
         if controller and not (job.owner.admin and self.owner.admin):
             whole = controller.whole_of(job.id)
             raise Refusal("name_in_use", f"{spec.name} is part of {whole}; choose another name.")
+        spec = dependencies.kept_in_update(job, spec)
         if job.spec == spec and job.halted is None:
             return Outcome("unchanged", job.id)
         updated = services.update(job, spec)
+        if job.hold is not None and any(job.live_attempts()):
+            raise Refusal(
+                "cannot_update",
+                f"The service {spec.name} is held by {job.hold.by.name}, so the copies that an "
+                f"update stops would not start again; run `nodeagentctl release {job.id}` first.",
+            )
+        if spec.priority != job.spec.priority:
+            updated = replace(updated, owners_priority=None)
         require_known(state, sorted({*spec.exclude} - {*job.spec.exclude}))
         # Hosts may be listed before they join.
         awaited = not any(host.allowed_by(spec.hosts) for host in state.members())
@@ -292,7 +315,7 @@ def _observe(state: ClusterState, node: str, report: AttemptReport, at: float) -
         job = failed_starts.move_on(state, state.jobs[report.key.job], report)
         if state.level >= 2:
             job = story.note_clock(lifecycle.void_late_stop(job, report), report, at)
-        job = lifecycle.observe(job, report, at)
+        job = lifecycle.observe(job, time_limits.explained(job, report), at)
         if job.spec.service and report.phase is Phase.ENDED:
             job = services.note_failure(job, report.key.rank)
         put_rolled(state, job)

@@ -24,7 +24,7 @@ def size_of(spec: JobSpec) -> int:
     launch = spec.launch
     words = [*launch.command, *launch.env, *launch.env.values(), *spec.hosts, *spec.labels]
     words += [*spec.labels.values(), *(launch.health.command if launch.health else ())]
-    words += spec.exclude
+    words += spec.exclude + 2 * (spec.after + spec.after_any)
     words += [mount.source + mount.target for mount in launch.mounts]
     words += [device.source + device.target for device in launch.devices]
     words += [launch.workdir or "", launch.entrypoint or "", launch.image or ""]

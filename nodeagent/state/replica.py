@@ -10,6 +10,7 @@ from nodeagent.state import (  # noqa: F401 - the codec must know them
     gpu_commands,
     host_commands,
     job_commands,
+    queue_commands,
     rest_commands,
     stall_commands,
     stuck,

@@ -12,6 +12,7 @@ from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.culprit import GANG_STOPPED, failed_by_itself, was_cut_short
 from nodeagent.state.lifecycle import how_it_ended, succeeded
 from nodeagent.state.story import Story
+from nodeagent.state.waits import why_not_queued
 
 
 class State(enum.StrEnum):
@@ -108,6 +109,9 @@ class Viewer:
             reason = job.cancelled or reason
         elif job.cancelled is None and (job.halted or not tasks):
             reason = job.halted or Reason("no_host_can_run", "no host matches this service")
+        since, kept_out = telling.since if telling else None, why_not_queued(self.state, job)
+        if kept_out and (reason is None or reason.code == kept_out.code):
+            reason, since = kept_out, job.hold.since if job.hold else job.submitted_at
         exit_code = telling.exit_code if job.ended and telling else None
         if job.ended and job.culprit is not None:
             exit_code = _exit_code_of_gang(job, job.tasks[job.culprit].attempts[-1])
@@ -120,7 +124,7 @@ class Viewer:
             owner=job.owner.name,
             state=state,
             submitted_at=job.submitted_at,
-            since=telling.since if telling else job.submitted_at,
+            since=job.submitted_at if since is None else since,
             tasks=tuple(tasks),
             command=job.spec.launch.command,
             image=job.spec.launch.image,
@@ -144,7 +148,7 @@ class Viewer:
         last = task.attempts[-1] if task.attempts else None
         number = last.key.number if last else 0
         if task.stage is Stage.WAITING:
-            why = task.suspended or self.why_waiting(job, task)
+            why = task.suspended or why_not_queued(self.state, job) or self.why_waiting(job, task)
             return TaskView(task.rank, State.PENDING, task.since, attempt=number, reason=why)
         if last is None:
             gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")

@@ -15,6 +15,7 @@ from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import apply
 from nodeagent.state.fit import Presence
 from nodeagent.state.host_commands import Register, SetSilent
+from nodeagent.state.queue_commands import TellDependents
 from nodeagent.state.rest_commands import SetRests
 from nodeagent.state.views import Viewer
 
@@ -67,6 +68,8 @@ class Cluster:
 
     def work(self):
         state = self.state
+        while state.dependents.notices:
+            self.commit(TellDependents())
         changed = state.changed_jobs, state.changed_hosts, state.changed_tenants
         state.changed_jobs, state.changed_hosts, state.changed_tenants = set(), set(), set()
         self.scheduler.absorb(*changed, self.now)
