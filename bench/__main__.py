@@ -9,13 +9,14 @@ import time
 import traceback
 
 from bench import results, table
-from bench.rows import ROWS, goodput
+from bench.rows import ROWS, goodput, sharing
 from bench.systems.base import Missing
 from tests.system.testbed import kernel
 
 # These would change a system's defaults, or send its traffic elsewhere.
 _FOREIGN = re.compile(
-    r"(NODEAGENT|NOMAD|CONSUL|VAULT|ETCD|SERF|SLURM|SBATCH|PET|GLOO)_.*|.*_PROXY|PYTHONDONT.*", re.I
+    r"(NODEAGENT|NOMAD|CONSUL|VAULT|ETCD|SERF|SLURM|SBATCH|CUDA|PET|GLOO)_.*|.*_PROXY|PYTHONDONT.*",
+    re.I,
 )
 
 
@@ -27,6 +28,8 @@ def main() -> int:
     part.add_argument("--systems", nargs="+", choices=goodput.SYSTEMS)
     part.add_argument("--faults", nargs="+", choices=goodput.FAULTS)
     part.add_argument("--timeout", type=float, help=f"in place of {goodput.TIMEOUT:g} seconds")
+    start = parser.add_argument_group("the start of sharing, which is printed and not recorded")
+    start.add_argument("--minutes", type=float, help="play only the jobs that come in this time")
     options = parser.parse_args()
     names = " ".join(options.rows).replace(",", " ").split() or list(ROWS)
     if unknown := [name for name in names if name not in ROWS]:
@@ -38,6 +41,10 @@ def main() -> int:
         parser.error("--systems, --faults and --timeout are for the row goodput alone")
     if options.timeout is not None and not options.timeout > 0:
         parser.error("--timeout must be above 0")
+    if options.minutes is not None and names != ["sharing"]:
+        parser.error("--minutes is for the row sharing alone")
+    if options.minutes is not None and not options.minutes >= 1:
+        parser.error("--minutes must be at least 1")
     if os.geteuid() != 0:
         parser.error("the benchmarks make network namespaces, so they need root")
     for variable in filter(_FOREIGN.fullmatch, list(os.environ)):
@@ -51,6 +58,13 @@ def main() -> int:
                 goodput.run_round(systems, faults, options.timeout or goodput.TIMEOUT)
         except Missing as error:
             sys.exit(f"goodput: {error}")
+        return 0
+    if options.minutes is not None:
+        try:
+            figures = sharing.sharing(options.rounds or 1, 60 * options.minutes)
+        except Missing as error:
+            sys.exit(f"sharing: {error}")
+        print(table.HEADER, *table.lines(figures), sep="\n")
         return 0
     print(table.HEADER, flush=True)
     failed = [name for name in names if not run(name, options.rounds)]

@@ -27,10 +27,13 @@ def main() -> None:
             print(f"Measured on {commit}: {', '.join(rows)}", file=sys.stderr)
     figures = [figure for name in ROWS for figure in measured[name].figures]
     page = PAGE.read_text()
-    training = measured["goodput"].figures
+    training, sharing = measured["goodput"].figures, measured["sharing"].figures
     sections = {
-        "Beside the peers": [it for it in figures if not it.growth and it not in training],
+        "Beside the peers": [
+            it for it in figures if not it.growth and it not in training + sharing
+        ],
         "Training through faults": training,
+        "Sharing a cluster": sharing,
         "Growth": [it for it in figures if it.growth],
     }
     for heading, section in sections.items():

@@ -6,6 +6,11 @@ bench: .venv/has-test $(if $(TORCH_VENV),,.venv-torch/has-torch)
 	scripts/apt-needs iproute2 util-linux $$(packaging/deb/build-needs)
 	bench/install-peers slurm
 	$(BIN)/python -m bench goodput $(if $(ROUNDS),--rounds $(ROUNDS)) $(ARGS)
+else ifeq ($(ONLY),sharing)
+bench: .venv/has-test
+	scripts/apt-needs iproute2 util-linux $$(packaging/deb/build-needs)
+	bench/install-peers slurm
+	$(BIN)/python -m bench sharing $(if $(ROUNDS),--rounds $(ROUNDS)) $(ARGS)
 else
 # make bench ONLY=submit,batch ROUNDS=1
 bench: .venv/has-test .venv-ray-libraries/has-libraries

@@ -17,6 +17,7 @@ from bench.rows import (
     ray,
     ray_libraries,
     service,
+    sharing,
     simulated,
 )
 
@@ -29,6 +30,7 @@ ROWS: dict[str, tuple[Callable[[int], list[Figure]], int]] = {
     "ray-tune": (ray_libraries.tune, 3),
     "ray-serve": (ray_libraries.serve, 3),
     "goodput": (goodput.goodput, 1),
+    "sharing": (sharing.sharing, 1),
     "dead": (membership.dead, 5),
     "join": (membership.join, 3),
     "service": (service.service, 3),

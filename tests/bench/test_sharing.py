@@ -1,13 +1,23 @@
 """The trace and the arithmetic of `make bench ONLY=sharing`."""
 
+import contextlib
+import os
+import signal
+import subprocess
+import time
 from dataclasses import replace
 
 import pytest
 
+from bench.results import ROOT
+from bench.rows import sharing
 from bench.sharing import simulated
 from bench.sharing import trace as traces
+from bench.sharing.lab import parse_notes
 from bench.sharing.measures import Exit, Run, Unsound, measure, share_in_use
 from bench.sharing.trace import Submission
+from bench.systems.sharing_slurm import check_policy
+from tests.waiting import wait_for
 
 
 def job(name, at, *seconds, owner="alice", hosts=1, gpus=8, preemptible=False):
@@ -95,3 +105,63 @@ def test_the_simulated_cluster_starts_a_task_as_soon_as_there_is_room():
     runs = simulated.play(trace)
     assert [each.start for each in runs] == pytest.approx([5] * 4 + [35] * 4 + [55])
     assert measure(trace, runs).in_use == pytest.approx(100)
+
+
+def test_a_task_notes_its_start_and_whether_it_ended_by_itself(tmp_path):
+    (notes := tmp_path / "notes").touch()
+    command, zero = [ROOT / "bench/sharing/task", notes, "sweep", "600", "0"], time.time()
+    env = {"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "2,5", "NODEAGENT_TASK": "0"}
+
+    def noted():
+        runs = parse_notes(notes.read_text(), zero, time.time())
+        return [(each.task, each.gpus, each.exit) for each in runs]
+
+    subprocess.run(command, env=env | {"SLURM_ARRAY_TASK_ID": "1"}, check=True)
+    with subprocess.Popen(command, env=env, start_new_session=True) as task:
+        try:
+            wait_for(lambda: noted()[1:] == [(0, ("2", "5"), Exit.NOT_YET)], "its start")
+            task.terminate()
+            assert task.wait() == 143
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(task.pid, signal.SIGKILL)
+    assert noted() == [(1, ("2", "5"), Exit.DONE), (0, ("2", "5"), Exit.STOPPED)]
+
+
+def slurm_says(cycles=3, alices_use=1440, alices_priority=16667):
+    others = [owner for owner in traces.OWNERS if owner != "alice"]
+    return {
+        "sdiag": f"Main:\n\tTotal cycles: 9\nBackfilling stats\n\tTotal cycles: {cycles}\n",
+        "sshare": f"root|0|1.0\n|9|\nalice|{alices_use}|0.2\n" + "|0|1\n".join([*others, ""]),
+        "sprio": f"alice|1|{alices_priority}\n" + "|1|83333\n".join([*others, ""]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ({"cycles": 0}, "backfill never ran"),
+        ({"alices_use": 0}, "did not charge alice"),
+        ({"alices_use": 8 * 1440}, "did not charge alice"),
+        ({"alices_priority": 83333}, "no difference"),
+    ],
+)
+def test_a_slurm_without_backfill_or_fair_share_by_gpus_is_no_peer(fault, complaint):
+    runs = [run(job("long", 0, 180), 0)]
+    check_policy(slurm_says(), runs, 60)
+    with pytest.raises(Unsound, match=complaint):
+        check_policy(slurm_says(**fault), runs, 60)
+
+
+def test_each_slurm_has_its_own_verdict_and_the_page_a_line_for_each_figure():
+    ours = replace(measure([ONE, GANG], SOUND), in_use=90, mean_wait=40)
+    clusters = {
+        sharing.OURS: ours,
+        sharing.FILLED: replace(ours, in_use=96, handovers=[0.1, 0.1, 1.1]),
+        sharing.SLURM: replace(ours, in_use=80, mean_wait=51),
+        sharing.TUNED: replace(ours, in_use=91, mean_wait=49),
+    }
+    figures = sharing.figures([clusters])
+    assert [it.met for it in figures if it.target] == [True, False, True, False, True, False]
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    assert [it.title for it in figures if f"\n| {it.title} |" not in page] == []
