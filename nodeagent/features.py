@@ -14,6 +14,8 @@ from nodeagent.ray.feature import RayFeature
 from nodeagent.ray.routes import RayRoutes
 from nodeagent.ray.scaling import Scaling
 from nodeagent.settings import Settings
+from nodeagent.usage.feature import UsageFeature
+from nodeagent.usage.routes import UsageRoutes
 
 
 def features(settings: Settings) -> list[Feature]:
@@ -22,6 +24,7 @@ def features(settings: Settings) -> list[Feature]:
         RayFeature(settings),
         DoctorFeature(settings),
         NotifyFeature(settings),
+        UsageFeature(),
     ]
 
 
@@ -31,4 +34,5 @@ def routes(enrolment: Enrolment, executor: Executor) -> list[Route]:
         *RayRoutes(enrolment).routes(),
         *DoctorRoutes(enrolment, executor).routes(),
         *NotifyRoutes(enrolment).routes(),
+        *UsageRoutes(enrolment).routes(),
     ]

@@ -40,6 +40,7 @@ _COMMANDS_BY_MODULE = {
     "pools.cli": ("pool",),
     "ray.cli.commands": ("ray",),
     "ray.launcher.commands": ("up", "down", "relay"),
+    "usage.cli": ("usage",),
 }
 _MODULES = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
 _PASS_ON_EXIT_CODES = ("run", "wait", "exec")

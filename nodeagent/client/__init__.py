@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         StoryInfo,
         TaskInfo,
         TaskStoryInfo,
+        UsageInfo,
     )
     from nodeagent.errors import Refusal
 else:
@@ -35,5 +36,5 @@ else:
 __all__ = [
     "AttemptInfo", "Client", "ClusterStatus", "GpuInfo", "HeadInfo", "JobHandle", "JobInfo",
     "LastLinesInfo", "NodeInfo", "PartlySubmitted", "ReasonInfo", "Refusal", "ResultsInfo",
-    "StoryInfo", "TaskInfo", "TaskStoryInfo",
+    "StoryInfo", "TaskInfo", "TaskStoryInfo", "UsageInfo",
 ]  # fmt: skip

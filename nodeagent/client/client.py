@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
 from nodeagent.client.connection import AgentConnection, default_socket, route
 from nodeagent.client.handle import JobHandle, log
-from nodeagent.client.records import ClusterStatus, JobInfo
+from nodeagent.client.records import ClusterStatus, JobInfo, UsageInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
 from nodeagent.wording import count
@@ -80,6 +81,11 @@ class Client:
     def status(self) -> ClusterStatus:
         """The head, quorum, nodes, GPUs, and whatever is wrong."""
         return ClusterStatus.from_json(self._get(route("status")))
+
+    def usage(self, since: str | datetime | None = None) -> list[UsageInfo]:
+        """Each owner's GPU-hours, the most first. `since` is a time, or a duration such as "7d"."""
+        since = since.astimezone().isoformat() if isinstance(since, datetime) else since
+        return [UsageInfo.from_json(each) for each in self._get(route("usage", since=since))]
 
     def close(self) -> None:
         """Hangs up for good. Jobs go on."""

@@ -222,6 +222,14 @@ class ClusterStatus(_Record):
     warnings: tuple[ReasonInfo, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class UsageInfo(_Record):
+    owner: str = ""
+    gpu_hours: float = 0.0
+    idle_gpu_hours: float | None = None
+    lost_gpu_hours: float = 0.0
+
+
 @functools.cache
 def _field_readers(record: type) -> dict[str, Callable[[Any], Any]]:
     return {name: _reader(hint) for name, hint in get_type_hints(record).items() if name != "raw"}

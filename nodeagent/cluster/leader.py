@@ -8,6 +8,7 @@ from operator import attrgetter
 from nodeagent.cluster.admission import admit
 from nodeagent.cluster.contacts import BEAT_EVERY, Contact
 from nodeagent.cluster.dispatch import Dispatch
+from nodeagent.cluster.idle_gpus import IdleGpus
 from nodeagent.cluster.losses import Losses
 from nodeagent.cluster.messages import (
     COMMAND,
@@ -69,7 +70,7 @@ class Leader:
         """`peers` is kept up to date with the nodes that gossip believes alive."""
         self.term, self._peers = term, peers
         self.roles, self.dispatch = Roles(term, now), Dispatch(term, rng, now)
-        self.losses, self._stalls = Losses(term), Stalls(term)
+        self.losses, self._stalls, self.idle = Losses(term), Stalls(term), IdleGpus(term)
         self.began_at, self.planner = now, planner(term, self.dispatch.scheduler)
         self._summary = Summary()
         self._beat_at = self._review_at = self._awake_at = now
@@ -191,6 +192,7 @@ class Leader:
             self.losses.review(now, roles.head_to_probe(now))
             leave_stuck_attempts(term)
             self._stalls.review(now)
+            self.idle.review(now)
             roles.review(stopping, now)
         roles.grantor.advance(
             lambda: roles.candidates(now), now, lambda: roles.paused_head(self.losses.evidence, now)
@@ -235,6 +237,7 @@ class Leader:
                 name=term.state.name,
                 hosts=sum(1 for _ in term.state.members()),
                 whole_history=whole,
+                reclaims_idle=term.state.policy.reclaim_idle_after is not None,
             )
             urgent = _URGENT(new) != _URGENT(old)
         audience = term.state.changed_hosts & term.state.hosts.keys()

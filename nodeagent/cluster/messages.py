@@ -10,6 +10,7 @@ from nodeagent.exec.reconciler import Orders
 from nodeagent.ledger.messages import RaftMessage
 from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Facts
+from nodeagent.model.idle_gpus import GpuReading
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.quiet import Quiet
 from nodeagent.model.reports import AttemptReport, GpuUse, Progress
@@ -35,6 +36,8 @@ class Summary:
     hosts: int = 0
     whole_history: bool = False
     """A finished job that the leader does not know is known to no one."""
+    reclaims_idle: bool = False
+    """Idle GPUs are taken back, so hosts are to probe them closely."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +85,7 @@ class Condition:
     stuck: tuple[StuckAttempt, ...] = ()
     quiet: tuple[Quiet, ...] | None = None
     """Its other tasks are at work. None if it cannot tell."""
+    gpu_readings: tuple[GpuReading, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

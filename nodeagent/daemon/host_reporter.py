@@ -13,6 +13,7 @@ from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.folder import Identity
 from nodeagent.daemon.history.copying import Copier
 from nodeagent.daemon.history.local import History
+from nodeagent.daemon.idle_gpus import GpuReader
 from nodeagent.daemon.peers import Peers
 from nodeagent.daemon.worker import Worker
 from nodeagent.exec.progress import look_every
@@ -61,6 +62,7 @@ class HostReporter:
         self._history, self._copier, self._follower = history, copier, driver.node.follower
         self.address = Address(self._follower.facts.ip, self._follower.facts.port)
         self.stalls = StallWatch(worker.executor, self._may_be_paused, self.report)
+        self._gpus = GpuReader(worker.executor, self.stalls, self._may_be_paused)
 
     def _may_be_paused(self, assignment: Assignment) -> bool:
         """By its keeper, which does that only without the leader's word."""
@@ -83,6 +85,7 @@ class HostReporter:
             stuck=executor.stuck_attempts(),
             has_head_address=self._worker.fence.has_address,
             quiet=self.stalls.quiet,
+            gpu_readings=self._gpus.read(closely=self._follower.summary.reclaims_idle),
         )
         for feature in self._features:
             condition = feature.describe(condition)
@@ -96,7 +99,8 @@ class HostReporter:
 
     async def keep_reporting(self) -> None:
         while True:
-            await asyncio.sleep(REPORT_EVERY)
+            is_urgent = self._gpus.watch.awaits_first_reading
+            await asyncio.sleep(REPORT_EVERY / 4 if is_urgent else REPORT_EVERY)
             self.report()
 
     async def keep_announcing(self, peers: Peers) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nodeagent import levels
 from nodeagent.errors import Reason
+from nodeagent.model.idle_gpus import IdleNotice
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import AttemptReport, Phase
 from nodeagent.model.stalls import Stall
@@ -52,6 +53,7 @@ class Attempt:
     stuck: str | None = field(default=None, metadata=levels.since(2))
     """The processes that its host could not kill. It is abandoned, and `report` has its result."""
     preemptible: bool = field(default=False, metadata=levels.since(2))
+    idle: IdleNotice | None = field(default=None, metadata=levels.since(2))
 
     @property
     def key(self) -> AttemptKey:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from nodeagent.model.dependency import DEPENDENCY_FAILED
+from nodeagent.model.idle_gpus import GPUS_IDLE
 from nodeagent.model.stalls import STALLED
 from nodeagent.state.events import JOB_FAILED, JOB_RESTARTED, Event
 
@@ -43,6 +44,7 @@ KINDS = (
     # One sweep can bring about rests on many hosts, so they share a topic.
     NewsKind(("resting",), HOLDS_OF_JOBS),
     NewsKind((STALLED, "stall_over"), HOLDS_OF_JOBS),
+    NewsKind((GPUS_IDLE, "gpus_reclaimed"), HOLDS_OF_JOBS),
     NewsKind((JOB_FAILED,), HOLDS_OF_JOBS),
     NewsKind((DEPENDENCY_FAILED,), HOLDS_OF_JOBS),
     NewsKind((JOB_RESTARTED,), HOLDS_OF_JOBS),

@@ -14,6 +14,7 @@ from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceControll
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.policy import Policy
 from nodeagent.model.spec import MAX_TASKS
+from nodeagent.state.accounts import Accounts, FrozenAccounts
 from nodeagent.state.dependents import Dependents
 from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import PACKED_TASK_BYTES, LedgerUsage
@@ -49,6 +50,7 @@ class FrozenState:
     recent_use: dict[str, RecentUse] = field(default_factory=dict, metadata=since(2))
     policy: Policy = field(default=Policy(), metadata=since(2))
     end_notices: tuple[EndNotice, ...] = field(default=(), metadata=since(2))
+    accounts: FrozenAccounts = field(default_factory=FrozenAccounts, metadata=since(2))
 
 
 class ClusterState:
@@ -69,6 +71,7 @@ class ClusterState:
         """By owner. What preemptible tasks hold is in `gpus_borrowed` instead."""
         self.gpus_borrowed: Counter[str] = Counter()
         self.recent_use: dict[str, RecentUse] = {}
+        self.accounts = Accounts(FrozenAccounts())
         self.usage, self.dependents = LedgerUsage(), Dependents()
         self._live: defaultdict[str, dict[AttemptKey, Attempt]] = defaultdict(dict)
         self._history: dict[str, tuple[int, int]] = {}
@@ -84,7 +87,7 @@ class ClusterState:
         """Finished jobs and erasures that have yet to be handed to the history on disk."""
         for job in frozen.jobs:
             self.put_job(job)
-        self.recent_use = dict(frozen.recent_use)
+        self.recent_use, self.accounts = dict(frozen.recent_use), Accounts(frozen.accounts)
         self.dependents.restore(frozen.end_notices)
 
     def freeze(self) -> FrozenState:
@@ -94,7 +97,7 @@ class ClusterState:
         hosts, caps = tuple(self.hosts.values()), dict(self.gpu_caps)
         return FrozenState(
             hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
-            self.level, dict(self.recent_use), policy=self.policy,
+            self.level, dict(self.recent_use), policy=self.policy, accounts=self.accounts.freeze(),
             end_notices=tuple(self.dependents.notices.values()),
         )  # fmt: skip
 
@@ -211,6 +214,7 @@ class ClusterState:
         if before is not None:
             self.changed_tasks.append((job, after))
             self.event_log.task_changed(job, before, after)
+            self.accounts.task_changed(job, before, after, self.event_log.now)
 
     def put_erased(self, job: Job) -> None:
         self.put_job(job)
@@ -230,6 +234,7 @@ class ClusterState:
             self.changed_tenants.add(attempt.node)
 
     def _charge(self, owner: str, attempt: Attempt, gpus: int) -> None:
+        self.accounts.hold(owner, gpus, self.event_log.now)
         if attempt.preemptible:
             self.gpus_borrowed[owner] += gpus
             return

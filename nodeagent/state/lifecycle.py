@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nodeagent.errors import Reason
+from nodeagent.model.idle_gpus import GPUS_IDLE
 from nodeagent.model.jobs import Attempt, Job, Stage, Task, Tasks
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import IndexRange, JobSpec
@@ -187,6 +188,8 @@ def _verdict(spec: JobSpec, task: Task, at: float) -> Task:
     attempt = task.attempts[-1]
     if _fell_to_a_fault(attempt) and is_spared_a_retry(spec, task):
         return replace(task, stage=Stage.WAITING, since=at, streak=0, losses=task.losses + 1)
+    if attempt.stop is not None and attempt.stop.code == GPUS_IDLE:
+        return replace(task, stage=Stage.FAILED, since=at)
     if attempt.stop is not None and attempt.stop.code not in (HOST_LOST, STALLED):
         return replace(task, stage=Stage.WAITING, since=at, streak=0)
     given_up = attempt.stop is not None and attempt.stop.code == HOST_LOST

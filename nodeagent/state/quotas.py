@@ -53,6 +53,9 @@ class LedgerUsage:
                 self._jobs[job.owner.name] += sign
                 self._bytes[job.owner.name] += sign * size_of(job.spec)
 
+    def jobs_by_owner(self) -> Counter[str]:
+        return self._jobs.copy()
+
     def no_room_for(self, owner: str, jobs: int, size: int, level: int) -> Reason | None:
         most = MAX_BYTES if level > 1 else MAX_BYTES_AT_LEVEL_1
         if self._jobs[owner] + jobs > MAX_JOBS_OF_AN_OWNER:

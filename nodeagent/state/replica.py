@@ -9,6 +9,7 @@ from nodeagent.state import (  # noqa: F401 - the codec must know them
     batch,
     gpu_commands,
     host_commands,
+    idle_commands,
     job_commands,
     queue_commands,
     rest_commands,

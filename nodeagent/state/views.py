@@ -186,6 +186,8 @@ class Viewer:
             starting = Reason("starting", f"starting on {last.host}")
             starting = self.state.why_held() if self.state.holds(job) else starting
             return State.STARTING, why or starting, task.since
+        if last.idle is not None and last.fault is None:
+            return State.RUNNING, last.idle.beside(last.stall), last.idle.since
         if last.stall is not None:
             return State.RUNNING, last.stall.reason, last.stall.since
         if trouble := last.fault or (why if why and why.code == GPU_ERROR else None):
@@ -260,7 +262,7 @@ def _state_of(job: Job, tasks: list[TaskView]) -> State:
 def _is_in_trouble(job: Job, view: TaskView) -> bool:
     attempt = job.tasks[view.rank].attempts[-1]
     has_erred = view.reason is not None and view.reason.code == GPU_ERROR
-    return has_erred or attempt.stall is not None or attempt.fault is not None
+    return has_erred or any((attempt.stall, attempt.fault, attempt.idle))
 
 
 def _telling(job: Job, tasks: list[TaskView]) -> TaskView | None:

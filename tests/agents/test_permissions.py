@@ -29,6 +29,8 @@ OPEN_TO_ANYONE = {
     "GET /v1/ray/token",
     "GET /v1/results",
     "GET /v1/status",
+    "GET /v1/usage",
+    "GET /v1/usage/series",
     "POST /v1/apply",
     "POST /v1/batches",
     "POST /v1/jobs",

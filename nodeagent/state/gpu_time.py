@@ -1,0 +1,160 @@
+"""One owner's GPU time, in buckets that grow coarser with age.
+
+- Times are milliseconds and amounts GPU-milliseconds. Both are whole, so that replicas agree.
+- A bucket lies within one cell of its age's size, and spans only the part of it with any use.
+- Its amounts are exact. Only a question that cuts through it takes them to be spread evenly.
+- No other amount of a bucket exceeds `held`, so that holds for any stretch of time.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from operator import attrgetter
+from typing import NamedTuple
+
+SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+CELLS = (SECOND, 10 * SECOND, MINUTE, 15 * MINUTE, HOUR, 6 * HOUR, DAY, 30 * DAY)
+"""Each divides the next."""
+KEPT_FOR = (2 * MINUTE, 20 * MINUTE, 2 * HOUR, 26 * HOUR, 8 * DAY, 35 * DAY, 400 * DAY)
+"""For each size of cell but the last."""
+_START, _END = attrgetter("start"), attrgetter("end")
+
+
+class Bucket(NamedTuple):
+    start: int
+    end: int
+    held: int
+    read: int = 0
+    """Of `held`, what the driver told the use of."""
+    idle: int = 0
+    lost: int = 0
+
+
+class Amounts(NamedTuple):
+    held: int = 0
+    read: int = 0
+    idle: int = 0
+    lost: int = 0
+
+
+class Stretch(NamedTuple):
+    """So many GPUs to add to each amount, from `start` to `end`."""
+
+    start: int
+    end: int
+    held: int = 0
+    read: int = 0
+    idle: int = 0
+    lost: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class FrozenGpuTime:
+    at: int = 0
+    gpus: int = 0
+    """What the owner has held since `at`."""
+    buckets: tuple[tuple[int, ...], ...] = ()
+    peak: tuple[int, ...] = ()
+    """The sums of the amounts, before a correction last lowered them."""
+
+
+class GpuTime:
+    def __init__(self, frozen: FrozenGpuTime) -> None:
+        self.at, self.gpus, self._peak = frozen.at, frozen.gpus, frozen.peak
+        self._buckets = [Bucket(*each) for each in frozen.buckets]
+
+    def freeze(self) -> FrozenGpuTime:
+        return FrozenGpuTime(self.at, self.gpus, tuple(self._buckets), self._peak)
+
+    def as_of(self, now: int) -> "GpuTime":
+        """A copy, which has gone on holding its GPUs until then."""
+        copy = GpuTime(FrozenGpuTime(self.at, self.gpus, peak=self._peak))
+        copy._buckets = self._buckets.copy()
+        copy.advance(now)
+        return copy
+
+    def advance(self, now: int) -> None:
+        if now <= self.at:
+            return
+        buckets, start, horizons = self._buckets, self.at, _horizons(now)
+        while self.gpus and start < now:
+            cell = CELLS[sum(start < horizon for horizon in horizons)]
+            end = min(start - start % cell + cell, now)
+            bucket = Bucket(start, end, self.gpus * (end - start))
+            if buckets and buckets[-1].start // cell == start // cell:
+                bucket = _merged([buckets.pop(), bucket])
+            buckets.append(bucket)
+            start = end
+        if now // CELLS[1] != self.at // CELLS[1]:
+            for was, horizon, cell in zip(_horizons(self.at), horizons, CELLS[1:], strict=True):
+                self._coarsen(was, horizon, cell)
+        self.at = now
+
+    def _coarsen(self, start: int, end: int, cell: int) -> None:
+        first, last = (bisect_left(self._buckets, each, key=_START) for each in (start, end))
+        cells = groupby(self._buckets[first:last], lambda bucket: bucket.start // cell)
+        self._buckets[first:last] = [_merged(list(alike)) for _, alike in cells]
+
+    def add(self, stretches: Iterable[Stretch]) -> None:
+        """They are to lie in time for which the owner has held those GPUs."""
+        for stretch in disjoint(stretches):
+            if stretch.held < 0:
+                self._peak = tuple(self.ever())
+            first = bisect_right(self._buckets, stretch.start, key=_END)
+            last = bisect_left(self._buckets, stretch.end, key=_START)
+            changed = (_with(bucket, stretch) for bucket in self._buckets[first:last])
+            self._buckets[first:last] = [bucket for bucket in changed if bucket.held > 0]
+
+    def between(self, start: int, end: int) -> Amounts:
+        first = bisect_right(self._buckets, start, key=_END)
+        buckets = self._buckets[first : bisect_left(self._buckets, end, key=_START)]
+        if not buckets or end <= start:
+            return Amounts()
+        for edge in (0, -1):
+            buckets[edge] = _cut(buckets[edge], start, end)
+        return Amounts(*_merged(buckets)[2:])
+
+    def ever(self) -> Amounts:
+        """For counters. They do not follow a correction down, but wait for the sums."""
+        return Amounts(*map(max, self.between(0, self.at), Amounts(*self._peak)))
+
+
+def disjoint(stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+    """The same amounts, in order, and with no two stretches at one time."""
+    steps: dict[int, Counter[int]] = {}
+    for start, end, *rates in stretches:
+        for moment, sign in ((start, +1), (end, -1)) if start < end else ():
+            step = steps.setdefault(moment, Counter())
+            for column, rate in enumerate(rates):
+                step[column] += sign * rate
+    level = [0] * len(Amounts._fields)
+    for start, end in pairwise(sorted(at for at, step in steps.items() if any(step.values()))):
+        level = [rate + steps[start][column] for column, rate in enumerate(level)]
+        if any(level):
+            yield Stretch(start, end, *level)
+
+
+def _horizons(now: int) -> list[int]:
+    """For each size of cell but the last, the time before which the next is used."""
+    return [(now - age) // cell * cell for age, cell in zip(KEPT_FOR, CELLS[1:], strict=True)]
+
+
+def _merged(buckets: Sequence[Bucket]) -> Bucket:
+    _, _, *columns = zip(*buckets, strict=True)
+    return Bucket(buckets[0].start, buckets[-1].end, *map(sum, columns))
+
+
+def _with(bucket: Bucket, stretch: Stretch) -> Bucket:
+    start, end, held, read, idle, lost = bucket
+    length = min(end, stretch.end) - max(start, stretch.start)
+    held += stretch.held * length
+    read = min(read + stretch.read * length, held)
+    idle = min(idle + stretch.idle * length, read)
+    return Bucket(start, end, held, read, idle, min(lost + stretch.lost * length, held))
+
+
+def _cut(bucket: Bucket, start: int, end: int) -> Bucket:
+    start, end, whole = max(bucket.start, start), min(bucket.end, end), bucket.end - bucket.start
+    return Bucket(start, end, *(amount * (end - start) // whole for amount in bucket[2:]))
