@@ -31,6 +31,8 @@ _COMMANDS_BY_MODULE = {
     "ctl.jobs": ("jobs",),
     "ctl.logs": ("logs", "wait"),
     "ctl.maintenance": ("node", "gpu", "head", "cap"),
+    "ctl.policy": ("policy",),
+    "ctl.queue": ("hold", "release", "priority"),
     "ctl.recovery": ("backup", "recover"),
     "ctl.results": ("results", "cp", "rm"),
     "ctl.run": ("run",),

@@ -10,6 +10,8 @@ from dataclasses import replace
 from aiohttp import web
 
 from nodeagent.api import requests, shapes
+from nodeagent.api.dependencies import submit_with_dependencies
+from nodeagent.api.notes import notes_about
 from nodeagent.api.rights import require_rights
 from nodeagent.api.routes import Route
 from nodeagent.api.streaming import streamed
@@ -20,6 +22,7 @@ from nodeagent.daemon.services import Services
 from nodeagent.daemon.upload_folder import CHUNK_BYTES
 from nodeagent.errors import Reason, Refusal
 from nodeagent.jobfile.keys import submitted_spec
+from nodeagent.model.dependency import dependency_words
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import ANYONE
 from nodeagent.model.spec import JobSpec, at_level_1
@@ -125,14 +128,15 @@ async def submitted(
     job_id = job_id_for(owner, key := request.headers.get("Idempotency-Key"))
     if key and (earlier := await made_earlier(cluster, Submit(job_id, owner, spec))):
         shape = shapes.job(earlier, with_revision=True)
-        return web.json_response(shape | {"action": "unchanged", "warnings": []})
+        return web.json_response(shape | {"action": "unchanged", "warnings": [], "notes": []})
     if spec.launch.upload is not None:
         await services.uploads.spread(spec.launch.upload, owner.name)
-    answer = await cluster.submit(Submit(job_id, owner, spec, by_name))
+    submit = Submit(job_id, owner, spec, by_name)
+    answer, notes = await submit_with_dependencies(cluster, submit, dependency_words(spec))
     view, action = answer.job, answer.outcome.action
     if view is None:
         (view,) = await cluster.query(JOB, GetJob(answer.outcome.job or job_id, owner))
-    shape = shapes.job(view, with_revision=True)
+    shape = shapes.job(view, with_revision=True) | {"notes": notes + notes_about(view, spec, owner)}
     shape |= {"action": action, "warnings": [*warnings, *warnings_about(view.reason)]}
     return web.json_response(shape, status=201 if action == "created" else 200)
 

@@ -17,6 +17,8 @@ from nodeagent.api.dashboard import dashboard_routes
 from nodeagent.api.gate import RequestHandler, serving
 from nodeagent.api.jobs import JobRoutes
 from nodeagent.api.output import OutputRoutes
+from nodeagent.api.policy import PolicyRoutes
+from nodeagent.api.queue import QueueRoutes
 from nodeagent.api.recovery import RecoveryRoutes
 from nodeagent.api.requests import MAX_BODY_BYTES
 from nodeagent.api.results import ResultRoutes
@@ -42,7 +44,7 @@ _STATUSES = {
         "ambiguous_ray_cluster",
         "not_batchable",
     ),
-    403: ("forbidden",),
+    403: ("forbidden", "timeout_too_long"),
     404: (
         "no_such_job",
         "no_such_node",
@@ -90,6 +92,8 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
     return [
         *JobRoutes(enrolment).routes(),
         *BatchRoutes(enrolment).routes(),
+        *QueueRoutes(enrolment).routes(),
+        *PolicyRoutes(enrolment).routes(),
         *ClusterRoutes(enrolment, background).routes(),
         *OutputRoutes(enrolment).routes(),
         *RecoveryRoutes(enrolment, background).routes(),

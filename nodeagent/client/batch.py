@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from nodeagent.client.preparation import JobPreparer
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import inherit
+from nodeagent.jobfile.earlier_jobs import places_in_list
+from nodeagent.jobfile.options import OPTIONS
 from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.model.spec import MAX_JOBS_IN_A_BATCH
 
@@ -47,21 +50,42 @@ def prepare_all(
 
 def send_all(sender: JobSender, bodies: Sequence[JobBody]) -> Iterator[str]:
     """Each job's id, once it is taken."""
+    places = places_in_list([(_name(body), chain(*_words(body).values())) for body in bodies])
+    ids: list[str] = []
+
+    def linked(index: int) -> JobBody:
+        """A job of an earlier request goes by its id, since an older job may share its name."""
+        known = {word: ids[place] for word, place in places[index].items() if place < len(ids)}
+        if not known:
+            return bodies[index]
+        words = _words(bodies[index]).items()
+        return {**bodies[index], **{key: [known.get(w, w) for w in each] for key, each in words}}
+
     for start in range(0, len(bodies), MAX_JOBS_IN_A_BATCH):
-        yield from _send(sender, bodies[start : start + MAX_JOBS_IN_A_BATCH])
+        for job_id in _send(sender, range(len(bodies))[start:][:MAX_JOBS_IN_A_BATCH], linked):
+            ids.append(job_id)
+            yield job_id
 
 
-def _send(sender: JobSender, bodies: Sequence[JobBody]) -> Iterator[str]:
-    if len(bodies) == 1:
-        yield sender.send(route("jobs"), bodies[0]).id
+def _name(body: JobBody) -> str | None:
+    return OPTIONS["name"].read(body["name"]) if "name" in body else None
+
+
+def _words(body: JobBody) -> dict[str, tuple[str, ...]]:
+    return {key: OPTIONS[key].read(body[key]) for key in ("after", "after_any") if key in body}
+
+
+def _send(sender: JobSender, indexes: range, body: Callable[[int], JobBody]) -> Iterator[str]:
+    if len(indexes) == 1:
+        yield sender.send(route("jobs"), body(indexes[0])).id
         return
     try:
-        yield from sender.post_once(route("batches"), _batch(bodies))["jobs"]
+        yield from sender.post_once(route("batches"), _batch(list(map(body, indexes))))["jobs"]
     except Refusal as refusal:
         if refusal.code not in _FOR_FEWER:
             raise
-        yield from _send(sender, bodies[: len(bodies) // 2])
-        yield from _send(sender, bodies[len(bodies) // 2 :])
+        yield from _send(sender, indexes[: len(indexes) // 2], body)
+        yield from _send(sender, indexes[len(indexes) // 2 :], body)
 
 
 def _batch(bodies: Sequence[JobBody]) -> JobBody:

@@ -101,6 +101,22 @@ class JobHandle:
         ask = partial(self._connection.post, route("jobs", self.id, "cancel"), key=self.id)
         return JobInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
 
+    def hold(self) -> JobInfo:
+        """It starts no task until it is released. What it runs already goes on."""
+        return self._change("hold")
+
+    def release(self) -> JobInfo:
+        """Ends a hold. Only an admin can end an admin's."""
+        return self._change("release")
+
+    def set_priority(self, priority: int) -> JobInfo:
+        """Yours orders only your own jobs. An admin's counts among everyone's."""
+        return self._change("priority", {"priority": priority})
+
+    def _change(self, verb: str, body: object = None) -> JobInfo:
+        ask = partial(self._connection.post, route("jobs", self.id, verb), body, key=self.id)
+        return JobInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
+
     def copy(
         self, path: str | os.PathLike[str], destination: str | os.PathLike[str], *, task: int = 0
     ) -> None:

@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from nodeagent.client.connection import Remark
+from nodeagent.client.handle import JobHandle
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import inherit, shell
 from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at
@@ -95,6 +96,8 @@ def _as_json(key: str, value: object) -> object:
             return float(value)
         case os.PathLike():
             return os.fsdecode(value)
+        case JobHandle():
+            return value.id
         case timedelta():
             return value.total_seconds()
     cause = f"cannot take a value of type {type(value).__name__}; give text, a number or a list"

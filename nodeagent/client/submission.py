@@ -68,6 +68,8 @@ class JobSender:
             raise Refusal("outcome_unknown", f"{doubts[0].message} {DOUBT}") from refusal
         for warning in answer.get("warnings", ()):
             self._remark(f"Warning: {warning}.")
+        for note in answer.get("notes", ()):
+            self._remark(f"Note: {note}.")
         return answer
 
     def _upload(self, folder: Path) -> str:

@@ -13,6 +13,7 @@ from nodeagent.errors import Reason
 from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Job
+from nodeagent.model.policy import Policy
 from nodeagent.model.reports import GpuUse
 from nodeagent.model.stuck import TASK_STUCK
 from nodeagent.state.cluster_state import ClusterState
@@ -68,6 +69,7 @@ class Overview:
     """By name. Without a leader, those that are paused once the lease has lapsed."""
     event_counts: dict[str, dict[str, int]] = field(default_factory=dict)
     stalled_jobs: int = 0
+    policy: Policy = field(default_factory=Policy)
     extensions: Extensions = field(default_factory=dict)
 
     @property
@@ -112,6 +114,7 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         ),
         jobs=_count_jobs(state) if with_work else {},
         gpu_caps=dict(state.gpu_caps),
+        policy=state.policy,
         services=len(state.services),
         generation=node.generation,
         level=state.level,

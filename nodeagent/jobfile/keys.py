@@ -29,6 +29,7 @@ _SYNONYMS = {
     **dict.fromkeys(("cwd", "working_dir"), "workdir"),
     **dict.fromkeys(("mem", "ram"), "memory"),
     **dict.fromkeys(("host", "hostname"), "node"),
+    **dict.fromkeys(("dependency", "dependencies", "depends_on", "needs"), "after"),
     "accelerators": "gpus",
     "healthcheck": "health_cmd",
     "mounts": "volumes",

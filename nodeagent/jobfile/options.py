@@ -15,6 +15,7 @@ from nodeagent.exec.docker.sources import exposes_docker
 from nodeagent.jobfile import container, pairs
 from nodeagent.jobfile.command import SHELL, command
 from nodeagent.jobfile.declaration import Option
+from nodeagent.jobfile.earlier_jobs import job_words
 from nodeagent.jobfile.hosts import host_list
 from nodeagent.model.launch import HealthCheck, Launch, Pull
 from nodeagent.model.spec import MAX_TASKS, JobSpec, OnLost, Placement
@@ -176,6 +177,12 @@ _DECLARED = (
            "NAME", "The signal that asks it to stop, in place of SIGTERM."),
     Option("priority", JobSpec, _between(-1_000_000, 1_000_000),
            "N", "Higher goes first. The default is 0."),
+    Option("after", JobSpec, partial(job_words, longest=MAX_NAME_LENGTH),
+           "JOB", "Wait until this job has succeeded.", repeatable=True,
+           heading="After the success of"),
+    Option("after_any", JobSpec, partial(job_words, longest=MAX_NAME_LENGTH),
+           "JOB", "Wait until this job has ended, in any way.", repeatable=True,
+           heading="After the end of"),
     Option("service", JobSpec, values.switch, None, "Restart it whenever it ends."),
     Option("replicas", JobSpec, _between(1, MAX_TASKS), "N", "Copies of a service."),
     Option("update", JobSpec, partial(values.choice, choices=("rolling", "at-once")),

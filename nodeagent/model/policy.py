@@ -21,3 +21,7 @@ class Policy:
 
 
 POLICY_KEYS = tuple(each.name for each in fields(Policy))
+
+
+def shortest(key: str) -> float:
+    return SHORTEST_TIME_LIMIT if key.endswith("timeout") else SHORTEST_IDLE_TIME

@@ -23,6 +23,7 @@ OPEN_TO_ANYONE = {
     "GET /v1/jobs",
     "GET /v1/jobs/{job}",
     "GET /v1/nodes/{node}",
+    "GET /v1/policy",
     "GET /v1/pools/{pool}",
     "DELETE /v1/ray",
     "GET /v1/ray",
@@ -46,9 +47,13 @@ OPEN_TO_A_JOBS_OWNER = {
     "GET /v1/jobs/{job}/results",
     "GET /v1/sessions/{token}",
     "POST /v1/jobs/{job}/cancel",
+    "POST /v1/jobs/{job}/hold",
+    "POST /v1/jobs/{job}/priority",
+    "POST /v1/jobs/{job}/release",
 }
 POOL = {"kind": "pool", "name": "rack", "hosts": ["gpu-01"], "start": "true", "stop": "true"}
 BODIES = {"POST /v1/pools": POOL | {"max": 0}, "POST /v1/caps": {"gpus": 1}}
+BODIES["POST /v1/policy"] = {"max_timeout": "1h"}
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root to call as another user")
 

@@ -1,0 +1,19 @@
+"""What a submitter should know of a job that was taken, though nothing is wrong with it."""
+
+from nodeagent.model.dependency import DEPENDENCY_FAILED
+from nodeagent.model.launch import Owner
+from nodeagent.model.spec import JobSpec
+from nodeagent.state.views import JobView
+from nodeagent.values import format_duration
+
+
+def notes_about(view: JobView, spec: JobSpec, owner: Owner) -> list[str]:
+    if view.reason is not None and view.reason.code == DEPENDENCY_FAILED:
+        return [f"job {view.id} will never run: {view.reason.message}"]
+    notes = []
+    if view.timeout is not None and spec.launch.timeout is None:
+        limit = format_duration(view.timeout)
+        notes.append(f"with no timeout of its own, a job is stopped after the cluster's {limit}")
+    if spec.priority > 0 and not owner.admin:
+        notes.append("your priority orders only your own jobs")
+    return notes
