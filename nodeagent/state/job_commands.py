@@ -99,12 +99,6 @@ class Submit(Command):
         if job.spec == spec and job.halted is None:
             return Outcome("unchanged", job.id)
         updated = services.update(job, spec)
-        if job.hold is not None and any(job.live_attempts()):
-            raise Refusal(
-                "cannot_update",
-                f"The service {spec.name} is held by {job.hold.by.name}, so the copies that an "
-                f"update stops would not start again; run `nodeagentctl release {job.id}` first.",
-            )
         if spec.priority != job.spec.priority:
             updated = replace(updated, owners_priority=None)
         require_known(state, sorted({*spec.exclude} - {*job.spec.exclude}))
@@ -273,7 +267,8 @@ def put_rolled(state: ClusterState, job: Job) -> None:
         host = host_of(task)
         return task.pinned is not None and (host is None or not host.in_service)
 
-    state.put_job(services.roll(job, is_silent, is_parked))
+    # A held service could not start again the copy that the step would stop.
+    state.put_job(job if job.hold else services.roll(job, is_silent, is_parked))
 
 
 def _can_pause(state: ClusterState, host: Host) -> bool:

@@ -1,4 +1,4 @@
-"""The commands that change when a job may start. None of them stops a task."""
+"""The commands that change when a job may start."""
 
 from dataclasses import dataclass, replace
 
@@ -9,6 +9,7 @@ from nodeagent.model.permissions import LEADER_ONLY, Permission, owners
 from nodeagent.state import dependencies
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
+from nodeagent.state.job_commands import put_rolled
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ class ReleaseJob(Command):
         if job.hold.by.admin and not self.by.admin:
             message = f"Job {job.id} is held by {job.hold.by.name}; only an admin can release it."
             raise Refusal("forbidden", message)
-        state.put_job(replace(job, hold=None))
+        put_rolled(state, replace(job, hold=None))
         return Outcome("done", job.id)
 
 

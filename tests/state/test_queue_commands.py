@@ -95,14 +95,29 @@ def test_only_an_admins_priority_passes_other_peoples_work(cluster, by, order):
         cluster.end(jobs[index])
 
 
-def test_an_update_keeps_a_hold_and_is_refused_while_it_would_lose_copies(cluster):
+@pytest.mark.parametrize("is_held_first", [True, False])
+def test_an_update_stops_no_copy_while_the_service_is_held(cluster, is_held_first):
+    job = cluster.apply_service(replicas=2).job
+    cluster.start(job)
+    if is_held_first:
+        cluster.do(HoldJob(job, ROOT))
+    assert cluster.apply_service(replicas=2, command=("new",)).action == "updated"
+    cluster.obey_stops()
+    cluster.do(HoldJob(job, ROOT))
+    cluster.start(job)
+    assert [attempt.stop for attempt in cluster.attempts(job)] == [None, None]
+    cluster.do(ReleaseJob(job, ROOT))
+    for _ in range(2):
+        cluster.obey_stops(), cluster.start(job)
+    assert [attempt.version for attempt in cluster.attempts(job)] == [2, 2]
+
+
+def test_a_files_new_priority_replaces_the_owners_and_not_an_admins(cluster):
     job = cluster.apply_service().job
-    cluster.do(HoldJob(job, ROOT)), cluster.do(SetPriority(job, ALICE, 3))
-    assert cluster.apply_service(command=("new",)).refusal.code == "cannot_update"
-    cluster.end(job)
-    assert cluster.apply_service(command=("new",), priority=7).action == "updated"
-    cluster.wait(100)
-    assert not cluster.where(job) and cluster.view(job).priority == 7
+    for by, given, shown in ((ALICE, 7, 7), (ROOT, 8, 3)):
+        cluster.do(SetPriority(job, by, 3))
+        cluster.apply_service(priority=given)
+        assert cluster.view(job).priority == shown
 
 
 def test_a_part_of_a_larger_whole_cannot_be_held(cluster):
