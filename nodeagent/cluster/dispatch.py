@@ -48,7 +48,7 @@ class _OpenOffer:
 class Dispatch:
     def __init__(self, term: Term, rng: random.Random, now: float) -> None:
         self._term, self._state = term, term.state
-        self.scheduler = Scheduler(term.state, rng, now)
+        self.scheduler = Scheduler(term.state, rng, now, term.wall_clock)
         self._offers: dict[int, _OpenOffer] = {}
         self._ids = itertools.count(1)
         self._begin_at = now + SETTLE_FOR
@@ -79,6 +79,8 @@ class Dispatch:
         if now >= self._begin_at:
             for place in self.scheduler.run(now):
                 self._offer(place, now)
+            for order in self.scheduler.preemptions.take_orders():
+                self._term.propose(("stop", order.key), order)
 
     def _record_rests(self, now: float) -> None:
         state, rests = self._state, self.scheduler.rests
@@ -210,6 +212,17 @@ class Dispatch:
                 if attempt.epoch is not None:
                     self._watch_head_job(contact, attempt)
             self._watch_starts(contact, live, now)
+        for order in self.scheduler.late_backfills(now):
+            self._call_off(order, now)
+
+    def _call_off(self, order: Evict, now: float) -> None:
+        """Unless its host has said that it runs, or cannot say: the ledger may be behind."""
+        attempt = self._state.jobs[order.key.job].attempt(order.key)
+        assert attempt is not None
+        contact = self._term.contact(attempt.node, now)
+        report = contact.attempts.get(order.key, attempt.report)
+        if contact.answers(now) and report.phase is Phase.STARTING:
+            self._term.propose(("stop", order.key), order)
 
     def _watch_starts(
         self, contact: Contact, live: list[tuple[AttemptKey, Attempt]], now: float

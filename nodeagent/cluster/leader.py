@@ -34,6 +34,8 @@ from nodeagent.errors import Reason
 from nodeagent.levels import LEVEL
 from nodeagent.model.jobs import Attempt, Job, Task
 from nodeagent.model.permissions import LEADER_ONLY
+from nodeagent.schedule.forecast import StartForecast
+from nodeagent.schedule.prospects import Prospects
 from nodeagent.schedule.reasons import Explainer
 from nodeagent.state.batch import SubmitMany
 from nodeagent.state.cluster_commands import RaiseLevel, VotersChanged
@@ -72,7 +74,7 @@ class Leader:
         self.roles, self.dispatch = Roles(term, now), Dispatch(term, rng, now)
         self.losses, self._stalls, self.idle = Losses(term), Stalls(term), IdleGpus(term)
         self.began_at, self.planner = now, planner(term, self.dispatch.scheduler)
-        self._summary = Summary()
+        self._summary, self._forecast = Summary(), StartForecast(self.dispatch.scheduler)
         self._beat_at = self._review_at = self._awake_at = now
         self._askers: dict[str, str] = {}
         self._refused: dict[str, Reason] = {}
@@ -92,6 +94,7 @@ class Leader:
             waiting,
             self._why_starting,
             lambda node: self.losses.evidence.is_up(node, STALLED_AFTER, now),
+            Prospects(self.dispatch.scheduler, self._forecast).of,
         )
 
     def _why_starting(self, attempt: Attempt) -> Reason | None:

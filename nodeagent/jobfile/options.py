@@ -28,6 +28,8 @@ MIN_MEMORY = 6 << 20
 """Docker refuses a lower limit."""
 HEAD_STOP_GRACE = 20.0
 """A move of the head waits for head jobs, and Ray has no head meanwhile."""
+PREEMPTIBLE_STOP_GRACE = 300.0
+"""Someone else's job waits for that long."""
 
 _url_path = values.matching("/[!-~]*", "the path of a URL, such as /health", 1024)
 _name = partial(values.phrase, longest=MAX_NAME_LENGTH)
@@ -108,6 +110,16 @@ def _slow_head_stop(spec: JobSpec) -> Iterator[str]:
         yield f"placement head and stop_grace above {format_duration(HEAD_STOP_GRACE)}"
 
 
+def _slow_to_give_way(spec: JobSpec) -> Iterator[str]:
+    if spec.preemptible and spec.launch.stop_grace > PREEMPTIBLE_STOP_GRACE:
+        yield f"preemptible and stop_grace above {format_duration(PREEMPTIBLE_STOP_GRACE)}"
+
+
+def _not_with_the_head(job: Mapping[str, object], given: Set[str]) -> str | None:
+    cause = "cannot go with placement head, which is for what must always run"
+    return cause if job.get("placement") is Placement.HEAD else None
+
+
 def _docker_socket(spec: JobSpec) -> list[str]:
     return [f"volume {each.source}" for each in spec.launch.mounts if exposes_docker(each.source)]
 
@@ -176,13 +188,17 @@ _DECLARED = (
     Option("stop_signal", Launch, _signal,
            "NAME", "The signal that asks it to stop, in place of SIGTERM."),
     Option("priority", JobSpec, _between(-1_000_000, 1_000_000),
-           "N", "Higher goes first. The default is 0."),
+           "N", "Higher goes first among your jobs, or for an admin among all. The default is 0."),
     Option("after", JobSpec, partial(job_words, longest=MAX_NAME_LENGTH),
            "JOB", "Wait until this job has succeeded.", repeatable=True,
            heading="After the success of"),
     Option("after_any", JobSpec, partial(job_words, longest=MAX_NAME_LENGTH),
            "JOB", "Wait until this job has ended, in any way.", repeatable=True,
            heading="After the end of"),
+    Option("preemptible", JobSpec, values.switch,
+           None, "Use idle GPUs, even beyond your cap, and give way to any other job.",
+           heading="Preemptible", text=lambda _: "it gives way to any other job",
+           conflict=_not_with_the_head, admin=_slow_to_give_way),
     Option("service", JobSpec, values.switch, None, "Restart it whenever it ends."),
     Option("replicas", JobSpec, _between(1, MAX_TASKS), "N", "Copies of a service."),
     Option("update", JobSpec, partial(values.choice, choices=("rolling", "at-once")),

@@ -16,6 +16,8 @@ from nodeagent.model.task import Task as Task
 from nodeagent.model.task_table import NO_TASKS
 from nodeagent.model.task_table import Tasks as Tasks
 
+PREEMPTED, BACKFILL_MISSED = "preempted", "backfill_missed"
+
 
 @dataclass(frozen=True, slots=True)
 class Hold:

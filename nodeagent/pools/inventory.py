@@ -111,7 +111,9 @@ class Inventory:
         def is_demand(line: Line) -> bool:
             ticket = queue.first(line)
             job = self._state.jobs.get(ticket.job) if ticket else None
-            return job is not None and not (line.need.head or runs_everywhere(job.spec))
+            if job is None or line.preemptible:
+                return False  # Preemptible work takes what is idle, and has no host switched on.
+            return not (line.need.head or runs_everywhere(job.spec))
 
         def want(line: Line) -> JobWant:
             kept = held.nodes if held and held.line == line else frozenset[str]()

@@ -1,20 +1,24 @@
-"""The lines that a pass has yet to try: by priority, then fewest GPUs held, then first come."""
+"""The lines that a pass has yet to try.
+
+They go by an admin's priority, then the owner's share, then the owner's own priority, then first
+come. An owner's own priority chooses only which of their lines stands against other owners'.
+"""
 
 import heapq
 from collections.abc import Iterable
 
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.queue import Queue
-from nodeagent.schedule.rooms import Rooms
+from nodeagent.schedule.shares import Shares
 
 
 class FairOrder:
     """Each offer changes its owner's share. With a heap for each owner, that moves no line."""
 
-    def __init__(self, queue: Queue, rooms: Rooms) -> None:
-        self._queue, self._rooms = queue, rooms
-        self._lines: dict[str, list[tuple[int, Ticket | None, Line]]] = {}
-        self._owners: list[tuple[int, int, Ticket | None, str]] = []
+    def __init__(self, queue: Queue, shares: Shares) -> None:
+        self._queue, self._shares = queue, shares
+        self._lines: dict[str, list[tuple[int, int, Ticket | None, Line]]] = {}
+        self._owners: list[tuple[int, float, Ticket | None, str]] = []
 
     def clear(self) -> None:
         self._lines.clear()
@@ -23,7 +27,7 @@ class FairOrder:
     def add(self, lines: Iterable[Line]) -> None:
         """Also takes note of every owner's present share."""
         for line in lines:
-            entry = (-line.priority, self._queue.first(line), line)
+            entry = (-line.priority, -line.own_priority, self._queue.first(line), line)
             heapq.heappush(self._lines.setdefault(line.owner, []), entry)
         self._owners = sorted(map(self._heap_entry, self._lines))
 
@@ -38,6 +42,6 @@ class FairOrder:
             del self._lines[owner]
         return line
 
-    def _heap_entry(self, owner: str) -> tuple[int, int, Ticket | None, str]:
-        negated_priority, ticket, _ = self._lines[owner][0]
-        return (negated_priority, self._rooms.gpus_held_by(owner), ticket, owner)
+    def _heap_entry(self, owner: str) -> tuple[int, float, Ticket | None, str]:
+        negated_priority, _, ticket, line = self._lines[owner][0]
+        return (negated_priority, self._shares.of(owner, line.preemptible), ticket, owner)

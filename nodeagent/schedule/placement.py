@@ -44,14 +44,17 @@ def nearness(need: Need, room: Room) -> Rank:
     """Lower is closer to fitting."""
     if not obstacle(need, room):
         return (0, *packing(need, room))
+    return (1, *lack(need, room), room.host.name)
+
+
+def lack(need: Need, room: Room) -> tuple[int, float, int]:
     short = max(need.gpus - len(room.gpus_for(need)), 0)
-    lacking = (short, max(need.cpus - room.cpus, 0), max(need.memory - room.memory, 0))
-    return (1, *lacking, room.host.name)
+    return (short, max(need.cpus - room.cpus, 0), max(need.memory - room.memory, 0))
 
 
-def less(room: Room, need: Need) -> Room:
+def less(room: Room, need: Need, aversion: Callable[[str], Rank] = lambda uuid: ()) -> Room:
     """What `room` has to spare once `need` is set aside."""
-    kept = pick_gpus(need, room)
+    kept = pick_gpus(need, room, aversion)
     spare = tuple(gpu for gpu in room.gpus if gpu.uuid not in kept)
     cpus, memory = round(room.cpus - need.cpus, 6), room.memory - need.memory
     return replace(room, gpus=spare, cpus=cpus, memory=memory, ports=room.ports | need.ports)

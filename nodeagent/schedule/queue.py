@@ -161,7 +161,8 @@ class Queue:
                 self._admit(window, waiting, now)
             self._keep_limit(window)
 
-    def admit_due(self, now: float) -> None:
+    def admit_due(self, now: float) -> list[str]:
+        """Returns the jobs that have tasks whose back-off is over."""
         windows: dict[str, _Window] = {}
         for _ in range(MAX_ADMITTED_AT_ONCE):
             if self.next_due() > now:
@@ -173,6 +174,7 @@ class Queue:
                 self._admit(windows[ticket.job], waiting, now)
         for window in windows.values():
             self._keep_limit(window)
+        return list(windows)
 
     def next_due(self) -> float:
         return self._backing_off[0][0] if self._backing_off else math.inf
@@ -188,6 +190,9 @@ class Queue:
 
     def is_offered(self, job: str, rank: int) -> bool:
         return rank in self._offered.get(job, ())
+
+    def has_offers(self, job: str) -> bool:
+        return job in self._offered
 
     def waiting_in(self, job_id: str) -> int:
         """How many of its tasks could be placed now if there were room. A gang counts as one."""

@@ -5,16 +5,20 @@ import math
 from collections.abc import Collection
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Job, Task
+from nodeagent.model.jobs import BACKFILL_MISSED, PREEMPTED, Job, Task
 from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.preemption import Preemption
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.failed_starts import hosts_fault
 from nodeagent.state.feasibility import describe, enough, never_fits, tally, unhindered
 from nodeagent.state.fit import Obstacle
 from nodeagent.state.lifecycle import how_it_ended, succeeded
+from nodeagent.values import format_duration
 from nodeagent.wording import count, listed
 
 NAMED_HOLDERS = 2
+HINT_MARGIN = 60.0
+"""For the usual grace, and for the time that it takes to submit again."""
 
 
 class Explainer:
@@ -28,6 +32,8 @@ class Explainer:
         if self._scheduler.state.holds(job):
             return self._scheduler.state.why_held()
         queue, rank = self._scheduler.queue, 0 if job.spec.gang else task.rank
+        if preemption := self._scheduler.preemptions.pending.get(Ticket(job.order, rank, job.id)):
+            return self._preempting(preemption)
         if queue.is_offered(job.id, rank):
             return Reason("being_placed", "offered to a host, which has yet to claim it")
         due = queue.due(job.id, rank)
@@ -47,15 +53,25 @@ class Explainer:
         last = [
             each.attempts[-1] for each in (job.tasks if job.spec.gang else [task]) if each.attempts
         ]
+        stops = (attempt.stop for attempt in last if attempt.stop)
+        if stop := next((it for it in stops if it.code in (PREEMPTED, BACKFILL_MISSED)), None):
+            return Reason(reason.code, f"{reason.message}. It is back in the queue: {stop.message}")
         if task.shunned and (fault := next(filter(None, map(hosts_fault, last)), None)):
             return Reason(reason.code, f"{reason.message}. {fault.message}")
         return reason
+
+    def _preempting(self, preemption: Preemption) -> Reason:
+        staying = list(self._scheduler.preemptions.staying(preemption)) or preemption.victims
+        jobs, hosts = sorted({it.key.job for _, it in staying}), self._scheduler.state.hosts
+        where = listed(sorted({hosts[node].name for node, _ in staying if node in hosts}), 3)
+        whom = f"the preemptible {'jobs' if len(jobs) > 1 else 'job'} {listed(jobs, 3)}"
+        return Reason("preempting", f"waits for {whom} to leave {where}")
 
     def _blocked(self, line: Line, ticket: Ticket) -> Reason:
         scheduler, need = self._scheduler, line.need
         if never := never_fits(need, scheduler.rooms):
             return never
-        if scheduler.over_cap(line):
+        if scheduler.caps.is_over(line):
             return self._capped(line)
         rooms = (r for r in scheduler.rooms if not need.head or r.presence.head_epoch is not None)
         verdicts = [(room, scheduler.obstacle(line, ticket, room)) for room in rooms]
@@ -63,11 +79,24 @@ class Explainer:
             return Reason("queued", "waits for the scheduler to reach it")
         reserved_for = scheduler.reservation.ticket.job if scheduler.reservation else None
         why = f"{describe(need)}: {tally(need, verdicts, reserved_for)}"
+        if any(it is Obstacle.RESERVED for _, it in verdicts):
+            why += self._backfill_hint(line)
         is_resting = any(it in (Obstacle.RESTING, Obstacle.GPUS_RESTING) for _, it in verdicts)
         if need.kind and is_resting and (rest := scheduler.rests.why(need.kind)):
             return Reason("no_room", f"{why}. {rest.message}")
         taken = {room.host.name for room, verdict in verdicts if verdict is Obstacle.GPUS_TAKEN}
         return Reason("no_room", why + self._held(taken, self._controlled) if taken else why)
+
+    def _backfill_hint(self, line: Line) -> str:
+        """In round figures, so that it seldom changes."""
+        held = self._scheduler.reservation
+        if held is None or line.preemptible:
+            return ""
+        left = held.hosts.backfill_until - self._scheduler.wall_clock() - HINT_MARGIN
+        step = next((step for step in (3600.0, 600.0, 60.0) if left >= 2 * step), None)
+        if step is None or line.longest_run <= left:
+            return ""
+        return f"; a job with `--timeout {format_duration(left // step * step)}` may use that room"
 
     @functools.cached_property
     def _controlled(self) -> list[Job]:
@@ -99,7 +128,7 @@ class Explainer:
             return Reason("larger_than_gpu_cap", f"{needs}: {why}")
         held = self._scheduler.rooms.gpus_held_by(owner)
         why = f"{owner} holds {count(held, 'GPU')} and may hold at most {cap}"
-        first = self._scheduler.cap_kept_for(line)
+        first = self._scheduler.caps.kept_for(line)
         if first and held + line.need.total_gpus <= cap:
             ticket = self._scheduler.queue.first(first)
             why += f", of which {first.need.total_gpus} are kept for job {ticket and ticket.job}"

@@ -1,6 +1,7 @@
 """The scheduling pass. One scheduler lives for one leader's term.
 
-- Order: higher priority, then the owner who holds fewest GPUs, then first come.
+- Order: an admin's priority, then the owner's share, then their own priority, then first come.
+  Preemptible tasks come after all others.
 - A task that does not fit is passed over, so small ones fill gaps. A reservation keeps that from
   starving anyone.
 - A line that does not fit sleeps until a host changes, and then looks only at the hosts that did.
@@ -13,45 +14,55 @@
 import math
 import random
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
-from nodeagent.model.jobs import Job, Rendezvous
-from nodeagent.model.launch import AttemptKey
-from nodeagent.schedule import placement
-from nodeagent.schedule.aversion import Aversion, in_rank_order
+from nodeagent.schedule import backfill, victims
+from nodeagent.schedule.aversion import Aversion
+from nodeagent.schedule.choice import Choice, choose
 from nodeagent.schedule.fair_order import FairOrder
 from nodeagent.schedule.fit_cache import Budget
 from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.offers import Offers
+from nodeagent.schedule.positions import Positions
+from nodeagent.schedule.preemption import Preemption, Preemptions
 from nodeagent.schedule.queue import Queue
 from nodeagent.schedule.readmission import Readmission
 from nodeagent.schedule.reservation import Reservation, Reserver
 from nodeagent.schedule.rests import Rests
 from nodeagent.schedule.rooms import Rooms
+from nodeagent.schedule.shares import Shares
+from nodeagent.schedule.victims import Clearance
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.feasibility import enough
 from nodeagent.state.fit import Obstacle, Presence, Room, obstacle
-from nodeagent.state.job_commands import Allocation, Place
+from nodeagent.state.job_commands import Allocation, Evict, Place
 
 MAX_LOOKS_IN_A_PASS = 2000
 LOOKS_FOR_A_MOVE = 10
-MAX_TASKS_READ_AT_ONCE = 500
+MAX_TASKS_READ_AT_ONCE = 400
 MAX_OFFERS_IN_A_PASS = 32
 MAX_OPEN_OFFERS = 256
-# Below Linux's ephemeral ports, so that no outgoing connection takes one after it was checked.
-RENDEZVOUS_PORTS = range(20_000, 30_000)
 
 
 class Scheduler:
-    def __init__(self, state: ClusterState, rng: random.Random, now: float) -> None:
+    def __init__(
+        self, state: ClusterState, rng: random.Random, now: float, wall_clock: Callable[[], float]
+    ) -> None:
+        """Time limits and recent use go by `wall_clock`, as the ledger's times do."""
         self.state, self.rooms, self.queue = state, Rooms(state), Queue()
-        self._rng, self._budget = rng, Budget()
-        self._reserver = Reserver(state, self.rooms, self.queue, self._budget)
-        self._offers: dict[Place, str] = {}
+        self.wall_clock, self._budget = wall_clock, Budget()
+        self._shares, self._offers = Shares(state, self.rooms), Offers(state, self.rooms, rng)
+        self._reserver = Reserver(state, self.rooms, self.queue, self._shares, self._budget)
+        self.caps, self.preemptions = self._reserver.caps, Preemptions(state, self.rooms)
+        self.positions = Positions(state, self.rooms, self.queue, wall_clock)
+        self._backfills = backfill.Backfills(state)
         self._unread = OrderedDict.fromkeys(state.unfinished)
-        self._changed_nodes = set(state.hosts)
+        self._changed_nodes, self._changed_jobs = set(state.hosts), set[str]()
         # Lines that only a cap or the reservation keeps out. Those can give way with no host freed.
         self._held_back: set[Line] = set()
-        self._fair_order = FairOrder(self.queue, self.rooms)
+        self._fair_order = FairOrder(self.queue, self._shares)
         self.rests = Rests(state, self.rooms, self.queue, now)
         self.readmission = Readmission(state, self.queue, now)
         self._read(now)
@@ -67,6 +78,8 @@ class Scheduler:
             self._changed_nodes.add(node)
         if jobs:
             self._unread.update(dict.fromkeys(sorted(jobs)))
+            if self.preemptions.pending:
+                self._changed_jobs |= jobs
             self._read(now)
         self._changed_nodes |= self.rests.review(now)
 
@@ -75,6 +88,7 @@ class Scheduler:
         while self._unread and left > 0:
             job_id, _ = self._unread.popitem(last=False)
             left -= self.queue.track(job_id, self.state.placeable(job_id), now) or 1
+            self.positions.track(job_id)
 
     def set_presence(self, node: str, presence: Presence) -> None:
         if presence != self.rooms.presence(node):
@@ -83,53 +97,105 @@ class Scheduler:
 
     def close_offer(self, offer: Place, now: float) -> None:
         """Call it when an offer is withdrawn, and when it has been applied."""
-        owner = self._offers.pop(offer, None)
-        if owner is not None:
-            for allocation in offer.allocations:
-                self.rooms.release(owner, allocation)
-                self._changed_nodes.add(allocation.node)
-            key = offer.allocations[0].key
-            self.queue.track(key.job, self.state.placeable(key.job), now)
-            self.queue.restore(key.job, key.rank, now)
+        if offer in self._offers.open:
+            self._offers.open.remove(offer)
+            self._let_go(offer.allocations, now)
+
+    def _let_go(self, allocations: tuple[Allocation, ...], now: float) -> None:
+        self._offers.release(allocations)
+        self._changed_nodes.update(allocation.node for allocation in allocations)
+        key = allocations[0].key
+        self.queue.track(key.job, self.state.placeable(key.job), now)
+        self.queue.restore(key.job, key.rank, now)
+        self.positions.track(key.job)
+
+    def late_backfills(self, now: float) -> list[Evict]:
+        """Call it a few times a second."""
+        held, wall = self.reservation, self.wall_clock()
+        for each in list(self.preemptions.pending.values()):
+            if self._backfills.is_late(each.allocations[0].key, held, wall):
+                self.preemptions.remove(each)
+                self._let_go(each.allocations, now)
+        return self._backfills.too_late(held, wall)
 
     def next_deadline(self, now: float) -> float:
-        if len(self._offers) >= MAX_OPEN_OFFERS:
+        if len(self._offers.open) >= MAX_OPEN_OFFERS:
             return math.inf
         return now if self._has_work() else min(self.queue.next_due(), self.rests.next_deadline())
 
     def _has_work(self) -> bool:
-        return bool(self._unread or self._changed_nodes or self.queue.awake or self.queue.reordered)
+        changed = self._unread or self._changed_nodes or self._changed_jobs
+        return bool(changed or self.queue.awake or self.queue.reordered)
 
     def run(self, now: float) -> list[Place]:
+        """Afterwards, `preemptions` may have orders to stop."""
         queue, offers = self.queue, list[Place]()
         self._read(now)
-        queue.admit_due(now)
+        for job in queue.admit_due(now):
+            self.positions.track(job)
         # Nobody knows who comes first until the whole queue is in.
         if self._unread or queue.next_due() <= now or not self._has_work():
             return offers
-        self._budget.left = MAX_LOOKS_IN_A_PASS
-        if self._changed_nodes:
-            if self._reserver.refresh(self._changed_nodes):
-                queue.wake_all()
-            self._changed_nodes.clear()
-            queue.reordered = True
+        self._budget.left, wall = MAX_LOOKS_IN_A_PASS, self.wall_clock()
+        if self._changed_nodes or self._changed_jobs:
+            offers += self._take_changes(now, wall)
         if queue.reordered:
+            self._shares.update(wall)
             self._fair_order.clear()
             self._fair_order.add(queue.awake)
         while self._budget.left > 0 and self._may_offer_more(len(offers)):
-            if queue.reordered and not self._review():
+            if queue.reordered and not self._review(wall):
                 break
             if (line := self._fair_order.pop()) is None:
                 break
             if self._set_apart(line, now):
                 continue
-            if offer := self._offer(line):
-                offers.append(offer)
+            ticket = queue.first(line)
+            assert ticket is not None
+            if choice := self._choice_for(line, ticket, wall):
+                self._reserver.note_offer(line, ticket, self._rooms_before(line, choice))
+                queue.remove(ticket)
+                self.positions.track(ticket.job)
+                offers += self._promise(line, ticket, choice, wall)
                 # Even with no line to add, the owner's share has changed.
                 self._fair_order.add([line] if line in queue.awake else [])
             else:
                 queue.awake.remove(line)
         return offers
+
+    def _take_changes(self, now: float, wall: float) -> list[Place]:
+        preemptions, offers = self.preemptions, list[Place]()
+        for each in preemptions.touched_by(self._changed_nodes, self._changed_jobs):
+            if not preemptions.still_holds(each):
+                preemptions.remove(each)
+                self._let_go(each.allocations, now)
+            elif preemptions.is_clear(each):
+                preemptions.remove(each)
+                offers.append(self._offers.make(each.line, each.version, each.allocations))
+        if self._reserver.refresh(self._changed_nodes):
+            self.queue.wake_all()
+            for each in list(preemptions.pending.values()):
+                offers += self._cut_wait_short(each, wall)
+        self.queue.reordered |= bool(self._changed_nodes)
+        self._changed_nodes.clear()
+        self._changed_jobs.clear()
+        return offers
+
+    def _cut_wait_short(self, waiting: Preemption, wall: float) -> list[Place]:
+        """Victims may take minutes to leave, and other room may have come free meanwhile."""
+        line, ticket = waiting.line, waiting.ticket
+        idle = self._reserver.idle.fitting(line.need)
+        if len(idle) < line.need.nodes:
+            return []
+        usable = self._reserver.fitting(line, ticket)
+        rooms = {node: usable[node] for node in idle if node in usable}
+        choice = self._choose(line, ticket, rooms, {}, wall)
+        if choice is None or choice.victims:
+            return []
+        self.preemptions.remove(waiting)
+        self._offers.release(waiting.allocations)
+        self._reserver.refresh(waiting.nodes)
+        return self._promise(line, ticket, choice, wall)
 
     def _set_apart(self, line: Line, now: float) -> bool:
         """If a rest holds for the line's first task, it goes to a line of its kind's own.
@@ -148,10 +214,10 @@ class Scheduler:
         return True
 
     def _may_offer_more(self, made: int) -> bool:
-        return made < MAX_OFFERS_IN_A_PASS and len(self._offers) < MAX_OPEN_OFFERS
+        return made < MAX_OFFERS_IN_A_PASS and len(self._offers.open) < MAX_OPEN_OFFERS
 
-    def _review(self) -> bool:
-        if not self._reserver.review():
+    def _review(self, wall: float) -> bool:
+        if not self._reserver.review(wall):
             return False
         woken = [line for line in self._held_back - self.queue.awake if self.queue.first(line)]
         self.queue.awake.update(woken)
@@ -160,70 +226,90 @@ class Scheduler:
         self.queue.reordered = False
         return True
 
-    def over_cap(self, line: Line) -> bool:
-        return self._reserver.over_cap(line)
-
-    def cap_kept_for(self, line: Line) -> Line | None:
-        """The owner's earlier line, for whose first task this one must leave part of their cap."""
-        return self._reserver.cap_kept_for(line)
-
     def may_use_reserved(self, line: Line, ticket: Ticket) -> bool:
-        return self._reserver.lets_in(line, ticket)
+        lets_in = self._reserver.lets_in(line, ticket)
+        return lets_in or backfill.may_backfill(line, self.reservation, self.wall_clock())
 
     def obstacle(self, line: Line, ticket: Ticket, room: Room) -> Obstacle | None:
+        room = self.rooms.idle(room.host.id) if line.preemptible else room
         if in_the_way := obstacle(line.need, room):
             return in_the_way
         usable = self._reserver.usable(line, ticket, room)
-        return Obstacle.RESERVED if usable is not room and obstacle(line.need, usable) else None
+        if usable is room or not obstacle(line.need, usable):
+            return None
+        wall = self.wall_clock()
+        is_short = backfill.may_backfill(line, self.reservation, wall)
+        if is_short and self._leaves_in_time(line, self._clearance(line, room, wall), wall):
+            return None
+        return Obstacle.RESERVED
 
-    def _offer(self, line: Line) -> Place | None:
-        ticket, need = self.queue.first(line), line.need
-        assert ticket is not None
+    # One task's turn.
+
+    def _choice_for(self, line: Line, ticket: Ticket, wall: float) -> Choice | None:
         self._budget.left -= 1
-        if self.over_cap(line):
+        if self.caps.is_over(line):
             self._held_back.add(line)
             return None
-        job, fitting = self.state.jobs[ticket.job], self._reserver.fitting(line, ticket)
-        if not enough(need, fitting.values()):
-            if len(self._reserver.free.fitting(need)) >= need.nodes:
-                self._held_back.add(line)
+        fitting, unreserved = self._reserver.fitting(line, ticket), self._reserver.unreserved(line)
+        if len(unreserved) < line.need.nodes:
             return None
+        reserved: dict[str, Room] = {}
+        if backfill.may_backfill(line, self.reservation, wall):
+            reserved = {node: room for node, room in unreserved.items() if node not in fitting}
+        choice = self._choose(line, ticket, fitting, reserved, wall)
+        if choice is None:
+            self._held_back.add(line)
+        return choice
 
+    def _choose(
+        self,
+        line: Line,
+        ticket: Ticket,
+        fitting: Mapping[str, Room],
+        reserved: Mapping[str, Room],
+        wall: float,
+    ) -> Choice | None:
+        need, rooms = line.need, {**fitting, **reserved}
+        if not enough(need, rooms.values()):
+            return None
+        self._budget.left -= len(rooms)
+        options = {node: self._clearance(line, room, wall) for node, room in rooms.items()}
+        for node in reserved:
+            if not self._leaves_in_time(line, options[node], wall):
+                del options[node]
+        job = self.state.jobs[ticket.job]
         aversion = Aversion(job, ticket.rank, self.rests.suspects(job))
+        return choose(job, ticket.rank, need, options, reserved, self.rooms, aversion)
 
-        def rank(room: Room) -> placement.Rank:
-            copies = self.rooms.tasks_of(job.id, room.host.id) if job.spec.replicas > 1 else 0
-            return (*aversion.to(need, room), copies, *placement.packing(need, room))
+    def _clearance(self, line: Line, room: Room, wall: float) -> Clearance:
+        node = room.host.id
+        if line.preemptible or (idle := self.rooms.idle(node)) is self.rooms.of(node):
+            return Clearance(room)
+        tenants = self.rooms.tenants(node)
+        self._budget.left -= 2 * len(tenants)
+        loss = partial(self.preemptions.loss, wall=wall)
+        return victims.clear(line.need, room, idle, tenants, loss)
 
-        self._budget.left -= len(fitting)
-        chosen = placement.choose(need, fitting.values(), rank)
-        assert chosen is not None
-        self.queue.remove(ticket)
-        self._reserver.note_offer(line, ticket, self.rooms.of(chosen[0].host.id))
-        chosen = in_rank_order(job, chosen) if job.spec.gang else chosen
-        offer = self._allocate(job, ticket.rank, line, chosen, aversion)
-        self._reserver.refresh(allocation.node for allocation in offer.allocations)
-        return offer
+    def _leaves_in_time(self, line: Line, clearance: Clearance, wall: float) -> bool:
+        grace = victims.longest_grace(clearance.victims)
+        return backfill.may_backfill(line, self.reservation, wall + grace)
 
-    def _allocate(
-        self, job: Job, first_rank: int, line: Line, rooms: list[Room], aversion: Aversion
-    ) -> Place:
-        version, need = job.tasks[first_rank].version, line.need
-        allocations = []
-        for rank, room in enumerate(rooms, first_rank):
-            key = AttemptKey(job.id, rank, job.tasks[rank].next_number)
-            allocations.append(Allocation(key, room.host.id, aversion.pick_gpus(need, room)))
-            self.rooms.hold(line.owner, job.spec_of(version), allocations[-1])
-        epoch = rooms[0].presence.head_epoch if need.head else None
-        rendezvous = self._rendezvous(rooms[0]) if job.spec.gang else None
-        offer = Place(tuple(allocations), version, epoch, rendezvous)
-        self._offers[offer] = line.owner
-        return offer
+    def _rooms_before(self, line: Line, choice: Choice) -> list[Room]:
+        room_of = self.rooms.idle if line.preemptible else self.rooms.of
+        return [room_of(allocation.node) for allocation in choice.allocations]
 
-    def _rendezvous(self, room: Room) -> Rendezvous:
-        taken = {attempt.rendezvous for attempt in self.state.live_on(room.host.id).values()}
-        taken |= {offer.rendezvous for offer in self._offers}
-        while True:
-            rendezvous = Rendezvous(room.host.facts.ip, self._rng.choice(RENDEZVOUS_PORTS))
-            if rendezvous not in taken:
-                return rendezvous
+    def _promise(self, line: Line, ticket: Ticket, choice: Choice, wall: float) -> list[Place]:
+        """Holds the room. The offer is made at once, or else when its victims have left."""
+        job, allocations = self.state.jobs[ticket.job], choice.allocations
+        version, keys = job.tasks[ticket.rank].version, [each.key for each in allocations]
+        self._offers.hold(job, version, line, allocations, wall)
+        self._reserver.refresh(each.node for each in allocations)
+        for key in keys:
+            self._backfills.discard(key)
+        if choice.backfills and self.reservation is not None:
+            self._backfills.add(keys, line, self.reservation)
+        if not choice.victims:
+            return [self._offers.make(line, version, allocations)]
+        until = wall + victims.longest_grace(victim for _, victim in choice.victims)
+        self.preemptions.add(Preemption(line, ticket, version, allocations, choice.victims, until))
+        return []

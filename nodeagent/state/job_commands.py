@@ -10,7 +10,7 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.levels import since
 from nodeagent.model.dependency import Dependency, dependency_words, with_ids
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Erasure, Job, Rendezvous, Stage, Task
+from nodeagent.model.jobs import BACKFILL_MISSED, Attempt, Erasure, Job, Rendezvous, Stage, Task
 from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.model.permissions import ANYONE, LEADER_ONLY, owners
 from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Phase
@@ -228,6 +228,9 @@ class Evict(Command):
         if (found := _still_wanted(state, self.key)) is None:
             return
         job, attempt = found
+        has_started = attempt.report.phase is not Phase.STARTING
+        if state.level >= 2 and self.reason.code == BACKFILL_MISSED and has_started:
+            return
         is_held_up = self.reason.code in (TOO_LITTLE_DISK, *failed_starts.HELD_UP)
         if state.level >= 2 and is_held_up and attempt.stop is None:
             if attempt.report.phase is not Phase.STARTING:

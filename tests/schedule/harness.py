@@ -8,6 +8,8 @@ from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.reports import Ending, Gpu, Phase, Resources
 from nodeagent.model.spec import JobSpec
+from nodeagent.schedule.forecast import StartForecast
+from nodeagent.schedule.prospects import Prospects
 from nodeagent.schedule.reasons import Explainer
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state import job_commands
@@ -32,7 +34,7 @@ def spec(**keys):
 
 
 def user(name):
-    return Owner(name, 1000, 1000)
+    return ROOT if name == ROOT.name else Owner(name, 1000, 1000)
 
 
 def cards(host, number, model=H100, memory_mib=81_559):
@@ -42,8 +44,9 @@ def cards(host, number, model=H100, memory_mib=81_559):
 class Cluster:
     """A host's id is its name, unless a test gives another."""
 
-    def __init__(self, hosts=0, seed=0, **shape):
+    def __init__(self, hosts=0, seed=0, level=1, **shape):
         self.state, self.now, self.seed = ClusterState(), 1000.0, seed
+        self.state.level = self._level = level
         self.presence, self.offers, self.placed = {}, [], []
         self.claims = True
         """Whether hosts claim offers at once. If not, they gather in `offers`."""
@@ -55,7 +58,8 @@ class Cluster:
     # The leader's side.
 
     def elect(self):
-        self.scheduler = Scheduler(self.state, random.Random(self.seed), self.now)
+        self.scheduler = Scheduler(self.state, random.Random(self.seed), self.now, lambda: self.now)
+        self.forecast = StartForecast(self.scheduler)
         self.offers.clear()
 
     def commit(self, command):
@@ -77,6 +81,9 @@ class Cluster:
             if node in state.hosts and presence is not self.scheduler.rooms.presence(node):
                 self.scheduler.set_presence(node, presence)
         self.offers += self.scheduler.run(self.now)
+        late = self.scheduler.late_backfills(self.now)
+        for order in (*self.scheduler.preemptions.take_orders(), *late):
+            self.commit(order)
         rests = self.scheduler.rests
         while state.level >= 2 and rests.unrecorded:
             node = rests.unrecorded.pop()
@@ -116,6 +123,7 @@ class Cluster:
         has = Resources(**{"cpus": 64, "memory": 512 * GIB, "gpus": gpus, **resources})
         ip = f"10.0.0.{len(self.presence) + 1}"
         facts = Facts(id or name, name, ip, 7846, labels=labels or {}, resources=has)
+        facts = replace(facts, level=self._level)
         self.presence[facts.id] = Presence(answers=True)
         self.do(Register(facts, replaces, found))
 
@@ -165,12 +173,20 @@ class Cluster:
     def apply_service(self, **keys):
         return self.do(self.submission(by_name=True, **{"name": "llm", "service": True, **keys}))
 
+    def running(self, owner="alice", **keys):
+        job = self.submit(owner, **keys)
+        assert self.where(job), self.why(job)
+        self.start(job)
+        return job
+
     def cancel(self, job):
         return self.do(job_commands.Cancel(job, ROOT))
 
     def view(self, job):
         waiting = Explainer(self.scheduler, self.now).waiting
-        return Viewer(self.state, waiting, lambda attempt: None).job(self.state.jobs[job])
+        prospect = Prospects(self.scheduler, self.forecast).of
+        viewer = Viewer(self.state, waiting, lambda attempt: None, prospect=prospect)
+        return viewer.job(self.state.jobs[job])
 
     def why(self, job):
         reason = self.view(job).reason

@@ -68,7 +68,7 @@ def test_a_cpu_gang_runs_one_process_a_host_unless_its_owner_says_otherwise(env,
 
 
 def test_gangs_on_one_host_get_different_ports(monkeypatch):
-    monkeypatch.setattr("nodeagent.schedule.scheduler.RENDEZVOUS_PORTS", range(20_000, 20_008))
+    monkeypatch.setattr("nodeagent.schedule.offers.RENDEZVOUS_PORTS", range(20_000, 20_008))
     cluster = Cluster(1)
     jobs = [cluster.submit(gpus=1, nodes=1) for _ in range(8)]
     assert len({environments(cluster, job)[0]["MASTER_PORT"] for job in jobs}) == 8

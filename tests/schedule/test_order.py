@@ -24,13 +24,13 @@ def turns_until_placed(cluster, job, feed, spare=()):
 
 
 @pytest.mark.parametrize("shape", [{"gpus": 1}, {"gpus": 1, "memory": GIB}, {"gpus": 4}])
-def test_priority_then_the_owner_with_fewest_gpus_then_first_come(shape):
+def test_an_admins_priority_then_the_owner_with_fewest_gpus_then_first_come(shape):
     cluster = Cluster(1, gpus=4 * shape["gpus"])
     running = cluster.submit("carol", array=3, **shape)
     cluster.submit("alice", **shape)
     alice = cluster.submit("alice", **shape)
     bob, dave = cluster.submit("bob", **shape), cluster.submit("dave", **shape)
-    urgent = cluster.submit("alice", priority=1, **shape)
+    urgent = cluster.submit("root", priority=1, **shape)
     order = [job for rank in range(3) for job in next_after_ending(cluster, running, rank)]
     assert order == [urgent, bob, dave]
     assert next_after_ending(cluster, bob) == [alice]
@@ -159,7 +159,7 @@ def test_urgent_jobs_that_come_and_go_do_not_cost_a_gang_its_reservation():
 
     def feed():
         cluster.submit("bob", gpus=1)
-        cluster.end(cluster.submit("carol", memory=GIB, priority=1))
+        cluster.end(cluster.submit("root", memory=GIB, priority=1))
 
     assert turns_until_placed(cluster, job, feed, [served]) == 4
 
@@ -195,11 +195,12 @@ def test_cancelling_the_reserved_job_frees_its_hosts_at_once():
     assert cluster.where(small)
 
 
-def test_a_higher_priority_may_use_what_is_reserved():
+def test_only_an_admins_higher_priority_may_use_what_is_reserved():
     cluster = Cluster(1)
     cluster.submit(gpus=1)
     cluster.submit(gpus=8)
-    assert cluster.where(cluster.submit("bob", gpus=1, priority=1))
+    assert not cluster.where(cluster.submit("bob", gpus=1, priority=1))
+    assert cluster.where(cluster.submit("root", gpus=1, priority=1))
 
 
 @pytest.mark.parametrize("hindrance", ["too few hosts", "service", "drain", "silence"])

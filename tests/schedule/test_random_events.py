@@ -78,7 +78,7 @@ class Reference:
         if spec.all_gpus:
             has = state.host_named(task.pinned).facts.resources
             spec = replace(spec, gpus=sum(gpu.healthy for gpu in has.gpus))
-        first = scheduler.cap_kept_for(line)
+        first = scheduler.caps.kept_for(line)
         wanted = spec.gpus * nodes + (first.need.total_gpus if first else 0)
         if spec.gpus and cap is not None and self.held[owner] + wanted > cap:
             return False
