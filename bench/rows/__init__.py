@@ -19,6 +19,7 @@ from bench.rows import (
     service,
     sharing,
     simulated,
+    sweep,
 )
 
 ROWS: dict[str, tuple[Callable[[int], list[Figure]], int]] = {
@@ -47,6 +48,7 @@ ROWS: dict[str, tuple[Callable[[int], list[Figure]], int]] = {
     "queue": (backlog.queue, 3),
     "scheduler": (simulated.scheduler, 11),
     "simulated": (simulated.simulated, 3),
+    "large-sweep": (sweep.large_sweep, 1),
     "history": (history.history, 11),
     "bursts": (bursts.bursts, 1),
 }

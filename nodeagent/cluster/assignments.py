@@ -12,7 +12,7 @@ from nodeagent.state.cluster_state import ClusterState
 def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
     job = state.jobs[attempt.key.job]
     spec = job.spec_of(attempt.version)
-    env = {"NODEAGENT_TASKS": str(spec.array)} if spec.array > 1 else {}
+    env = {"NODEAGENT_TASKS": str(spec.array)} if spec.is_array else {}
     if (spot := attempt.rendezvous) is not None:
         nodes, rank = spec.task_count, attempt.key.rank
         env["NODEAGENT_TASKS"] = str(nodes)

@@ -163,7 +163,7 @@ class Dispatch:
                 news.append(_vanished(attempt))
         for key, report in sorted(contact.attempts.items()):
             job = state.jobs.get(key.job)
-            if may_adopt(job, key):
+            if may_adopt(state, key):
                 news.append(report)
             elif job is not None and job.has_placed(key) and key not in live:
                 orders.append(("settle" if report.phase is Phase.ENDED else "stop", key))

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -44,6 +45,7 @@ class Follower:
         self.beat: Beat | None = None
         self.heard_at = -math.inf
         self.recalled = False
+        self._yet_to_recall: deque[AttemptReport] = deque()
         self.probes = HostProbes()
         self.confirmed_at = -math.inf
         """No attempt here had been replaced by then, but for the `doubtful`."""
@@ -81,11 +83,14 @@ class Follower:
 
     def begin_generation(self, now: float) -> None:
         self.beat, self._leader, self.recalled = None, None, False
+        self._yet_to_recall.clear()
         self.holder.observe(Lease(epoch=self.holder.epoch), now)
 
-    def recall(self, results: Iterable[AttemptReport]) -> None:
+    def recall(self, results: Iterable[AttemptReport], later: Iterable[AttemptReport] = ()) -> None:
+        """Those of `later` come a few at a time, since every report names all that it defers."""
         for result in results:
             self.reconciler.attempts.setdefault(result.key, result)
+        self._yet_to_recall = deque(later)
         self.recalled = True
         self._changed()
 
@@ -161,6 +166,11 @@ class Follower:
         attempts = self.reconciler.attempts.values()
         live = [report for report in attempts if report.phase is not Phase.ENDED]
         ended = [report for report in attempts if report.phase is Phase.ENDED]
+        # While any are left some are deferred, by which the leader knows that more will come.
+        while self._yet_to_recall and len(ended) <= MAX_ENDINGS_IN_A_REPORT:
+            if (result := self._yet_to_recall.popleft()).key not in self.reconciler.attempts:
+                self.reconciler.observe(result)
+                ended.append(result)
         return Report(
             term=beat.term,
             channel=beat.channel,

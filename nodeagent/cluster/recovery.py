@@ -81,4 +81,10 @@ def lacks_result(state: ClusterState, key: AttemptKey) -> bool:
     if (job := state.jobs.get(key.job)) is None:
         return False
     attempt = job.attempt(key)
-    return may_adopt(job, key) or (attempt is not None and attempt.live)
+    return may_adopt(state, key) or (attempt is not None and attempt.live)
+
+
+def may_come_later(state: ClusterState, key: AttemptKey) -> bool:
+    """For a result that is lacking: whether no order is given for it while it goes unmentioned."""
+    job = state.jobs.get(key.job)
+    return job is not None and job.spec.is_array and not job.has_placed(key)

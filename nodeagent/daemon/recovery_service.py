@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nodeagent import clock
-from nodeagent.cluster.recovery import copy_of, lacks_result
+from nodeagent.cluster.recovery import copy_of, lacks_result, may_come_later
 from nodeagent.daemon import backups
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.cluster import Cluster
@@ -17,9 +17,14 @@ from nodeagent.exec.store import AttemptStore
 from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import AttemptReport
+from nodeagent.net.turns import Turns
 
 PIECE_BYTES = 2**20
 LOOK_EVERY = 1.0
+KEYS_IN_A_QUERY = 2000
+KEYS_IN_A_TURN = 100
+RECALLED_TAIL_BYTES = 32 * 2**20
+"""Shared by the results of arrays that a host holds in memory until it has reported them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +69,8 @@ class FindLacking(LedgerQuery):
 @dataclass(frozen=True, slots=True)
 class Lacking:
     keys: tuple[AttemptKey, ...]
+    later: tuple[AttemptKey, ...] = ()
+    """Those of them that need not be in the host's first report."""
 
 
 LEDGER_INFO = Service("testimony", GetLedgerInfo, LedgerInfo)
@@ -75,6 +82,7 @@ class RecoveryService:
     def __init__(self, cluster: Cluster, state_dir: Path, driver: Driver) -> None:
         self._cluster, self._driver, self._node = cluster, driver, driver.node
         self._attempts = AttemptStore(state_dir)
+        self._turns = Turns(1)
 
     def serve(self, calls: Calls) -> None:
         calls.serve(LEDGER_INFO, self._ledger_info)
@@ -104,20 +112,46 @@ class RecoveryService:
             yield BackupChunk(data[start : start + PIECE_BYTES])
 
     async def _lacking(self, query: FindLacking) -> AsyncGenerator[Lacking, None]:
-        state = query.answerer(self._node).replica.state
-        yield Lacking(tuple(key for key in query.keys if lacks_result(state, key)))
+        lacking, later = list[AttemptKey](), list[AttemptKey]()
+        for start in range(0, len(query.keys) or 1, KEYS_IN_A_TURN):
+            await self._turns.wait()
+            state = query.answerer(self._node).replica.state
+            keys = [
+                it for it in query.keys[start : start + KEYS_IN_A_TURN] if lacks_result(state, it)
+            ]
+            lacking += keys
+            later += (key for key in keys if may_come_later(state, key))
+        yield Lacking(tuple(lacking), tuple(later))
 
     async def recall_results(self) -> None:
         """After a recovery, so that a job that has ended since the copy does not run again."""
         node = self._node
         while True:
             if node.follower.summary.recovering and not node.follower.recalled:
-                generation, results = node.generation, await asyncio.to_thread(self._results)
-                replies = await self._cluster.query_leader(LACKING, FindLacking(tuple(results)))
-                if replies and generation == node.generation:
-                    node.follower.recall(results[key] for key in replies[0].keys)
-                    self._driver.poke()
+                generation = node.generation
+                if lacking := await self._ask_what_is_lacking():
+                    first, later = await asyncio.to_thread(self._results, lacking)
+                    if generation == node.generation:
+                        node.follower.recall(first, later)
+                        self._driver.poke()
             await self._driver.changed.wait(LOOK_EVERY)
 
-    def _results(self) -> dict[AttemptKey, AttemptReport]:
-        return {result.key: result for result in self._attempts.recent_results()}
+    async def _ask_what_is_lacking(self) -> list[Lacking] | None:
+        keys, answers = await asyncio.to_thread(self._attempts.recent_keys), list[Lacking]()
+        for start in range(0, len(keys) or 1, KEYS_IN_A_QUERY):
+            query = FindLacking(tuple(keys[start : start + KEYS_IN_A_QUERY]))
+            if not (replies := await self._cluster.query_leader(LACKING, query)):
+                return None
+            answers += replies
+        return answers
+
+    def _results(self, answers: list[Lacking]) -> tuple[list[AttemptReport], list[AttemptReport]]:
+        """Blocks. Those to report at once, and those that may come later."""
+        later = [key for answer in answers for key in answer.later]
+        first = {key for answer in answers for key in answer.keys}.difference(later)
+        most = RECALLED_TAIL_BYTES // (len(later) or 1) or 1
+        shortened = (
+            it if len(it.tail) <= most else replace(it, tail=it.tail[-most:], times=b"")
+            for it in self._attempts.results(later)
+        )
+        return list(self._attempts.results(sorted(first))), list(shortened)

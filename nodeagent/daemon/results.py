@@ -134,8 +134,8 @@ class Results:
         self, question: ListFolders, job: JobView | None = None
     ) -> tuple[list[Located], Misses]:
         pages, misses = await self._ask_all(LIST, question, job, LIST_WITHIN)
-        found = [Located(peer, folder) for peer, page in pages for folder in page.folders]
-        return sorted(found, key=lambda place: place.folder.key), misses
+        found = (Located(peer, folder) for peer, page in pages for folder in page.folders)
+        return await asyncio.to_thread(sorted, found, key=_in_order), misses
 
     def read(self, access: Access, at: Located, path: bytes | None) -> AsyncGenerator[Batch, None]:
         return self._calls.call(at.peer.node, READ, ReadFolder(access, at.folder.name, path))
@@ -190,6 +190,11 @@ class Results:
         return replies, misses
 
 
+def _in_order(place: Located) -> tuple[str, int, int]:
+    key = place.folder.key
+    return key.job, key.rank, key.number
+
+
 def _as_peer(host: Host) -> HandoverPeer:
     return HandoverPeer(host.id, host.name, host.silent)
 
@@ -239,7 +244,8 @@ class _OwnResults:
         if access := question.access:
             folders = await self._work.of_job(access.job, question.rank)
             _require_rights(access, {folder.owner.name for folder in folders}, COPY_RESULTS)
-            yield self._page(folders)
+            for start in range(0, len(folders) or 1, PAGE):
+                yield self._page(folders[start : start + PAGE])
             return
         caller = question.caller
         async for folders in self._work.pages(None if caller.admin else caller.name, PAGE):

@@ -96,10 +96,11 @@ class Index:
         result = _RESULT.decode(encoded) if encoded else None
         return Archived(name, job, owner, settled_at, log_bytes, result, data)
 
-    def latest_attempts(self, most: int) -> Iterator[Archived]:
-        """One at a time, since each comes with its log."""
-        rows = self._read("SELECT name FROM attempts ORDER BY settled_at DESC LIMIT ?", most)
-        return filter(None, (self.attempt(name) for (name,) in rows))
+    def attempts_of_latest_jobs(self, most: int) -> list[str]:
+        """All the attempts of the jobs that the latest `most` belong to."""
+        latest = "SELECT job FROM attempts ORDER BY settled_at DESC LIMIT ?"
+        rows = self._read(f"SELECT name FROM attempts WHERE job IN ({latest})", most)
+        return [name for (name,) in rows]
 
     def attempts_before(self, moment: float, most: int) -> list[str]:
         rows = self._read("SELECT name FROM attempts WHERE settled_at < ? LIMIT ?", moment, most)

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,11 +14,18 @@ import structlog
 from nodeagent.codec import Codec, Malformed
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
-from nodeagent.exec.folder import AttemptFolder, AttemptRecord, StopOrder, read_tail
+from nodeagent.exec.folder import (
+    AttemptFolder,
+    AttemptRecord,
+    StopOrder,
+    key_of,
+    name_of,
+    read_tail,
+)
 from nodeagent.exec.index import Archived, Index
 from nodeagent.exec.keeper import records, timefile
 from nodeagent.files import sync_folder, write_durably
-from nodeagent.model.launch import Stamp
+from nodeagent.model.launch import AttemptKey, Stamp
 from nodeagent.model.reports import TAIL_BYTES, AttemptReport
 
 T = TypeVar("T")
@@ -115,16 +123,31 @@ class AttemptStore:
         archived = self.index.attempt(name)
         return (True, self._with_tail(archived)) if archived else (False, None)
 
-    def recent_results(self, most: int = RECENT_RESULTS) -> list[AttemptReport]:
-        """Those not yet archived, and the latest that are."""
-        results = []
+    def recent_keys(self, most: int = RECENT_RESULTS) -> list[AttemptKey]:
+        """Those not yet archived, the latest that are, and the rest of the latest ones' jobs."""
+        names = set[str]()
+        # In the order in which archiving moves them.
         with contextlib.suppress(OSError):
-            for name in os.listdir(self.attempts):
-                with contextlib.suppress(OSError):
-                    results.append(self.folder(name).read_result())
+            names.update(os.listdir(self.attempts))
         with contextlib.suppress(OSError):
-            results += map(self._with_tail, self.index.latest_attempts(most))
-        return list(filter(None, results))
+            names.update(self.index.attempts_of_latest_jobs(most))
+        keys = [key for key in map(key_of, names) if key]
+        hashed = (self._result(name) for name in names if not key_of(name))
+        keys += (result.key for result in hashed if result)
+        return sorted(keys, key=attrgetter("job", "rank", "number"))
+
+    def results(self, keys: Iterable[AttemptKey]) -> Iterator[AttemptReport]:
+        """Of those that have one."""
+        return filter(None, map(self._result, map(name_of, keys)))
+
+    def _result(self, name: str) -> AttemptReport | None:
+        with contextlib.suppress(OSError):
+            if result := self.folder(name).read_result():
+                return result
+        with contextlib.suppress(OSError):
+            if archived := self.index.attempt(name):
+                return self._with_tail(archived)
+        return None
 
     def from_log_folders(self, name: str, read: Callable[[str], T]) -> Iterator[T]:
         """Reads each folder that has an attempt's log, in the order in which archiving moves it."""

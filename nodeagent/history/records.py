@@ -1,13 +1,17 @@
 """A finished job as the history stores and sends it."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from nodeagent.codec import Codec, Malformed
 from nodeagent.exec.log_times import is_whole
-from nodeagent.model.jobs import Job
+from nodeagent.model.jobs import Attempt, Job, Stage
 from nodeagent.state.views import final_state
 
+COPIED_FAILURES = 256
+PIECE_BYTES = 2**20
 _JOB: Codec[Job] = Codec(Job)
 
 
@@ -30,7 +34,7 @@ class HistoryRow:
 
     @classmethod
     def of(cls, job: Job, with_logs: bool = False) -> "HistoryRow":
-        reports = [attempt.report for task in job.tasks for attempt in task.attempts]
+        reports = (attempt.report for attempt in attempts_to_copy(job))
         version = -4 if job.adopted else 0
         if job.erased:
             version += 2
@@ -46,8 +50,16 @@ class HistoryRow:
             tasks=len(job.tasks) or 1,
             version=version,
             lacks_logs=not with_logs and not all(map(is_whole, reports)),
-            record=zlib.compress(_JOB.encode(job), 1),
+            record=zlib.compress(_JOB.encode(job), 0 if job.tasks.large else 1),
         )
+
+
+def attempts_to_copy(job: Job) -> list[Attempt]:
+    """Those whose logs get a second copy. Of a large array, only the first to fail for good."""
+    if not job.tasks.large:
+        return [attempt for task in job.tasks for attempt in task.attempts]
+    failed = islice(job.tasks.in_stage(Stage.FAILED), COPIED_FAILURES)
+    return [attempt for task in failed for attempt in task.attempts[-1:]]
 
 
 def job_in(record: bytes) -> Job:
@@ -60,6 +72,31 @@ def job_in(record: bytes) -> Job:
 @dataclass(frozen=True, slots=True)
 class Rows:
     rows: tuple[HistoryRow, ...] = ()
+    piece: bytes = b""
+    """In transit: a part of the next row's record."""
+
+
+def in_pieces(page: Rows) -> Iterator[Rows]:
+    """A large array's record goes in several messages, which `joined` puts together."""
+    if small := tuple(row for row in page.rows if len(row.record) <= PIECE_BYTES):
+        yield Rows(small)
+    for row in page.rows:
+        if len(row.record) > PIECE_BYTES:
+            for start in range(0, len(row.record), PIECE_BYTES):
+                yield Rows(piece=row.record[start : start + PIECE_BYTES])
+            yield Rows((replace(row, record=b""),))
+
+
+async def joined(messages: AsyncIterable[Rows]) -> AsyncGenerator[Rows, None]:
+    pieces: list[bytes] = []
+    async for message in messages:
+        if message.piece:
+            pieces.append(message.piece)
+        elif pieces:
+            yield Rows(tuple(replace(row, record=b"".join(pieces)) for row in message.rows))
+            pieces = []
+        else:
+            yield message
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,12 +69,15 @@ class PackedTask(NamedTuple):
             return cls(_TASK.encode(task))
         return cls(_TASK.encode(without_output(task)), _OUTPUTS.encode(outputs))
 
-    def unpack(self) -> Task:
-        task = _TASK.decode(self.record)
-        if not self.output:
-            return task
-        attempts = map(_with_output, task.attempts, _OUTPUTS.decode(self.output))
-        return replace(task, attempts=tuple(attempts))
+
+@functools.lru_cache(maxsize=128)
+def unpack(packed: PackedTask) -> Task:
+    """A task that has just ended is looked up several times, until its host has settled it."""
+    task = _TASK.decode(packed.record)
+    if not packed.output:
+        return task
+    attempts = map(_with_output, task.attempts, _OUTPUTS.decode(packed.output))
+    return replace(task, attempts=tuple(attempts))
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +111,8 @@ class PackedTasks:
     pages: tuple[PackedPage, ...]
     ranks: bytes = b""
     """Four bytes for each task, the lowest first. Empty if they count from 0."""
+    unsettled: tuple[Task, ...] = ()
+    """They are blank on their pages, so that a snapshot's size tells how long it takes to read."""
 
 
 def _squeezed(pieces: tuple[bytes, ...]) -> bytes:

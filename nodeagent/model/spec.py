@@ -12,6 +12,8 @@ MAX_TASKS = 1000
 """Of a gang or a service, and at level 1 of an array."""
 MAX_ARRAY_TASKS = 100_000
 MAX_ARRAY_INDEX = 9_999_999
+MAX_PLACED_OF_AN_ARRAY = 5000
+"""One command may have to stop them all, and must not keep the leader from its heartbeats."""
 MAX_JOBS_IN_A_BATCH = 500
 SERVICE_LOST_AFTER = 10.0
 JOB_LOST_AFTER = 120.0
@@ -94,6 +96,12 @@ class JobSpec:
     @property
     def is_array(self) -> bool:
         return self.array > 1 or bool(self.indexes)
+
+    @property
+    def most_at_once(self) -> int | None:
+        """None if all of its tasks may be placed together."""
+        most = min(self.array_limit or self.array, MAX_PLACED_OF_AN_ARRAY)
+        return most if most < self.array else None
 
     @property
     def gang(self) -> bool:

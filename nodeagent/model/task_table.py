@@ -9,7 +9,6 @@ A job of up to MAX_TASKS has an object for each task, and is stored as a list. I
   every method but `__iter__` costs only what it yields or changes.
 """
 
-import functools
 import re
 import struct
 from array import array
@@ -27,6 +26,7 @@ from nodeagent.model.packed_tasks import (
     deflated,
     inflated,
     tasks_on,
+    unpack,
     without_output,
 )
 from nodeagent.model.spec import MAX_TASKS, IndexRange, JobSpec
@@ -41,6 +41,8 @@ _CODES = {stage: code for code, stage in enumerate(_STAGES)}
 _WAITING, _PLACED = _CODES[Stage.WAITING], _CODES[Stage.PLACED]
 _IS_OPEN = bytes(code in (_WAITING, _PLACED) for code in range(256))
 _RUN = re.compile(b"|".join(b"\\x%02x+" % code for code in _CODES.values()))
+
+_LEFT_OUT = PackedTask(b"")
 
 _Entry = Task | PackedTask
 """A task that never ran may stand for several, and so have another's rank."""
@@ -72,7 +74,10 @@ def _packed(page: _Page) -> PackedPage:
     if isinstance(page, PackedPage):
         return page
     distinct = {id(each): each for each in page if isinstance(each, Task)}
-    packed = {key: PackedTask.of(task) for key, task in distinct.items()}
+    packed = {
+        key: PackedTask.of(task) if _activity_of(task) in (_NEVER_RAN, _SETTLED) else _LEFT_OUT
+        for key, task in distinct.items()
+    }
     return PackedPage.of([packed[id(each)] if isinstance(each, Task) else each for each in page])
 
 
@@ -148,6 +153,10 @@ class Tasks(Packable):
         except KeyError:
             return None
 
+    def has(self, rank: int) -> bool:
+        position = bisect_left(self.ranks, rank)
+        return position < len(self.ranks) and self.ranks[position] == rank
+
     def count(self, stage: Stage) -> int:
         return self._stages.count(_CODES[stage])
 
@@ -190,7 +199,7 @@ class Tasks(Packable):
 
     def _at(self, position: int) -> Task:
         entry = _entries(self._pages[position // PAGE])[position % PAGE]
-        task, rank = entry if isinstance(entry, Task) else entry.unpack(), self.ranks[position]
+        task, rank = entry if isinstance(entry, Task) else unpack(entry), self.ranks[position]
         return task if task.rank == rank else replace(task, rank=rank)
 
     # What has changed. In a large array, a task that was settled and still is does not count.
@@ -232,11 +241,13 @@ class Tasks(Packable):
     def _changed_among_others(self, old: "Tasks", end: int, only_ran: bool) -> Iterator[int]:
         """A service has grown, or an adopted job."""
         before = dict(zip(old.ranks, old._all_entries(), strict=True))
-        for position, rank, entry in zip(range(end), self.ranks, self._all_entries(), strict=False):
-            is_same = entry is (was := before.get(rank)) or (
-                isinstance(was, tuple) and entry == was
-            )
-            if not is_same and not (only_ran and self._activity[position] == _NEVER_RAN):
+        differs = map(is_not, self._all_entries(), map(before.get, self.ranks))
+        for position in compress(range(end), differs):
+            mark, rank = self._activity[position], self.ranks[position]
+            if self.large and mark == _SETTLED and rank in before:
+                if old._activity[old._position(rank)] != _SETTLED:
+                    yield position
+            elif mark != _NEVER_RAN or not only_ran:
                 yield position
 
     def _all_entries(self) -> Iterator[_Entry]:
@@ -308,12 +319,16 @@ class Tasks(Packable):
 
     def with_missing(self, tasks: Iterable[Task]) -> "Tasks":
         """Adds those whose ranks it lacks."""
-        rows = {task.rank: (task, _CODES[task.stage], _activity_of(task)) for task in tasks}
-        own = zip(self._all_entries(), self._stages, self._activity, strict=True)
-        merged = rows | dict(zip(self.ranks, own, strict=True))
-        ranks = sorted(merged)
-        entries, stages, activity = zip(*map(merged.__getitem__, ranks), strict=True)
-        return self._made(_compact(ranks), _paged(entries), bytes(stages), bytes(activity))
+        ranks, entries = list(self.ranks), list(self._all_entries())
+        stages, activity = bytearray(self._stages), bytearray(self._activity)
+        for task in tasks:
+            position = bisect_left(ranks, task.rank)
+            if ranks[position : position + 1] != [task.rank]:
+                ranks.insert(position, task.rank)
+                entries.insert(position, task)
+                stages.insert(position, _CODES[task.stage])
+                activity.insert(position, _activity_of(task))
+        return self._made(_compact(ranks), _paged(tuple(entries)), bytes(stages), bytes(activity))
 
     def without_output(self) -> "Tasks":
         def bare(entry: _Entry) -> _Entry:
@@ -337,7 +352,8 @@ class Tasks(Packable):
         pages, ranks = tuple(packed[id(page)] for page in self._pages), b""
         if not isinstance(self.ranks, range):
             ranks = deflated(struct.pack(f"<{len(self)}I", *self.ranks))
-        return PackedTasks(deflated(self._stages), deflated(self._activity), pages, ranks)
+        stages, activity = deflated(self._stages), deflated(self._activity)
+        return PackedTasks(stages, activity, pages, ranks, tuple(self.unsettled()))
 
     @classmethod
     def restored(cls, stored: tuple[Task, ...] | PackedTasks) -> "Tasks":
@@ -352,20 +368,27 @@ class Tasks(Packable):
             ranks[::PAGE]
         ):
             raise Malformed("the parts of an array differ in length")
-        unpacked = functools.cache(PackedTask.unpack)
+        unsettled = iter(stored.unsettled)
+        if len(stored.unsettled) != activity.count(_BETWEEN_ATTEMPTS) + activity.count(_LIVE):
+            raise Malformed("an array lacks some of its tasks")
 
-        @functools.cache
-        def opened(page: PackedPage, marks: bytes) -> _Page:
-            entries = zip(tasks_on(page), marks, strict=True)
-            return tuple(each if mark == _SETTLED else unpacked(each) for each, mark in entries)
+        def entry(packed: PackedTask, mark: int) -> _Entry:
+            if mark == _SETTLED:
+                return packed
+            return unpack(packed) if mark == _NEVER_RAN else next(unsettled)
 
-        pages = tuple(
-            page
-            if _is_over(stages, activity, number)
-            else opened(page, activity[number * PAGE : number * PAGE + PAGE])
-            for number, page in enumerate(stored.pages)
-        )
-        return cls._made(ranks, pages, stages, activity)
+        pages, blank = list[_Page](), dict[PackedPage, _Page]()
+        for number, page in enumerate(stored.pages):
+            marks = activity[number * PAGE : number * PAGE + PAGE]
+            if _is_over(stages, activity, number):
+                pages.append(page)
+            elif any(marks):
+                pages.append(tuple(map(entry, tasks_on(page), marks)))
+            else:
+                if page not in blank:
+                    blank[page] = tuple(map(unpack, tasks_on(page)))
+                pages.append(blank[page])
+        return cls._made(ranks, tuple(pages), stages, activity)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Tasks):

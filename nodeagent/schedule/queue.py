@@ -38,15 +38,19 @@ class _Window:
     """The waiting tasks of one job that the queue holds: all of them below the rank `end`."""
 
     job: Job
+    limit: int | None
     end: int = 0
     waiting: dict[int, _Waiting] = field(default_factory=dict)
     ready: set[int] = field(default_factory=set)
     """Those that are neither backing off nor on offer."""
-    lined: set[int] = field(default_factory=set)
+    lined: set[int] = field(init=False)
     """Those of `ready` that are in a line: the lowest, as many as the job's limit allows."""
     placed: int = 0
     beyond: int = 0
     """How many more wait from `end` on."""
+
+    def __post_init__(self) -> None:
+        self.lined = self.ready if self.limit is None else set()
 
 
 def _priorities(job: Job) -> tuple[int, int]:
@@ -100,7 +104,7 @@ class Queue:
         if job is None:
             return dropped
         if (window := self._windows.get(job_id)) is None:
-            window = self._windows[job_id] = _Window(job)
+            window = self._windows[job_id] = _Window(job, job.spec.most_at_once)
         old, tasks, window.job = window.job.tasks, job.tasks, job
         changed = tasks.changed_ranks(old, below=window.end) if tasks is not old else []
         lines: dict[object, Line] = {}
@@ -207,7 +211,7 @@ class Queue:
     def is_over_limit(self, job: str, rank: int) -> bool:
         """Whether the task must wait for others of its array to end, even if there is room."""
         window = self._windows.get(job)
-        if window is None or window.job.spec.array_limit is None or rank in window.lined:
+        if window is None or window.limit is None or rank in window.lined:
             return False
         return len(window.lined) >= self._allowance(window)
 
@@ -234,29 +238,29 @@ class Queue:
             heapq.heappush(self._backing_off, (due, ticket))
             return
         window.ready.add(ticket.rank)
-        if window.job.spec.array_limit is None:
-            window.lined.add(ticket.rank)
+        if window.limit is None:
             self._enter(waiting)
 
     def _withhold(self, window: _Window, rank: int) -> None:
-        window.ready.discard(rank)
         if rank in window.lined:
             window.lined.remove(rank)
             self._leave(window.waiting[rank])
+        window.ready.discard(rank)
 
     def _allowance(self, window: _Window) -> int:
         """How many more of the job's tasks may be offered."""
-        job = window.job
-        if job.spec.array_limit is None:
+        if window.limit is None:
             return MAX_ARRAY_TASKS
         # An offer whose task waits no more has been applied, or never will be.
-        offered = len(window.waiting.keys() & self._offered.get(job.id, ()))
-        return max(job.spec.array_limit - window.placed - offered, 0)
+        offered = len(window.waiting.keys() & self._offered.get(window.job.id, ()))
+        return max(window.limit - window.placed - offered, 0)
 
     def _keep_limit(self, window: _Window) -> None:
-        if window.job.spec.array_limit is None:
+        if window.limit is None:
             return
         allowance = self._allowance(window)
+        if len(window.lined) == len(window.ready) <= allowance:
+            return
         lined = set(sorted(window.ready)[:allowance] if allowance else ())
         for rank in sorted(lined - window.lined):
             self._enter(window.waiting[rank])

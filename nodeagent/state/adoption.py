@@ -8,6 +8,7 @@
   theirs reports, and are lost if none does.
 """
 
+from bisect import bisect_left
 from dataclasses import replace
 
 from nodeagent.errors import Reason
@@ -15,20 +16,29 @@ from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import NOWHERE, Attempt, Job, Stage, Task
 from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.reports import AttemptReport, Phase
-from nodeagent.model.spec import MAX_TASKS, JobSpec
+from nodeagent.model.spec import MAX_ARRAY_INDEX, MAX_TASKS, JobSpec
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 
 _OVERTAKEN = Reason(lifecycle.HOST_LOST, "a later attempt was found")
 
 
-def may_adopt(job: Job | None, key: AttemptKey) -> bool:
-    if not 0 <= key.rank < (len(job.tasks) if job and job.spec.gang else MAX_TASKS):
+def may_adopt(state: ClusterState, key: AttemptKey) -> bool:
+    job = state.jobs.get(key.job)
+    if not _may_have(job, key.rank, state.level):
         return False
     if job is None or not job.has_placed(key):
         return True
     attempt = job.attempt(key)
     return attempt is not None and attempt.node == NOWHERE and attempt.live
+
+
+def _may_have(job: Job | None, rank: int, level: int) -> bool:
+    if job is None or job.adopted:
+        return 0 <= rank <= (MAX_ARRAY_INDEX if level >= 2 else MAX_TASKS - 1)
+    if job.spec.gang or job.spec.indexes or job.tasks.large:
+        return job.tasks.has(rank)
+    return 0 <= rank < MAX_TASKS
 
 
 def adopt(state: ClusterState, host: Host, report: AttemptReport, at: float) -> None:
@@ -38,8 +48,9 @@ def adopt(state: ClusterState, host: Host, report: AttemptReport, at: float) -> 
         state.submissions += 1
         spec = JobSpec(Launch(), name="adopted", gpus=len(report.gpus))
         job = Job(key.job, Owner("root", 0, 0, True), spec, state.submissions, at, adopted=True)
-    if job.tasks.get(key.rank) is None:
-        ranks = range(key.rank + 1) if key.rank < MAX_TASKS else [key.rank]
+    if not job.tasks.has(key.rank):
+        known = bisect_left(job.tasks.ranks, key.rank)
+        ranks = range(known, key.rank + 1) if key.rank < MAX_TASKS else [key.rank]
         unseen = [Task(rank, at, Stage.SUCCEEDED, retired=True) for rank in ranks]
         job = replace(job, tasks=job.tasks.with_missing(unseen))
     task = job.tasks[key.rank]

@@ -262,8 +262,10 @@ class ClusterState:
         launch = job.spec.launch
         size = sum(map(len, (*launch.command, *launch.env, *launch.env.values())))
         if job.tasks.large:
-            # What its packed tasks really take depends on the host's zlib.
-            attempts, size = MAX_TASKS, size + PACKED_TASK_BYTES * len(job.tasks)
+            # What its packed tasks really take depends on the host's zlib. It must not push out
+            # all the jobs that ended just before it.
+            attempts = MAX_TASKS
+            size += min(PACKED_TASK_BYTES * len(job.tasks), HISTORY_BYTES // 2)
         else:
             reports = (attempt.report for task in job.tasks for attempt in task.attempts)
             size += sum(

@@ -101,7 +101,7 @@ def without_host(state: ClusterState, job: Job, attempt: Attempt, reason: Reason
         return None
     if state.level < 2 or reason.code in _ONE_TASK_ONLY or job.spec.service:
         return job.with_task(task)
-    return _all_shunning(job, attempt.host)
+    return _all_shunning(job, task.rank, attempt.host)
 
 
 def refusals_in_a_row(attempts: tuple[Attempt, ...]) -> int:
@@ -118,7 +118,12 @@ def _would_repeat_a_rank(job: Job) -> bool:
     return any(task.current and lifecycle.succeeded(task.current) for task in job.tasks)
 
 
-def _all_shunning(job: Job, host: str) -> Job:
+def _all_shunning(job: Job, rank: int, host: str) -> Job:
+    if job.tasks.large:
+        # A host fails many starts together, and the first has seen to the tasks that wait.
+        last = next(job.tasks.in_stage(Stage.WAITING, backwards=True), job.tasks[rank])
+        if host in last.shunned and host in job.tasks[rank].shunned:
+            return job
     tasks = job.tasks.with_open(lambda task: _shunning(task, host) if task.pinned is None else task)
     return replace(job, tasks=tasks)
 
@@ -146,7 +151,8 @@ def _another_chance(job: Job, attempt: Attempt) -> Job | None:
     if any(each.attempts and hosts_fault(each.attempts[-1]) for each in failed):
         return None
     if job.started_at is not None and task.losses < WAITS_OF_A_SWEEP:
-        return _all_shunning(job.with_task(again), attempt.host)  # Until they are readmitted.
+        # Until they are readmitted.
+        return _all_shunning(job.with_task(again), task.rank, attempt.host)
     if task.losses == 0 and len(task.shunned) > 1:
         return job.with_task(replace(again, shunned=(attempt.host,)))
     return None

@@ -306,8 +306,7 @@ def _is_open(state: ClusterState, job: Job, allocation: Allocation, version: int
 
 
 def _observe(state: ClusterState, node: str, report: AttemptReport, at: float) -> None:
-    job = state.jobs.get(report.key.job)
-    if node in state.hosts and may_adopt(job, report.key):
+    if node in state.hosts and may_adopt(state, report.key):
         adopt(state, state.hosts[node], report, at)
     if report.key in state.live_on(node):
         job = failed_starts.move_on(state, state.jobs[report.key.job], report)

@@ -18,7 +18,7 @@ from nodeagent.model.jobs import Attempt, Job, Stage, Task, Tasks
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import IndexRange, JobSpec
 from nodeagent.model.stalls import STALLED
-from nodeagent.state import culprit
+from nodeagent.state import culprit, kept_output
 from nodeagent.wording import count
 
 # A job that brings down every host it lands on must not work through the whole cluster.
@@ -180,7 +180,7 @@ def attempt_over(job: Job, task: Task, at: float) -> Job:
         task = replace(task, stage=Stage.CANCELLED, since=at)
     else:
         task = _verdict(job.spec, task, at)
-    return conclude(job.with_task(task), at)
+    return conclude(job.with_task(kept_output.trimmed(job, task)), at)
 
 
 def _verdict(spec: JobSpec, task: Task, at: float) -> Task:

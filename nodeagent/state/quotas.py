@@ -9,14 +9,16 @@ from collections import Counter
 from nodeagent.errors import Reason
 from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Inherited
-from nodeagent.model.spec import JobSpec
+from nodeagent.model.spec import MAX_TASKS, JobSpec
 
 MAX_BYTES = 384 * 2**20
 MAX_BYTES_OF_AN_OWNER = 320 * 2**20
 MAX_JOBS_OF_AN_OWNER = 50_000
 MAX_BYTES_AT_LEVEL_1 = 40 * 2**20
 """An agent of that level takes a snapshot only in one message, of at most 64 MiB."""
-PACKED_TASK_BYTES = 128
+PACKED_TASK_BYTES = 256
+"""Of a large array, by when it has ended. `kept_output.py` bounds what is kept of its logs."""
+_RANGE_BYTES = 32
 _JOB_BYTES, _TASK_BYTES, _WORD_BYTES = 512, 128, 4
 
 
@@ -29,7 +31,9 @@ def size_of(spec: JobSpec) -> int:
     words += [device.source + device.target for device in launch.devices]
     words += [launch.workdir or "", launch.entrypoint or "", launch.image or ""]
     text = _size_of_words(words) + (size_of_inherited(launch.inherited) if launch.inherited else 0)
-    return _JOB_BYTES + text + _TASK_BYTES * (spec.task_count + len(launch.ports))
+    tasks = spec.task_count * (PACKED_TASK_BYTES if spec.array > MAX_TASKS else _TASK_BYTES)
+    tasks += _RANGE_BYTES * len(spec.indexes)
+    return _JOB_BYTES + text + tasks + _TASK_BYTES * len(launch.ports)
 
 
 def size_of_inherited(inherited: Inherited) -> int:

@@ -302,7 +302,7 @@ def _last_lines(attempt: Attempt) -> LastLines | None:
         lines = error.lines.split(b"\n")
     else:
         lines = report.tail[-TAIL_BYTES:].split(b"\n")
-        if report.log_size > TAIL_BYTES and any(lines[1:]):
+        if report.log_size > min(len(report.tail), TAIL_BYTES) and any(lines[1:]):
             del lines[0]
         lines = _before_torchrun_was_stopped(lines) if attempt.stop else lines
     texts = [text[:LINE_CHARACTERS] for text in map(tidy, lines) if text][-SHOWN_LINES:]

@@ -64,7 +64,8 @@ def test_a_large_log_is_kept_whole_and_its_result_is_given_again(rig):
     rig.restart()
     assert rig.log(report.key) == LARGE
     assert rig.wait(rig.executor.log_size(report.key)) == len(LARGE)
-    assert AttemptStore(rig.state_dir).recent_results() == [report]
+    store = AttemptStore(rig.state_dir)
+    assert list(store.results(store.recent_keys())) == [report]
     assert rig.run(assignment) == report
 
 

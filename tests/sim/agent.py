@@ -7,7 +7,7 @@ from dataclasses import replace
 from nodeagent.cluster.messages import ENVELOPE
 from nodeagent.cluster.node import Node, NodeEnvironment
 from nodeagent.cluster.reachability import PROBE_EVERY
-from nodeagent.cluster.recovery import lacks_result
+from nodeagent.cluster.recovery import lacks_result, may_come_later
 from nodeagent.exec.reconciler import Reconciler
 from nodeagent.gossip.members import Member
 from nodeagent.gossip.membership import Changed, Membership
@@ -216,7 +216,10 @@ class Agent:
         self._recalling = False
         if follower.summary.recovering:
             results = self.host.executor.settled.values()
-            follower.recall(r for r in results if lacks_result(history.replica.state, r.key))
+            state = history.replica.state
+            lacking = [each for each in results if lacks_result(state, each.key)]
+            later = {each.key: each for each in lacking if may_come_later(state, each.key)}
+            follower.recall([each for each in lacking if each.key not in later], later.values())
 
     def _send(self, receiver, envelope):
         world, message = self._world, envelope.message

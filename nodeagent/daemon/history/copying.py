@@ -16,7 +16,7 @@ from nodeagent.cluster.node import Node
 from nodeagent.daemon.calls import Calls, Service
 from nodeagent.daemon.history.local import History
 from nodeagent.errors import Refusal
-from nodeagent.history.records import HistoryCursor, Rows, Version
+from nodeagent.history.records import HistoryCursor, Rows, Version, in_pieces, joined
 from nodeagent.history.store import HistoryStore
 
 RETRY_AFTER = 0.5
@@ -76,7 +76,7 @@ async def export(calls: Calls, holders: list[str]) -> AsyncGenerator[Rows, None]
         async for page in versions_of(calls, node, HistoryCursor()):
             ids = tuple(each.id for each in page.versions)
             async with contextlib.aclosing(calls.call(node, ROWS, GetRows(ids))) as replies:
-                async for rows in replies:
+                async for rows in joined(replies):
                     yield rows
 
 
@@ -158,7 +158,7 @@ class Copier:
             if ids := await history.read(partial(_lacking, page.versions)):
                 call = self._calls.call(source, ROWS, GetRows(ids))
                 async with contextlib.aclosing(call):
-                    async for reply in call:
+                    async for reply in joined(call):
                         await history.write(partial(HistoryStore.merge, rows=reply.rows))
             if page.versions:
                 await history.write(
@@ -177,7 +177,8 @@ class Copier:
     async def _rows(self, question: GetRows) -> AsyncGenerator[Rows, None]:
         ids = list(reversed(question.ids))
         while ids:
-            yield await self._history.read(lambda store: store.rows(ids))
+            for piece in in_pieces(await self._history.read(lambda store: store.rows(ids))):
+                yield piece
 
 
 def _lacking(versions: tuple[Version, ...], store: HistoryStore) -> tuple[str, ...]:

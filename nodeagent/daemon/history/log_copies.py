@@ -1,6 +1,6 @@
 """The leader adds finished jobs' logs to the history, so that they outlive the hosts that ran them.
 
-The ledger has only the last 4 KiB of each. The host keeps its own copy, which may be longer.
+The ledger has at most the last 4 KiB of each. The host keeps its own copy, which may be longer.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from nodeagent.daemon.logs import LOG, ReadLog
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
 from nodeagent.exec.keeper.timefile import Span
-from nodeagent.history.records import HistoryRow
+from nodeagent.history.records import HistoryRow, attempts_to_copy
 from nodeagent.history.store import HistoryStore
 from nodeagent.model.jobs import Attempt, Job
 from nodeagent.model.reports import TAIL_BYTES
@@ -59,8 +59,8 @@ class LogCopier:
                 await history.write(partial(_store, fuller))
 
     async def _with_logs(self, job: Job) -> Job:
-        attempts = [attempt for task in job.tasks for attempt in task.attempts]
-        share = min(LOG_BYTES, JOB_BYTES // len(attempts))
+        attempts = await asyncio.to_thread(attempts_to_copy, job)
+        share = min(LOG_BYTES, JOB_BYTES // (len(attempts) or 1))
         for attempt in attempts:
             if share > TAIL_BYTES and not log_times.is_whole(attempt.report):
                 fuller = await self._with_log(attempt, share)
