@@ -14,7 +14,6 @@ from bench.sharing.trace import GPUS_OF_HOST, HOSTS, Submission
 from nodeagent.levels import LEVEL
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Phase
-from nodeagent.state.cluster_commands import RaiseLevel
 from tests.schedule import harness
 
 _GIVE_UP_AT = 10 * traces.SECONDS
@@ -22,8 +21,7 @@ _GIVE_UP_AT = 10 * traces.SECONDS
 
 def play(trace: list[Submission]) -> list[Run]:
     """Until every ordinary task has started."""
-    cluster = harness.Cluster(HOSTS, gpus=GPUS_OF_HOST)
-    cluster.do(RaiseLevel(LEVEL))
+    cluster = harness.Cluster(HOSTS, gpus=GPUS_OF_HOST, level=LEVEL)
     zero = cluster.now
     coming = list(reversed(trace))
     jobs: dict[str, Submission] = {}

@@ -22,7 +22,7 @@ from nodeagent.gossip.driver import Gossip
 from nodeagent.levels import LEVEL
 from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import Assignment
-from nodeagent.model.reports import AttemptReport
+from nodeagent.model.reports import AttemptReport, Phase
 from nodeagent.net.address import Address, route_source
 from nodeagent.settings import Settings
 
@@ -95,6 +95,8 @@ class HostReporter:
 
     def report_attempt(self, report: AttemptReport) -> None:
         self._follower.observe(report)
+        if report.phase is Phase.ENDED and report.gpus:
+            self.report()  # The next task can have the GPUs only if they show as unused.
         self._driver.poke()
 
     async def keep_reporting(self) -> None:

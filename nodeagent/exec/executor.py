@@ -353,7 +353,7 @@ class Executor:
         if report.phase is not Phase.STARTING:
             self._images.release()
         if report.phase is Phase.ENDED and report.gpus:
-            self._gpus.refresh_soon()
+            self._gpus.note_vacated(report.gpus)
         if report.reason is not None and report.reason.code == "no_nvidia_runtime":
             self._runtime_notices = (report.reason,)
         elif report.gpus and report.started_at and self._attempts[report.key].launch.image:

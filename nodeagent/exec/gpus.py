@@ -21,7 +21,8 @@ from nodeagent.exec.gpu_faults import ECC_ERRORS, gravest, is_fatal, lost
 from nodeagent.exec.gpu_numbering import numbered
 from nodeagent.exec.gpu_probe import GpuProbeResult, Probe
 from nodeagent.exec.host import HostSettings
-from nodeagent.exec.nvidia_smi import Card
+from nodeagent.exec.keeper import processes
+from nodeagent.exec.nvidia_smi import Card, pid_in
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.rounds import Rounds
 from nodeagent.exec.threads import Threads
@@ -83,6 +84,7 @@ class GpuWatch:
         self._probes = Rounds()
         self._xids = XidWatch(background, host, self._xids_changed)
         self._held: set[str] = set()
+        self._vacated_at: dict[str, float] = {}
         self._logged: dict[str, Reason | None] = {}
 
     @property
@@ -104,6 +106,21 @@ class GpuWatch:
     def refresh_soon(self) -> None:
         """Asks for a probe that begins after this call."""
         self._probes.wanted.set()
+
+    def note_vacated(self, uuids: Iterable[str]) -> None:
+        """A task has left them. The last probe must not show its processes as someone else's."""
+        self._vacated_at |= dict.fromkeys(uuids, clock.now())
+        self.use = self._uses()
+        self.refresh_soon()
+
+    def _uses(self) -> tuple[GpuUse, ...]:
+        def present(use: GpuUse) -> GpuUse:
+            if self._vacated_at.get(use.uuid, 0.0) <= (self.probed_at or 0.0):
+                return use
+            alive = (each for each in use.computing if processes.find(pid_in(each)))
+            return replace(use, computing=tuple(alive))
+
+        return tuple(present(device.use) for device in self._devices.values() if device.use)
 
     async def read_kernel_log(self) -> None:
         """Returns once all that was logged before this call has been told."""
@@ -258,7 +275,7 @@ class GpuWatch:
         self.gpus = tuple(
             replace(it.gpu, fault=self._fault_of(it)) for it in self._listed().values()
         )
-        self.use = tuple(device.use for device in self._devices.values() if device.use)
+        self.use = self._uses()
         self.fault = fault
         if changed or (self.gpus, self.fault) != before:
             self._on_change()

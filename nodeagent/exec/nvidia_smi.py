@@ -297,6 +297,12 @@ def _describe(process: Element) -> str:
     return f"{_text(process, 'process_name') or 'unknown'} (pid {_text(process, 'pid')})"
 
 
+def pid_in(described: str) -> int:
+    """Of one of `computing`. 0 if the driver did not tell."""
+    found = re.search(r"\(pid (\d+)\)$", described)
+    return int(found[1]) if found else 0
+
+
 def bus_id_in(text: str) -> str | None:
     """In one spelling, which sorts in bus order."""
     found = _BUS_ID.search(text)

@@ -4,10 +4,10 @@ A GPU that waits in a collective is in full use, draws little more than idle pow
 steadily. That is called spinning. Whatever else is not idle counts as work.
 """
 
-import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from nodeagent.exec.nvidia_smi import pid_in
 from nodeagent.model.reports import GpuUse
 
 FULL_USE_PERCENT = 98
@@ -91,4 +91,4 @@ def _power(use: GpuUse) -> float:
 
 
 def _pids_on(use: GpuUse) -> set[int]:
-    return {int(it[1]) for name in use.computing if (it := re.search(r"\(pid (\d+)\)$", name))}
+    return set(filter(None, map(pid_in, use.computing)))
