@@ -4,6 +4,8 @@
 - New uploads take at most a quarter of the disk, though there is always room for one of the largest
   size. One user's take at most half of that room.
 - A file's time is that of its last use.
+- A spare is one that no job needs, kept for a `rerun`. It counts against no one, and gives way to
+  whatever else wants the room, the largest first. Its next use makes it an ordinary copy again.
 """
 
 import contextlib
@@ -25,7 +27,10 @@ from nodeagent.sizes import rounded
 
 MAX_STORED_BYTES = 20 * 2**30
 CHUNK_BYTES = 256 * 1024
-_DRAFT = "draft-"
+MAX_SPARES = 2000
+RESERVES_BESIDE_SPARES = 3
+"""How much of the disk must be free, so that spares are gone before its host turns work away."""
+_DRAFT, _SPARE = "draft-", "spare-"
 _THREADS = Threads("uploads", 4)
 
 
@@ -62,14 +67,14 @@ class UploadFolder:
         return self._path / digest
 
     async def copies(self) -> dict[str, UploadCopy]:
-        """Drafts too, under their own names."""
+        """Drafts too, under their own names, but no spares."""
         with self._refusing("list the uploads"):
             return await _THREADS(self._list)
 
     async def use(self, digest: str) -> bool:
         """Whether it is here."""
         with self._refusing("reach the upload"):
-            return await _THREADS(_touch, self.path_of(digest))
+            return await _THREADS(_use, self.path_of(digest))
 
     async def read(self, digest: str) -> AsyncGenerator[bytes, None]:
         offset, path = 0, self.path_of(digest)
@@ -81,9 +86,13 @@ class UploadFolder:
             except FileNotFoundError:
                 raise Refusal("no_upload", "That upload is not here.") from None
 
-    async def drop(self, name: str, unused_since: float) -> bool:
+    async def drop(self, name: str, unused_since: float, keep_spare: bool = False) -> bool:
         with self._refusing("clean up uploads"):
-            return await _THREADS(_drop, self._path / name, unused_since)
+            return await _THREADS(_drop, self._path / name, unused_since, keep_spare)
+
+    async def trim_spares(self, unused_since: float) -> None:
+        with self._refusing("clean up uploads"):
+            await _THREADS(self._trim_spares, unused_since)
 
     async def store(self, chunks: AsyncIterator[bytes], sender: Sender | None) -> str:
         """With no `sender` it is a job's, which was admitted, and only the reserve bounds it."""
@@ -123,7 +132,7 @@ class UploadFolder:
             raise Refusal(
                 "queue_full",
                 f"The uploads of {sender.name} take {own >> 20} MiB, and one user may have "
-                f"{room >> 21} MiB. Each goes an hour after its jobs have ended.",
+                f"{room >> 21} MiB. Each counts until an hour after its jobs have ended.",
             )
         if sum(sizes.values()) + draft.size > room:
             self.short_of_room = True
@@ -141,22 +150,42 @@ class UploadFolder:
 
     # These block.
 
-    def _list(self) -> dict[str, UploadCopy]:
+    def _list(self, spares: bool = False) -> dict[str, UploadCopy]:
         found = {}
-        for path in self._path.iterdir() if self._path.exists() else ():
-            with contextlib.suppress(FileNotFoundError):
-                status = path.stat()
-                found[path.name] = UploadCopy(status.st_size, status.st_mtime)
+        for name in os.listdir(self._path) if self._path.exists() else ():
+            if name.startswith(_SPARE) == spares:
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(self._path / name)
+                    found[name] = UploadCopy(status.st_size, status.st_mtime)
         return found
+
+    def _trim_spares(self, unused_since: float = 0.0) -> None:
+        if not (spares := self._list(spares=True)):
+            return
+        newest = sorted(spares, key=lambda name: -spares[name].used_at)[:MAX_SPARES]
+        recent = {name for name in newest if spares[name].used_at >= unused_since}
+        disk, taken = Space.of(self._path), sum(copy.size for copy in spares.values())
+        left = min(
+            _room_on(disk) - sum(copy.size for copy in self._list().values()),
+            disk.free + taken - RESERVES_BESIDE_SPARES * disk.reserve,
+        )
+        for name in sorted(spares, key=lambda name: spares[name].size):
+            if name in recent and spares[name].size <= left:
+                left -= spares[name].size
+            else:
+                (self._path / name).unlink(missing_ok=True)
 
     def _begin(self) -> tuple[IO[bytes], int]:
         """A draft, and the room for all uploads."""
         self._path.mkdir(0o700, exist_ok=True)
-        room = min(max(Space.of(self._path).total // 4, MAX_UPLOAD_BYTES), MAX_STORED_BYTES)
+        room = _room_on(Space.of(self._path))
         return tempfile.NamedTemporaryFile(dir=self._path, prefix=_DRAFT, delete=False), room
 
     def _write(self, file: IO[bytes], chunk: bytes, digest: "hashlib._Hash") -> None:
         disk = Space.of(self._path)
+        if disk.free - len(chunk) < disk.reserve:
+            self._trim_spares()
+            disk = Space.of(self._path)
         if disk.free - len(chunk) < disk.reserve:
             self.short_of_room = True
             raise OSError(0, f"that disk must keep {rounded(disk.reserve)} free")
@@ -167,6 +196,7 @@ class UploadFolder:
         file.flush()
         os.fsync(file.fileno())
         os.replace(file.name, path)
+        _spare_of(path).unlink(missing_ok=True)
         sync_folder(self._path)
 
 
@@ -174,15 +204,28 @@ def is_draft(name: str) -> bool:
     return name.startswith(_DRAFT)
 
 
-def _drop(path: Path, unused_since: float) -> bool:
+def _room_on(disk: Space) -> int:
+    return min(max(disk.total // 4, MAX_UPLOAD_BYTES), MAX_STORED_BYTES)
+
+
+def _spare_of(path: Path) -> Path:
+    return path.with_name(_SPARE + path.name)
+
+
+def _drop(path: Path, unused_since: float, keep_spare: bool) -> bool:
     with contextlib.suppress(FileNotFoundError):
         if path.stat().st_mtime >= unused_since:
             return False
-        path.unlink()
+        if keep_spare:
+            path.replace(_spare_of(path))
+        else:
+            path.unlink()
     return True
 
 
-def _touch(path: Path) -> bool:
+def _use(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        _spare_of(path).replace(path)
     try:
         os.utime(path)
     except FileNotFoundError:
@@ -191,7 +234,7 @@ def _touch(path: Path) -> bool:
 
 
 def _read(path: Path, offset: int) -> bytes:
-    with path.open("rb", buffering=0) as file:
+    with (path if path.exists() else _spare_of(path)).open("rb", buffering=0) as file:
         return os.pread(file.fileno(), CHUNK_BYTES, offset)
 
 

@@ -3,7 +3,8 @@
 - A job is accepted only once a majority of voters have its upload on disk.
 - Each node that holds the ledger, with a vote or without, fetches the uploads of unfinished jobs.
 - No node drops one of those, nor any upload while it cannot tell which they are. Any other is
-  dropped an hour after its last use.
+  dropped an hour after its last use, but for a spare on each node that holds the ledger, which
+  stays for a week if there is room.
 - An upload is lost only when every host of the cluster has said that it does not have it.
 """
 
@@ -27,6 +28,7 @@ from nodeagent.errors import Refusal
 from nodeagent.wording import listed
 
 KEEP_UNUSED_FOR = 3600.0
+KEEP_SPARE_FOR = 7 * 86400.0
 KEEP_UNUSED_IF_SHORT = 60.0
 """On a disk that is short of room, for a copy that no user sent to this host."""
 REVIEW_EVERY = 10.0
@@ -155,6 +157,7 @@ class Uploads:
         holder = node.id in node.raft.log.roster.members
         current = holder and node.replica.applied >= summary.index - _MOST_ENTRIES_BEHIND
         self._owners = _owners_of_needed(node) if current else {}
+        await self._folder.trim_spares(now - KEEP_SPARE_FOR)
         for digest in self._owners.keys() - copies.keys():
             with contextlib.suppress(Refusal):
                 await self._obtain(digest)
@@ -164,8 +167,8 @@ class Uploads:
         short, self._folder.short_of_room = self._folder.short_of_room, False
 
         def kept_for(name: str) -> float:
-            spare = short and name not in self._senders and not is_draft(name)
-            return KEEP_UNUSED_IF_SHORT if spare else KEEP_UNUSED_FOR
+            fetched = name not in self._senders and not is_draft(name)
+            return KEEP_UNUSED_IF_SHORT if short and fetched else KEEP_UNUSED_FOR
 
         unused = copies.keys() - self._owners.keys()
         idle = tuple(name for name in unused if now - copies[name].used_at > kept_for(name))
@@ -174,9 +177,10 @@ class Uploads:
         # A node's own ledger may be one that it has stopped receiving, so the leader is asked.
         for answer in await self._cluster.query_leader(NEEDED, WhichNeeded(idle)) or ():
             for name in idle:
+                keep_spare = holder and not is_draft(name)
                 if name in answer.digests:
                     await self._folder.use(name)
-                elif await self._folder.drop(name, now - kept_for(name)):
+                elif await self._folder.drop(name, now - kept_for(name), keep_spare):
                     self._senders.pop(name, None)
 
     def _share_of(self, sender: str) -> Sender:

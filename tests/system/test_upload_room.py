@@ -42,3 +42,11 @@ def test_uploads_leave_room_for_other_users_and_the_disks_reserve(disk):
     with pytest.raises(Refusal, match="must keep"):
         store(folder, 30, None)
     assert Space.of(disk).free >= Space.of(disk).reserve
+
+
+def test_a_spare_gives_way_before_the_disks_reserve_is_touched(disk):
+    folder = UploadFolder(disk / "uploads")
+    old = store(folder, 50, None)
+    assert asyncio.run(folder.drop(old, float("inf"), keep_spare=True))
+    store(folder, 80, None)
+    assert not asyncio.run(folder.use(old))
