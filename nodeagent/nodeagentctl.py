@@ -34,6 +34,7 @@ _COMMANDS_BY_MODULE = {
     "ctl.policy": ("policy",),
     "ctl.queue": ("hold", "release", "priority"),
     "ctl.recovery": ("backup", "recover"),
+    "ctl.rerun": ("rerun",),
     "ctl.results": ("results", "cp", "rm"),
     "ctl.run": ("run",),
     "ctl.status": ("status",),

@@ -56,7 +56,8 @@ class OutputRoutes:
 
 def attempt_query(request: web.Request) -> GetAttempt:
     rank, number = (requests.number(request.query, name) for name in ("task", "attempt"))
-    return GetAttempt(request.match_info["job"], requests.caller(request), rank or 0, number)
+    job, caller = request.match_info["job"], requests.caller(request)
+    return GetAttempt(job, caller, rank or 0, number, first=rank is None)
 
 
 async def _caller_gone(request: web.Request) -> None:

@@ -7,6 +7,7 @@ import os
 import stat
 import tarfile
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from urllib.parse import parse_qs
 
 from aiohttp import web
@@ -15,13 +16,16 @@ from nodeagent import frames
 from nodeagent.api import requests, shapes
 from nodeagent.api.routes import Route
 from nodeagent.api.streaming import Parts, frame, send_parts
+from nodeagent.api.tasks import tasks_of
 from nodeagent.codec import Codec
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Data, FileEntry
 from nodeagent.model.permissions import ANYONE, COPY_RESULTS
+from nodeagent.model.spec import MAX_ARRAY_TASKS, IndexRange
 from nodeagent.state.job_commands import Erase
+from nodeagent.state.task_views import TaskFilter
 from nodeagent.state.views import JobView, TaskView
 from nodeagent.wording import listed
 
@@ -43,9 +47,11 @@ class ResultRoutes:
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
-        job = None
+        tasks: list[TaskView] = []
         if "job" in request.match_info:
             _, job, found, misses = await self._locate(request)
+            if job and job.image:
+                tasks = await self._tasks(request, job, TaskFilter(started=True))
         else:
             found, misses = await self._services().results.locate(
                 ListFolders(requests.caller(request))
@@ -55,15 +61,20 @@ class ResultRoutes:
             rows += [json.dumps(shapes.result(place)) for place in found[start : start + PAGE]]
             await asyncio.sleep(0)  # A long list must not hold up heartbeats.
         unheard = json.dumps(sorted([*misses.silent, *misses.refused]))
-        kept = json.dumps([task.rank for task in job.tasks if _kept(task)] if job else [])
+        kept = json.dumps([task.rank for task in tasks if _kept(task)])
         body = f'"results": [{",".join(rows)}], "silent": {unheard}, "in_containers": {kept}'
         return web.json_response(text=f"{{{body}}}")
 
     async def _files(self, request: web.Request) -> web.StreamResponse:
-        rank = requests.number(request.query, "task") or 0
+        rank = requests.number(request.query, "task")
         number = requests.number(request.query, "attempt")
         framed, path = requests.switch(request.query, "framed"), _path_of(request)
-        access, job, found, misses = await self._locate(request, rank)
+        access, job, found, misses = await self._locate(request, rank or 0)
+        if rank is None:
+            rank = job.tasks[0].rank if job and job.array else 0
+        if job and not job.has_every_task:
+            only = TaskFilter(among=(IndexRange(rank, rank),))
+            job = replace(job, tasks=tuple(await self._tasks(request, job, only)))
         place = _choose(access.job, job, found, misses, rank, number)
         response = web.StreamResponse()
         response.content_type = "application/octet-stream" if framed else "application/x-tar"
@@ -74,6 +85,12 @@ class ResultRoutes:
             parts = _framed(batches) if framed else _tar(batches, path)
             await send_parts(request, response, parts, framed)
         return response
+
+    async def _tasks(
+        self, request: web.Request, job: JobView, wanted: TaskFilter
+    ) -> list[TaskView]:
+        cluster, caller = self._services().cluster, requests.caller(request)
+        return await tasks_of(cluster, job, caller, wanted, 0, MAX_ARRAY_TASKS)
 
     async def _read(self, access: Access, place: Located, path: bytes, kept: str | None) -> Batches:
         """`kept` says where the files are that the folder lacks."""
@@ -190,7 +207,7 @@ def _choose(
         elsewhere = task.results is not None and task.node != latest.peer.host
         if not (task.node in unheard or elsewhere or kept):
             return latest
-    subject = f"Job {job_id}" if job and len(job.tasks) == 1 else f"Task {rank} of job {job_id}"
+    subject = f"Job {job_id}" if job and job.task_count == 1 else f"Task {rank} of job {job_id}"
     attempts = listed(f"attempt {it.folder.key.number} on {it.peer.host}" for it in folders)
     choice = f" It has a folder from {attempts}; choose with --attempt." if folders else ""
     if task and kept and number in (None, task.attempt):

@@ -12,6 +12,7 @@ import structlog
 from aiohttp import web
 
 from nodeagent.api.batches import BatchRoutes
+from nodeagent.api.cancellations import CancellationRoutes
 from nodeagent.api.cluster import ClusterRoutes
 from nodeagent.api.dashboard import dashboard_routes
 from nodeagent.api.gate import RequestHandler, serving
@@ -21,9 +22,11 @@ from nodeagent.api.policy import PolicyRoutes
 from nodeagent.api.queue import QueueRoutes
 from nodeagent.api.recovery import RecoveryRoutes
 from nodeagent.api.requests import MAX_BODY_BYTES
+from nodeagent.api.reruns import RerunRoutes
 from nodeagent.api.results import ResultRoutes
 from nodeagent.api.routes import Route
 from nodeagent.api.sessions import SessionRoutes
+from nodeagent.api.tasks import TaskRoutes
 from nodeagent.background import Background
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.errors import Refusal
@@ -99,6 +102,9 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
         *RecoveryRoutes(enrolment, background).routes(),
         *ResultRoutes(enrolment).routes(),
         *SessionRoutes(enrolment).routes(),
+        *TaskRoutes(enrolment).routes(),
+        *RerunRoutes(enrolment).routes(),
+        *CancellationRoutes(enrolment).routes(),
         *dashboard_routes(),
     ]
 

@@ -15,9 +15,10 @@ from nodeagent.model.story import AttemptSummary
 from nodeagent.net.address import Address
 from nodeagent.state.events import Event
 from nodeagent.state.story import Story
-from nodeagent.state.views import JobView, State
+from nodeagent.state.views import JobView, State, TaskView
 
 JsonObject = dict[str, object]
+_STATES = [state.value for state in State]
 
 
 def timestamp(seconds: float | None) -> str | None:
@@ -96,26 +97,31 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
         "queue_position": view.prospect.position,
         "expected_start": timestamp(view.prospect.expected_start),
         "behind": view.prospect.behind,
-        "tasks": [
-            {
-                "rank": task.rank,
-                "node": task.node,
-                "attempt": task.attempt,
-                "state": task.state.value,
-                "exit_code": task.exit_code,
-                "gpus": task.gpus,
-                "ready": task.ready,
-                "reason": timed_reason(task.reason, task.since),
-                "restarted": timed_reason(task.restarted, task.since),
-                "results": _task_results(task.results) if task.results else None,
-            }
-            | ({"stacks": task.stacks} if task.stacks else {})
-            for task in view.tasks
-        ],
+        "array": view.array,
+        "task_count": view.task_count,
+        "counts": dict.fromkeys(_STATES, 0) | view.counts,
+        "gpus": view.gpus,
+        "tasks": list(map(task, view.tasks)),
     }
     if view.story is not None:
         shape["story"] = _story(view.story)
     return shape | {"revision": revision(view)} if with_revision else shape
+
+
+def task(view: TaskView) -> JsonObject:
+    shape: JsonObject = {
+        "rank": view.rank,
+        "node": view.node,
+        "attempt": view.attempt,
+        "state": view.state.value,
+        "exit_code": view.exit_code,
+        "gpus": view.gpus,
+        "ready": view.ready,
+        "reason": timed_reason(view.reason, view.since),
+        "restarted": timed_reason(view.restarted, view.since),
+        "results": _task_results(view.results) if view.results else None,
+    }
+    return shape | {"stacks": view.stacks} if view.stacks else shape
 
 
 def _story(story: Story) -> JsonObject:

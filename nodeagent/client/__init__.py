@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from nodeagent.client.handle import JobHandle
     from nodeagent.client.records import (
         AttemptInfo,
+        CancelledInfo,
         ClusterStatus,
         GpuInfo,
         HeadInfo,
@@ -34,7 +35,7 @@ else:
 
 
 __all__ = [
-    "AttemptInfo", "Client", "ClusterStatus", "GpuInfo", "HeadInfo", "JobHandle", "JobInfo",
-    "LastLinesInfo", "NodeInfo", "PartlySubmitted", "ReasonInfo", "Refusal", "ResultsInfo",
-    "StoryInfo", "TaskInfo", "TaskStoryInfo", "UsageInfo",
+    "AttemptInfo", "CancelledInfo", "Client", "ClusterStatus", "GpuInfo", "HeadInfo", "JobHandle",
+    "JobInfo", "LastLinesInfo", "NodeInfo", "PartlySubmitted", "ReasonInfo", "Refusal",
+    "ResultsInfo", "StoryInfo", "TaskInfo", "TaskStoryInfo", "UsageInfo",
 ]  # fmt: skip

@@ -1,14 +1,15 @@
 """The way into a cluster for a Python program."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
-from nodeagent.client.connection import AgentConnection, default_socket, route
+from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, default_socket, route
 from nodeagent.client.handle import JobHandle, log
-from nodeagent.client.records import ClusterStatus, JobInfo, UsageInfo
+from nodeagent.client.records import CancelledInfo, ClusterStatus, JobInfo, UsageInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
 from nodeagent.wording import count
@@ -77,6 +78,15 @@ class Client:
     def jobs(self, *, finished: int | None = None) -> list[JobInfo]:
         """Everyone's jobs, oldest first. `finished` keeps only so many of those that have ended."""
         return [JobInfo.from_json(job) for job in self._get(route("jobs", finished=finished))]
+
+    def cancel_mine(self) -> CancelledInfo:
+        """Asks all your unfinished jobs to stop, but no service, and does not wait for that."""
+
+        def ask() -> Any:
+            with self._connection.open("POST", route("cancel-mine"), b"", timeout=None) as answer:
+                return json.load(answer)
+
+        return CancelledInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
 
     def status(self) -> ClusterStatus:
         """The head, quorum, nodes, GPUs, and whatever is wrong."""

@@ -7,13 +7,19 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import chain
 
 from nodeagent.client.connection import ANSWER_WITHIN, READ_PASSING, AgentConnection, Remark, route
 from nodeagent.client.logs import LogReader
-from nodeagent.client.records import JobInfo
+from nodeagent.client.records import JobInfo, TaskInfo
+from nodeagent.client.tasks import EndedTasks, tasks_of
 from nodeagent.errors import Refusal
 
 MAX_LOGS_AT_ONCE = 100
+MAX_LOGS_WAITING = 2000
+"""Each has a thread."""
+LOOK_AT_A_LARGE_ARRAY_EVERY = 0.25
+"""Some task of it has always just changed."""
 _FIRST_ANSWER_WITHIN = 5.0
 OpenLog = Callable[[str, int, int, bool, int | None], LogReader]
 """Takes the job's id, the rank, the attempt, and a reader's `tag` and `lines`."""
@@ -49,6 +55,8 @@ def changes(
 
     yield job
     while not job.ended:
+        if not job.has_every_task:
+            time.sleep(LOOK_AT_A_LARGE_ARRAY_EVERY)
         job = connection.patiently(ask, lambda text: remark(f"nodeagent: {text}"))
         yield job
 
@@ -71,7 +79,8 @@ def follow(
     outcomes: queue.SimpleQueue[JobInfo | Exception] = queue.SimpleQueue()
     readers: dict[int, threading.Thread] = {}
     next_attempts: dict[int, int] = {}
-    slots = threading.Semaphore(MAX_LOGS_AT_ONCE)
+    slots, threads = threading.Semaphore(MAX_LOGS_AT_ONCE), threading.Semaphore(MAX_LOGS_WAITING)
+    ended_tasks = EndedTasks(connection, remark)
 
     def in_background(work: Callable[[], object]) -> threading.Thread:
         def guarded() -> None:
@@ -95,24 +104,32 @@ def follow(
                 if refusal.code != "no_such_attempt":
                     raise
                 remark(refusal.message)
+            finally:
+                threads.release()
+
+    def catch_up(task: TaskInfo, tag: bool, is_first_look: bool) -> None:
+        start = first_attempt or (max(task.attempt, 1) if is_first_look else 1)
+        last_begun = task.attempt - 1 if task.state == "starting" else task.attempt
+        for attempt in range(next_attempts.setdefault(task.rank, start), last_begun + 1):
+            log = open_log(job.id, task.rank, attempt, tag, lines if is_first_look else None)
+            threads.acquire()
+            readers[task.rank] = in_background(partial(read, log, readers.get(task.rank)))
+            next_attempts[task.rank] = attempt + 1
+        if len(readers) > 2 * MAX_LOGS_WAITING:
+            for rank in [rank for rank, reader in readers.items() if not reader.is_alive()]:
+                del readers[rank]
 
     def watch() -> None:
-        tail = lines
         for latest in changes(connection, job, remark):
-            tasks = [task for task in latest.tasks if ranks is None or task.rank in ranks]
-            tag = ranks is None and len(tasks) > 1
+            chosen = [
+                it for rank in ranks or () for it in tasks_of(connection, latest, remark, rank)
+            ]
+            tasks = chain(latest.tasks, ended_tasks.new_in(latest)) if ranks is None else chosen
             for task in tasks:
-                first = next_attempts.setdefault(task.rank, first_attempt or max(task.attempt, 1))
-                last_begun = task.attempt - 1 if task.state == "starting" else task.attempt
-                for attempt in range(first, last_begun + 1):
-                    log = open_log(job.id, task.rank, attempt, tag, tail)
-                    work = partial(read, log, readers.get(task.rank))
-                    readers[task.rank] = in_background(work)
-                    next_attempts[task.rank] = attempt + 1
-            if latest.ended or (ranks and all(task.ended for task in tasks)):
+                catch_up(task, ranks is None and latest.task_count > 1, latest is job)
+            if latest.ended or (ranks and all(task.ended for task in chosen)):
                 break
             on_change(latest)
-            tail = None
         for reader in readers.values():
             reader.join(ANSWER_WITHIN)
             while reader.is_alive():

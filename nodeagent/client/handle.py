@@ -8,14 +8,16 @@ import math
 import os
 import socket
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, route
 from nodeagent.client.follow import changes, follow
-from nodeagent.client.logs import LogReader, logged_tasks
-from nodeagent.client.records import JobInfo
+from nodeagent.client.logs import LogReader, require_logs
+from nodeagent.client.records import JobInfo, TaskInfo
+from nodeagent.client.submission import JobSender
+from nodeagent.client.tasks import tasks_of
 from nodeagent.errors import Refusal
 
 COPY_STALLED_AFTER = 600.0
@@ -41,6 +43,10 @@ class JobHandle:
         ask = partial(self._connection.get, route("jobs", self.id, story=1, task=task))
         return JobInfo.from_json(self._connection.retrying(ask, log.warning))
 
+    def tasks(self) -> Iterator[TaskInfo]:
+        """Every task, in order. Those of a large array are fetched a thousand at a time."""
+        return tasks_of(self._connection, self.info(), log.warning)
+
     def wait(self, timeout: float | None = None) -> int:
         """Gives the job's exit code once it has ended, as `nodeagentctl wait` does.
 
@@ -54,19 +60,19 @@ class JobHandle:
         self, *, task: int | None = None, attempt: int | None = None, tail: int | None = None
     ) -> str:
         """The output so far, as `nodeagentctl logs` prints it. Empty until the job starts."""
-        tasks, output = logged_tasks(self.info(), task), io.BytesIO()
+        require_logs(self._connection, job := self.info(), log.warning, task)
+        output, tag = io.BytesIO(), task is None and job.task_count > 1
         open_log = partial(LogReader, self._connection, output.write, log.warning, self.id)
-        for each in tasks:
-            if each.attempt:
-                reader = open_log(each.rank, attempt or each.attempt, len(tasks) > 1, tail)
-                self._connection.retrying(reader.run, log.warning)
+        for each in tasks_of(self._connection, job, log.warning, task, started=True):
+            reader = open_log(each.rank, attempt or each.attempt, tag, tail)
+            self._connection.retrying(reader.run, log.warning)
         return output.getvalue().decode(errors="replace")
 
     def follow(
         self, *, task: int | None = None, tail: int | None = None
     ) -> Generator[str, None, None]:
         """Each line of output as it is written, until the job ends. Leaving early is harmless."""
-        logged_tasks(job := self.info(), task)
+        require_logs(self._connection, job := self.info(), log.warning, task)
         # A connection of its own, since closing that is what stops the threads that use it.
         connection = copy.copy(self._connection)
         # The threads wait while this is full, so a slow reader costs no memory.
@@ -97,9 +103,13 @@ class JobHandle:
 
     def cancel(self) -> JobInfo:
         """Asks the job to stop, and does not wait for that. One that has ended stays as it is."""
-        # The key tells the connection that asking twice does no harm.
-        ask = partial(self._connection.post, route("jobs", self.id, "cancel"), key=self.id)
-        return JobInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
+        return self._change("cancel")
+
+    def cancel_tasks(self, tasks: int | str | Iterable[int]) -> JobInfo:
+        """As `cancel`, for some tasks of an array: an index, several, or text as in "3,20-29"."""
+        listed = [tasks] if isinstance(tasks, int | str) else tasks
+        text = ",".join(map(str, listed))
+        return self._change("tasks/cancel", {"tasks": text})
 
     def hold(self) -> JobInfo:
         """It starts no task until it is released. What it runs already goes on."""
@@ -114,13 +124,25 @@ class JobHandle:
         return self._change("priority", {"priority": priority})
 
     def _change(self, verb: str, body: object = None) -> JobInfo:
-        ask = partial(self._connection.post, route("jobs", self.id, verb), body, key=self.id)
+        # The key tells the connection that asking twice does no harm.
+        target = route("jobs", self.id, *verb.split("/"))
+        ask = partial(self._connection.post, target, body, key=self.id)
         return JobInfo.from_json(self._connection.retrying(ask, log.warning, CHANGE_PASSING))
 
+    def rerun(self, *, failed: bool = False, cancelled: bool = False) -> "JobHandle":
+        """A new job like this one, or of only its failed or cancelled tasks, by their indexes."""
+        sender = JobSender(self._connection, log.warning, log.info)
+        body = {"failed": failed, "cancelled": cancelled}
+        return JobHandle(sender.send(route("jobs", self.id, "rerun"), body).id, self._connection)
+
     def copy(
-        self, path: str | os.PathLike[str], destination: str | os.PathLike[str], *, task: int = 0
+        self,
+        path: str | os.PathLike[str],
+        destination: str | os.PathLike[str],
+        *,
+        task: int | None = None,
     ) -> None:
-        """Copies `path` from a task's working folder, as `nodeagentctl cp` does.
+        """Copies `path` from a task's working folder, by default the first's, as `cp` does.
 
         With "" for `path`, it copies all that the task wrote into the folder `destination`.
         """

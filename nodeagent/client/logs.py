@@ -6,20 +6,21 @@ from http.client import HTTPResponse
 
 from nodeagent import frames
 from nodeagent.client.connection import ANSWER_WITHIN, AgentConnection, Remark, route
-from nodeagent.client.records import JobInfo, TaskInfo
+from nodeagent.client.records import JobInfo
+from nodeagent.client.tasks import tasks_of
 from nodeagent.errors import Refusal
 
 MAX_LINE_BYTES = 64 * 1024
 
 
-def logged_tasks(job: JobInfo, rank: int | None) -> list[TaskInfo]:
-    """The task of that rank, or all of them. Refuses if there can be no such log."""
-    tasks = [task for task in job.tasks if rank in (None, task.rank)]
-    if rank is not None and not tasks:
+def require_logs(
+    connection: AgentConnection, job: JobInfo, remark: Remark, rank: int | None
+) -> None:
+    """Refuses if there can be no log of the task of that rank, or of any."""
+    if rank is not None and not list(tasks_of(connection, job, remark, rank)):
         raise Refusal("no_such_task", f"Job {job.id} has no task {rank}.")
     if job.erased:
         raise Refusal("no_log", f"Job {job.id}'s logs were deleted with `rm`.")
-    return tasks
 
 
 def require_log_options(response: HTTPResponse) -> None:

@@ -16,6 +16,7 @@ from nodeagent.jobfile import inherit, shell
 from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
 from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
+from nodeagent.model.indexes import array_text
 from nodeagent.model.launch import Inherited, Launch
 from nodeagent.wording import listed
 
@@ -49,6 +50,8 @@ class JobPreparer:
             raise InvalidJob([KeyProblem("inherit", "must be True or False")])
         body, upload = resolve(given, self._here, self._environ)
         spec = draft_spec(body, upload)
+        if isinstance(body.get("array"), list):
+            body["array"] = array_text(spec)  # A request may have only so many values.
         # Another user's process must not get the submitter's PATH and settings.
         inherits = inherits and not (spec.launch.image or spec.launch.user)
         folder = local_folder(spec, upload) or (self._here if inherits else None)
@@ -86,7 +89,7 @@ def _as_json(key: str, value: object) -> object:
     match value:
         case str() | int() | None:
             return value
-        case list() | tuple():
+        case list() | tuple() | range():
             return [_as_json(key, item) for item in value]
         case Mapping():
             return {name: _as_json(key, item) for name, item in value.items()}

@@ -6,14 +6,15 @@ one that is not known here is only in `raw`, and states and codes are plain stri
 
 import functools
 import types
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self, get_args, get_origin, get_type_hints
 
 NO_EXIT_CODE = 125
 """Stands for the code of a job that did not succeed, and has no code that says so."""
-_FINAL_STATES = ("succeeded", "failed", "cancelled")
+FINAL_STATES = ("succeeded", "failed", "cancelled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ class TaskInfo(_Record):
 
     @property
     def ended(self) -> bool:
-        return self.state in _FINAL_STATES
+        return self.state in FINAL_STATES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,13 +149,31 @@ class JobInfo(_Record):
     queue_position: int | None = None
     expected_start: datetime | None = None
     behind: tuple[str, ...] = ()
+    array: str | None = None
+    task_count: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """How many tasks are in each state."""
+    gpus: int | None = None
+    """How many it holds. If it holds none, how many one start takes."""
     tasks: tuple[TaskInfo, ...] = ()
+    """Of an array of more than 1,000, only some. `JobHandle.tasks` has all."""
     story: StoryInfo | None = None
     """Only from `JobHandle.explain`."""
 
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> Self:
+        job = super().from_json(raw)
+        if "counts" in raw:
+            return job
+        return replace(job, task_count=len(job.tasks), counts=Counter(it.state for it in job.tasks))
+
+    @property
+    def has_every_task(self) -> bool:
+        return len(self.tasks) >= self.task_count
+
     @property
     def ended(self) -> bool:
-        return self.state in _FINAL_STATES or self.ended_at is not None
+        return self.state in FINAL_STATES or self.ended_at is not None
 
     @property
     def outcome(self) -> int | None:
@@ -162,6 +181,17 @@ class JobInfo(_Record):
         if not self.ended:
             return None
         return 0 if self.state == "succeeded" else self.exit_code or NO_EXIT_CODE
+
+
+@dataclass(frozen=True, kw_only=True)
+class CancelledInfo(_Record):
+    """What became of cancelling all one's jobs."""
+
+    jobs: int = 0
+    services: tuple[str, ...] = ()
+    """Those that go on, by name or id."""
+    wholes: tuple[str, ...] = ()
+    """What else of the caller's goes on, such as "the Ray cluster lab"."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,14 +5,15 @@ from dataclasses import replace
 from nodeagent.exec.distributed import rendezvous_variables
 from nodeagent.model.jobs import NOWHERE, Attempt
 from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, Stamp
-from nodeagent.model.spec import at_level_1
+from nodeagent.model.spec import Placement, at_level_1
 from nodeagent.state.cluster_state import ClusterState
 
 
 def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
     job = state.jobs[attempt.key.job]
     spec = job.spec_of(attempt.version)
-    env = {"NODEAGENT_TASKS": str(spec.array)} if spec.is_array else {}
+    may_be_array = not spec.service and spec.placement is Placement.ANY  # `--array 1` is plain.
+    env = {"NODEAGENT_TASKS": str(spec.array_total or spec.array)} if may_be_array else {}
     if (spot := attempt.rendezvous) is not None:
         nodes, rank = spec.task_count, attempt.key.rank
         env["NODEAGENT_TASKS"] = str(nodes)

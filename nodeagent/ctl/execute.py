@@ -16,7 +16,9 @@ MAX_ROUTE_BYTES = 8000
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-i", "--interactive", is_flag=True, help="Pass standard input on.")
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
-@click.option("--task", type=click.IntRange(0), metavar="N", help="Beside this task, not task 0.")
+@click.option(
+    "--task", type=click.IntRange(0), metavar="N", help="Beside this task, not the first."
+)
 @click.argument("job")
 @click.argument("command", nargs=-1, metavar="-- COMMAND...")
 @click.pass_obj

@@ -1,6 +1,6 @@
 """`explain`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import click
@@ -10,6 +10,7 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.records import JobInfo, TaskInfo
 from nodeagent.ctl.follow import results_of
 from nodeagent.ctl.jobs import job_table
+from nodeagent.ctl.prospect import prospect_text
 from nodeagent.ctl.screen import (
     Json,
     json_option,
@@ -20,9 +21,11 @@ from nodeagent.ctl.screen import (
 )
 from nodeagent.ctl.status import gpu_table
 from nodeagent.ctl.story import show_stacks, show_story
+from nodeagent.ctl.sweep import sweep_summary
 from nodeagent.ctl.table import table
 from nodeagent.errors import Refusal
-from nodeagent.wording import count
+from nodeagent.values import format_duration
+from nodeagent.wording import count, listed
 
 
 @click.command()
@@ -41,7 +44,7 @@ def explain(
     as_json: bool,
 ) -> None:
     """Say where a job, a node or a pool stands, and why. A job's attempts are listed too."""
-    of_jobs: dict[str, Callable[[Json], None]] = {"jobs": partial(_explain_job, task=task)}
+    of_jobs: dict[str, Callable[[Json], None]] = {"jobs": partial(_explain_job, client, task)}
     kinds = {"nodes": _explain_node, **of_jobs, **explainers()} if task is None else of_jobs
     for kind, show in kinds.items():
         query = {"story": 1, "task": task} if kind == "jobs" else {}
@@ -55,13 +58,18 @@ def explain(
     raise Refusal("no_such_job", f"There is no node or pool named {subject!r}, and no such job.")
 
 
-def _explain_job(answer: Json, task: int | None) -> None:
+def _explain_job(client: AgentConnection, task: int | None, answer: Json) -> None:
     job = JobInfo.from_json(answer)
     title = " ".join(filter(None, ["Service" if job.service else "Job", job.id, job.name]))
     state = job.state + (", and being updated" if job.updating else "")
     paragraph(f"{title}, of {job.owner}, is {state}.", bold=True)
     if reason := job.reason:
         paragraph(reason.message if job.ended_at else with_age(reason.raw))
+    if prospect := prospect_text(job, with_behind=True):
+        unknown = "" if job.expected_start else " Time limits allow no estimate of its start."
+        paragraph(f"{'It' if job.state == 'pending' else 'Its next task'} {prospect}.{unknown}")
+    if terms := " ".join(_terms(job)):
+        paragraph(terms)
     if job.erased:
         paragraph("Its results and logs were deleted with `rm`.")
     elif results := results_of(job):
@@ -73,8 +81,30 @@ def _explain_job(answer: Json, task: int | None) -> None:
         if task in (None, it.rank)
     ]
     table(("TASK", "STATE", "NODE", "ATTEMPT", "EXIT", "GPUS", "REASON"), rows)
+    if task is None and not job.has_every_task:
+        paragraph(
+            f"The table has {len(rows)} of {job.task_count} tasks: those on hosts, and the first "
+            "in each other state. --task N shows any."
+        )
     show_story(job, task)
     show_stacks(job, task)
+    if task is None and (summary := sweep_summary(client, job)):
+        click.echo()
+        for line in summary:
+            paragraph(line)
+
+
+def _terms(job: JobInfo) -> Iterator[str]:
+    if job.held:
+        yield f"It is held until `nodeagentctl release {job.id}`."
+    if job.after:
+        yield f"It runs after the success of {listed(job.after, 10)}."
+    if job.after_any:
+        yield f"It runs after the end of {listed(job.after_any, 10)}."
+    if job.preemptible:
+        yield "It is preemptible."
+    if job.timeout:
+        yield f"Its time limit is {format_duration(job.timeout)} for each attempt."
 
 
 def _reason(task: TaskInfo) -> str | None:

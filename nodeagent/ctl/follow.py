@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Collection
 from functools import partial
 from typing import NoReturn
@@ -10,8 +11,10 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.follow import follow
 from nodeagent.client.records import JobInfo, ResultsInfo, TaskInfo
 from nodeagent.ctl.log_copy import LogCopy
+from nodeagent.ctl.prospect import ProspectNews
 from nodeagent.ctl.screen import remark, say, show_json
 from nodeagent.ctl.story import last_lines_text
+from nodeagent.ctl.sweep import sweep_summary
 from nodeagent.errors import Refusal
 from nodeagent.sizes import rounded
 from nodeagent.wording import count, listed
@@ -28,6 +31,7 @@ class Narrator:
     def __init__(self, job: JobInfo) -> None:
         self._topic: str | None = None
         self._last_told = ""
+        self._prospects = ProspectNews()
         self._attempts = {task.rank: task.attempt for task in job.tasks}
 
     def tell(self, job: JobInfo) -> None:
@@ -39,9 +43,17 @@ class Narrator:
             is_a_step = job.state == "starting" and reason.code != "no_room"
             has_steps = is_a_step or reason.code == "stalled"
             topic = reason.message if has_steps else reason.code
+            prospect = (
+                "" if job.raw.get("warnings") else self._prospects.take(job, time.monotonic())
+            )
             if topic != self._topic and not job.raw.get("warnings"):
-                remark(f"nodeagent: job {job.id} is {job.state}: {reason.message}")
+                told = (
+                    f"{reason.message.rstrip('.')}. It {prospect}" if prospect else reason.message
+                )
+                remark(f"nodeagent: job {job.id} is {job.state}: {told}")
                 self._last_told = reason.message
+            elif prospect:
+                remark(f"nodeagent: job {job.id} {prospect}")
             self._topic = topic
 
     def tell_restarts(self, job: JobInfo) -> None:
@@ -63,7 +75,7 @@ class Narrator:
             if self._last_told.endswith(f"after: {cause.message}"):
                 self._last_told = ""
                 continue
-            whose = f"task {task.rank}: " if len(job.tasks) > 1 else ""
+            whose = f"task {task.rank}: " if job.task_count > 1 else ""
             remark(
                 f"nodeagent: job {job.id} starts attempt {task.attempt}, "
                 f"after: {whose}{cause.message}"
@@ -101,15 +113,17 @@ def exit_with_outcome(client: AgentConnection, job: JobInfo, as_json: bool) -> N
     if as_json:
         show_json(job.raw)
     # The output and the code of a single task that exited have said it all.
-    if job.outcome and job.reason and (job.reason.code != "exited" or len(job.tasks) > 1):
+    if job.outcome and job.reason and (job.reason.code != "exited" or job.task_count > 1):
         verb = "was cancelled" if job.state == "cancelled" else "failed"
         remark(f"Job {job.id} {verb}: {job.reason.message.rstrip('.')}.")
-    if job.state == "failed" and len(job.tasks) > 1:
+    if job.state == "failed" and job.task_count > 1 and job.array is None:
         # The job's code must get through, whatever has become of the agent since.
         with contextlib.suppress(Refusal):
             _show_culprit(JobInfo.from_json(client.get(route("jobs", job.id, story=1))))
     if results := results_of(job):
         remark(results)
+    for line in sweep_summary(client, job):
+        remark(line)
     sys.exit(job.outcome)
 
 
@@ -120,6 +134,11 @@ def _show_culprit(job: JobInfo) -> None:
 
 def results_of(job: JobInfo) -> str | None:
     """What the job has left, and how to get it."""
+    if job.started_at and not job.has_every_task:
+        return (
+            f"`nodeagentctl results {job.id}` lists what its tasks have left, and "
+            f"`nodeagentctl cp --all-tasks {job.id}: DEST` gets it."
+        )
     left = {task: task.results for task in job.tasks if task.results}
     kept = [task for task, results in left.items() if results.container]
     copied = {task: it for task, it in left.items() if it.files or not it.container}
@@ -138,7 +157,7 @@ def _how_to_get(job: JobInfo, copied: dict[TaskInfo, ResultsInfo]) -> str:
     files = sum(results.files for results in copied.values())
     size = sum(results.size for results in copied.values())
     hosts = listed(dict.fromkeys(task.node for task in copied if task.node))
-    which = "" if len(job.tasks) == 1 else f"--task {next(iter(copied)).rank} "
+    which = "" if job.task_count == 1 else f"--task {next(iter(copied)).rank} "
     which = "--all-tasks " if len(copied) > 1 else which
     return (
         f"Job {job.id} has results on {hosts}: {count(files, 'file')}, {rounded(size)}. "

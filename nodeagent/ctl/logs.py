@@ -5,7 +5,8 @@ import sys
 import click
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.client.logs import logged_tasks, require_log_options
+from nodeagent.client.logs import require_log_options, require_logs
+from nodeagent.client.tasks import tasks_of
 from nodeagent.ctl.follow import exit_with_outcome, show_until_end
 from nodeagent.ctl.job_names import pick_job
 from nodeagent.ctl.log_copy import LogCopy
@@ -39,7 +40,7 @@ def _line_count(_context: click.Context, _parameter: click.Parameter, text: str)
     help="Start with each task's last N lines.",
 )
 @click.option("-t", "--timestamps", is_flag=True, help="Show when each line was written, in UTC.")
-@click.option("--task", type=click.IntRange(0), metavar="N", help="Only this task, from 0.")
+@click.option("--task", type=click.IntRange(0), metavar="N", help="Only the task of this index.")
 @click.option(
     "--attempt", type=click.IntRange(1), metavar="N", help="This attempt, not the latest."
 )
@@ -59,11 +60,13 @@ def logs(
     if following and as_json:
         raise click.UsageError("--json prints one document, so it cannot follow.")
     found = pick_job(client, job)
-    tasks = logged_tasks(found, task)
+    require_logs(client, found, remark, task)
     if following and attempt is None:
         show_until_end(client, found, None if task is None else [task], None, lines, timestamps)
         return
-    started = {each.rank: attempt or each.attempt for each in tasks if each.attempt}
+    tasks = tasks_of(client, found, remark, task, started=True)
+    started = {each.rank: attempt or each.attempt for each in tasks}
+    tag = task is None and found.task_count > 1
     if not started:
         why = f": {found.reason.message}" if found.reason else ""
         remark(f"Job {found.id} has not started{why}.")
@@ -74,7 +77,7 @@ def logs(
                 text = _log_text(client, found.id, rank, number, lines, timestamps)
                 texts.append({"rank": rank, "attempt": number, "text": text})
                 continue
-            log = LogCopy(client, found.id, rank, number, len(tasks) > 1, lines, timestamps)
+            log = LogCopy(client, found.id, rank, number, tag, lines, timestamps)
             if following:
                 log.follow()
             else:

@@ -44,7 +44,7 @@ def results(client: AgentConnection, job: str | None, as_json: bool) -> None:
 @click.argument("source", metavar="JOB:PATH")
 @click.argument("destination", metavar="DEST")
 @click.option(
-    "--task", type=click.IntRange(0), metavar="N", help="From this task. The default is 0."
+    "--task", type=click.IntRange(0), metavar="N", help="From this task. The default is the first."
 )
 @click.option("--all-tasks", is_flag=True, help="From every task that has results, into DEST/N.")
 @click.option(
@@ -93,9 +93,8 @@ def cp(
     if not all_tasks or not ranks:
         whole = copy(None, destination)
         if len(ranks) > 1:
-            remark(
-                f"That was task 0, of {count(len(ranks), 'task')} with results; see --all-tasks."
-            )
+            others = count(len(ranks), "task")
+            remark(f"That was task {ranks[0]}, of {others} with results; see --all-tasks.")
     else:
         whole = not found["silent"]
         for rank in ranks:

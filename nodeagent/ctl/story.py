@@ -17,7 +17,7 @@ def show_story(job: JobInfo, task: int | None) -> None:
     if job.story is None:
         return
     stories = job.story.tasks
-    if task is None and len(job.tasks) > 1 and not job.story.gang:
+    if task is None and job.task_count > 1 and not job.story.gang:
         _show_troubled(job, [it for it in stories if it.attempt_count > 1 or it.lost_seconds])
     elif stories and (task is not None or stories[0].attempt_count > 1 or stories[0].lost_seconds):
         _show_attempts(stories[0])
@@ -39,7 +39,7 @@ def show_stacks(job: JobInfo, task: int | None) -> None:
         whose = f" of task{'s' if len(ranks) > 1 else ''} {listed(ranks, 10)}"
         click.echo()
         paragraph(
-            f"Python stacks{'' if is_gang or len(job.tasks) == 1 else whose} at the last stall:",
+            f"Python stacks{'' if is_gang or job.task_count == 1 else whose} at the last stall:",
             bold=True,
         )
         for line in stacks.rstrip().split("\n"):
@@ -49,9 +49,9 @@ def show_stacks(job: JobInfo, task: int | None) -> None:
 def last_lines_text(job: JobInfo, last: LastLinesInfo) -> list[str]:
     """A heading, and the lines under it."""
     whose = [f"rank {last.rank}"] if last.rank is not None else []
-    if len(job.tasks) > 1:
+    if job.task_count > 1:
         whose.append(f"task {last.task}")
-    if any(task.attempt > 1 for task in job.tasks):
+    if last.attempt > 1 or any(task.attempt > 1 for task in job.tasks):
         whose.append(f"attempt {last.attempt}")
     of = f" of {', '.join(whose)}," if len(whose) > 1 else "".join(f" of {it}" for it in whose)
     return [f"Last lines{of} on {last.node}:", *(f"  {it.expandtabs()}" for it in last.lines)]
@@ -103,7 +103,7 @@ def _show_troubled(job: JobInfo, stories: Sequence[TaskStoryInfo]) -> None:
     lost = duration(sum(it.lost_seconds for it in stories))
     cut = f" The table has the {len(worst)} that lost most." if len(worst) < len(stories) else ""
     paragraph(
-        f"{len(stories)} of {count(len(job.tasks), 'task')} lost {lost} in all. {_NOT_KNOWN}{cut} "
+        f"{len(stories)} of {count(job.task_count, 'task')} lost {lost} in all. {_NOT_KNOWN}{cut} "
         f"`nodeagentctl explain {job.id} --task N` lists a task's attempts."
     )
 

@@ -92,6 +92,8 @@ class GetAttempt(LedgerQuery):
     number: int | None = None
     log_from: int | None = None
     """The report's `tail` and `log_size` are to be of the next piece of the history's copy."""
+    first: bool = False
+    """No task was named, so it is the first, whatever its index."""
 
 
 @dataclass(frozen=True, slots=True)

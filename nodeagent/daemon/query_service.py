@@ -147,7 +147,7 @@ class QueryService:
             if (current := _as_it_is_now(job, node.replica.state)) is None:
                 continue
             job = current
-            view, text = viewer_of(node, clock.now()).job(job), job.id
+            view, text = viewer_of(node, clock.now()).job(job, query.rank), job.id
             if query.after is None or revision(view) != query.after or clock.now() > give_up_at:
                 yield _in_depth(view, job, query)
                 return
@@ -157,7 +157,7 @@ class QueryService:
                 await self._driver.jobs_changed.wait(look_at - clock.now())
             if query.stale:
                 give_up_at = 0
-            await asyncio.sleep(0.0005 * (len(job.tasks) - 1))
+            await asyncio.sleep(0.0005 * (len(view.tasks) - 1))
 
     async def _repeat(self, query: FindRepeat) -> AsyncGenerator[JobView, None]:
         submit = query.submit
@@ -175,7 +175,8 @@ class QueryService:
         state = self._node(query).replica.state
         job = await find(state, self._history, query.job, query.caller, query.log_from is not None)
         LOOK_INSIDE.require_on(job.id, job.owner.name, query.caller)
-        place = find_attempt(job, query.rank, query.number)
+        rank = job.tasks.ranks[0] if query.first and job.spec.indexes else query.rank
+        place = find_attempt(job, rank, query.number)
         # A host that was reset has a new id, and still has its logs.
         if place.node not in state.hosts and (host := state.host_named(place.host)):
             place = replace(place, node=host.id)

@@ -201,7 +201,7 @@ def _as_peer(host: Host) -> HandoverPeer:
 
 def _possible_hosts(hosts: list[Host], job: JobView | None) -> list[Host]:
     """All of them, unless the record names the host of every attempt."""
-    if job is None or job.service:
+    if job is None or job.service or not job.has_every_task:
         return hosts
     if any(task.attempt > (1 if task.node else 0) for task in job.tasks):
         return hosts

@@ -34,6 +34,7 @@ from nodeagent.daemon.services import Services
 from nodeagent.daemon.sessions import Sessions
 from nodeagent.daemon.status import StatusReader
 from nodeagent.daemon.superseded import keep_after_recovery
+from nodeagent.daemon.sweep_queries import SweepQueries
 from nodeagent.daemon.uploads import Uploads
 from nodeagent.daemon.worker import Worker
 from nodeagent.election.lease import Mode
@@ -118,6 +119,7 @@ class Runtime:
 
         # What the API and the other agents use.
         QueryService(driver, history, features).serve(calls)
+        SweepQueries(driver, history).serve(calls)
         recovery = RecoveryService(cluster, folder.path, driver)
         recovery.serve(calls)
         uploads = Uploads(folder.uploads, cluster, driver)

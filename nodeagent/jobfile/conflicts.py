@@ -56,7 +56,7 @@ def _program(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str
 
 
 def _shape(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]:
-    many = [key for key in ("nodes", "array", "replicas") if job.get(key, 1) > 1]
+    many = [key for key in ("nodes", "array", "replicas") if job.get(key, 1) != 1]
     for key in many[1:]:
         yield key, f"cannot go with {many[0]}: a job is a gang, an array or a replicated service"
     if "replicas" in many and "service" not in given:

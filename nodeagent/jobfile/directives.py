@@ -9,7 +9,9 @@ from collections.abc import Collection
 _HEADER = re.compile(r"\n#(SBATCH|PBS|BSUB|\$)[ \t]+(-.*)")
 """A literal start is found ten times as fast as the start of a line."""
 _GPUS_ELSEWHERE = re.compile(r"\b(?:ngpus|gpus?|num)=(\d{1,4})\b")
-_ARRAY_ELSEWHERE = re.compile(r"(?:^-[Jt] |\[)(\d+-\d+)")
+_ARRAY_ELSEWHERE = re.compile(r"(?:^-[Jt] |\[)(\d[\d,:]*[-,][\d,:-]*\d)\]?(%\d+)?")
+_ARRAY = re.compile(r"([\d,:-]+)(%\d+)?", re.ASCII)
+_CONDITIONS = {"afterok": "after", "afterany": "after_any"}
 _HOST_RANGE = re.compile(r"([\w.-]+)(?:\[([\d,-]+)\]([\w.-]*))?", re.ASCII)
 _MOST_HOSTS = 100
 _VARIABLES = {
@@ -17,6 +19,7 @@ _VARIABLES = {
         ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX", "SGE_TASK_ID"),
         "NODEAGENT_TASK",
     ),
+    "SLURM_ARRAY_TASK_COUNT": "NODEAGENT_TASKS",
     **dict.fromkeys(("SLURM_PROCID", "SLURM_NODEID"), "NODE_RANK"),
     **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), "PET_NNODES"),
     **dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), "PET_NPROC_PER_NODE"),
@@ -37,19 +40,18 @@ def unmet_directives(
         if tool != "SBATCH" and "gpu" in words and (found := _GPUS_ELSEWHERE.search(words)):
             keys["gpus"] = found[1]
         if tool != "SBATCH" and (found := _ARRAY_ELSEWHERE.search(words)):
-            keys["array"] = str(_array_size(found[1]))
+            keys["array"] = found[1] + (found[2] or "")
     missing = {key: value for key, value in keys.items() if key not in given}
     faults = []
     if missing.keys() & {"gpus", "nodes", "array"}:
-        form, between = ("--{} {}", " ") if as_flags else ("{}: {}", ", ")
-        wanted = between.join(form.format(*item) for item in missing.items())
+        flags = (f"--{key.replace('_', '-')} {value}" for key, value in missing.items())
+        wanted = " ".join(flags) if as_flags else ", ".join(map(": ".join, missing.items()))
         faults.append(f"has #{lines[0][0]} lines, which nodeagent does not obey; add `{wanted}`")
     read = dict.fromkeys(re.findall(r"\$(?:\{(?=\w+\}))?(\w+)", script))
     unset = [it for it in read if it in _VARIABLES and it not in env and f"{it}=" not in script]
     if unset:
         settings = " ".join(f"{name}=${_VARIABLES[name]}" for name in unset)
-        counting = ", which counts from 0" if "NODEAGENT_TASK" in settings else ""
-        faults.append(f"reads what is not set here; begin it with `export {settings}`{counting}")
+        faults.append(f"reads what is not set here; begin it with `export {settings}`")
     return ". It also ".join(faults) or None
 
 
@@ -58,9 +60,10 @@ def _sbatch_keys(lines: list[str]) -> dict[str, str]:
     for names in (
         "--gres", "--gpus -G", "--gpus-per-node", "--gpus-per-task", "--nodes -N", "--array -a",
         "--ntasks -n", "--ntasks-per-node", "--cpus-per-task -c", "--mem", "--time -t",
-        "--exclude -x",
+        "--exclude -x", "--dependency -d",
     ):  # fmt: skip
         parser.add_argument(*names.split())
+    parser.add_argument("--requeue", action="store_true")
     asked = argparse.Namespace()
     parser.parse_known_args([], asked)
     for line in lines:
@@ -80,11 +83,15 @@ def _sbatch_keys(lines: list[str]) -> dict[str, str]:
     keys = {
         "gpus": gpus,
         "nodes": nodes if nodes > 1 else None,
-        "array": _array_size(asked.array or ""),
+        "array": _array(asked.array or ""),
         "cpus": _count(asked.cpus_per_task) * tasks,
         "memory": memory[1] + (memory[2] or "M") if memory else None,
         "timeout": _duration(asked.time or ""),
         "exclude": _host_names(asked.exclude or ""),
+        # Any retry also brings a task back after the loss of its host.
+        "retries": 1 if asked.requeue else None,
+        # Slurm's numbers for jobs mean nothing here.
+        **{key: "JOB" for kind, key in _CONDITIONS.items() if kind in (asked.dependency or "")},
     }
     return {key: str(value) for key, value in keys.items() if value}
 
@@ -95,12 +102,12 @@ def _count(text: str | None) -> int:
     return int(found[1]) if found else 0
 
 
-def _array_size(text: str) -> int:
-    spans = re.findall(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", text.partition("%")[0])
-    return sum(
-        len(range(int(first), int(last or first) + 1, int(step or 1)))
-        for first, last, step in spans
-    )
+def _array(text: str) -> str:
+    """To Slurm a bare number is one index, and here it is a count."""
+    if not (found := _ARRAY.match(text)):
+        return ""
+    indexes, limit = found.groups("")
+    return (f"{indexes}-{indexes}" if indexes.isdigit() else indexes) + limit
 
 
 def _host_names(text: str) -> str:

@@ -66,6 +66,8 @@ def to_spec(document: Mapping[str, object]) -> JobSpec:
     found = _SCHEMA.validate(document)
     job, unreadable, problems = found.values, found.unreadable, found.problems
     problems += _settle_kind(job, unreadable)
+    if document.get("array") in ([], ()):
+        problems.append(KeyProblem("array", "lists no index, so there is nothing to run"))
     problems += [
         KeyProblem(found.typed_as.get(key, key), cause)
         for key, cause in conflicts(job, unreadable)
@@ -95,7 +97,7 @@ def _assemble(job: dict[str, Any]) -> JobSpec:
     if fields.get("nodes", 1) == 1:
         fields.pop("same", None)
         # A gang of one gets torchrun's variables too, unless the job has another shape.
-        several = fields.get("array", 1) > 1 or fields.get("replicas", 1) > 1
+        several = job.get("array", 1) != 1 or fields.get("replicas", 1) > 1
         if several or fields.get("placement", Placement.ANY) is not Placement.ANY:
             fields.pop("nodes", None)
     return JobSpec(Launch(**launch, health=HealthCheck(**health) if health else None), **fields)

@@ -12,11 +12,12 @@ from functools import partial
 
 from nodeagent import values
 from nodeagent.exec.docker.sources import exposes_docker
-from nodeagent.jobfile import container, pairs
+from nodeagent.jobfile import arrays, container, pairs
 from nodeagent.jobfile.command import SHELL, command
 from nodeagent.jobfile.declaration import Option
 from nodeagent.jobfile.earlier_jobs import job_words
 from nodeagent.jobfile.hosts import host_list
+from nodeagent.model.indexes import array_text
 from nodeagent.model.launch import HealthCheck, Launch, Pull
 from nodeagent.model.spec import MAX_TASKS, JobSpec, OnLost, Placement
 from nodeagent.model.stalls import SHORTEST_STALL_TIMEOUT
@@ -164,8 +165,11 @@ _DECLARED = (
            "N", "A gang: one task on each of N hosts, started together."),
     Option("same", JobSpec, pairs.label_name,
            "LABEL", "Keep a gang within one value of this label."),
-    Option("array", JobSpec, _between(1, MAX_TASKS),
-           "N", "N independent tasks, told apart by NODEAGENT_TASK."),
+    Option("array", JobSpec, arrays.array,
+           "N|LIST[%MOST]", "Independent tasks, told apart by NODEAGENT_TASK: N from 0, or those "
+           "of a list such as 3,7,20-29. %4 runs four at a time.",
+           store=lambda array: array if isinstance(array, dict) else {"array": array},
+           show=lambda spec: array_text(spec) if spec.indexes or spec.array_limit else spec.array),
     Option("env", Launch, pairs.environment,
            "NAME[=VALUE]", "Set a variable, or pass on your own.", short="-e", repeatable=True,
            show=lambda launch: sorted(launch.env), heading="Environment"),

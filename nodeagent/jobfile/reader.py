@@ -81,7 +81,7 @@ def resolve(
     problems: list[KeyProblem] = []
     for key, value in document.items():
         try:
-            if is_unset(value):
+            if is_unset(value) and not (key == "array" and isinstance(value, list | tuple)):
                 # Kept only if unknown, so that a mistyped key is refused even with no value.
                 if key not in KEYS and key not in ALIASES:
                     resolved[key] = None

@@ -92,6 +92,8 @@ class JobSpec:
     """An array's, `array` in all. Each range ends before the next begins. None is from 0 on."""
     array_limit: int | None = field(default=None, metadata=since(2))
     """The most tasks of an array that are placed at once."""
+    array_total: int | None = field(default=None, metadata=since(2))
+    """For a rerun of some tasks, how many the first array had. It is their NODEAGENT_TASKS."""
 
     @property
     def is_array(self) -> bool:

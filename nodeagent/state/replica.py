@@ -7,6 +7,7 @@ from nodeagent.election.lease import Lease
 from nodeagent.ledger.records import Entry, Snapshot
 from nodeagent.state import (  # noqa: F401 - the codec must know them
     batch,
+    cancellations,
     gpu_commands,
     host_commands,
     idle_commands,

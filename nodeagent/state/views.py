@@ -1,10 +1,14 @@
 """Jobs as people see them: a state, an exit code and a reason. No view has an env value."""
 
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 
 from nodeagent.errors import Reason
+from nodeagent.model.indexes import array_text
 from nodeagent.model.jobs import NOWHERE, Attempt, Job, Stage, Task
 from nodeagent.model.reports import GPU_ERROR, SAVING_RESULTS, Phase, Written
 from nodeagent.model.spec import OnLost
@@ -13,6 +17,10 @@ from nodeagent.state.culprit import GANG_STOPPED, failed_by_itself, was_cut_shor
 from nodeagent.state.lifecycle import how_it_ended, succeeded
 from nodeagent.state.story import Story
 from nodeagent.state.waits import why_not_queued
+from nodeagent.wording import count
+
+FAILED_TASKS_SHOWN = 10
+"""In the view of a large array."""
 
 
 class State(enum.StrEnum):
@@ -24,6 +32,15 @@ class State(enum.StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+STATE_IN_STAGE = {
+    Stage.WAITING: State.PENDING,
+    Stage.SUCCEEDED: State.SUCCEEDED,
+    Stage.FAILED: State.FAILED,
+    Stage.CANCELLED: State.CANCELLED,
+}
+"""A task that is placed may be in any of the other states."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +83,7 @@ class JobView:
     since: float
     """Since when `reason` holds."""
     tasks: tuple[TaskView, ...]
+    """Of a large array only those on hosts, and the first in each other state."""
     command: tuple[str, ...] = ()
     image: str | None = None
     service: bool = False
@@ -85,6 +103,27 @@ class JobView:
     after_any: tuple[str, ...] = ()
     timeout: float | None = None
     prospect: Prospect = Prospect()
+    array: str | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+    """Tasks by state, but for the states that have none."""
+    gpus: int | None = None
+    """Those that it holds, or else what one start takes."""
+
+    def __post_init__(self) -> None:
+        """An agent of feature level 1 sends every task, and no counts."""
+        if not self.counts:
+            self.counts.update(Counter(task.state.value for task in self.tasks))
+            on_hosts = (task for task in self.tasks if task.state not in STATE_IN_STAGE.values())
+            if self.gpus is None and (held := sum(len(task.gpus) for task in on_hosts)):
+                object.__setattr__(self, "gpus", held)
+
+    @property
+    def task_count(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def has_every_task(self) -> bool:
+        return len(self.tasks) == self.task_count
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,14 +135,18 @@ class Viewer:
     """Whether a silent host's kernel is known to answer."""
     prospect: Callable[[Job], Prospect] = lambda job: Prospect()
 
-    def job(self, job: Job) -> JobView:
-        tasks = [self._task(job, task) for task in job.tasks if task.open or not task.retired]
-        state = _state_of(job, tasks)
+    def job(self, job: Job, with_rank: int | None = None) -> JobView:
+        """The task `with_rank` is among its tasks, however many the job has."""
+        view_of = self.tasks_of(job)
+        tasks = [view_of(task) for task in _shown(job, with_rank) if task.open or not task.retired]
+        state, counts = _state_of(job, tasks), _counts(job, tasks)
         # A suspended task is where it should be, so it speaks for the job only if no other can.
-        awake = [view for view in tasks if job.ended or not job.tasks[view.rank].suspended]
+        may_sleep = job.spec.service and not job.ended
+        awake = [view for view in tasks if may_sleep and not job.tasks[view.rank].suspended]
         telling = _telling(job, awake or tasks)
         reason = telling.reason if telling else None
-        if reason and telling and len(tasks) > 1 and not (job.spec.gang and telling.node is None):
+        is_one_of_many = len(tasks) > 1 or job.spec.is_array
+        if reason and telling and is_one_of_many and not (job.spec.gang and telling.node is None):
             reason = Reason(reason.code, f"task {telling.rank}: {reason.message}")
         if job.ended:
             reason = job.cancelled or reason
@@ -112,6 +155,8 @@ class Viewer:
         since, kept_out = telling.since if telling else None, why_not_queued(self.state, job)
         if kept_out and (reason is None or reason.code == kept_out.code):
             reason, since = kept_out, job.hold.since if job.hold else job.submitted_at
+        if reason and job.spec.array > 1 and (failed := counts.get(State.FAILED)):
+            reason = _with_failures(reason, failed, job)
         exit_code = telling.exit_code if job.ended and telling else None
         if job.ended and job.culprit is not None:
             exit_code = _exit_code_of_gang(job, job.tasks[job.culprit].attempts[-1])
@@ -142,17 +187,27 @@ class Viewer:
             after_any=job.spec.after_any,
             timeout=job.timeout_of(job.version),
             prospect=self.prospect(job),
+            array=array_text(job.spec),
+            counts=counts,
+            gpus=_gpus(job),
         )
 
-    def _task(self, job: Job, task: Task) -> TaskView:
+    def tasks_of(self, job: Job) -> Callable[[Task], TaskView]:
+        kept_out, limit = why_not_queued(self.state, job), job.spec.array_limit
+        if kept_out is None and limit and job.tasks.count(Stage.PLACED) >= limit:
+            rule = f"its array runs at most {count(limit, 'task')} at once"
+            kept_out = Reason("array_limit", f"waits for another task to end, since {rule}")
+        return partial(self._task, job, kept_out)
+
+    def _task(self, job: Job, kept_out: Reason | None, task: Task) -> TaskView:
         last = task.attempts[-1] if task.attempts else None
         number = last.key.number if last else 0
         if task.stage is Stage.WAITING:
-            why = task.suspended or why_not_queued(self.state, job) or self.why_waiting(job, task)
+            why = task.suspended or kept_out or self.why_waiting(job, task)
             return TaskView(task.rank, State.PENDING, task.since, attempt=number, reason=why)
         if last is None:
             gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")
-            why_not = gone if task.stage is Stage.FAILED else job.cancelled
+            why_not = gone if task.stage is Stage.FAILED else task.cancelled or job.cancelled
             return TaskView(task.rank, State(task.stage.value), task.since, reason=why_not)
         state, reason, since = self._state_and_reason(job, task, last)
         report = last.report
@@ -165,17 +220,18 @@ class Viewer:
     def _state_and_reason(
         self, job: Job, task: Task, last: Attempt
     ) -> tuple[State, Reason | None, float]:
+        cancelled = task.cancelled or job.cancelled
         if not last.live or last.abandoned:
             if succeeded(last) and task.stage is not Stage.CANCELLED:
                 return State.SUCCEEDED, None, task.since
-            if job.cancelled is None or task.stage is Stage.FAILED:
+            if cancelled is None or task.stage is Stage.FAILED:
                 return State.FAILED, how_it_ended(last), task.since
-            return State.CANCELLED, job.cancelled, task.since
+            return State.CANCELLED, cancelled, task.since
         if last.node == NOWHERE:
             return State.UNKNOWN, self.state.why_held(), task.since
         silent_since = self.state.hosts[last.node].silent_since
         if silent_since is not None:
-            state = State.STOPPING if job.cancelled else State.UNKNOWN
+            state = State.STOPPING if cancelled else State.UNKNOWN
             return state, _silence(job, task, last, self.is_up(last.node)), silent_since
         if last.stop is not None:
             return State.STOPPING, last.stop, task.since
@@ -201,6 +257,42 @@ class Viewer:
         return State.RUNNING, note if left_behind else None, task.since
 
 
+def _shown(job: Job, rank: int | None) -> Iterable[Task]:
+    if not job.tasks.large:
+        return job.tasks
+    ranks = set(job.tasks.ranks_in(Stage.PLACED))
+    for stage in STATE_IN_STAGE:
+        most = FAILED_TASKS_SHOWN if stage is Stage.FAILED else 1
+        ranks.update(islice(job.tasks.ranks_in(stage), most))
+    if rank is not None and job.tasks.get(rank):
+        ranks.add(rank)
+    return map(job.tasks.__getitem__, sorted(ranks))
+
+
+def _counts(job: Job, shown: list[TaskView]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for task in shown:
+        counts[task.state.value] = counts.get(task.state.value, 0) + 1
+    for stage, state in STATE_IN_STAGE.items() if job.tasks.large else ():
+        if tasks := job.tasks.count(stage):
+            counts[state.value] = tasks
+    return counts
+
+
+def _gpus(job: Job) -> int:
+    held = sum(len(each.report.gpus) for each in job.live_attempts() if not each.abandoned)
+    if job.spec.all_gpus:
+        return held or max((task.host_gpus for task in job.tasks), default=0)
+    return held or job.spec.gpus * (job.spec.nodes or 1)
+
+
+def _with_failures(reason: Reason, failed: int, job: Job) -> Reason:
+    failures = f"{failed} of {len(job.tasks)} tasks failed"
+    if reason is job.cancelled:
+        return Reason(reason.code, f"{reason.message}, after {failures}")
+    return Reason(reason.code, f"{failures}; {reason.message}")
+
+
 def with_stacks(view: JobView, job: Job) -> JobView:
     def latest(task: Task) -> str:
         return next((each.stall.stacks for each in reversed(task.attempts) if each.stall), "")
@@ -219,8 +311,7 @@ def _exit_code_of_gang(job: Job, culprit: Attempt) -> int | None:
 def final_state(job: Job) -> State:
     if job.cancelled is not None:
         return State.CANCELLED
-    failed = any(task.stage is Stage.FAILED for task in job.tasks)
-    return State.FAILED if failed else State.SUCCEEDED
+    return State.FAILED if job.tasks.count(Stage.FAILED) else State.SUCCEEDED
 
 
 def _is_updating(job: Job) -> bool:
@@ -232,7 +323,7 @@ def _is_updating(job: Job) -> bool:
 
 def _silence(job: Job, task: Task, attempt: Attempt, is_up: bool) -> Reason:
     spec = job.spec_of(attempt.version)
-    movable = task.pinned is None and job.cancelled is None
+    movable = task.pinned is None and not (job.cancelled or task.cancelled)
     if movable and spec.on_lost is OnLost.REPLACE:
         next_step = f"the task starts elsewhere after {spec.patience:g} s of silence"
     elif is_up:

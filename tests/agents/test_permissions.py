@@ -22,6 +22,8 @@ OPEN_TO_ANYONE = {
     "GET /v1/events",
     "GET /v1/jobs",
     "GET /v1/jobs/{job}",
+    "GET /v1/jobs/{job}/grid",
+    "GET /v1/jobs/{job}/tasks",
     "GET /v1/nodes/{node}",
     "GET /v1/policy",
     "GET /v1/pools/{pool}",
@@ -34,6 +36,7 @@ OPEN_TO_ANYONE = {
     "GET /v1/usage/series",
     "POST /v1/apply",
     "POST /v1/batches",
+    "POST /v1/cancel-mine",
     "POST /v1/jobs",
     "POST /v1/ray/drivers",
     "POST /v1/uploads",
@@ -50,6 +53,8 @@ OPEN_TO_A_JOBS_OWNER = {
     "POST /v1/jobs/{job}/hold",
     "POST /v1/jobs/{job}/priority",
     "POST /v1/jobs/{job}/release",
+    "POST /v1/jobs/{job}/rerun",
+    "POST /v1/jobs/{job}/tasks/cancel",
 }
 POOL = {"kind": "pool", "name": "rack", "hosts": ["gpu-01"], "start": "true", "stop": "true"}
 BODIES = {"POST /v1/pools": POOL | {"max": 0}, "POST /v1/caps": {"gpus": 1}}

@@ -130,7 +130,7 @@ def test_shell_syntax_runs_through_the_shell(script):
         ({"name": "n" * 129}, "name", "128"),
         ({"cpus": float("nan")}, "cpus", "finite"),
         ({"gpus": True}, "gpus", "whole number"),
-        ({"array": 1001}, "array", "1 to 1000"),
+        ({"array": 100_001}, "array", "1 to 100000"),
         ({"env_file": ".env"}, "env_file", "send the variables in env"),
         ({"image": "a", "workdir": "src"}, "workdir", "absolute"),
         ({"upload": "0" * 64, "workdir": "a/../.."}, "workdir", "inside the upload"),

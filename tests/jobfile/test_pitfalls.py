@@ -26,12 +26,14 @@ def causes(folder, command, **keys):
         ("#SBATCH -N2 -G 16", "--gpus 8 --nodes 2"),
         ("#SBATCH --nodes=2-4\n#SBATCH --gpus-per-node=h100:8", "--gpus 8 --nodes 2"),
         ("#SBATCH --ntasks-per-node=4 --gpus-per-task=1 -c 6", "--gpus 4 --cpus 24"),
-        ("#SBATCH -a 0-9,20-30:5%2 --mem=4000", "--array 13 --memory 4000M"),
+        ("#SBATCH -a 0-9,20-30:5%2 --mem=4000", "--array 0-9,20-30:5%2 --memory 4000M"),
+        ("#SBATCH --array=7 --requeue", "--array 7-7 --retries 1"),
+        ("#BSUB -J sweep[1-10:3,20]%2", "--array 1-10:3,20%2"),
         ("#SBATCH -G1 --time=1-12 -p gpu --mem=32gb", "--gpus 1 --memory 32G --timeout 1d12h"),
         ("#SBATCH -G1 -t 04:30:00\n#SBATCH -J 'unclosed", "--gpus 1 --timeout 4h30m"),
         ("#SBATCH -G1 -t 90", "--gpus 1 --timeout 90m"),
         ("#PBS -l select=1:ngpus=4", "--gpus 4"),
-        ("#PBS -J 1-10", "--array 10"),
+        ("#PBS -J 1-10", "--array 1-10"),
         ('#BSUB -gpu "num=2"', "--gpus 2"),
     ],
 )
@@ -73,6 +75,12 @@ def test_slurms_variables_would_be_empty(tmp_path):
     assert "SLURM_SUBMIT_DIR=$PWD" in causes(tmp_path, "#SBATCH -t 9\ncd ${SLURM_SUBMIT_DIR}")
     assert not causes(tmp_path, "#SBATCH -t 9\ncd ${SLURM_SUBMIT_DIR:-.}")
     assert not causes(tmp_path, f"SLURM_ARRAY_TASK_ID=$NODEAGENT_TASK\n{script}", array=4)
+
+
+def test_a_dependency_is_named_beside_what_is_refused(tmp_path):
+    script = "#SBATCH -G1 -d afterok:12:13,afterany:14\npython a.py"
+    assert "`--gpus 1 --after JOB --after-any JOB`" in causes(tmp_path, script)
+    assert not causes(tmp_path, script, gpus=1)
 
 
 def test_a_job_file_is_told_its_keys(tmp_path):

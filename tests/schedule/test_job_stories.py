@@ -201,7 +201,7 @@ def test_a_stalled_task_speaks_for_an_array_whose_others_wait_or_have_failed(clu
     work(cluster, job, 100)
     crash(cluster, job, 0)
     mark(cluster, job, 2, stall=Stall(NO_WORK, cluster.now))
-    assert cluster.why(job) == (STALLED, "task 2: no sign of work")
+    assert cluster.why(job) == (STALLED, "1 of 6 tasks failed; task 2: no sign of work")
 
 
 def test_an_attached_run_hears_of_each_trouble_and_each_restart_once(cluster, capsys):

@@ -1,0 +1,73 @@
+"""A job's tasks, of which the record of a large array has only some."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import groupby
+
+from nodeagent.client.connection import AgentConnection, Remark, route
+from nodeagent.client.records import FINAL_STATES, JobInfo, TaskInfo
+
+_RANGES_IN_A_REQUEST = 300
+"""They must fit in its first line."""
+
+
+def tasks_of(
+    connection: AgentConnection,
+    job: JobInfo,
+    remark: Remark,
+    rank: int | None = None,
+    started: bool = False,
+) -> Iterator[TaskInfo]:
+    """All of them or one, in order. With `started`, only those that have had an attempt."""
+    if job.has_every_task:
+        wanted = (task for task in job.tasks if rank in (None, task.rank))
+        return (task for task in wanted if task.attempt or not started)
+    return _pages(connection, job.id, remark, task=rank, started=int(started))
+
+
+def ranks_in(
+    connection: AgentConnection, job: JobInfo, states: Collection[str] | None
+) -> list[int]:
+    if job.has_every_task:
+        return [task.rank for task in job.tasks if states is None or task.state in states]
+    runs = connection.get(route("jobs", job.id, "grid"))["runs"]
+    wanted = (run for run in runs if states is None or run[2] in states)
+    return [rank for first, last, _ in wanted for rank in range(first, last + 1)]
+
+
+class EndedTasks:
+    """Finds each task that has ended, once, also if no version of the job has listed it."""
+
+    def __init__(self, connection: AgentConnection, remark: Remark) -> None:
+        self._connection, self._remark = connection, remark
+        self._ranks: list[int] = []
+        self._found: set[int] = set()
+
+    def new_in(self, job: JobInfo) -> Iterator[TaskInfo]:
+        ended = sum(job.counts.get(state, 0) for state in FINAL_STATES)
+        if job.has_every_task or ended <= len(self._found):
+            return
+        if not self._ranks:
+            ask = partial(ranks_in, self._connection, job, None)
+            self._ranks = self._connection.patiently(ask, self._remark)
+        groups = groupby(self._ranks, self._found.__contains__)
+        unfound = [list(ranks) for found, ranks in groups if not found]
+        ranges = [f"{ranks[0]}-{ranks[-1]}" for ranks in unfound]
+        # At the end, a cancelled array has many that never started, and nothing is left to count.
+        filters = {"state": ",".join(FINAL_STATES), "started": int(job.ended)}
+        for start in range(0, len(ranges), _RANGES_IN_A_REQUEST):
+            among = ",".join(ranges[start : start + _RANGES_IN_A_REQUEST])
+            for task in _pages(self._connection, job.id, self._remark, task=among, **filters):
+                self._found.add(task.rank)
+                yield task
+
+
+def _pages(
+    connection: AgentConnection, job: str, remark: Remark, **filters: object
+) -> Iterator[TaskInfo]:
+    start = 0
+    while start is not None:
+        target = route("jobs", job, "tasks", **filters, **{"from": start})
+        page = connection.patiently(partial(connection.get, target), remark)
+        yield from map(TaskInfo.from_json, page["tasks"])
+        start = page["next"]

@@ -1,0 +1,42 @@
+"""How far an array has come, in words."""
+
+import contextlib
+
+from nodeagent.client.connection import AgentConnection
+from nodeagent.client.records import JobInfo
+from nodeagent.client.tasks import ranks_in
+from nodeagent.errors import Refusal
+from nodeagent.model.indexes import ranges_of, ranges_text
+
+RANGES_SHOWN = 30
+_WORDS = {
+    **{state: state for state in ("succeeded", "failed", "cancelled", "running", "starting")},
+    "stopping": "stopping",
+    "unknown": "on a silent host",
+    "pending": "waiting",
+}
+
+
+def counts_text(job: JobInfo) -> str:
+    parts = [f"{n} {word}" for state, word in _WORDS.items() if (n := job.counts.get(state))]
+    return f"Tasks of job {job.id}: {', '.join(parts)}."
+
+
+def sweep_summary(client: AgentConnection, job: JobInfo) -> list[str]:
+    """Nothing for a job that is no array."""
+    if job.array is None:
+        return []
+    lines = [counts_text(job)]
+    if job.counts.get("failed"):
+        # The counts must get through, whatever has become of the agent since.
+        with contextlib.suppress(Refusal):
+            lines.append(f"Failed: {_ranges_text(ranks_in(client, job, ['failed']))}.")
+        them = "it" if job.counts["failed"] == 1 else "them"
+        lines.append(f"Run {them} again with `nodeagentctl rerun --failed {job.id}`.")
+    return lines
+
+
+def _ranges_text(ranks: list[int]) -> str:
+    ranges = ranges_of(ranks)[:RANGES_SHOWN]
+    more = len(ranks) - sum(len(each.indexes) for each in ranges)
+    return ranges_text(ranges) + (f" and {more} more" if more else "")
