@@ -1,23 +1,21 @@
 """Routes that make, show and cancel jobs."""
 
-import asyncio
 import hashlib
-import json
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from aiohttp import web
 
 from nodeagent.api import requests, shapes
 from nodeagent.api.dependencies import submit_with_dependencies
+from nodeagent.api.job_lists import list_jobs
 from nodeagent.api.notes import notes_about
 from nodeagent.api.rights import require_rights
 from nodeagent.api.routes import Route
-from nodeagent.api.streaming import streamed
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.enrolment import Enrolment
-from nodeagent.daemon.queries import JOB, JOBS, REPEAT, FindRepeat, GetJob, ListJobs
+from nodeagent.daemon.queries import JOB, REPEAT, FindRepeat, GetJob
 from nodeagent.daemon.services import Services
 from nodeagent.daemon.upload_folder import CHUNK_BYTES
 from nodeagent.errors import Reason, Refusal
@@ -51,13 +49,7 @@ class JobRoutes:
         ]
 
     async def _list(self, request: web.Request) -> web.StreamResponse:
-        query = ListJobs(
-            requests.number(request.query, "finished"),
-            unfinished=requests.number(request.query, "unfinished"),
-            in_parts=True,
-        )
-        headers = {"Content-Type": "application/json; charset=utf-8"}
-        return await streamed(request, _listing(self._services().cluster, query), headers)
+        return await list_jobs(self._services().cluster, request)
 
     async def _show(self, request: web.Request) -> web.Response:
         # The answer names its job and changes nothing, so picking one of several does no harm.
@@ -98,23 +90,6 @@ class JobRoutes:
         answer = await cluster.submit(Cancel(view.id, caller))
         shape = shapes.job(answer.job or view, with_revision=True)
         return web.json_response(shape | {"action": answer.outcome.action})
-
-
-async def _listing(cluster: Cluster, query: ListJobs) -> AsyncGenerator[bytes, None]:
-    """One JSON list, in parts, since the history is far larger than the agent's memory."""
-    opening, comma = b"[", b""
-    while True:
-        pages, texts = await cluster.query(JOBS, query), []
-        for page in pages:
-            texts += [json.dumps(shapes.job(view)) for view in page.jobs]
-            await asyncio.sleep(0)  # A long list must not hold up heartbeats.
-        part = opening + (comma if texts else b"") + ",".join(texts).encode()
-        if not pages or pages[-1].resume is None:
-            yield part + b"]"
-            return
-        yield part
-        opening, comma = b"", b"," if texts else comma
-        query = replace(query, resume=pages[-1].resume)
 
 
 async def submitted(

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self
 
 from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, default_socket, route
 from nodeagent.client.handle import JobHandle, log
+from nodeagent.client.job_lists import filters, get_jobs
 from nodeagent.client.records import CancelledInfo, ClusterStatus, JobInfo, UsageInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
@@ -75,9 +76,26 @@ class Client:
         found = self._get(route("jobs", id_or_name.strip(), unique=1))
         return JobHandle(found["id"], self._connection)
 
-    def jobs(self, *, finished: int | None = None) -> list[JobInfo]:
-        """Everyone's jobs, oldest first. `finished` keeps only so many of those that have ended."""
-        return [JobInfo.from_json(job) for job in self._get(route("jobs", finished=finished))]
+    def jobs(
+        self,
+        *,
+        mine: bool = False,
+        owner: str | None = None,
+        state: str | Iterable[str] = (),
+        name: str | None = None,
+        since: str | datetime | timedelta | None = None,
+        search: str | None = None,
+        queue: bool = False,
+        limit: int | None = None,
+        finished: int | None = None,
+    ) -> list[JobInfo]:
+        """Oldest first, and filtered as by the options of `nodeagentctl jobs`.
+
+        `finished` keeps only so many of those that have ended.
+        """
+        wanted = {**filters(mine, owner, state, name, since, search), "finished": finished}
+        ask = partial(get_jobs, self._connection, wanted, limit, queue)
+        return list(map(JobInfo.from_json, self._connection.retrying(ask, log.warning).jobs))
 
     def cancel_mine(self) -> CancelledInfo:
         """Asks all your unfinished jobs to stop, but no service, and does not wait for that."""

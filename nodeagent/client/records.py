@@ -155,6 +155,10 @@ class JobInfo(_Record):
     """How many tasks are in each state."""
     gpus: int | None = None
     """How many it holds. If it holds none, how many one start takes."""
+    as_of: datetime | None = None
+    """Without quorum, up to when this is known to be true."""
+    nodes: tuple[str, ...] = ()
+    node_count: int = 0
     tasks: tuple[TaskInfo, ...] = ()
     """Of an array of more than 1,000, only some. `JobHandle.tasks` has all."""
     story: StoryInfo | None = None
@@ -204,6 +208,7 @@ class GpuInfo(_Record):
     job: str | None = None
     foreign: str | None = None
     """A process outside nodeagent that uses it."""
+    use_known: bool = True
     use_percent: int | None = None
     memory_used_mib: int | None = None
 
@@ -247,6 +252,7 @@ class ClusterStatus(_Record):
     jobs: Mapping[str, int] = field(default_factory=dict)
     """How many are in each state."""
     work_known: bool = True
+    as_of: datetime | None = None
     gpu_caps: Mapping[str, int] = field(default_factory=dict)
     problems: tuple[ReasonInfo, ...] = ()
     warnings: tuple[ReasonInfo, ...] = ()

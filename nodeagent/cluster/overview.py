@@ -1,6 +1,7 @@
 """The cluster at a glance, as one node's copy of the ledger shows it."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nodeagent.cluster import voter_health
@@ -12,7 +13,7 @@ from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Job
+from nodeagent.model.jobs import NOWHERE, Job
 from nodeagent.model.policy import Policy
 from nodeagent.model.reports import GpuUse
 from nodeagent.model.stuck import TASK_STUCK
@@ -45,6 +46,8 @@ class HostView:
     notices: tuple[Reason, ...] = ()
     no_vote: Reason | None = None
     """Why this voter could not help to commit an entry now."""
+    unheard: bool = False
+    """The leader has no report from it, so `foreign` and `use` are empty whatever it does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,8 @@ class Overview:
     event_counts: dict[str, dict[str, int]] = field(default_factory=dict)
     stalled_jobs: int = 0
     policy: Policy = field(default_factory=Policy)
+    as_of: float | None = None
+    """Up to when it is known to be true. None while the leader vouches for it."""
     extensions: Extensions = field(default_factory=dict)
 
     @property
@@ -138,7 +143,7 @@ def _host_view(host: Host, state: ClusterState, leader: Leader | None, now: floa
     votes = host.id in term.raft.log.roster.voters
     no_vote = voter_health.why_no_vote(term, host, now) if votes else None
     if contact is None or contact.report is None or host.silent:
-        return HostView(host, len(live), holders, no_vote=no_vote)
+        return HostView(host, len(live), holders, no_vote=no_vote, unheard=True)
     condition = contact.report.condition
     foreign = leader.dispatch.scheduler.rooms.presence(host.id).foreign
     slow = voter_health.slow_disk(term, host, now)
@@ -146,18 +151,25 @@ def _host_view(host: Host, state: ClusterState, leader: Leader | None, now: floa
     return HostView(host, len(live), holders, foreign, condition.use, notices, no_vote)
 
 
-def _count_jobs(state: ClusterState) -> dict[str, int]:
-    """Works out a full view only for jobs that are on a host, since the queue may be long."""
+def on_hosts(state: ClusterState) -> dict[str, Job]:
+    """The jobs with a live attempt. Every other unfinished job is pending."""
+    keys = (key for node in (NOWHERE, *state.hosts) for key in state.live_on(node))
+    return {key.job: state.jobs[key.job] for key in keys}
+
+
+def states_in(state: ClusterState) -> Callable[[Job], State]:
+    """For jobs that are finished or on hosts."""
     blank = Reason("", "")
     viewer = Viewer(state, lambda job, task: blank, lambda attempt: None)
-    placed = {key.job for node in state.hosts for key in state.live_on(node)}
+    return lambda job: final_state(job) if job.ended else viewer.job(job).state
 
-    def state_of(job: Job) -> State:
-        if job.id in placed:
-            return viewer.job(job).state
-        return final_state(job) if job.cancelled or job.ended else State.PENDING
 
-    return {key.value: n for key, n in Counter(map(state_of, state.jobs.values())).items()}
+def _count_jobs(state: ClusterState) -> dict[str, int]:
+    """It looks at no waiting job, since the queue may be long."""
+    others = [*on_hosts(state).values(), *state.retired()]
+    counts = Counter(map(states_in(state), others))
+    counts[State.PENDING] += len(state.jobs) - len(others)
+    return {key.value: number for key, number in counts.items() if number}
 
 
 def _stuck(state: ClusterState) -> list[Problem]:

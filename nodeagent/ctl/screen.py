@@ -54,8 +54,14 @@ def duration(length: float) -> str:
     return f"{seconds}s"
 
 
-def with_age(item: Json) -> str:
-    return str(item["message"]) + (f" (for {span(item['since'])})" if item.get("since") else "")
+def with_age(item: Json, until: datetime | str | None = None) -> str:
+    since = item.get("since")
+    return str(item["message"]) + (f" (for {span(since, until)})" if since else "")
+
+
+def age_of(as_of: datetime | str) -> str:
+    """For what nobody vouches for any longer."""
+    return f"as of {span(as_of)} ago"
 
 
 def width_of(text: str) -> int:

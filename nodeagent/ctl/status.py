@@ -10,7 +10,7 @@ import click
 from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.ctl.screen import Json, json_option, paragraph, remark, show_json, with_age
+from nodeagent.ctl.screen import Json, age_of, json_option, paragraph, remark, show_json, with_age
 from nodeagent.ctl.table import table
 from nodeagent.wording import count
 
@@ -69,6 +69,9 @@ def _show(
     standbys = status["standbys"]
     waiting = ", ".join(standbys) if len(standbys) <= 4 else count(len(standbys), "host")
     caps = ", ".join(f"{owner} {cap}" for owner, cap in status["gpu_caps"].items())
+    jobs = (jobs or "none") + (f", {age_of(status['as_of'])}" if status.get("as_of") else "")
+    unknown = sum(not _is_known(gpu, status["work_known"]) for _, gpu in gpus)
+    doubt = f", {unknown} unknown" if 0 < unknown < len(gpus) else ""
     rows = {
         "Cluster": f"{status['cluster']}, seen from {status['node']}",
         "Head": (f"{head['name']} (epoch {head['epoch']})" if head else "none")
@@ -77,9 +80,9 @@ def _show(
         "Nodes": ", ".join(
             f"{n} {state}" for state, n in Counter(n["state"] for n in nodes).items()
         ),
-        "GPUs": f"{_free(gpus, status)} of {len(gpus)} free" if gpus else "",
+        "GPUs": f"{_free(gpus, status)} of {len(gpus)} free{doubt}" if gpus else "",
         "GPU caps": caps,
-        "Jobs": (jobs or "none") if status["work_known"] else "unknown, since no voter answers",
+        "Jobs": jobs if status["work_known"] else "unknown, since no voter answers",
     }
     for heading, text in (*rows.items(), *feature_rows(status)):
         if text:
@@ -129,7 +132,12 @@ def _quorum(status: Json) -> str:
 
 
 def _free(gpus: list[tuple[Json, Json]], status: Json) -> int | str:
-    return sum(_is_free(*pair) for pair in gpus) if status["work_known"] else "?"
+    known = [(node, gpu) for node, gpu in gpus if _is_known(gpu, status["work_known"])]
+    return sum(_is_free(*pair) for pair in known) if known else "?"
+
+
+def _is_known(gpu: Json, work_known: bool) -> bool:
+    return work_known and bool(gpu.get("use_known", True))
 
 
 def _is_free(node: Json, gpu: Json) -> bool:
@@ -150,7 +158,7 @@ def _node_row(node: Json, status: Json) -> list[object]:
         node["address"],
         "draining" if node["draining"] and node["state"] == "alive" else node["state"],
         ", ".join(role for role, held in roles.items() if held),
-        node["tasks"] if status["work_known"] else "?",
+        f"{node['tasks']}{'?' if status.get('as_of') else ''}" if status["work_known"] else "?",
         f"{free} of {len(node['gpus'])} {models}" if models else None,
         " ".join(f"{key}={value}" for key, value in node["labels"].items()),
     ]
@@ -161,8 +169,8 @@ def gpu_table(nodes: list[Json], work_known: bool = True) -> None:
         return "?" if mib is None else f"{mib / 1024:.1f}"
 
     def holder(gpu: Json) -> str | None:
-        if not work_known:
-            return "?"
+        if not _is_known(gpu, work_known):
+            return f"job {gpu['job']}?" if gpu["job"] else "?"
         if gpu["job"]:
             return f"job {gpu['job']}"
         return f"outside: {gpu['foreign']}" if gpu["foreign"] else None

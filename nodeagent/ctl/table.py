@@ -7,6 +7,7 @@ where it has room, and otherwise goes below its row.
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Self
 
 import click
 
@@ -28,7 +29,14 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 class Excerpt(str):
-    """A last cell of which the start is enough."""
+    """A last cell that may lose its middle, though none of what it comes `after`."""
+
+    kept: int
+
+    def __new__(cls, text: str, after: str = "") -> Self:
+        excerpt = super().__new__(cls, after + text)
+        excerpt.kept = width_of(after)
+        return excerpt
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -53,13 +61,18 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
             lines.append(click.style((start + _heading(row[-1], room)).rstrip(), bold=True))
         elif width_of(row[-1]) <= room:
             lines.append(start + row[-1])
-        elif isinstance(given[-1], Excerpt) and room >= _ROOM_TO_CUT:
-            lines.append(start + _cut(row[-1], room))
+        elif isinstance(excerpt := given[-1], Excerpt):
+            if room >= excerpt.kept + _ROOM_TO_CUT:
+                lines.append(start + _abridged(row[-1], excerpt.kept, room))
+            else:
+                room_below = max(limit - len(_GAP), excerpt.kept + _ROOM_TO_CUT)
+                text = _abridged(row[-1], excerpt.kept, room_below)
+                lines += [start.rstrip(), *_below(text, limit)]
         elif room >= _ROOM_TO_WRAP:
             first, *others = wrap(row[-1], room)
             lines += [start + first, *(" " * indent + line for line in others)]
         else:
-            lines += [start.rstrip(), *_below(row[-1], isinstance(given[-1], Excerpt), limit)]
+            lines += [start.rstrip(), *_below(row[-1], limit)]
     click.echo("\n".join(lines))
 
 
@@ -112,12 +125,18 @@ def _heading(text: str, room: int) -> str:
     return next((it for it in (text, text.split()[0]) if width_of(it) <= room), "")
 
 
-def _below(text: str, is_excerpt: bool, limit: int) -> list[str]:
+def _below(text: str, limit: int) -> list[str]:
     if text == "-":
         return []
-    room = limit - len(_GAP)
-    lines = [_cut(text, room)] if is_excerpt else wrap(text, room)
-    return [_GAP + click.style(line, dim=True) for line in lines]
+    return [_GAP + click.style(line, dim=True) for line in wrap(text, limit - len(_GAP))]
+
+
+def _abridged(text: str, kept: int, width: int) -> str:
+    """The commands of a batch tend to differ only at the end."""
+    if width_of(text) <= width:
+        return text
+    end = _start(text[::-1], (width - kept) // 3)[::-1]
+    return _cut(text, width - width_of(end)) + end
 
 
 def _start(text: str, width: int) -> str:

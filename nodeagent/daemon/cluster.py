@@ -74,7 +74,8 @@ class Cluster:
     async def overview_without_leader(self) -> tuple[Overview, set[str], bool]:
         """The freshest overview, the voters that answer, and whether it comes from one of them."""
         copies = await self._reader.poll_voters()
-        remembered = replace(self.peers.last_overview, voters=self.peers.voters)
+        remembered = replace(self.peers.last_overview, voters=self.peers.voters, leader=None)
+        remembered = self._reader.dated(remembered)
         # A former voter's copy is frozen at its removal, and may be older than what is remembered.
         current = [copy for node, copy in copies.items() if node in remembered.voters]
         overview = max(current or [*copies.values(), remembered], key=lambda copy: copy.freshness)

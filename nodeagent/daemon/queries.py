@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import enum
+import time
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from nodeagent import clock
+from nodeagent.cluster.freshness import confirmed_until
 from nodeagent.cluster.lookup import AttemptLocation
 from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import Overview
@@ -19,6 +22,7 @@ from nodeagent.model.launch import Owner
 from nodeagent.net.streams import LinkError
 from nodeagent.state.events import Event
 from nodeagent.state.job_commands import Submit
+from nodeagent.state.job_filter import JobFilter
 from nodeagent.state.views import JobView
 
 # Long enough for an election, which a reader should see as a pause.
@@ -45,21 +49,48 @@ class GetOverview(LedgerQuery):
 
 @dataclass(frozen=True, slots=True)
 class PageCursor:
+    """The last job of a page. It means the same on every node."""
+
     submitted_at: float
+    order: int
     job: str
-    ended_since: float
+    next_job: str = ""
+    """In the queue, the one that was behind it."""
+
+
+class ListOrder(enum.StrEnum):
+    OLDEST = "oldest"
+    NEWEST = "newest"
+    QUEUE = "queue"
+
+
+@dataclass(frozen=True, slots=True)
+class JobSelection:
+    """The filter comes first, then the bounds on each kind of job, and then the page."""
+
+    filter: JobFilter = field(default_factory=JobFilter)
+    finished: int | None = None
+    """At most this many finished jobs, those that ended last."""
+    placed: int | None = None
+    """At most this many of the others that are on hosts, the oldest."""
+    waiting: int | None = None
+    """At most this many of the rest: the front of the queue, and then the oldest."""
+    unfinished: int | None = None
+    """At most this many of those two kinds together, in that order."""
+    order: ListOrder = ListOrder.OLDEST
+    cursor: PageCursor | None = None
+    limit: int | None = None
+    with_tasks: bool = True
+    with_total: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class ListJobs(LedgerQuery):
     finished: int | None = None
-    """At most this many finished jobs, the newest."""
     node: str | None = None
     unfinished: int | None = None
-    """At most this many unfinished jobs: those on hosts, and then the oldest."""
-    in_parts: bool = False
-    """The answer may stop early, with a page that says where to go on."""
-    resume: PageCursor | None = None
+    selection: JobSelection | None = None
+    """In place of the others. The answer may stop early, and its end says where to go on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,9 +141,20 @@ class Events:
 
 
 @dataclass(frozen=True, slots=True)
+class ListEnd:
+    resume: PageCursor | None = None
+    total: int = 0
+    """How many pass the filter, if that was asked."""
+    counted_all: bool = True
+    """Or else there may be more."""
+
+
+@dataclass(frozen=True, slots=True)
 class Page:
     jobs: tuple[JobView, ...]
-    resume: PageCursor | None = None
+    end: ListEnd | None = None
+    """On the last page for a selection. An agent that knows of none lists all that it has."""
+    as_of: float | None = None
 
 
 Query = TypeVar("Query", bound=LedgerQuery)
@@ -126,7 +168,9 @@ _VIEW: Codec[JobView] = Codec(JobView)
 
 
 def revision(view: JobView) -> str:
-    """It leaves out what only some callers get."""
+    """It leaves out what only some callers get, and the clock's part in `as_of`."""
+    if view.as_of is not None:
+        view = replace(view, as_of=0.0)
     if view.story or any(task.stacks for task in view.tasks):
         tasks = tuple(replace(task, stacks="") for task in view.tasks)
         view = replace(view, tasks=tasks, story=None)
@@ -189,9 +233,18 @@ class LedgerReader:
         return answers
 
     async def poll_voters(self) -> dict[str, Overview]:
-        return {
-            node: copy for node, copy in (await self.poll(self._voters())).items() if copy.index
-        }
+        """Each copy says how old it is."""
+        copies = await self.poll(self._voters())
+        return {node: self.dated(copy) for node, copy in copies.items() if copy.index}
+
+    def dated(self, copy: Overview) -> Overview:
+        """For one that does not know its own age: it is as good as the last beat that it has."""
+        if copy.as_of is not None:
+            return copy
+        if copy.leader is not None:
+            return replace(copy, as_of=time.time())
+        confirmed = confirmed_until(self._driver.node, copy.freshness, clock.now(), time.time())
+        return replace(copy, as_of=max(confirmed, copy.head_since) or None)
 
     async def _from_other_histories(
         self, service: Service[Query, Reply], query: Query, refusal: Refusal
@@ -203,7 +256,8 @@ class LedgerReader:
             for node in sorted(set(summary.voters) - {self._driver.leader}):
                 with contextlib.suppress(Refusal, TimeoutError):
                     async with asyncio.timeout(WAIT_FOR_VOTERS):
-                        return await self._calls.gather(node, service, replace(query, stale=True))
+                        found = await self._calls.gather(node, service, replace(query, stale=True))
+                    return [_for_the_leader(reply) for reply in found]
         return None
 
     async def read(self, service: Service[Query, Reply], query: Query) -> list[Reply]:
@@ -224,9 +278,25 @@ class LedgerReader:
             )
         freshest = max(copies, key=lambda node: copies[node].freshness)
         try:
-            return await self._calls.gather(freshest, service, replace(query, stale=True))
+            replies = await self._calls.gather(freshest, service, replace(query, stale=True))
         except Refusal as refusal:
             if refusal.code != "no_such_job":
                 raise
             message = "The cluster has no quorum, and the voters that answer do not know that job."
             raise Refusal("no_quorum", message) from None
+        return [_with_age(reply, copies[freshest].as_of) for reply in replies]
+
+
+def _for_the_leader(reply: Any) -> Any:
+    """A job that the leader's ledger no longer has is finished, so no copy of it is old."""
+    finished = isinstance(reply, JobView) and reply.ended_at is not None
+    return replace(reply, as_of=None) if finished else reply
+
+
+def _with_age(reply: Any, as_of: float | None) -> Any:
+    """An agent of level 1 gives none."""
+    if not isinstance(reply, JobView | Page) or reply.as_of is not None:
+        return reply
+    if isinstance(reply, Page):
+        reply = replace(reply, jobs=tuple(_with_age(view, as_of) for view in reply.jobs))
+    return replace(reply, as_of=as_of)

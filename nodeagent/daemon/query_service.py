@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
@@ -10,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from nodeagent import clock
+from nodeagent.cluster.freshness import known_until
 from nodeagent.cluster.lookup import AttemptLocation, find_attempt
 from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import Overview, overview_of, viewer_of
@@ -17,7 +17,8 @@ from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.feature import Feature
 from nodeagent.daemon.history.local import History
-from nodeagent.daemon.history.lookup import find, finished_since, ledger_has_last, place_of
+from nodeagent.daemon.history.lookup import find
+from nodeagent.daemon.job_lists import JobLister
 from nodeagent.daemon.queries import (
     ATTEMPT,
     EVENTS,
@@ -32,9 +33,6 @@ from nodeagent.daemon.queries import (
     GetOverview,
     LedgerQuery,
     ListEvents,
-    ListJobs,
-    Page,
-    PageCursor,
     revision,
 )
 from nodeagent.errors import Refusal
@@ -48,8 +46,6 @@ from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.views import JobView, with_stacks
 
 MAX_WAIT_FOR_CHANGE = 20.0
-TASKS_IN_A_PAGE = 200
-STORED_TASKS_IN_A_PART = 5000
 LOG_PIECE_BYTES = 128 * 1024
 LOOK_FOR_EVENTS_EVERY = 0.2
 LOOKS_AT_JOBS_PER_PASS = 2
@@ -62,7 +58,7 @@ class QueryService:
 
     def serve(self, calls: Calls) -> None:
         calls.serve(OVERVIEW, self._overview)
-        calls.serve(JOBS, self._jobs)
+        calls.serve(JOBS, JobLister(self._driver, self._history).pages)
         calls.serve(JOB, self._job)
         calls.serve(REPEAT, self._repeat)
         calls.serve(ATTEMPT, self._attempt)
@@ -80,61 +76,7 @@ class QueryService:
             # The history has all that the ledger still counts, but for the last moment's.
             counts = Counter(overview.jobs) | Counter(self._history.counts)
             overview = replace(overview, jobs=dict(counts))
-        yield overview
-
-    async def _jobs(self, query: ListJobs) -> AsyncGenerator[Page, None]:
-        resume = query.resume
-        while True:
-            jobs, resume = await self._part(query, resume)
-            jobs.reverse()
-            while jobs:
-                # The loop runs between pages, so each is made from the state as it then is.
-                node, views, tasks = self._node(query), [], 0
-                viewer = viewer_of(node, clock.now())
-                while jobs and tasks < TASKS_IN_A_PAGE:
-                    if job := _as_it_is_now(jobs.pop(), node.replica.state):
-                        views.append(viewer.job(job))
-                        tasks += len(job.tasks) or 1
-                yield Page(tuple(views))
-                await asyncio.sleep(0)
-            if resume is None:
-                return
-            if query.in_parts:
-                yield Page((), resume)
-                return
-
-    async def _part(
-        self, query: ListJobs, resume: PageCursor | None
-    ) -> tuple[list[Job], PageCursor | None]:
-        state, history = self._node(query).replica.state, self._history
-        if query.node is not None:
-            here = {key.job: state.jobs[key.job] for key in state.live_on(query.node)}
-            return sorted(here.values(), key=place_of), None
-        start = (resume.submitted_at, resume.job) if resume else (-math.inf, "")
-        since, stored = resume.ended_since if resume else 0.0, list[Job]()
-        try:
-            if resume is None:
-                since = await finished_since(state, history, query.finished)
-            if not ledger_has_last(state, history, query.finished):
-                stored = await history.read(
-                    lambda it: it.page(start, since, STORED_TASKS_IN_A_PART)
-                )
-        except Refusal:
-            # With a disk in trouble, the everyday list makes do with what the ledger has.
-            if query.finished is None:
-                raise
-        known = history.unwritten | state.jobs
-        more = sum(len(job.tasks) or 1 for job in stored) >= STORED_TASKS_IN_A_PART
-        end = place_of(stored[-1]) if more else (math.inf, "")
-        known |= {job.id: job for job in stored if job.id not in known}
-        hidden = _beyond(state, query.unfinished)
-        jobs = [
-            job
-            for job in known.values()
-            if start < place_of(job) <= end
-            and (job.id not in hidden if job.ended_at is None else job.ended_at >= since)
-        ]
-        return sorted(jobs, key=place_of), PageCursor(*end, since) if more else None
+        yield replace(overview, as_of=known_until(self._driver.node, clock.now(), time.time()))
 
     async def _job(self, query: GetJob) -> AsyncGenerator[JobView, None]:
         give_up_at, text = clock.now() + MAX_WAIT_FOR_CHANGE, query.job
@@ -148,6 +90,8 @@ class QueryService:
                 continue
             job = current
             view, text = viewer_of(node, clock.now()).job(job, query.rank), job.id
+            if (as_of := known_until(node, clock.now(), time.time())) is not None:
+                view = replace(view, as_of=as_of)
             if query.after is None or revision(view) != query.after or clock.now() > give_up_at:
                 yield _in_depth(view, job, query)
                 return
@@ -203,7 +147,7 @@ def _in_depth(view: JobView, job: Job, query: GetJob) -> JobView:
         return view
     if query.rank is not None and job.tasks.get(query.rank) is None:
         raise Refusal("no_such_task", f"Job {job.id} has no task {query.rank}.")
-    return replace(view, story=story.tell(job, query.rank, private, time.time()))
+    return replace(view, story=story.tell(job, query.rank, private, view.as_of or time.time()))
 
 
 def _as_it_is_now(job: Job, state: ClusterState) -> Job | None:
@@ -221,12 +165,3 @@ def _with_piece_of_log(report: AttemptReport, offset: int | None) -> AttemptRepo
     piece = report.tail[start - first :][:LOG_PIECE_BYTES]
     times = log_times.cut(report.times, start, start + len(piece))
     return replace(report, tail=piece, log_size=start + len(piece), times=times)
-
-
-def _beyond(state: ClusterState, most: int | None) -> set[str]:
-    """The unfinished jobs that a list of at most so many leaves out."""
-    if most is None:
-        return set()
-    placed = {key.job for node in state.hosts for key in state.live_on(node)}
-    jobs = sorted(state.unfinished.values(), key=lambda job: (job.id not in placed, job.order))
-    return {job.id for job in jobs[most:]}

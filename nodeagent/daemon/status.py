@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nodeagent import clock
 from nodeagent.cluster.assessment import Assessment, assess, cannot_commit, missing_quorum
-from nodeagent.cluster.overview import Overview, Problem
+from nodeagent.cluster.overview import HostView, Overview, Problem
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.feature import Feature, FeatureStatus
@@ -27,6 +27,11 @@ class Status:
     retiring: frozenset[str] = frozenset()
     work_known: bool = True
     """False if the overview is this node's own memory, which has hosts but no jobs."""
+
+    def knows_use_of(self, view: HostView) -> bool:
+        """Only a host's reports say what uses its GPUs, and only a leader gets those."""
+        heard = not (view.unheard or view.host.silent) and self.states[view.host.id] in UP
+        return heard and self.overview.leader is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +66,7 @@ class StatusReader:
             head = overview.host(overview.lease.node) if overview.head_renewing else None
             stays = f" and {head.name} keeps the head's lease" if head else ""
             effect = f"Running jobs go on{stays}, but no new job starts until then."
-            overview = replace(overview, leader=None)
+            overview = replace(overview, leader=None, as_of=overview.as_of or time.time())
             problems.append(Problem("no_quorum", f"{sentence}. {effect}"))
         problems += self._own_problems()
         states = {view.host.id: self._state_of(view.host) for view in overview.hosts}

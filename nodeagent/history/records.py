@@ -7,6 +7,7 @@ from itertools import islice
 
 from nodeagent.codec import Codec, Malformed
 from nodeagent.exec.log_times import is_whole
+from nodeagent.history.summaries import JobSummary
 from nodeagent.model.jobs import Attempt, Job, Stage
 from nodeagent.state.views import final_state
 
@@ -31,6 +32,7 @@ class HistoryRow:
     lacks_logs: bool
     """The record lacks a part of some log or of its times, which has yet to be asked for."""
     record: bytes
+    summary: JobSummary | None = None
 
     @classmethod
     def of(cls, job: Job, with_logs: bool = False) -> "HistoryRow":
@@ -51,6 +53,7 @@ class HistoryRow:
             version=version,
             lacks_logs=not with_logs and not all(map(is_whole, reports)),
             record=zlib.compress(_JOB.encode(job), 0 if job.tasks.large else 1),
+            summary=JobSummary.of(job),
         )
 
 

@@ -14,18 +14,19 @@ from operator import attrgetter
 from pathlib import Path
 
 from nodeagent.errors import newer_format
+from nodeagent.history import catalog
 from nodeagent.history.records import HistoryCursor, HistoryRow, Rows, Version, job_in
 from nodeagent.model.jobs import Erasure, Job
 from nodeagent.state import lifecycle
 
-FORMAT = 1
+FORMAT = 2
 KEPT_SECONDS = 90 * 24 * 3600
 MAX_TASKS = 2_000_000
 MAX_BYTES = 32 * 2**30
 PAGE_ROWS = 500
 PAGE_BYTES = 2**20
 _BUSY_SECONDS = 60.0
-_NAMES = [each.name for each in fields(HistoryRow)]
+_NAMES = [each.name for each in fields(HistoryRow) if each.name != "summary"]
 _COLUMNS, _values = ", ".join(_NAMES), attrgetter(*_NAMES)
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -38,7 +39,6 @@ CREATE TABLE IF NOT EXISTS jobs (
     record BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS by_name ON jobs (owner, name, submitted_at) WHERE name IS NOT NULL;
-CREATE INDEX IF NOT EXISTS by_submission ON jobs (submitted_at, id);
 CREATE INDEX IF NOT EXISTS by_end ON jobs (ended_at);
 CREATE INDEX IF NOT EXISTS by_owner ON jobs (owner, ended_at);
 CREATE INDEX IF NOT EXISTS lacking_logs ON jobs (position) WHERE lacks_logs;
@@ -55,7 +55,7 @@ CREATE TRIGGER IF NOT EXISTS count_out AFTER DELETE ON jobs BEGIN
     WHERE owner = old.owner AND state = old.state;
 END;
 INSERT INTO identity SELECT '{{}}' WHERE NOT EXISTS (SELECT * FROM identity);
-PRAGMA user_version = {FORMAT};
+{catalog.SCHEMA}
 COMMIT;
 """
 
@@ -78,18 +78,26 @@ class HistoryStore:
         path.parent.mkdir(0o700, exist_ok=True)
         self._database = sqlite3.connect(path, _BUSY_SECONDS, check_same_thread=False)
         self._query = self._database.execute
+        self.catalog = catalog.Catalog(self._database)
         try:
             (found,) = self._query("PRAGMA user_version").fetchone()
             if found > FORMAT:
                 raise newer_format(path, found, FORMAT)
-            if not found:
+            if found < FORMAT:
                 self._query("PRAGMA journal_mode = WAL")
                 self._database.executescript(_SCHEMA.format(secrets.token_hex(8)))
+                self._fill_catalog()
             self._query("PRAGMA synchronous = FULL")
             (self.id,) = self._query("SELECT id FROM identity").fetchone()
         except BaseException:
             self.close()
             raise
+
+    def _fill_catalog(self) -> None:
+        with self._database:
+            self._query("BEGIN IMMEDIATE")
+            self.catalog.put(map(HistoryRow.of, self._jobs("")))
+            self._query(f"PRAGMA user_version = {FORMAT}")
 
     def close(self) -> None:
         self._database.close()
@@ -97,23 +105,25 @@ class HistoryStore:
     # Writing.
 
     def apply(self, changes: Iterable[Job | Erasure]) -> None:
-        with self._database:
+        def rows() -> Iterator[HistoryRow]:
             for change in changes:
                 if isinstance(change, Job):
-                    self._put(HistoryRow.of(change))
+                    yield HistoryRow.of(change)
                 elif (job := self.get(change.job)) and change.by.may_touch(job.owner.name):
-                    self._put(HistoryRow.of(lifecycle.erase(job)))
+                    yield HistoryRow.of(lifecycle.erase(job))
+
+        self.merge(rows())
 
     def merge(self, rows: Iterable[HistoryRow]) -> None:
         with self._database:
-            for row in rows:
-                self._put(row)
+            self.catalog.put({row.id: row for row in rows if self._put(row)}.values())
 
-    def _put(self, row: HistoryRow) -> None:
-        if self.lacks(Version(row.id, row.version, row.ended_at)):
+    def _put(self, row: HistoryRow) -> bool:
+        if lacking := self.lacks(Version(row.id, row.version, row.ended_at)):
             self._query("DELETE FROM jobs WHERE id = ?", (row.id,))
             marks = ", ".join("?" * len(_NAMES))
             self._query(f"INSERT INTO jobs ({_COLUMNS}) VALUES ({marks})", _values(row))
+        return lacking
 
     def prune(self, now: float) -> bool:
         """Drops some of what is beyond the bounds. True if there may be more."""
@@ -130,8 +140,10 @@ class HistoryStore:
 
     def _drop_oldest(self, condition: str, value: object, most: int) -> bool:
         oldest = f"SELECT position FROM jobs WHERE {condition} ORDER BY ended_at LIMIT ?"
-        deleted = self._query(f"DELETE FROM jobs WHERE position IN ({oldest})", (value, most))
-        return bool(deleted.rowcount)
+        delete = f"DELETE FROM jobs WHERE position IN ({oldest}) RETURNING id"
+        if ids := [job_id for (job_id,) in self._query(delete, (value, most))]:
+            self.catalog.drop(ids)
+        return bool(ids)
 
     # Looking up.
 
@@ -143,24 +155,6 @@ class HistoryStore:
         named = "WHERE owner = ? AND name = ? ORDER BY submitted_at DESC LIMIT 1"
         begun = "WHERE id >= ? AND id < ? ORDER BY id LIMIT 5"
         return [*self._jobs(named, owner, text), *self._jobs(begun, text, f"{text}\U0010ffff")]
-
-    def page(self, after: tuple[float, str], ended_since: float, tasks: int) -> list[Job]:
-        """In order of submission, until they have that many tasks."""
-        where = "WHERE (submitted_at, id) > (?, ?) AND ended_at >= ? ORDER BY submitted_at, id"
-        index = "by_end" if ended_since > 0 else "by_submission"
-        jobs = []
-        for job in self._jobs(f"INDEXED BY {index} {where} LIMIT ?", *after, ended_since, tasks):
-            jobs.append(job)
-            tasks -= len(job.tasks) or 1
-            if tasks <= 0:
-                break
-        return jobs
-
-    def end_of_newest(self, count: int) -> float:
-        """When the earliest of the last `count` jobs ended, or 0 if there are fewer."""
-        newest = "SELECT ended_at FROM jobs ORDER BY ended_at DESC LIMIT 1 OFFSET ?"
-        row = self._query(newest, (count - 1,)).fetchone()
-        return float(row[0]) if row else 0.0
 
     def counts(self) -> dict[str, int]:
         return dict(self._query("SELECT state, sum(jobs) FROM totals GROUP BY state"))
@@ -200,8 +194,9 @@ class HistoryStore:
             for *plain, lacks_logs, record in self._query(
                 f"SELECT {_COLUMNS} FROM jobs WHERE id = ?", (ids.pop(),)
             ):
-                rows.append(HistoryRow(*plain, lacks_logs=bool(lacks_logs), record=record))  # type: ignore[misc]
-                size += len(record)
+                summary = self.catalog.summary(plain[0])
+                rows.append(HistoryRow(*plain, bool(lacks_logs), record, summary))  # type: ignore[call-arg]
+                size += len(record) + len(summary.text) + len(summary.brief) + len(summary.tasks)
         return Rows(tuple(rows))
 
     def cursor_of(self, node: str) -> HistoryCursor:

@@ -125,3 +125,10 @@ class Positions:
         for _, keys in groupby(sorted(self._groups), key=lambda key: key.negated_priority):
             starts = [self._groups[key].starts(shares[key], each_task) for key in keys]
             yield from (job for *_, job in heapq.merge(*starts))
+
+    def copy_in_order(self) -> Iterator[str]:
+        """As `in_order`, for a reader that lets the scheduler work meanwhile."""
+        copy = Positions(self._state, self._rooms, self._queue, self._wall_clock)
+        for key, group in self._groups.items():
+            copy._groups[key] = _Group(group.entries[:], group.weights[:], group.sums()[:])
+        return copy.in_order()

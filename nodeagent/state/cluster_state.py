@@ -101,6 +101,10 @@ class ClusterState:
             end_notices=tuple(self.dependents.notices.values()),
         )  # fmt: skip
 
+    def retired(self) -> list[Job]:
+        """The finished jobs that are still here, and on no host."""
+        return [self.jobs[job_id] for job_id in self._history]
+
     def awaits(self, node: str) -> bool:
         return self.recovery is not None and node in self.recovery.awaited
 

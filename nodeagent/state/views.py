@@ -108,6 +108,12 @@ class JobView:
     """Tasks by state, but for the states that have none."""
     gpus: int | None = None
     """Those that it holds, or else what one start takes."""
+    order: int = 0
+    as_of: float | None = None
+    """Up to when it is known to be true. None while the leader vouches for it."""
+    nodes: tuple[str, ...] = ()
+    """A few of its `node_count` hosts, in a view that has no tasks."""
+    node_count: int = 0
 
     def __post_init__(self) -> None:
         """An agent of feature level 1 sends every task, and no counts."""
@@ -190,6 +196,7 @@ class Viewer:
             array=array_text(job.spec),
             counts=counts,
             gpus=_gpus(job),
+            order=job.order,
         )
 
     def tasks_of(self, job: Job) -> Callable[[Task], TaskView]:

@@ -1,8 +1,11 @@
 """Tables and sentences on terminals of several widths, and in a pipe."""
 
+import contextlib
 import io
+import json
 import sys
 from datetime import UTC, datetime
+from functools import partial
 from types import SimpleNamespace
 
 import click
@@ -40,6 +43,11 @@ SCREENS = {
 }
 
 
+@contextlib.contextmanager
+def answering(answer, method, target):
+    yield SimpleNamespace(headers={}, read=lambda: json.dumps(answer))
+
+
 @pytest.fixture
 def show(monkeypatch):
     """The clock stands still, so that an age is the same each time that it is shown."""
@@ -54,7 +62,7 @@ def show(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", output)
             patch.setenv("COLUMNS", str(columns or 20))
-            agent = SimpleNamespace(get=lambda target: answer)
+            agent = SimpleNamespace(get=lambda target: answer, open=partial(answering, answer))
             command.main(flags, parent=context_with(agent), standalone_mode=False)
         return click.unstyle(output.getvalue())
 

@@ -14,6 +14,7 @@ from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import JobSpec
 from nodeagent.state import lifecycle
 from nodeagent.state.job_commands import Erase
+from nodeagent.state.job_filter import JobFilter
 
 ANN, BOB = Owner("ann", 1000, 1000), Owner("bob", 1001, 1001)
 DAY = 24 * 3600
@@ -39,7 +40,7 @@ def store(tmp_path):
 
 
 def ids(store):
-    return [job.id for job in store.page((-1.0, ""), 0.0, 1000)]
+    return [job.id for job in store.catalog.page(JobFilter(), False, None, 1000)]
 
 
 def prune(store, now):

@@ -12,6 +12,7 @@ from nodeagent import features  # noqa: F401
 from nodeagent.daemon.backup_file import read_ledger, restore_history
 from nodeagent.daemon.folder import FORMAT
 from nodeagent.history.store import HistoryStore
+from nodeagent.state.job_filter import JobFilter
 from tests.agents.rig import assert_refused, environment
 from tests.released_state.__main__ import SETTINGS
 
@@ -34,7 +35,8 @@ def test_a_released_state_folder_and_backup_open(cluster, number):
         backup = read_ledger(file)
         restore_history(file, agent.folder / "restored/history.db")
     with contextlib.closing(HistoryStore(agent.folder / "restored/history.db")) as history:
-        jobs = [*backup.copy.snapshot.state.jobs, *history.page((0.0, ""), 0.0, 10_000)]
+        listed = history.catalog.page(JobFilter(), False, None, 10_000)
+        jobs = [*backup.copy.snapshot.state.jobs, *(history.get(job.id) for job in listed)]
     assert {job.spec.name for job in jobs} - {None} == before.keys()
 
     agent.start()

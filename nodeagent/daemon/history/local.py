@@ -4,7 +4,8 @@
   crash loses none: the ledger's entries are applied again.
 - On a full disk it waits in memory, and the latest are in the snapshot too.
 - The ledger knows nothing of it, and so it needs no feature level.
-- Reads have a connection and a thread of their own, and do not wait for a slow write.
+- Reads have a connection and a thread of their own, and do not wait for a slow write. So have
+  lists, so that a slow search holds up no look-up.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from nodeagent.daemon.notifier import Notifier
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.threads import Threads
 from nodeagent.history import store as stores
+from nodeagent.history.catalog import Catalog
 from nodeagent.history.store import HistoryStore
 from nodeagent.model.jobs import Erasure, Job
 
@@ -64,6 +66,7 @@ class History:
         self._path, self._host = path, host
         self._writer = _Connection(path, "history-write")
         self._reader = _Connection(path, "history-read")
+        self._lister = _Connection(path, "history-list")
         self._queue: list[Job | Erasure] = []
         self._taken = self._written = 0
         self._wanted = asyncio.Event()
@@ -95,9 +98,17 @@ class History:
         return any(each.job == job.id and each.by.may_touch(job.owner.name) for each in erasures)
 
     async def read(self, work: Callable[[HistoryStore], T]) -> T:
+        return await self._read(self._reader, work, READ_WITHIN)
+
+    async def search(self, work: Callable[[Catalog], T], within: float = READ_WITHIN) -> T:
+        return await self._read(self._lister, lambda store: work(store.catalog), within)
+
+    async def _read(
+        self, reader: _Connection, work: Callable[[HistoryStore], T], within: float
+    ) -> T:
         try:
-            async with asyncio.timeout(READ_WITHIN):
-                return await self._call(self._reader, work)
+            async with asyncio.timeout(within):
+                return await self._call(reader, work)
         except TimeoutError:
             raise self._refusal("its disk does not answer") from None
 
@@ -116,6 +127,7 @@ class History:
         finally:
             self._writer.close()
             self._reader.close()
+            self._lister.close()
 
     async def keep_within_bounds(self) -> None:
         while True:

@@ -1,0 +1,101 @@
+"""Asking for a list of jobs, page by page."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from nodeagent import frames
+from nodeagent.client.connection import AgentConnection, route
+from nodeagent.errors import Refusal
+
+JOBS_IN_A_PAGE = 5000
+_NOT_TO_BE_IGNORED = {"mine", "owner", "state", "name", "since", "search", "order"}
+
+
+class JobPage(NamedTuple):
+    jobs: list[Any]
+    cursor: str | None
+    """Of the next page, if there is one."""
+    total: int
+    counted_all: bool
+    as_of: str | None
+
+
+def filters(
+    mine: bool = False,
+    owner: str | None = None,
+    state: str | Iterable[str] = (),
+    name: str | None = None,
+    since: str | datetime | timedelta | None = None,
+    search: str | None = None,
+) -> dict[str, object]:
+    """As parameters of the route. Those that filter nothing are left out."""
+    if owner is not None and not owner.strip():
+        raise Refusal("bad_request", "owner: is empty")
+    texts = {"owner": owner, "name": name, "search": search}
+    texts["state"] = state if isinstance(state, str) else ",".join(state)
+    texts["since"] = None if since is None else _moment(since)
+    texts["mine"] = "1" if mine else None
+    return {key: text.encode(errors="replace") for key, text in texts.items() if text}
+
+
+def _moment(since: str | datetime | timedelta) -> str:
+    """It is settled here, in this process's time zone, and so is the same for every page."""
+    from nodeagent import values
+
+    if isinstance(since, timedelta):
+        since = datetime.now(UTC) - since
+    try:
+        seconds = values.moment(str(since), time.time())
+    except values.BadValue as error:
+        raise Refusal("bad_request", f"since: {error.message}") from None
+    return datetime.fromtimestamp(max(seconds, 0), UTC).isoformat()
+
+
+def get_page(connection: AgentConnection, parameters: Mapping[str, object]) -> JobPage:
+    with connection.open("GET", route("jobs", **parameters)) as response:
+        headers = response.headers
+        if frames.FILTERS_HEADER not in headers and parameters.keys() & _NOT_TO_BE_IGNORED:
+            raise Refusal(
+                "agent_too_old",
+                "This host's agent is of an earlier release, which cannot filter jobs; "
+                "upgrade and restart it, or ask from another host.",
+            )
+        jobs = json.load(response)
+    total = headers.get(frames.TOTAL_HEADER, str(len(jobs)))
+    cursor, as_of = headers.get(frames.NEXT_HEADER), headers.get(frames.AS_OF_HEADER)
+    return JobPage(jobs, cursor, int(total.rstrip("+")), not total.endswith("+"), as_of)
+
+
+def get_pages(
+    connection: AgentConnection, parameters: Mapping[str, object], limit: int | None = None
+) -> Iterator[JobPage]:
+    """Oldest first, unless `parameters` has an order."""
+    while True:
+        most = JOBS_IN_A_PAGE if limit is None else limit
+        page = get_page(connection, {**parameters, "limit": most})
+        yield page
+        if page.cursor is None or (limit is not None and not (limit := limit - len(page.jobs))):
+            return
+        parameters = {**parameters, "cursor": page.cursor, "total": None}
+
+
+def get_jobs(
+    connection: AgentConnection,
+    parameters: Mapping[str, object],
+    limit: int | None = None,
+    queue: bool = False,
+) -> JobPage:
+    """The queue from its front, or else oldest first. A limit keeps the front, or the newest."""
+    if queue or limit is not None:
+        parameters = {**parameters, "order": "queue" if queue else "newest"}
+    if queue and limit is None:
+        return get_page(connection, parameters)
+    pages = list(get_pages(connection, parameters, limit))
+    jobs = list({job["id"]: job for page in pages for job in page.jobs}.values())
+    if limit is not None and not queue:
+        jobs.reverse()
+    as_of = min((page.as_of for page in pages if page.as_of), default=None)
+    return pages[0]._replace(jobs=jobs, cursor=pages[-1].cursor, as_of=as_of)

@@ -1,0 +1,188 @@
+"""`jobs` and `GET /v1/jobs`: filters and pages, and what they say without quorum."""
+
+import contextlib
+import json
+import os
+import time
+from dataclasses import replace
+from datetime import datetime
+
+import pytest
+
+from nodeagent.client import Client
+from nodeagent.client.connection import route
+from nodeagent.client.job_lists import get_page
+from nodeagent.errors import Refusal
+from nodeagent.history.store import HistoryStore
+from tests.agents.chores import formed
+from tests.agents.test_permissions import as_root, call_as_nobody
+from tests.history.test_store import finished
+from tests.standins import StandInProcess
+from tests.waiting import wait_for
+
+QUEUED, ENDED, OLD = 300, 25, 40
+DAY = 86400
+
+
+def waiting(name):
+    return {"command": ["true"], "node": "nowhere", "name": name}
+
+
+def submit_all(agent, jobs):
+    return agent.client.post(route("batches"), {"jobs": jobs})["jobs"]
+
+
+def listed(agent, **parameters):
+    return [job["name"] for job in agent.client.get(route("jobs", **parameters))]
+
+
+def rows(text):
+    return [line.split() for line in text.splitlines()[1:] if len(line.split()[0]) == 12]
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """Ann's jobs ended days ago, and are only in the history. Tests leave it as they found it."""
+    with formed(tmp_path_factory.mktemp("lists"), 1) as cluster:
+        (agent,) = cluster
+        for job in submit_all(agent, [waiting(f"ended-{n}") for n in range(ENDED)]):
+            agent.client.post(route("jobs", job, "cancel"))
+        agent.await_state(agent.submit("sleep 600", name="runs", env={"A": "hunter2"}), "running")
+        submit_all(agent, [waiting(f"queued-{n}") for n in range(QUEUED)])
+        wait_for(lambda: list(agent.state.glob("history/*.db")), "the history")
+        with contextlib.closing(HistoryStore(next(agent.state.glob("history/*.db")))) as store:
+            start = time.time() - (OLD + 0.5) * DAY
+            old = [finished(f"{n:012}", ended_at=start + n * DAY) for n in range(OLD)]
+            store.apply(
+                replace(job, spec=replace(job.spec, name=f"Über_{n}")) for n, job in enumerate(old)
+            )
+            wait_for(lambda: store.counts().get("cancelled") == ENDED, "the records")
+        agent.client.post(route("jobs", agent.submit("true", name="last", node="none"), "cancel"))
+        wait_for(lambda: agent.status()["jobs"]["succeeded"] == OLD, "status to count them")
+        yield agent
+
+
+EVERY_NAME = [f"Über_{n}" for n in range(OLD)] + [f"ended-{n}" for n in range(ENDED)]
+EVERY_NAME += ["runs", *(f"queued-{n}" for n in range(QUEUED)), "last"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "names"),
+    [
+        ({"search": "queued-249"}, ["queued-249"]),
+        ({"search": "ENDED-0 cancel"}, ["ended-0"]),
+        ({"search": "über_0"}, ["Über_0"]),
+        ({"search": "sleep running"}, ["runs"]),
+        ({"search": "hunter2"}, []),
+        ({"name": "sleep"}, []),
+        ({"name": "d_1"}, []),
+        ({"owner": "ann", "since": "3d"}, ["Über_38", "Über_39"]),
+        ({"state": ["running", "failed,succeeded"], "since": "2d"}, ["Über_39", "runs"]),
+        ({"owner": "ann", "finished": 1}, ["Über_39"]),
+        ({"finished": ENDED + 2, "unfinished": 1}, [*EVERY_NAME[OLD - 1 : -QUEUED - 1], "last"]),
+        ({"order": "queue", "name": "-29", "limit": 2}, ["queued-29", "queued-290"]),
+        ({"order": "newest", "limit": 2}, ["last", "queued-299"]),
+        ({"mine": 1, "limit": 1, "search": "", "cursor": ""}, ["ended-0"]),
+    ],
+)
+def test_filters_look_through_every_job(agent, parameters, names):
+    assert listed(agent, **parameters) == names
+
+
+@as_root
+def test_mine_is_whoever_calls(agent):
+    assert call_as_nobody(agent, "GET", "/v1/jobs?mine=1") == (200, [])
+    assert len(call_as_nobody(agent, "GET", "/v1/jobs?owner=ann")[1]) == OLD
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["state=done", "since=2026", "order=up", "limit=0", "cursor=1", "search=%00", "mine=1&owner=a"],
+)
+def test_a_wrong_parameter_is_named(agent, query):
+    with pytest.raises(Refusal, match=query.partition("=")[0]) as refusal:
+        agent.client.get(f"/v1/jobs?{query}")
+    assert refusal.value.code == "bad_request"
+
+
+def test_json_is_whole_and_the_table_says_what_it_leaves_out(agent):
+    whole = json.loads(agent.ctl("jobs", "--json"))
+    assert [job["name"] for job in whole] == EVERY_NAME
+    assert all(len(job["tasks"]) == 1 and job["as_of"] is None for job in whole)
+    shown = agent.ctl("jobs")
+    ended = [f"ended-{n}" for n in range(ENDED - 13, ENDED)]
+    queued = [f"queued-{n}" for n in range(15)]
+    assert [row[1] for row in rows(shown)] == [*ended, "last", "runs", *queued]
+    assert shown.splitlines()[-1].startswith(f"{len(EVERY_NAME) - 30} more match; --all")
+    shown = agent.ctl("jobs", "--owner", "ann", "--name", "_3", "--since", "30d", "--limit", 2)
+    assert [(row[1], row[5]) for row in rows(shown)] == [("Über_38", "n1"), ("Über_39", "n1")]
+    assert shown.splitlines()[-1].startswith("8 more match")
+
+
+def test_a_page_with_many_tasks_ends_early_and_the_list_goes_on(cluster):
+    (agent,) = cluster.form(1)
+    agent.client.post(route("jobs", last := agent.submit("true", node="nowhere"), "cancel"))
+    path = wait_for(lambda: next(agent.state.glob("history/*.db"), None), "the history")
+    with contextlib.closing(HistoryStore(path)) as store:
+        store.apply([model := finished("model", tasks=1000)])
+        (row,) = store.rows([model.id]).rows
+        store.merge(replace(row, id=f"copy{n}") for n in range(21))
+    page = get_page(agent.client, {"limit": 100})
+    assert len(page.jobs) < 23 and page.cursor
+    whole = agent.jobs()
+    assert (len(whole), whole[-1]["id"]) == (23, last)
+
+
+def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(cluster, tmp_path):
+    cluster.form(3, gpus=2)
+    leader = cluster[cluster[0].status()["leader"]]
+    survivor, other = (agent for agent in cluster if agent is not leader)
+    first = submit_all(survivor, [waiting(f"job-{n}") for n in range(9)])
+    outside = survivor.nvidia_smi.gpus[1]
+    outside.processes, outside.used_mib = [StandInProcess(os.getpid(), "blender")], 2048
+    survivor.nvidia_smi.publish()
+    script = f"while [ ! -e {tmp_path}/go ]; do sleep 0.1; done; touch {tmp_path}/ended"
+    running = survivor.submit(script, node=survivor.name, name="runs")
+    survivor.await_state(running, "running")
+    assert survivor.status()["as_of"] is None
+
+    page = get_page(survivor.client, {"order": "newest", "limit": 4})
+    for job in (first[7], first[6], first[2]):
+        survivor.client.post(route("jobs", job, "cancel"))
+    leader.kill()
+    wait_for(lambda: survivor.status()["leader"] not in (None, leader.name), "a new leader")
+    submit_all(survivor, [waiting("late")])
+    found = page.jobs
+    while page.cursor:
+        page = get_page(other.client, {"order": "newest", "limit": 4, "cursor": page.cursor})
+        found += page.jobs
+    assert [job["id"] for job in found] == [running, *first[::-1]]
+
+    wait_for(lambda: all(g["use_known"] for g in survivor.node(other.name)["gpus"]), "a report")
+    assert not any(gpu["use_known"] for gpu in survivor.node(leader.name)["gpus"])
+    assert ", 2 unknown" in survivor.ctl("status")
+
+    survivor.await_commit_of(other)
+    other.kill()
+    lost_at = time.time()
+    (tmp_path / "go").touch()
+    wait_for((tmp_path / "ended").exists, "the job to end")
+    wait_for(lambda: "missing" in survivor.problems().get("no_quorum", ""), "no leader")
+    job, status = Client(survivor.socket).jobs(name="runs")[0], survivor.status()
+    assert job.state == "running" and job.started_at <= job.as_of
+    for as_of in (job.raw["as_of"], status["as_of"], survivor.job(running)["as_of"]):
+        assert datetime.fromisoformat(as_of).timestamp() < lost_at
+    assert get_page(survivor.client, {"name": "nothing"}).as_of is not None
+    assert not any(gpu["use_known"] for node in status["nodes"] for gpu in node["gpus"])
+
+    shown = survivor.ctl("jobs", "--name", "runs").splitlines()
+    ran = int((job.as_of - job.started_at).total_seconds())
+    assert "no quorum, so this is as of " in shown[0]
+    state, *_, clock = shown[2].split()[3:8]
+    assert state == "running?" and (ran >= 59 or abs(int(clock.removesuffix("s")) - ran) <= 1)
+    shown = survivor.ctl("status")
+    assert "? of 6 free" in shown and "cancelled, as of " in shown
+
+    survivor.kill()
+    survivor.start()
+    assert datetime.fromisoformat(survivor.job(running)["as_of"]).timestamp() < lost_at
