@@ -75,6 +75,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A job shows no sign of work. `nodeagentctl events` names it.
+      - alert: NodeagentGpusIdle
+        expr: rate(max by (owner) (nodeagent_cluster_owner_idle_gpu_seconds_total)[2h:1m]) > 4
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.owner }} has left over four GPUs idle, on average, for two hours."
       - alert: NodeagentJobsFailing
         expr: increase(max(nodeagent_cluster_job_failures_total)[30m:1m]) > 20
         labels: {severity: info}

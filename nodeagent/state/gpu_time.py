@@ -10,8 +10,8 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
-from operator import attrgetter
+from itertools import accumulate, groupby, pairwise
+from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
@@ -64,6 +64,7 @@ class GpuTime:
     def __init__(self, frozen: FrozenGpuTime) -> None:
         self.at, self.gpus, self._peak = frozen.at, frozen.gpus, frozen.peak
         self._buckets = [Bucket(*each) for each in frozen.buckets]
+        self._sums = _sum(self._buckets)
 
     def freeze(self) -> FrozenGpuTime:
         return FrozenGpuTime(self.at, self.gpus, tuple(self._buckets), self._peak)
@@ -71,7 +72,7 @@ class GpuTime:
     def as_of(self, now: int) -> "GpuTime":
         """A copy, which has gone on holding its GPUs until then."""
         copy = GpuTime(FrozenGpuTime(self.at, self.gpus, peak=self._peak))
-        copy._buckets = self._buckets.copy()
+        copy._buckets, copy._sums = self._buckets.copy(), self._sums
         copy.advance(now)
         return copy
 
@@ -90,7 +91,11 @@ class GpuTime:
         if now // CELLS[1] != self.at // CELLS[1]:
             for was, horizon, cell in zip(_horizons(self.at), horizons, CELLS[1:], strict=True):
                 self._coarsen(was, horizon, cell)
-        self.at = now
+        self.at, self._sums = now, self._sums_at(now)
+
+    def _sums_at(self, now: int) -> Amounts:
+        held, *others = self._sums
+        return Amounts(held + self.gpus * (now - self.at), *others)
 
     def _coarsen(self, start: int, end: int, cell: int) -> None:
         first, last = (bisect_left(self._buckets, each, key=_START) for each in (start, end))
@@ -101,11 +106,13 @@ class GpuTime:
         """They are to lie in time for which the owner has held those GPUs."""
         for stretch in disjoint(stretches):
             if stretch.held < 0:
-                self._peak = tuple(self.ever())
+                self._peak = tuple(self.ever(self.at))
             first = bisect_right(self._buckets, stretch.start, key=_END)
             last = bisect_left(self._buckets, stretch.end, key=_START)
-            changed = (_with(bucket, stretch) for bucket in self._buckets[first:last])
-            self._buckets[first:last] = [bucket for bucket in changed if bucket.held > 0]
+            old = self._buckets[first:last]
+            changed = (_with(bucket, stretch) for bucket in old)
+            self._buckets[first:last] = new = [bucket for bucket in changed if bucket.held > 0]
+            self._sums = Amounts(*map(add, self._sums, map(sub, _sum(new), _sum(old))))
 
     def between(self, start: int, end: int) -> Amounts:
         first = bisect_right(self._buckets, start, key=_END)
@@ -114,11 +121,23 @@ class GpuTime:
             return Amounts()
         for edge in (0, -1):
             buckets[edge] = _cut(buckets[edge], start, end)
-        return Amounts(*_merged(buckets)[2:])
+        return _sum(buckets)
 
-    def ever(self) -> Amounts:
+    def held_in_steps(self, edges: Sequence[int]) -> list[int]:
+        """From each edge to the next."""
+        buckets = self._buckets[bisect_right(self._buckets, edges[0], key=_END) :]
+        ends, sums = list(map(_END, buckets)), [0, *accumulate(each.held for each in buckets)]
+
+        def held_until(edge: int) -> int:
+            whole = bisect_right(ends, edge)
+            is_cut = whole < len(buckets) and buckets[whole].start < edge
+            return sums[whole] + (_cut(buckets[whole], 0, edge).held if is_cut else 0)
+
+        return [after - before for before, after in pairwise(map(held_until, edges))]
+
+    def ever(self, now: int) -> Amounts:
         """For counters. They do not follow a correction down, but wait for the sums."""
-        return Amounts(*map(max, self.between(0, self.at), Amounts(*self._peak)))
+        return Amounts(*map(max, self._sums_at(now), Amounts(*self._peak)))
 
 
 def disjoint(stretches: Iterable[Stretch]) -> Iterator[Stretch]:
@@ -141,9 +160,12 @@ def _horizons(now: int) -> list[int]:
     return [(now - age) // cell * cell for age, cell in zip(KEPT_FOR, CELLS[1:], strict=True)]
 
 
+def _sum(buckets: Sequence[Bucket]) -> Amounts:
+    return Amounts(*map(sum, list(zip(*buckets, strict=True))[2:]))
+
+
 def _merged(buckets: Sequence[Bucket]) -> Bucket:
-    _, _, *columns = zip(*buckets, strict=True)
-    return Bucket(buckets[0].start, buckets[-1].end, *map(sum, columns))
+    return Bucket(buckets[0].start, buckets[-1].end, *_sum(buckets))
 
 
 def _with(bucket: Bucket, stretch: Stretch) -> Bucket:

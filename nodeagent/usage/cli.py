@@ -12,6 +12,8 @@ from nodeagent.client.records import UsageInfo
 from nodeagent.ctl.screen import json_option, paragraph, remark, show_json, span
 from nodeagent.ctl.table import table
 
+_FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+
 
 @click.command()
 @click.option(
@@ -29,7 +31,7 @@ def usage(client: AgentConnection, since: str | None, as_json: bool) -> None:
             start = max(values.moment(since, time.time()), 0.0)
             # A date is in the time zone of whoever types it, which the agent does not know.
             if start == max(values.moment(since, 0.0), 0.0):
-                since = datetime.fromtimestamp(min(start, time.time()), UTC).isoformat()
+                since = datetime.fromtimestamp(min(start, _FAR_FUTURE), UTC).isoformat()
         except values.BadValue as error:
             raise click.BadParameter(f"{error.message}.", param_hint="--since") from None
     with client.open("GET", route("usage", since=since)) as response:

@@ -16,6 +16,13 @@ from nodeagent.usage.queries import USAGE, answer_usage
 from nodeagent.wording import count
 
 MOST_WARNINGS = 10
+OWNER_METRICS = {
+    "cluster_owner_gpus": "GPUs that the owner's tasks hold.",
+    "cluster_owner_jobs_waiting": "The owner's unfinished jobs that have no task on a host.",
+    "cluster_owner_gpu_seconds_total": "GPU time that the owner has held.",
+    "cluster_owner_idle_gpu_seconds_total": "The owner's GPU time that was read as idle.",
+    "cluster_owner_lost_gpu_seconds_total": "The owner's GPU time in attempts that a fault ended.",
+}
 OWNERS: Extension[tuple[OwnerMetrics, ...]] = Extension(
     Overview, "owners", tuple[OwnerMetrics, ...], ()
 )
@@ -55,13 +62,9 @@ def idle_warnings(state: ClusterState) -> tuple[Problem, ...]:
 
 
 def _gauges(of: OwnerMetrics, level: int) -> Iterator[Gauge]:
-    def gauge(name: str, text: str, value: float) -> Gauge:
-        return Gauge(f"cluster_owner_{name}", text, value, {"owner": of.ever.owner})
-
-    yield gauge("gpus", "GPUs that the owner's tasks hold.", of.gpus)
-    yield gauge("jobs_waiting", "The owner's jobs that have no task on a host.", of.waiting_jobs)
-    if level >= 2:
-        yield gauge("gpu_seconds_total", "GPU time that the owner has held.", of.ever.held)
-        yield gauge("lost_gpu_seconds_total", "Of that, what faults have cost.", of.ever.lost)
-    if of.ever.idle is not None:
-        yield gauge("idle_gpu_seconds_total", "Of that, what was read as idle.", of.ever.idle)
+    ever = of.ever
+    counters = (ever.held, ever.idle, ever.lost) if level >= 2 else (None, None, None)
+    values = (of.gpus, of.waiting_jobs, *counters)
+    for (name, text), value in zip(OWNER_METRICS.items(), values, strict=True):
+        if value is not None:
+            yield Gauge(name, text, value, {"owner": ever.owner})

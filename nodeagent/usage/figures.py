@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import truediv
 
 from nodeagent.state.accounts import Accounts, milliseconds, shifted
 from nodeagent.state.cluster_state import ClusterState
@@ -64,22 +65,23 @@ def series(state: ClusterState, since: float, now: float) -> UsageSeries:
     step = next((cell for cell in CELLS if end - start <= MOST_STEPS * cell), CELLS[-1])
     start = max(start, end - MOST_STEPS * step)
     edges, owners = [*range(start - start % step, end, step), end], {}
+    lengths = [after - before for before, after in pairwise(edges)]
     for owner, time in _as_of(state.accounts, end):
-        if time.between(edges[0], end).held:
-            owners[owner] = tuple(time.between(a, b).held / (b - a) for a, b in pairwise(edges))
+        if any(held := time.held_in_steps(edges)):
+            owners[owner] = tuple(map(truediv, held, lengths))
     gpus = sum(len(host.facts.resources.gpus) for host in state.members())
     return UsageSeries((edges[0] - ahead) / SECOND, step / SECOND, owners, gpus)
 
 
 def metrics(state: ClusterState) -> tuple[OwnerMetrics, ...]:
     """They follow from the ledger alone, and so never fall from one leader to the next."""
-    times, waiting = dict(_as_of(state.accounts, state.accounts.at)), state.usage.jobs_by_owner()
+    times, now, waiting = state.accounts.owners, state.accounts.at, state.usage.jobs_by_owner()
     live = (each for node in state.hosts for each in state.live_on(node).values())
     placed = {each.key.job for each in live if not each.abandoned}
     waiting.subtract(state.jobs[job].owner.name for job in placed if job in state.unfinished)
     return tuple(
         OwnerMetrics(
-            OwnerUsage.of(owner, times[owner].ever() if owner in times else Amounts()),
+            OwnerUsage.of(owner, times[owner].ever(now) if owner in times else Amounts()),
             state.gpus_held[owner] + state.gpus_borrowed[owner],
             waiting[owner],
         )

@@ -16,6 +16,7 @@ from nodeagent.errors import Reason
 from nodeagent.model.hosts import Facts, GpuDrain, Host, Rest
 from nodeagent.pools.status import HOSTS_GAUGE
 from nodeagent.ray.status import HEAD_GAUGE, WORKERS_GAUGE
+from nodeagent.usage.feature import OWNER_METRICS
 from tests.agents.rig import ROOT, assert_refused, environment, free_port
 from tests.waiting import wait_for
 
@@ -82,7 +83,7 @@ def test_a_metrics_port_that_is_taken_is_refused_by_name(cluster):
 
 def test_the_docs_and_the_example_rules_name_the_metrics_that_there_are():
     manual = (ROOT / "docs/monitoring.md").read_text()
-    names = {*HELP, *dict([HOSTS_GAUGE, HEAD_GAUGE, WORKERS_GAUGE])}
+    names = {*HELP, *OWNER_METRICS, *dict([HOSTS_GAUGE, HEAD_GAUGE, WORKERS_GAUGE])}
     assert [name for name in names if f"`{name}`" not in manual] == []
     (group,) = yaml.safe_load((ROOT / "docs/alerts.yml").read_text())["groups"]
     for rule in group["rules"]:

@@ -41,12 +41,14 @@ def test_years_of_work_fit_in_bounded_room_and_are_as_near_as_the_guide_says():
             time.add([held._replace(held=0, read=held.held, idle=9, lost=rng.randrange(12))])
     assert len(time.freeze().buckets) < 1300
     assert time.between(0, time.at).held == sum((it.end - it.start) * it.held for it in truth)
+    assert time.ever(time.at) == time.between(0, time.at)
     cells = {MINUTE: SECOND, HOUR: MINUTE, DAY: 15 * MINUTE, 7 * DAY: HOUR, 30 * DAY: 6 * HOUR}
     for ago, cell in (cells | {365 * DAY: DAY}).items():
         since = time.at - ago
         exact = sum(max(it.end - max(it.start, since), 0) * it.held for it in truth)
         found = time.between(since, time.at)
         assert abs(found.held - exact) <= 8 * cell / 4
+        assert abs(time.held_in_steps([0, since, time.at])[1] - found.held) <= 1
         assert 0 < found.lost <= found.held and 0 < found.idle <= found.read <= found.held
 
 
