@@ -1,10 +1,11 @@
 """How full five owners keep 32 GPUs, and how long they wait, under nodeagent and Slurm.
 
-Four clusters play the same trace at the same time, each in a network of its own.
+Four clusters play the same trace side by side, each in a network of its own.
 """
 
 import contextlib
 import functools
+import itertools
 import json
 import shutil
 import sys
@@ -26,11 +27,13 @@ from bench.systems.sharing_slurm import SharingSlurm
 RESULTS = ROOT / "build/sharing"
 OURS, FILLED, SLURM, TUNED = "nodeagent", "nodeagent with preemptible work", "Slurm", "tuned Slurm"
 CLUSTERS: dict[str, Callable[[], Lab]] = {
-    OURS: SharingAgents,
-    FILLED: SharingAgents,
     SLURM: functools.partial(SharingSlurm, tuned=False),
     TUNED: functools.partial(SharingSlurm, tuned=True),
+    FILLED: SharingAgents,
+    OURS: SharingAgents,
 }
+# Otherwise all four would want the CPUs at the very same moments.
+_SECONDS_APART = 3.0
 
 
 def sharing(rounds: int, seconds: float = traces.SECONDS) -> list[Figure]:
@@ -81,9 +84,10 @@ def run_round(trace: list[Submission]) -> dict[str, Measures]:
             _say(f"{name} is up")
         threads, ended = undo.enter_context(ThreadPoolExecutor(len(labs))), threading.Event()
         undo.callback(ended.set)
-        zero = time.time() + 1
+        zeros = itertools.count(time.time() + 1, _SECONDS_APART)
         plays = {
-            threads.submit(_play, *named, trace, zero, ended): named[0] for named in labs.items()
+            threads.submit(_play, name, lab, trace, next(zeros), ended): name
+            for name, lab in labs.items()
         }
         return {plays[play]: play.result() for play in as_completed(plays)}
 

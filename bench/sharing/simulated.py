@@ -28,7 +28,7 @@ def play(trace: list[Submission]) -> list[Run]:
     runs: dict[AttemptKey, Run] = {}
 
     def act_as_a_host() -> bool:
-        now = cluster.now - zero
+        now = round(cluster.now - zero, 6)  # Or a job could start a hair before it comes.
         for attempt in cluster.live():
             key = attempt.key
             if key not in runs:

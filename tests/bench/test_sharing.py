@@ -165,3 +165,10 @@ def test_each_slurm_has_its_own_verdict_and_the_page_a_line_for_each_figure():
     assert [it.met for it in figures if it.target] == [True, False, True, False, True, False]
     page = (ROOT / "docs/benchmarks.md").read_text()
     assert [it.title for it in figures if f"\n| {it.title} |" not in page] == []
+
+
+def test_simulated_preemptible_work_runs_and_gives_way():
+    trace = [job("spare", 0, *[90] * 40, gpus=1, preemptible=True), job("urgent", 8.9, 20)]
+    found = measure(trace, simulated.play(trace))
+    assert (found.victims, found.needless_victims, found.handovers) == (8, 0, [0])
+    assert found.in_use == pytest.approx(100)
