@@ -35,6 +35,8 @@ LOG_HEADER = struct.Struct("!cQI")
 """Before each frame of a log: its kind, the offset in the log, and the length of the body."""
 LOG_OPTIONS_HEADER = "Nodeagent-Log-Options"
 """In a log's answer, if the agent knows `lines` and `timestamps`. Earlier releases ignore them."""
+TIME_HEADER = "Nodeagent-Time"
+"""In a status that the leader has made: the time by its clock."""
 FILTERS_HEADER = "Nodeagent-Filters"
 """In a list of jobs, if the agent knows filters and pages. Earlier releases ignore them."""
 NEXT_HEADER, TOTAL_HEADER, AS_OF_HEADER = "Nodeagent-Next", "Nodeagent-Total", "Nodeagent-As-Of"

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from aiohttp import web
 
-from nodeagent import clock, values
+from nodeagent import clock, frames, values
 from nodeagent.api import requests, shapes
 from nodeagent.api.routes import Route
 from nodeagent.background import Background
@@ -74,7 +74,9 @@ class ClusterRoutes:
         if any(problem.code == "wrong_key" for problem in status.assessment.problems):
             problems = [*status.assessment.problems, *token_file]
             status = replace(status, assessment=replace(status.assessment, problems=problems))
-        return web.json_response(shapes.status(self._name, status))
+        leaders_time = shapes.timestamp(status.overview.made_at if status.overview.leader else None)
+        headers = {frames.TIME_HEADER: leaders_time} if leaders_time else None
+        return web.json_response(shapes.status(self._name, status), headers=headers)
 
     async def _token(self, request: web.Request) -> web.Response:
         return web.json_response({"token": await self._enrolment.token()})

@@ -55,6 +55,7 @@ def _selection(request: web.Request) -> JobSelection:
         limit=requests.field(query, "limit", lambda it: values.integer(it, 1, 2**31)),
         with_tasks=requests.field(query, "tasks", values.switch) is not False,
         with_total=requests.switch(query, "total"),
+        blocked=requests.switch(query, "blocked"),
     )
 
 
@@ -115,7 +116,7 @@ async def _select(views: list[JobView], selection: JobSelection) -> tuple[list[J
     if selection.order is ListOrder.QUEUE:
         raise Refusal("agent_too_old", "The leader's agent is too old to tell the queue's order.")
     matches = Matches[JobView]()
-    for number, it in enumerate(views):
+    for number, it in enumerate([] if selection.blocked else views):
         if selection.filter.admits(it.id, it.owner, it.name, it.command, it.state, it.ended_at):
             unfinished = matches.waiting if it.state is State.PENDING else matches.placed
             (unfinished if it.ended_at is None else matches.finished).append(it)

@@ -230,6 +230,7 @@ def _node(view: HostView, status: Status) -> JsonObject:
         "voter": host.id in status.overview.voters,
         "head_priority": facts.head_priority,
         "draining": host.draining,
+        "silent_since": timestamp(host.silent_since),
         "labels": facts.labels,
         "version": facts.version,
         "cpus": resources.cpus,

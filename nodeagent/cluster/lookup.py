@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nodeagent.cluster.earlier_attempts import host_and_report
 from nodeagent.errors import Refusal
 from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
@@ -60,6 +61,8 @@ def find_attempt(job: Job, rank: int, number: int | None) -> AttemptLocation:
     if not attempts:
         raise Refusal("not_started", f"Job {job.id} has not started.")
     attempt = next((a for a in reversed(attempts) if number in (None, a.key.number)), None)
+    if attempt is None and (earlier := host_and_report(job, rank, number)):
+        return AttemptLocation("", *earlier)  # The host is found by its name.
     if attempt is None:
         kept = listed(str(attempt.key.number) for attempt in attempts)
         raise Refusal("no_such_attempt", f"Job {job.id} has no attempt {number}; it has {kept}.")

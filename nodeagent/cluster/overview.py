@@ -75,6 +75,8 @@ class Overview:
     policy: Policy = field(default_factory=Policy)
     as_of: float | None = None
     """Up to when it is known to be true. None while the leader vouches for it."""
+    made_at: float | None = None
+    """By the clock of the node that made it."""
     extensions: Extensions = field(default_factory=dict)
 
     @property

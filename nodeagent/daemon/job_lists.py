@@ -153,7 +153,9 @@ class JobLister:
                 del others[job_id]  # A recovery has brought it back.
         matches, state_of = Matches[Job](), states_in(state)
         needs_state = bool(wanted.states or wanted.words)
-        async for some in self._in_steps(_owned(wanted, list(others.values())), TASKS_IN_A_PAGE):
+        async for some in self._in_steps(
+            _chosen(selection, list(others.values())), TASKS_IN_A_PAGE
+        ):
             for job in some:
                 job = job if job.ended else state.jobs.get(job.id) or job
                 if _admits(wanted, job, state_of(job) if needs_state else State.UNKNOWN):
@@ -161,7 +163,7 @@ class JobLister:
         if wanted.states and State.PENDING not in wanted.states:
             return matches
         async for some in self._in_steps(list(unfinished.values())):
-            some = _owned(wanted, some)
+            some = _chosen(selection, some)
             if wanted.name or wanted.words:
                 some = [job for job in some if _admits(wanted, job, State.PENDING)]
             matches.waiting += some
@@ -215,7 +217,7 @@ class JobLister:
         """`recent` has the ledger's matches, which are the last to have ended."""
         wanted, besides = selection.filter, [job.id for job in recent]
         room = None if selection.finished is None else max(selection.finished - len(recent), 0)
-        if room == 0 and not selection.with_total:
+        if selection.blocked or (room == 0 and not selection.with_total):
             return [], ListEnd()
 
         def look(catalog: Catalog) -> tuple[list[StoredJob], ListEnd]:
@@ -273,8 +275,10 @@ def _queue_of(node: Node) -> Iterator[str]:
     return node.leader.dispatch.scheduler.positions.copy_in_order() if node.leader else iter(())
 
 
-def _owned(wanted: JobFilter, jobs: list[Job]) -> list[Job]:
-    owner = wanted.owner
+def _chosen(selection: JobSelection, jobs: list[Job]) -> list[Job]:
+    if selection.blocked:
+        jobs = [job for job in jobs if (job.hold or job.awaited) and not job.ended]
+    owner = selection.filter.owner
     return jobs if owner is None else [job for job in jobs if job.owner.name == owner]
 
 

@@ -82,6 +82,8 @@ class JobSelection:
     limit: int | None = None
     with_tasks: bool = True
     with_total: bool = False
+    blocked: bool = False
+    """Only the jobs that are held, or wait for others to end."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,7 +76,8 @@ class QueryService:
             # The history has all that the ledger still counts, but for the last moment's.
             counts = Counter(overview.jobs) | Counter(self._history.counts)
             overview = replace(overview, jobs=dict(counts))
-        yield replace(overview, as_of=known_until(self._driver.node, clock.now(), time.time()))
+        as_of = known_until(self._driver.node, clock.now(), now := time.time())
+        yield replace(overview, as_of=as_of, made_at=now)
 
     async def _job(self, query: GetJob) -> AsyncGenerator[JobView, None]:
         give_up_at, text = clock.now() + MAX_WAIT_FOR_CHANGE, query.job

@@ -4,12 +4,14 @@ import http.client
 import json
 import signal
 import socket
+import time
+from datetime import datetime
 from urllib.parse import urlsplit
 
 import pytest
 
 from nodeagent.client.connection import route
-from tests.agents.chores import formed
+from tests.agents.chores import cancel, formed
 from tests.agents.rig import assert_refused
 from tests.waiting import wait_for
 
@@ -64,3 +66,33 @@ def test_a_log_can_be_read_from_near_its_end_and_a_long_queue_from_its_start(age
     agent.await_state(job, "cancelled")
     assert agent.output(job, tail=10) == "4999\n5000\n"
     assert len(agent.output(job, tail=9000)) == 9000
+
+
+def test_the_list_can_be_of_the_jobs_that_are_held_or_wait_for_others(agent):
+    queued, held, gone = (agent.submit("true", gpus=1) for _ in range(3))
+    dependent = agent.submit("true", after=[queued])
+    for job in (held, gone):
+        agent.client.post(route("jobs", job, "hold"))
+    cancel(agent, gone)
+    assert [job["id"] for job in agent.client.get(route("jobs", blocked=1))] == [held, dependent]
+    cancel(agent, held, dependent, queued)
+
+
+def test_the_status_has_the_leaders_time(agent):
+    before = time.time() - 0.001
+    with agent.client.open("GET", route("status")) as response:
+        told = datetime.fromisoformat(response.headers["Nodeagent-Time"])
+    assert before <= told.timestamp() <= time.time()
+
+
+def test_the_log_of_an_attempt_before_the_last_five_is_read_from_its_host(agent):
+    job = agent.submit('echo "try $NODEAGENT_ATTEMPT"; exec sleep 600', retries=9)
+    for number in range(1, 7):
+        wait_for(lambda number=number: agent.output(job) == f"try {number}\n", "the next attempt")
+        if number < 6:
+            agent.client.post(route("nodes", agent.name, "drain"), {"now": True})
+            agent.await_state(job, "pending")
+            agent.client.post(route("nodes", agent.name, "resume"))
+    assert agent.output(job, attempt=1, tail=100) == "try 1\n"
+    cancel(agent, job)
+    assert agent.output(job, attempt=1) == "try 1\n"
