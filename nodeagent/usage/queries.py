@@ -4,6 +4,8 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
+from nodeagent import clock
+from nodeagent.cluster.freshness import known_until
 from nodeagent.daemon.calls import Service
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
@@ -31,7 +33,7 @@ class GetUsage(LedgerQuery):
 class UsageAnswer:
     counted_since: float
     as_of: float | None = None
-    """None from the leader. Any other node counts only up to its last entry."""
+    """None while the leader vouches for it. Otherwise the count ends then."""
     owners: tuple[OwnerUsage, ...] = ()
     series: UsageSeries | None = None
 
@@ -56,7 +58,7 @@ async def answer_usage(driver: Driver, query: GetUsage) -> AsyncGenerator[UsageA
     if (began_at := state.accounts.began_at) is None:
         raise Refusal("agent_too_old", _NOT_YET)
     since = query.since if query.ago is None else now - query.ago
-    as_of = None if node.leader else state.event_log.now
+    as_of = known_until(node, clock.now(), now)
     if query.as_series:
         yield UsageAnswer(began_at, as_of, series=figures.series(state, since, as_of or now))
     else:
