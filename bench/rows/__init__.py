@@ -14,6 +14,7 @@ from bench.rows import (
     hundred,
     jobs,
     membership,
+    queries,
     ray,
     ray_libraries,
     service,
@@ -50,5 +51,6 @@ ROWS: dict[str, tuple[Callable[[int], list[Figure]], int]] = {
     "simulated": (simulated.simulated, 3),
     "large-sweep": (sweep.large_sweep, 1),
     "history": (history.history, 11),
+    "queries": (queries.queries, 11),
     "bursts": (bursts.bursts, 1),
 }

@@ -13,7 +13,7 @@ from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import NOWHERE, Job
+from nodeagent.model.jobs import NOWHERE, Job, Stage
 from nodeagent.model.policy import Policy
 from nodeagent.model.reports import GpuUse
 from nodeagent.model.stuck import TASK_STUCK
@@ -163,7 +163,17 @@ def states_in(state: ClusterState) -> Callable[[Job], State]:
     """For jobs that are finished or on hosts."""
     blank = Reason("", "")
     viewer = Viewer(state, lambda job, task: blank, lambda attempt: None)
-    return lambda job: final_state(job) if job.ended else viewer.job(job).state
+
+    def state_of(job: Job) -> State:
+        if job.ended:
+            return final_state(job)
+        # One task that runs settles it, which spares the view of thousands.
+        placed = map(viewer.tasks_of(job), job.tasks.in_stage(Stage.PLACED))
+        if not (job.spec.gang or job.cancelled) and any(it.state is State.RUNNING for it in placed):
+            return State.RUNNING
+        return viewer.job(job, brief=True).state
+
+    return state_of
 
 
 def _count_jobs(state: ClusterState) -> dict[str, int]:

@@ -13,6 +13,7 @@ from nodeagent.ctl.jobs import job_table
 from nodeagent.ctl.prospect import prospect_text
 from nodeagent.ctl.screen import (
     Json,
+    age_of,
     json_option,
     paragraph,
     say,
@@ -62,9 +63,13 @@ def _explain_job(client: AgentConnection, task: int | None, answer: Json) -> Non
     job = JobInfo.from_json(answer)
     title = " ".join(filter(None, ["Service" if job.service else "Job", job.id, job.name]))
     state = job.state + (", and being updated" if job.updating else "")
-    paragraph(f"{title}, of {job.owner}, is {state}.", bold=True)
+    as_of = None if job.ended else job.as_of
+    state = (
+        f"was {state} {age_of(as_of)}, and the cluster has no quorum" if as_of else f"is {state}"
+    )
+    paragraph(f"{title}, of {job.owner}, {state}.", bold=True)
     if reason := job.reason:
-        paragraph(reason.message if job.ended_at else with_age(reason.raw))
+        paragraph(reason.message if job.ended_at else with_age(reason.raw, as_of))
     if prospect := prospect_text(job, with_behind=True):
         unknown = "" if job.expected_start else " Time limits allow no estimate of its start."
         paragraph(f"{'It' if job.state == 'pending' else 'Its next task'} {prospect}.{unknown}")
@@ -75,8 +80,12 @@ def _explain_job(client: AgentConnection, task: int | None, answer: Json) -> Non
     elif results := results_of(job):
         say(results)
     click.echo()
+
+    def shown(task: TaskInfo) -> str:
+        return f"{task.state}?" if as_of and not task.ended else task.state
+
     rows = [
-        [it.rank, it.state, it.node, it.attempt, it.exit_code, len(it.gpus) or None, _reason(it)]
+        [it.rank, shown(it), it.node, it.attempt, it.exit_code, len(it.gpus) or None, _reason(it)]
         for it in job.tasks
         if task in (None, it.rank)
     ]

@@ -258,7 +258,9 @@ class JobLister:
             if tasks_seen >= TASKS_IN_A_PAGE or (record is None and job.id not in stored):
                 break
             taken += 1
-            if (view := viewer.job(record) if record else stored[job.id]) is None:
+            # A finished job names the hosts of all its tasks, and so takes them all.
+            brief = not (selection.with_tasks or (record and record.ended))
+            if (view := viewer.job(record, brief=brief) if record else stored[job.id]) is None:
                 continue
             tasks_seen += len(view.tasks) or 1
             if not states or view.state in states:

@@ -57,9 +57,11 @@ def view_in(brief: bytes, tasks: bytes | None) -> JobView:
 
 
 def without_tasks(view: JobView) -> JobView:
-    """It names the hosts that the job is on instead, or else those that it was on."""
+    """It names the hosts that the job is on, or once it has ended, all that it was on."""
     if not view.tasks:
         return view
-    tasks = [task for task in view.tasks if task.state in _ON_A_HOST] or view.tasks
+    tasks = tuple(task for task in view.tasks if task.state in _ON_A_HOST)
+    if view.ended_at is not None and view.has_every_task:
+        tasks = view.tasks
     nodes = tuple(dict.fromkeys(task.node for task in tasks if task.node))
     return replace(view, tasks=(), nodes=nodes[:NODES_NAMED], node_count=len(nodes))

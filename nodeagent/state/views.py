@@ -141,11 +141,12 @@ class Viewer:
     """Whether a silent host's kernel is known to answer."""
     prospect: Callable[[Job], Prospect] = lambda job: Prospect()
 
-    def job(self, job: Job, with_rank: int | None = None) -> JobView:
-        """The task `with_rank` is among its tasks, however many the job has."""
-        view_of = self.tasks_of(job)
-        tasks = [view_of(task) for task in _shown(job, with_rank) if task.open or not task.retired]
-        state, counts = _state_of(job, tasks), _counts(job, tasks)
+    def job(self, job: Job, with_rank: int | None = None, brief: bool = False) -> JobView:
+        """The task `with_rank` is among its tasks. With `brief`, any array has only some."""
+        view_of, some = self.tasks_of(job), job.tasks.large or (brief and job.spec.is_array)
+        shown = _shown(job, with_rank) if some else job.tasks
+        tasks = [view_of(task) for task in shown if task.open or not task.retired]
+        state, counts = _state_of(job, tasks), _counts(job, tasks, some)
         # A suspended task is where it should be, so it speaks for the job only if no other can.
         may_sleep = job.spec.service and not job.ended
         awake = [view for view in tasks if may_sleep and not job.tasks[view.rank].suspended]
@@ -265,8 +266,6 @@ class Viewer:
 
 
 def _shown(job: Job, rank: int | None) -> Iterable[Task]:
-    if not job.tasks.large:
-        return job.tasks
     ranks = set(job.tasks.ranks_in(Stage.PLACED))
     for stage in STATE_IN_STAGE:
         most = FAILED_TASKS_SHOWN if stage is Stage.FAILED else 1
@@ -276,11 +275,11 @@ def _shown(job: Job, rank: int | None) -> Iterable[Task]:
     return map(job.tasks.__getitem__, sorted(ranks))
 
 
-def _counts(job: Job, shown: list[TaskView]) -> dict[str, int]:
+def _counts(job: Job, shown: list[TaskView], only_some: bool) -> dict[str, int]:
     counts: dict[str, int] = {}
     for task in shown:
         counts[task.state.value] = counts.get(task.state.value, 0) + 1
-    for stage, state in STATE_IN_STAGE.items() if job.tasks.large else ():
+    for stage, state in STATE_IN_STAGE.items() if only_some else ():
         if tasks := job.tasks.count(stage):
             counts[state.value] = tasks
     return counts

@@ -119,9 +119,17 @@ def test_json_is_whole_and_the_table_says_what_it_leaves_out(agent):
     assert shown.splitlines()[-1].startswith("8 more match")
 
 
-def test_a_page_with_many_tasks_ends_early_and_the_list_goes_on(cluster):
-    (agent,) = cluster.form(1)
-    agent.client.post(route("jobs", last := agent.submit("true", node="nowhere"), "cancel"))
+def test_a_sweep_has_its_counts_and_a_page_of_many_tasks_ends_early(cluster):
+    (agent,) = cluster.form(1, gpus=2)
+    script = "case $NODEAGENT_TASK in 0) exit 1;; 1) exit;; esac; sleep 600"
+    last = agent.submit(script, array=500, gpus=1, preemptible=True)
+    agent.await_job(last, lambda job: [t["state"] for t in job["tasks"][2:4]] == ["running"] * 2)
+    (row,) = rows(shown := agent.ctl("jobs"))
+    assert (row[3], *row[5:7]) == ("running", "n1", "2")
+    assert "[1 done, 1 failed, 2 running, 496 waiting, #1 in queue, preemptible] " in shown
+    assert agent.job(last)["reason"] == agent.client.get(route("jobs", tasks=0))[0]["reason"]
+
+    agent.client.post(route("jobs", last, "cancel"))
     path = wait_for(lambda: next(agent.state.glob("history/*.db"), None), "the history")
     with contextlib.closing(HistoryStore(path)) as store:
         store.apply([model := finished("model", tasks=1000)])
@@ -182,6 +190,7 @@ def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(c
     assert state == "running?" and (ran >= 59 or abs(int(clock.removesuffix("s")) - ran) <= 1)
     shown = survivor.ctl("status")
     assert "? of 6 free" in shown and "cancelled, as of " in shown
+    assert " was running as of " in survivor.ctl("explain", running)
 
     survivor.kill()
     survivor.start()
