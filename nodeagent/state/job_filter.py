@@ -57,7 +57,7 @@ class JobFilter:
             return False
         if not self.words:
             return True
-        text = searched_text(job_id, owner, name, command, state.value)
+        text = searched_text(job_id, owner, name, command, state)
         return all(map(text.__contains__, self.words))
 
 
