@@ -124,4 +124,4 @@ def _folder(name: str) -> str:
 
 
 def _say(line: str) -> None:
-    print(f"sharing: {line}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"sharing: {line}\n")  # In one piece, since threads call this.
