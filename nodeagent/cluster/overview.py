@@ -17,6 +17,7 @@ from nodeagent.model.jobs import NOWHERE, Job, Stage
 from nodeagent.model.policy import Policy
 from nodeagent.model.reports import GpuUse
 from nodeagent.model.stuck import TASK_STUCK
+from nodeagent.schedule.reasons import stuck_reservations
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.feasibility import never_fits
 from nodeagent.state.lifecycle import how_it_ended
@@ -209,10 +210,16 @@ def _job_problems(state: ClusterState, leader: Leader | None) -> list[Problem]:
         scheduler = leader.dispatch.scheduler
         for line in scheduler.queue.lines()[:MAX_JOB_PROBLEMS]:
             ticket = scheduler.queue.first(line)
-            if ticket and (never := never_fits(line.need, scheduler.rooms)):
+            if (
+                ticket
+                and ticket.job in state.jobs
+                and (never := never_fits(line.need, scheduler.rooms))
+            ):
                 reason = leader.planner.amend(line.need, never)
                 if reason.code == never.code:
                     message = f"Job {ticket.job} {reason.message}."
                     since = state.jobs[ticket.job].submitted_at
                     problems.append(Problem(never.code, message, since))
+        stuck = stuck_reservations(scheduler)
+        problems += [Problem(why.code, why.message, since) for why, since in stuck]
     return problems

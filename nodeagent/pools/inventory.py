@@ -105,7 +105,7 @@ class Inventory:
         )
 
     def _wants(self) -> tuple[JobWant, ...]:
-        queue, held = self._scheduler.queue, self._scheduler.reservation
+        queue, held = self._scheduler.queue, {it.line: it for it in self._scheduler.reservations}
         hosts = self._state.hosts
 
         def is_demand(line: Line) -> bool:
@@ -116,7 +116,7 @@ class Inventory:
             return not (line.need.head or runs_everywhere(job.spec))
 
         def want(line: Line) -> JobWant:
-            kept = held.nodes if held and held.line == line else frozenset[str]()
+            kept = held[line].nodes if line in held else frozenset[str]()
             reserved = frozenset(hosts[host_id].name for host_id in kept if host_id in hosts)
             return JobWant(line.need, queue.length(line), line.owner, line.priority, reserved)
 

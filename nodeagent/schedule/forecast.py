@@ -81,6 +81,8 @@ class _Projection:
         self.looks = len(self._timelines)
         self._hosts: dict[str, _Bookings] = {}
         self._caps: dict[str, _Bookings] = {}
+        firm = (held for held in scheduler.reservations if not held.line.preemptible)
+        self._reservations = {held.ticket.job: held for held in firm}
         self._emptied: list[Room] = []
         # For each fabric of a line, a time before which it cannot start on each host.
         self._bounds: dict[tuple[Need, float], list[dict[str, float]]] = {}
@@ -103,14 +105,14 @@ class _Projection:
         return {job: at for job, at in starts.items() if at < math.inf}
 
     def _waiting(self) -> list[tuple[str, Line]]:
-        """The reservation's holder comes first among those of its priority."""
-        queue, held, waiting = self._scheduler.queue, self._scheduler.reservation, []
+        """The holder of a reservation comes first among those of its priority."""
+        queue, waiting = self._scheduler.queue, []
         for job in islice(self._scheduler.positions.in_order(each_task=True), MAX_TASKS):
             ticket = queue.first_of(job)
             if ticket and (line := queue.line_of(job, ticket.rank)) and not line.preemptible:
                 waiting.append((job, line))
         self.looks += 2 * len(waiting)
-        if held is not None and not held.line.preemptible:
+        for held in reversed(self._reservations.values()):
             if (holder := (held.ticket.job, held.line)) in waiting:
                 waiting.remove(holder)
             ahead = sum(line.priority > held.line.priority for _, line in waiting)
@@ -118,7 +120,7 @@ class _Projection:
         return waiting
 
     def _book(self, job: str, line: Line) -> float:
-        need, held = line.need, self._scheduler.reservation
+        need, held = line.need, self._reservations.pop(job, None)
         wanted, cap = (need.gpus, need.cpus, need.memory), self._cap_of(line)
         start, nodes = self._first_gap(line, wanted, self._wall)
         while cap is not None and start < math.inf:
@@ -131,9 +133,11 @@ class _Projection:
         if start < math.inf:
             for node in nodes:
                 self._hosts[node].book(wanted, start, start + line.longest_run)
-        elif held is not None and held.ticket.job == job:
-            for node in held.nodes & self._hosts.keys():
-                self._hosts[node].book(wanted, max(held.hosts.backfill_until, self._wall), math.inf)
+        if held is not None:
+            # Its hosts are kept for it until it starts, even if that will be on others.
+            kept_from = max(held.hosts.backfill_until, self._wall)
+            for node in held.nodes & self._hosts.keys() if kept_from < start else ():
+                self._hosts[node].book(wanted, kept_from, start)
         return start
 
     def _first_gap(self, line: Line, wanted: _Amounts, after: float) -> tuple[float, list[str]]:
@@ -185,7 +189,7 @@ class StartForecast:
 
     def start_of(self, job: str) -> float | None:
         scheduler, wall = self._scheduler, self._scheduler.wall_clock()
-        facts = (scheduler.rooms.version, scheduler.positions.version, scheduler.reservation)
+        facts = (scheduler.rooms.version, scheduler.positions.version, scheduler.reservations)
         if facts != self._made_for and not self._made_at <= wall < self._stands_until:
             projection = _Projection(scheduler)
             self._starts, self._made_for, self._made_at = projection.starts(), facts, wall

@@ -23,9 +23,18 @@ class Ticket(NamedTuple):
 
 
 def longest_run(job: Job, version: int) -> float:
-    """Seconds from an attempt's start until it is certainly killed."""
-    timeout = job.timeout_of(version)
-    return math.inf if timeout is None else timeout + job.spec_of(version).launch.stop_grace
+    """Seconds from an attempt's start until it has certainly left. A service comes back."""
+    timeout, spec = job.timeout_of(version), job.spec_of(version)
+    return math.inf if timeout is None or spec.service else timeout + spec.launch.stop_grace
+
+
+def keeps_its_room(job: Job, task: Task) -> bool:
+    """Whether an update has stopped it. No user gets more GPUs ahead of the queue in that way."""
+    if not is_being_updated(task):
+        return False
+    old = task.attempts[-1]
+    wanted = Need.of(job.spec_of(task.version), task).gpus
+    return job.owner.admin or (wanted <= len(old.report.gpus) and not old.preemptible)
 
 
 def priority_of(job: Job) -> int:
@@ -51,7 +60,7 @@ class Line:
         priority = job.cluster_priority
         if spec.preemptible:
             priority += PREEMPTIBLE_PRIORITY
-        elif is_being_updated(task):
+        elif keeps_its_room(job, task):
             priority = UPDATE_PRIORITY
         need, longest = Need.of(spec, task), longest_run(job, task.version)
         return cls(priority, job.owner.name, need, job.priority, longest, spec.preemptible)

@@ -23,7 +23,7 @@ class Offers:
         self, job: Job, version: int, line: Line, allocations: Iterable[Allocation], wall: float
     ) -> None:
         spec = job.spec_of(version)
-        ends_at = float("inf") if spec.service else wall + line.longest_run
+        ends_at = wall + line.longest_run
         for each in allocations:
             tenant = Tenant(each.key, line.owner, spec, each.gpus, ends_at, line.preemptible)
             self._rooms.hold(each.node, tenant)

@@ -22,7 +22,7 @@ class Prospects:
     def __init__(self, scheduler: Scheduler, forecast: StartForecast) -> None:
         self._scheduler, self._forecast = scheduler, forecast
         self._shares = functools.cache(scheduler.positions.shares)
-        self._known: dict[tuple[Line, bool], list[str]] = {}
+        self._known: dict[tuple[Line, tuple[bool, ...]], list[str]] = {}
 
     def of(self, job: Job) -> Prospect:
         scheduler, queue = self._scheduler, self._scheduler.queue
@@ -43,27 +43,27 @@ class Prospects:
         return Prospect(position, math.ceil(start), _few(victims))
 
     def _ahead(self, line: Line, ticket: Ticket) -> list[str]:
-        scheduler, held = self._scheduler, self._scheduler.reservation
-        if held is not None and held.ticket == ticket:
-            return self._tenants(line, sorted(held.nodes))
-        key = (line, scheduler.may_use_reserved(line, ticket))
+        scheduler = self._scheduler
+        if own := next((it for it in scheduler.reservations if it.ticket == ticket), None):
+            return self._tenants(line, sorted(own.nodes))
+        key = (line, scheduler.access(line, ticket))
         if key not in self._known:
             self._known[key] = self._blocking(line, ticket)
         first = scheduler.queue.first(line)
         return [first.job, *self._known[key]] if first else self._known[key]
 
     def _blocking(self, line: Line, ticket: Ticket) -> list[str]:
-        scheduler, need, held = self._scheduler, line.need, self._scheduler.reservation
-        rooms = scheduler.rooms
+        scheduler, need, rooms = self._scheduler, line.need, self._scheduler.rooms
         if scheduler.caps.is_over(line):
             kept_for = scheduler.caps.kept_for(line)
             first = scheduler.queue.first(kept_for) if kept_for else None
             tenants = (it for room in rooms for it in rooms.staying(room.host.id) if it.gpus)
             own = sorted((it.ends_at, it.key.job) for it in tenants if it.owner == line.owner)
             return [*([first.job] if first else []), *_few(job for _, job in own)]
-        kept = (rooms.of(node) for node in held.nodes if node in rooms) if held else ()
-        if held and any(scheduler.obstacle(line, ticket, it) is Obstacle.RESERVED for it in kept):
-            return [held.ticket.job]
+        for held in scheduler.reservations:
+            kept = (rooms.of(node) for node in held.nodes if node in rooms)
+            if any(scheduler.obstacle(line, ticket, room) is Obstacle.RESERVED for room in kept):
+                return [held.ticket.job]
 
         def soonness(room: Room) -> placement.Rank:
             return (rooms.timeline(room.host.id).vacancy(need).at, *placement.nearness(need, room))

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from nodeagent.model.jobs import Job, Stage, Task
 from nodeagent.model.spec import MAX_ARRAY_TASKS, MAX_TASKS
-from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.lines import Line, Ticket, keeps_its_room
 from nodeagent.state.lifecycle import back_off
-from nodeagent.state.services import is_being_updated
 
 MAX_ADMITTED_AT_ONCE = 1000
 WINDOW = MAX_TASKS
@@ -133,7 +132,7 @@ class Queue:
         job = window.job
         if task.stage is not Stage.WAITING or task.suspended:
             return
-        kind = (task.version, task.pinned, task.shunned, task.host_gpus, is_being_updated(task))
+        kind = (task.version, task.pinned, task.shunned, task.host_gpus, keeps_its_room(job, task))
         if (line := lines.get(kind)) is None:
             line = Line.of(job, task)
             if line in self._members:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from nodeagent.errors import Reason
 from nodeagent.model.jobs import BACKFILL_MISSED, PREEMPTED, Job, Task
@@ -26,7 +26,7 @@ class Explainer:
 
     def __init__(self, scheduler: Scheduler, now: float) -> None:
         self._scheduler, self._now = scheduler, now
-        self._known: dict[tuple[Line, bool], Reason] = {}
+        self._known: dict[tuple[Line, tuple[bool, ...]], Reason] = {}
 
     def waiting(self, job: Job, task: Task) -> Reason:
         if self._scheduler.state.holds(job):
@@ -46,7 +46,7 @@ class Explainer:
         # A new leader reads the queue a piece at a time, and may not have come to this job.
         ticket = Ticket(job.order, rank, job.id)
         line = queue.line_of(job.id, rank) or Line.of(job, task)
-        key = (line, self._scheduler.may_use_reserved(line, ticket))
+        key = (line, self._scheduler.access(line, ticket))
         if key not in self._known:
             self._known[key] = self._blocked(line, ticket)
         reason = self._known[key]
@@ -77,22 +77,21 @@ class Explainer:
         verdicts = [(room, scheduler.obstacle(line, ticket, room)) for room in rooms]
         if enough(need, unhindered(verdicts)):
             return Reason("queued", "waits for the scheduler to reach it")
-        reserved_for = scheduler.reservation.ticket.job if scheduler.reservation else None
+        kept = {room.host.id for room, verdict in verdicts if verdict is Obstacle.RESERVED}
+        reservations = [held for held in scheduler.reservations if not kept.isdisjoint(held.nodes)]
+        reserved_for = listed([held.ticket.job for held in reservations], NAMED_HOLDERS)
         why = f"{describe(need)}: {tally(need, verdicts, reserved_for)}"
-        if any(it is Obstacle.RESERVED for _, it in verdicts):
-            why += self._backfill_hint(line)
+        if reservations and not line.preemptible:
+            why += self._backfill_hint(line, max(it.hosts.backfill_until for it in reservations))
         is_resting = any(it in (Obstacle.RESTING, Obstacle.GPUS_RESTING) for _, it in verdicts)
         if need.kind and is_resting and (rest := scheduler.rests.why(need.kind)):
             return Reason("no_room", f"{why}. {rest.message}")
         taken = {room.host.name for room, verdict in verdicts if verdict is Obstacle.GPUS_TAKEN}
         return Reason("no_room", why + self._held(taken, self._controlled) if taken else why)
 
-    def _backfill_hint(self, line: Line) -> str:
+    def _backfill_hint(self, line: Line, until: float) -> str:
         """In round figures, so that it seldom changes."""
-        held = self._scheduler.reservation
-        if held is None or line.preemptible:
-            return ""
-        left = held.hosts.backfill_until - self._scheduler.wall_clock() - HINT_MARGIN
+        left = until - self._scheduler.wall_clock() - HINT_MARGIN
         step = next((step for step in (3600.0, 600.0, 60.0) if left >= 2 * step), None)
         if step is None or line.longest_run <= left:
             return ""
@@ -134,3 +133,20 @@ class Explainer:
             why += f", of which {first.need.total_gpus} are kept for job {ticket and ticket.job}"
         own = [job for job in self._controlled if job.owner.name == owner]
         return Reason("gpu_cap", f"{needs}: {why}{self._held(None, own)}")
+
+
+def stuck_reservations(scheduler: Scheduler) -> Iterator[tuple[Reason, float]]:
+    """Those that keep GPUs idle with no end in sight, each with its time."""
+    rooms = scheduler.rooms
+    for held in (it for it in scheduler.reservations if it.is_stuck(scheduler.wall_clock())):
+        nodes, need = [node for node in sorted(held.nodes) if node in rooms], held.line.need
+        idle = sum(min(len(rooms.idle(node).gpus), need.gpus) for node in nodes)
+        tenants = (it for node in nodes for it in rooms.timeline(node).in_the_way(need))
+        endless = {f"{it.key.job} of {it.owner}" for it in tenants if it.ends_at == math.inf}
+        if idle and endless:
+            message = (
+                f"Job {held.ticket.job} keeps {count(idle, 'GPU')} idle while it waits for "
+                f"{listed(sorted(endless), 3)}, with no time limit. `--preemptible` jobs can use "
+                "them, and `nodeagentctl hold` frees them."
+            )
+            yield Reason("reservation_stuck", message), held.since

@@ -51,8 +51,6 @@ class Rooms:
         spec, gives_way = job.spec_of(attempt.version), attempt.preemptible
         if attempt.abandoned:
             ends_at, gives_way = math.inf, False
-        elif spec.service:
-            ends_at = math.inf
         return Tenant(attempt.key, job.owner.name, spec, report.gpus, ends_at, gives_way)
 
     def of(self, node: str) -> Room:
@@ -70,8 +68,14 @@ class Rooms:
         return self._room(node, (it for it in self.staying(node) if it.key != key))
 
     def eventual(self, node: str) -> Room:
-        """The room that there will be once every task that has an end has ended."""
-        return self._room(node, (it for it in self.staying(node) if it.spec.service))
+        """The room that there will be once every task that has an end has ended.
+
+        A host that has only missed a beat will be back, and must not cost a gang its reservation.
+        """
+        room = self._room(node, (it for it in self.staying(node) if it.spec.service))
+        if room.presence.answers or room.host.silent:
+            return room
+        return replace(room, presence=replace(room.presence, answers=True))
 
     def timeline(self, node: str) -> Timeline:
         if node not in self._timelines:

@@ -29,7 +29,8 @@ from nodeagent.schedule.positions import Positions
 from nodeagent.schedule.preemption import Preemption, Preemptions
 from nodeagent.schedule.queue import Queue
 from nodeagent.schedule.readmission import Readmission
-from nodeagent.schedule.reservation import Reservation, Reserver
+from nodeagent.schedule.reservation import Reservation
+from nodeagent.schedule.reserver import Reserver
 from nodeagent.schedule.rests import Rests
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.schedule.shares import Shares
@@ -55,13 +56,16 @@ class Scheduler:
         self.wall_clock, self._budget = wall_clock, Budget()
         self._shares, self._offers = Shares(state, self.rooms), Offers(state, self.rooms, rng)
         self._reserver = Reserver(state, self.rooms, self.queue, self._shares, self._budget)
+        self._fits = self._reserver.fits
         self.caps, self.preemptions = self._reserver.caps, Preemptions(state, self.rooms)
         self.positions = Positions(state, self.rooms, self.queue, wall_clock)
-        self._backfills = backfill.Backfills(state)
+        self._backfills = backfill.Backfills(state, self._fits)
         self._unread = OrderedDict.fromkeys(state.unfinished)
         self._changed_nodes, self._changed_jobs = set(state.hosts), set[str]()
         # Lines that only a cap or the reservation keeps out. Those can give way with no host freed.
         self._held_back: set[Line] = set()
+        self._may_move: list[Ticket] = []
+        """Those that wait for victims, and have yet to look at the room that has come free."""
         self._fair_order = FairOrder(self.queue, self._shares)
         self.rests = Rests(state, self.rooms, self.queue, now)
         self.readmission = Readmission(state, self.queue, now)
@@ -69,7 +73,15 @@ class Scheduler:
 
     @property
     def reservation(self) -> Reservation | None:
-        return self._reserver.current
+        """The first, which is nearly always the only one."""
+        return next(iter(self._fits.reservations), None)
+
+    @property
+    def reservations(self) -> tuple[Reservation, ...]:
+        return self._fits.reservations
+
+    def reservation_on(self, node: str) -> Reservation | None:
+        return self._fits.on.get(node)
 
     def absorb(self, jobs: set[str], hosts: set[str], tenants: set[str], now: float) -> None:
         """Takes note of what the ledger has changed."""
@@ -111,12 +123,12 @@ class Scheduler:
 
     def late_backfills(self, now: float) -> list[Evict]:
         """Call it a few times a second."""
-        held, wall = self.reservation, self.wall_clock()
+        wall = self.wall_clock()
         for each in list(self.preemptions.pending.values()):
-            if self._backfills.is_late(each.allocations[0].key, held, wall):
+            if any(self._backfills.is_late(it.key, wall) for it in each.allocations):
                 self.preemptions.remove(each)
                 self._let_go(each.allocations, now)
-        return self._backfills.too_late(held, wall)
+        return self._backfills.too_late(wall)
 
     def next_deadline(self, now: float) -> float:
         if len(self._offers.open) >= MAX_OPEN_OFFERS:
@@ -124,7 +136,7 @@ class Scheduler:
         return now if self._has_work() else min(self.queue.next_due(), self.rests.next_deadline())
 
     def _has_work(self) -> bool:
-        changed = self._unread or self._changed_nodes or self._changed_jobs
+        changed = self._unread or self._changed_nodes or self._changed_jobs or self._may_move
         return bool(changed or self.queue.awake or self.queue.reordered)
 
     def run(self, now: float) -> list[Place]:
@@ -138,7 +150,10 @@ class Scheduler:
             return offers
         self._budget.left, wall = MAX_LOOKS_IN_A_PASS, self.wall_clock()
         if self._changed_nodes or self._changed_jobs:
-            offers += self._take_changes(now, wall)
+            offers += self._take_changes(now)
+        while self._may_move and self._budget.left > 0 and self._may_offer_more(len(offers)):
+            if waiting := self.preemptions.pending.get(self._may_move.pop()):
+                offers += self._cut_wait_short(waiting, wall)
         if queue.reordered:
             self._shares.update(wall)
             self._fair_order.clear()
@@ -163,7 +178,7 @@ class Scheduler:
                 queue.awake.remove(line)
         return offers
 
-    def _take_changes(self, now: float, wall: float) -> list[Place]:
+    def _take_changes(self, now: float) -> list[Place]:
         preemptions, offers = self.preemptions, list[Place]()
         for each in preemptions.touched_by(self._changed_nodes, self._changed_jobs):
             if not preemptions.still_holds(each):
@@ -172,10 +187,9 @@ class Scheduler:
             elif preemptions.is_clear(each):
                 preemptions.remove(each)
                 offers.append(self._offers.make(each.line, each.version, each.allocations))
-        if self._reserver.refresh(self._changed_nodes):
+        if self._fits.refresh(self._changed_nodes):
             self.queue.wake_all()
-            for each in list(preemptions.pending.values()):
-                offers += self._cut_wait_short(each, wall)
+            self._may_move = list(reversed(preemptions.pending))
         self.queue.reordered |= bool(self._changed_nodes)
         self._changed_nodes.clear()
         self._changed_jobs.clear()
@@ -184,17 +198,19 @@ class Scheduler:
     def _cut_wait_short(self, waiting: Preemption, wall: float) -> list[Place]:
         """Victims may take minutes to leave, and other room may have come free meanwhile."""
         line, ticket = waiting.line, waiting.ticket
-        idle = self._reserver.idle.fitting(line.need)
+        idle = self._fits.idle.fitting(line.need)
         if len(idle) < line.need.nodes:
             return []
-        usable = self._reserver.fitting(line, ticket)
+        usable = self._fits.fitting(line, ticket)
         rooms = {node: usable[node] for node in idle if node in usable}
         choice = self._choose(line, ticket, rooms, {}, wall)
         if choice is None or choice.victims:
             return []
         self.preemptions.remove(waiting)
         self._offers.release(waiting.allocations)
-        self._reserver.refresh(waiting.nodes)
+        self._fits.refresh(waiting.nodes)
+        self.queue.wake_all()
+        self.queue.reordered = True
         return self._promise(line, ticket, choice, wall)
 
     def _set_apart(self, line: Line, now: float) -> bool:
@@ -227,18 +243,25 @@ class Scheduler:
         return True
 
     def may_use_reserved(self, line: Line, ticket: Ticket) -> bool:
-        lets_in = self._reserver.lets_in(line, ticket)
-        return lets_in or backfill.may_backfill(line, self.reservation, self.wall_clock())
+        return all(self.access(line, ticket))
+
+    def access(self, line: Line, ticket: Ticket) -> tuple[bool, ...]:
+        """For each reservation, whether the task may use its room."""
+        return tuple(
+            held.lets_in(line, ticket, self._shares)
+            or backfill.may_backfill(line, held, self.wall_clock())
+            for held in self.reservations
+        )
 
     def obstacle(self, line: Line, ticket: Ticket, room: Room) -> Obstacle | None:
         room = self.rooms.idle(room.host.id) if line.preemptible else room
         if in_the_way := obstacle(line.need, room):
             return in_the_way
-        usable = self._reserver.usable(line, ticket, room)
+        usable = self._fits.usable(line, ticket, room)
         if usable is room or not obstacle(line.need, usable):
             return None
         wall = self.wall_clock()
-        is_short = backfill.may_backfill(line, self.reservation, wall)
+        is_short = backfill.may_backfill(line, self.reservation_on(room.host.id), wall)
         if is_short and self._leaves_in_time(line, self._clearance(line, room, wall), wall):
             return None
         return Obstacle.RESERVED
@@ -250,12 +273,12 @@ class Scheduler:
         if self.caps.is_over(line):
             self._held_back.add(line)
             return None
-        fitting, unreserved = self._reserver.fitting(line, ticket), self._reserver.unreserved(line)
+        fitting, unreserved = self._fits.fitting(line, ticket), self._fits.unreserved(line)
         if len(unreserved) < line.need.nodes:
             return None
-        reserved: dict[str, Room] = {}
-        if backfill.may_backfill(line, self.reservation, wall):
-            reserved = {node: room for node, room in unreserved.items() if node not in fitting}
+        short_for = [it for it in self.reservations if backfill.may_backfill(line, it, wall)]
+        nodes = (node for held in short_for for node in sorted(held.nodes))
+        reserved = {it: unreserved[it] for it in nodes if it in unreserved and it not in fitting}
         choice = self._choose(line, ticket, fitting, reserved, wall)
         if choice is None:
             self._held_back.add(line)
@@ -292,7 +315,8 @@ class Scheduler:
 
     def _leaves_in_time(self, line: Line, clearance: Clearance, wall: float) -> bool:
         grace = victims.longest_grace(clearance.victims)
-        return backfill.may_backfill(line, self.reservation, wall + grace)
+        held = self.reservation_on(clearance.room.host.id)
+        return backfill.may_backfill(line, held, wall + grace)
 
     def _rooms_before(self, line: Line, choice: Choice) -> list[Room]:
         room_of = self.rooms.idle if line.preemptible else self.rooms.of
@@ -301,13 +325,10 @@ class Scheduler:
     def _promise(self, line: Line, ticket: Ticket, choice: Choice, wall: float) -> list[Place]:
         """Holds the room. The offer is made at once, or else when its victims have left."""
         job, allocations = self.state.jobs[ticket.job], choice.allocations
-        version, keys = job.tasks[ticket.rank].version, [each.key for each in allocations]
+        version = job.tasks[ticket.rank].version
         self._offers.hold(job, version, line, allocations, wall)
-        self._reserver.refresh(each.node for each in allocations)
-        for key in keys:
-            self._backfills.discard(key)
-        if choice.backfills and self.reservation is not None:
-            self._backfills.add(keys, line, self.reservation)
+        self._fits.refresh(each.node for each in allocations)
+        self._backfills.note(line, allocations, choice.backfills)
         if not choice.victims:
             return [self._offers.make(line, version, allocations)]
         until = wall + victims.longest_grace(victim for _, victim in choice.victims)

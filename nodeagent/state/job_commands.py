@@ -112,7 +112,7 @@ class Submit(Command):
                 f"it {never.message}.",
             )
         updated = services.resize(updated, state.members(), at)
-        put_rolled(state, services.evict_unlisted(updated, state.hosts))
+        put_rolled(state, updated if job.hold else services.evict_unlisted(updated, state.hosts))
         return Outcome("updated", job.id)
 
 

@@ -6,7 +6,7 @@ from nodeagent.errors import Refusal
 from nodeagent.model.jobs import Hold, Job
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import LEADER_ONLY, Permission, owners
-from nodeagent.state import dependencies
+from nodeagent.state import dependencies, services
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.job_commands import put_rolled
@@ -49,7 +49,7 @@ class ReleaseJob(Command):
         if job.hold.by.admin and not self.by.admin:
             message = f"Job {job.id} is held by {job.hold.by.name}; only an admin can release it."
             raise Refusal("forbidden", message)
-        put_rolled(state, replace(job, hold=None))
+        put_rolled(state, services.evict_unlisted(replace(job, hold=None), state.hosts))
         return Outcome("done", job.id)
 
 

@@ -10,6 +10,9 @@ from nodeagent.model.reports import AttemptReport
 from nodeagent.model.spec import JobSpec
 from nodeagent.values import format_duration
 
+GRACE_BEYOND_LONGEST = 300.0
+"""A job that ignores its signal runs on through its grace, so that counts too."""
+
 
 def require_allowed(policy: Policy, owner: Owner, spec: JobSpec) -> None:
     asked, longest = spec.launch.timeout, policy.max_timeout
@@ -19,6 +22,14 @@ def require_allowed(policy: Policy, owner: Owner, spec: JobSpec) -> None:
             f"This cluster allows a timeout of at most {format_duration(longest)}, not "
             f"{format_duration(asked)}; ask for less, and go on from a checkpoint with retries.",
         )
+    if longest and not (owner.admin or spec.service):
+        most = longest - (asked or default_for(policy, spec) or longest) + GRACE_BEYOND_LONGEST
+        if spec.launch.stop_grace > most:
+            raise Refusal(
+                "timeout_too_long",
+                f"This cluster allows a timeout of at most {format_duration(longest)}, which "
+                f"leaves this job a stop_grace of at most {format_duration(most)}.",
+            )
 
 
 def default_for(policy: Policy, spec: JobSpec) -> float | None:

@@ -165,3 +165,21 @@ def test_a_job_that_is_kept_out_is_told_which_limit_would_let_it_in():
         "a job with `--timeout 3h` may use that room"
     )
     assert cluster.where(cluster.submit("carol", gpus=1, timeout=3 * 3600))
+
+
+def test_a_service_never_backfills_since_it_comes_back_after_its_limit():
+    cluster, _, _ = blocked()
+    assert not cluster.where(cluster.submit("carol", gpus=1, timeout=60, service=True))
+
+
+def test_a_slow_start_is_left_alone_once_the_reservation_has_left_its_host():
+    cluster = Cluster(2, level=2)
+    cluster.running(gpus=2, timeout=1000, node="gpu-01")
+    cluster.running(gpus=8, timeout=3000, node="gpu-02")
+    cluster.submit("bob", gpus=8)
+    slow = cluster.submit("carol", gpus=1, timeout=900)
+    cluster.running("root", gpus=1, priority=1, timeout=9000)
+    assert cluster.scheduler.reservation.nodes == {"gpu-02"}
+    cluster.wait(500)
+    cluster.settle()
+    assert cluster.attempts(slow)[0].stop is None

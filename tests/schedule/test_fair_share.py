@@ -136,3 +136,17 @@ def test_a_small_job_of_an_owner_who_holds_most_gpus_for_good_still_starts():
         cluster.submit("bob", gpus=1)
     job = cluster.submit(gpus=1)
     assert turns_until_placed(cluster, job, lambda: cluster.submit("bob", gpus=1), [served]) > 10
+
+
+@pytest.mark.parametrize(("old", "keeps_room"), [({"gpus": 8}, True), ({"gpus": 0}, False)])
+def test_an_update_of_a_service_gets_ahead_only_for_the_gpus_that_it_had(old, keeps_room):
+    cluster = Cluster(1, level=2)
+    service = cluster.apply_service(**old).job
+    cluster.start(service)
+    filler = None if keeps_room else cluster.running("carol", gpus=8)
+    waiting = cluster.submit("root", gpus=8, priority=1)
+    cluster.apply_service(gpus=8, cpus=1)
+    cluster.obey_stops()
+    if filler:
+        cluster.end(filler)
+    assert [bool(cluster.where(job)) for job in (service, waiting)] == [keeps_room, not keeps_room]

@@ -135,3 +135,11 @@ def test_each_job_names_what_it_waits_behind():
         (daves,),
         (daves,),
     ]
+
+
+def test_room_that_is_reserved_is_not_promised_though_its_holder_will_start_elsewhere():
+    cluster = Cluster(2, level=2)
+    cluster.running(gpus=1, node="gpu-01")
+    cluster.running(gpus=8, timeout=7190, node="gpu-02")
+    jobs = [cluster.submit("bob", gpus=8), cluster.submit("carol", gpus=1)]
+    assert waits(cluster, *jobs) == [7200, 7200]

@@ -263,7 +263,7 @@ def test_the_same_holds_when_every_pass_is_cut_short(seed, monkeypatch):
     monkeypatch.setattr("nodeagent.schedule.scheduler.MAX_LOOKS_IN_A_PASS", 3)
     monkeypatch.setattr("nodeagent.schedule.scheduler.MAX_TASKS_READ_AT_ONCE", 2)
     monkeypatch.setattr("nodeagent.schedule.queue.MAX_ADMITTED_AT_ONCE", 1)
-    monkeypatch.setattr("nodeagent.schedule.reservation.MAX_REMEMBERED_NEEDS", 0)
+    monkeypatch.setattr("nodeagent.schedule.fits.MAX_REMEMBERED_NEEDS", 0)
     storm = Storm(seed)
     for _ in range(250):
         storm.step()

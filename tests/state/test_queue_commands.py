@@ -131,3 +131,13 @@ def test_a_part_of_a_larger_whole_cannot_be_held(cluster):
     job = cluster.do(replace(cluster.submission(service=True), owner=ROOT)).job
     cluster.state.extensions["whole"] = Whole()
     assert "the Ray cluster lab" in cluster.do(HoldJob(job, ROOT)).refusal.message
+
+
+def test_a_held_services_copy_leaves_an_unlisted_host_only_at_the_release(cluster):
+    job = cluster.apply_service(hosts=("gpu-01",)).job
+    cluster.do(HoldJob(job, ROOT))
+    cluster.apply_service(hosts=("gpu-02",))
+    assert cluster.attempts(job)[0].stop is None
+    cluster.do(ReleaseJob(job, ROOT))
+    cluster.obey_stops()
+    assert cluster.where(job) == ["gpu-02"]

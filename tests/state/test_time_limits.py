@@ -68,3 +68,11 @@ def test_the_default_cannot_be_longer_than_the_longest(cluster):
     for changes in ({"default_timeout": 121}, {"max_timeout": 59}):
         assert cluster.do(SetPolicy(changes)).refusal.code == "bad_request"
     assert cluster.state.policy == Policy(60, 120)
+
+
+@pytest.mark.parametrize(("timeout", "most"), [(None, 300), (600, 3300)])
+def test_a_long_grace_is_no_way_round_the_longest(cluster, timeout, most):
+    cluster.do(SetPolicy({"max_timeout": 3600}))
+    refusal = cluster.do(cluster.submission(timeout=timeout, stop_grace=most + 1)).refusal
+    assert (refusal.code, "stop_grace of at most" in refusal.message) == ("timeout_too_long", True)
+    assert cluster.where(cluster.submit(timeout=timeout, stop_grace=most))
