@@ -4,7 +4,7 @@
   page costs the same wherever it is. Within a second the keys differ from store to store.
 - Indexes only propose rows. Each is then held against the whole filter.
 - A part of the filter that few rows meet proposes them. Otherwise the index of trigrams does, or
-  with no word to look up, a pass over the narrowest index.
+  with no word to look up, a pass over a narrow index.
 """
 
 import contextlib
@@ -195,7 +195,7 @@ class Catalog:
                 "trigrams CROSS JOIN summaries ON key = trigrams.rowid WHERE trigrams MATCH :all"
             )
             return _Plan(source, "trigrams.rowid", condition, values | {"all": trigrams}, first)
-        source = "summaries INDEXED BY summaries_in_order WHERE 1"
+        source = f"summaries INDEXED BY {_index_for(wanted)} WHERE 1"
         return _Plan(source, "key", condition, values, first)
 
 
@@ -235,12 +235,13 @@ def _condition(wanted: JobFilter) -> tuple[str, dict[str, object]]:
         clauses.append("instr(name, :name)")
     if wanted.owner is not None:
         clauses.append("owner = :owner")
-    if wanted.states:
-        clauses.append(f"state IN {_items('states')}")
+    states = {f"state{number}": state.value for number, state in enumerate(wanted.states)}
+    if states:
+        clauses.append(f"state IN ({', '.join(f':{name}' for name in states)})")
     if wanted.since is not None:
         clauses.append("ended_at >= :since")
     values = {"name": wanted.name, "owner": wanted.owner, "since": wanted.since}
-    return " AND ".join(clauses) or "1", {**values, **words, "states": json.dumps(wanted.states)}
+    return " AND ".join(clauses) or "1", {**values, **words, **states}
 
 
 def _ways_to_few(wanted: JobFilter) -> Iterator[tuple[str, dict[str, object]]]:
@@ -256,6 +257,15 @@ def _ways_to_few(wanted: JobFilter) -> Iterator[tuple[str, dict[str, object]]]:
         if len(text) < 3:
             select = "SELECT doc AS key FROM trigram_uses WHERE term >= :first AND term <= :last"
             yield select, {"first": text, "last": text + "\U0010ffff" * 2}
+
+
+def _index_for(wanted: JobFilter) -> str:
+    """Each is in the order of the keys, among the rows that it is asked for."""
+    if wanted.owner is not None and not replace(wanted, owner=None):
+        return "summaries_by_owner"
+    if len(wanted.states) == 1 and not replace(wanted, states=()):
+        return "summaries_by_state"
+    return "summaries_in_order"
 
 
 def _last_ended(plan: _Plan, count: int, besides: Collection[str], window: int) -> _Plan:

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import SimpleNamespace
 
@@ -104,3 +104,23 @@ def test_names_stay_distinct_wherever_they_differ(width):
     names += [f"{'x' * 30}{middle}{'x' * 30}" for middle in range(12)]
     short = shorten(names, width).values()
     assert len(set(short)) == len(names) and max(map(len, short)) <= width
+
+
+def test_old_jobs_have_stopped_clocks_and_say_that_they_are_old(show, monkeypatch):
+    job = JOBS[1] | {"state": "running", "ended_at": None, "as_of": "2030-01-01T00:05:07+00:00"}
+    monkeypatch.setitem(SCREENS, "jobs", (jobs, [], [job]))
+    row = show("jobs", None).splitlines()[1].split()
+    assert (row[3], row[7]) == ("running?", "5m7s")
+
+
+@pytest.mark.parametrize("columns", [60, 100, 132])
+def test_what_a_job_waits_for_stays_whole_and_commands_keep_their_ends(show, monkeypatch, columns):
+    start = datetime.now(UTC) + timedelta(hours=2, minutes=5, seconds=50)
+    job = JOBS[1] | {"state": "pending", "name": None, "ended_at": None, "tasks": [], "gpus": 1}
+    queued = job | {"id": "b", "queue_position": 7, "expected_start": start.isoformat()}
+    sweep = job | {"id": "c", "held": True, "array": "500", "counts": {"failed": 2, "pending": 498}}
+    monkeypatch.setitem(SCREENS, "jobs", (jobs, [], [sweep, queued]))
+    text = show("jobs", columns)
+    assert max(map(width_of, text.splitlines())) <= columns
+    assert text.index("[#7 in queue, starts in ~2h") < text.index("[2 failed, 498 waiting, held]")
+    assert text.count("aml") == 2
