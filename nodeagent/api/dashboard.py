@@ -12,7 +12,13 @@ from nodeagent.api.routes import Route
 from nodeagent.model.permissions import ANYONE
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("text.js", "views.js", "log.js", "main.js")
+_STYLES = ("page", "tables", "figures")
+# They become one script, in which a file may use at once only what those before it define.
+_SCRIPTS = (
+    *("elements", "wording", "clock", "address", "agent", "feed", "freshness", "widgets"),
+    *("summary", "hosts", "job_table", "queue", "events", "chart", "usage", "overview", "search"),
+    *("host_view", "grid", "attempts", "log_reader", "log_view", "job_view", "main"),
+)
 
 
 def dashboard_routes() -> list[Route]:
@@ -33,7 +39,8 @@ def _assemble() -> tuple[str, str]:
     def source(text: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
-    style, script = read("page.css"), "\n".join(map(read, _SCRIPTS))
+    style = "\n".join(read(f"{name}.css") for name in _STYLES)
+    script = "\n".join(read(f"{name}.js") for name in _SCRIPTS)
     html = read("page.html").replace("/*style*/", style).replace("/*script*/", script)
     # With trusted types required and none allowed, the browser refuses to turn text into markup.
     policy = (

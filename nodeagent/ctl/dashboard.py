@@ -2,6 +2,9 @@
 
 It runs as the user, so the agent gives the page that user's rights and no more. The token is never
 a cookie, which a browser would also send to every other port on this host.
+
+The page itself holds nothing of the cluster. So it is served with any token, and from a copy while
+the agent is away, and it is the page that says what is wrong.
 """
 
 import contextlib
@@ -12,6 +15,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -22,12 +26,21 @@ import click
 from nodeagent.client.connection import AgentConnection, AgentGone, route
 from nodeagent.ctl.screen import remark, say
 from nodeagent.errors import Refusal
+from nodeagent.frames import NEXT_HEADER, TIME_HEADER
 
 USUAL_PORT = 7848
 MAX_CONNECTIONS = 64
 SILENCE_SECONDS = 10.0
+PAGE_WITHIN = 2.0
+ANSWER_WITHIN = 15.0
 _FOR_THE_PAGE = re.compile(
-    r"/v1/(status|events|jobs|nodes/[\w.%-]+|jobs/\w+(/logs)?)(\?[\w=&]*)?", re.ASCII
+    r"/v1/(status|events|jobs|usage(/series)?|nodes/[\w.%-]+|jobs/\w[\w.-]*(/logs|/tasks|/grid)?)"
+    r"(\?[\w=&%+.*-]*)?",
+    re.ASCII,
+)
+_OLD_TOKEN = (
+    "This address has no token, or that of an earlier `nodeagentctl dashboard`. "
+    "Open the one that it printed last, and this tab will follow."
 )
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -51,9 +64,8 @@ def dashboard(client: AgentConnection, port: int | None) -> None:
 
     The page shows what you may see with other commands, and changes nothing.
     """
-    with client.open("GET", route("dashboard")):
-        pass
-    with _listen(client, [USUAL_PORT, 0] if port is None else [port]) as proxy:
+    page = _fetch_page(client, ANSWER_WITHIN)
+    with _listen(client, page, [USUAL_PORT, 0] if port is None else [port]) as proxy:
         port = proxy.server_address[1]
         say(f"http://127.0.0.1:{port}/?token={proxy.token}")
         tunnel = f"ssh -NL {port}:127.0.0.1:{port} {socket.gethostname()}"
@@ -62,12 +74,23 @@ def dashboard(client: AgentConnection, port: int | None) -> None:
         proxy.serve_forever()
 
 
+@dataclass(frozen=True, slots=True)
+class _Page:
+    headers: Message
+    html: bytes
+
+
+def _fetch_page(client: AgentConnection, timeout: float) -> _Page:
+    with client.open("GET", route("dashboard"), timeout=timeout) as response:
+        return _Page(response.headers, response.read())
+
+
 class DashboardProxy(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, client: AgentConnection, port: int) -> None:
-        self.client, self.token = client, secrets.token_urlsafe(24)
+    def __init__(self, client: AgentConnection, page: _Page, port: int) -> None:
+        self.client, self.page, self.token = client, page, secrets.token_urlsafe(24)
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         super().__init__(("127.0.0.1", port), _RequestHandler)
 
@@ -80,11 +103,11 @@ class DashboardProxy(socketserver.ThreadingTCPServer):
         self._slots.release()
 
 
-def _listen(client: AgentConnection, ports: Sequence[int]) -> DashboardProxy:
+def _listen(client: AgentConnection, page: _Page, ports: Sequence[int]) -> DashboardProxy:
     """On the first of `ports` that is free."""
     for port in ports:
         try:
-            return DashboardProxy(client, port)
+            return DashboardProxy(client, page, port)
         except OSError as error:
             cause = error.strerror
     raise Refusal("port_in_use", f"Cannot listen on 127.0.0.1:{port} ({cause}); try --port 0.")
@@ -104,22 +127,29 @@ class _RequestHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         if path == "/":
-            target, offered = route("dashboard"), parse_qs(query).get("token", [""])[0]
-        else:
-            target = self.path
-            offered = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not secrets.compare_digest(offered.encode(), self.server.token.encode()):
-            message = "The token is wrong; open the address that `nodeagentctl dashboard` printed."
-            self._refuse(403, Refusal("forbidden", message))
-        elif path != "/" and not _FOR_THE_PAGE.fullmatch(target):
+            self._send_page(parse_qs(query).get("token", [""])[0])
+        elif not self._is_token(self.headers.get("Authorization", "").removeprefix("Bearer ")):
+            self._refuse(403, Refusal("old_token", _OLD_TOKEN))
+        elif not _FOR_THE_PAGE.fullmatch(self.path):
             self._refuse(404, Refusal("not_found", "The dashboard has no such route."))
         else:
-            self._relay(target)
+            self._relay(self.path)
+
+    def _is_token(self, offered: str) -> bool:
+        return secrets.compare_digest(offered.encode(), self.server.token.encode())
+
+    def _send_page(self, token: str) -> None:
+        if self._is_token(token):
+            with contextlib.suppress(Refusal):  # An agent that was upgraded has a newer one.
+                self.server.page = _fetch_page(self.server.client, PAGE_WITHIN)
+        page = self.server.page
+        self._begin(200 if self._is_token(token) else 403, page.headers)
+        self.wfile.write(page.html)
 
     def _relay(self, target: str) -> None:
         begun = False
         try:
-            with self.server.client.open("GET", target) as response:
+            with self.server.client.open("GET", target, timeout=ANSWER_WITHIN) as response:
                 self._begin(200, response.headers)
                 begun = True
                 while data := response.read1(64 * 1024):
@@ -132,6 +162,9 @@ class _RequestHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in _HEADERS.items():
             self.send_header(name, own.get(name, value))
+        for name in (NEXT_HEADER, TIME_HEADER):
+            if name in own:
+                self.send_header(name, own[name])
         self.end_headers()
 
     def _refuse(self, status: int, refusal: Refusal) -> None:

@@ -1,4 +1,4 @@
-"""The dashboard's door, and the routes made for it. tests/browser has the page itself."""
+"""The dashboard's proxy, and the routes made for it. tests/browser has the page itself."""
 
 import http.client
 import json
@@ -42,8 +42,10 @@ def test_the_page_is_on_loopback_behind_a_token_and_can_only_look(agent):
 
             for wrong in ("", token[:-1], "é"):
                 assert visit("/v1/status", wrong)[0] == 403
-            assert visit("/")[0] == visit("/?token=%ff")[0] == 403
-            for target in ("token", "ray/token", "jobs/a/exec?command=id", "nodes/../token"):
+            for target in ("/", "/?token=%ff"):
+                assert visit(target)[::2] == (403, page)
+            closed = ("token", "ray/token", "backup", "jobs/a/exec?command=id", "jobs/a/files")
+            for target in (*closed, "nodes/../token", "jobs/a%2Fexec"):
                 assert visit(f"/v1/{target}")[0] == 404
             assert visit("/v1/jobs", method="POST")[0] == 501
             with socket.socket() as probe:

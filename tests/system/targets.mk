@@ -27,10 +27,10 @@ test-trainers: .venv/has-test .venv-trainers/has-trainers
 	.venv-trainers/bin/python -m pip install --quiet '$(TORCH)' $(TRAINERS)
 	@touch $@
 
-# Apart from test-system, since Chromium is a large download.
+# Apart from test-system, since Chromium is a large download. ARGS='-m variant' runs the rest.
 test-browser: .venv/has-test
 	scripts/apt-needs chromium fonts-dejavu-core iproute2 nftables util-linux
-	$(BIN)/python -m pytest tests/browser $(ARGS)
+	$(BIN)/python -m pytest tests/browser -m 'not variant' $(ARGS)
 
 # make chaos ARGS='all --minutes 20'
 chaos: .venv/has-test

@@ -1,156 +1,80 @@
-// Asks the agent, and keeps the page up to date. Each part has a loop of its own, so that one that
-// cannot be read, as happens without quorum, holds up no other.
+// Drawing the view that the address names, and listening to the keyboard.
 
-const EVERY_MS = 1000;
-const ANSWER_WITHIN_MS = 10000;
-const JOBS = { unfinished: 200, finished: 20 };
-const EVENTS_SHOWN = 100;
+const SEARCH_AFTER_MS = 300;
+const VIEWS = new Map([["queue", queueView], ["jobs", searchView], ["usage", usageView]]);
 
-const token = new URLSearchParams(location.search).get("token");
-const part = (id) => document.getElementById(id);
-const say = (id, text) => show(part(id), [document.createTextNode(plain(text))]);
-const known = { status: null, jobs: [], events: [], heardAt: null };
-let log = new LogTail("");
+let drawTimer = null;
+let searchTimer = null;
+let lastList = "#";
+let lastWord = null;
 
-async function ask(parts, query = {}) {
-  const url = `/v1/${parts.map(encodeURIComponent).join("/")}?${new URLSearchParams(query)}`;
-  let response;
-  try {
-    const signal = AbortSignal.timeout(ANSWER_WITHIN_MS);
-    response = await fetch(url, { headers: { Authorization: `Bearer ${token}` }, signal });
-  } catch (error) {
-    const slow = error.name === "TimeoutError";
-    throw new Error(slow ? "The agent does not answer." : "nodeagentctl dashboard cannot be reached.");
+const isList = () => !address.job && !address.node;
+const redraw = () => (drawTimer ??= setTimeout(draw));
+
+function currentView(status) {
+  if (status === null) return [];
+  if (status.cluster === null) return problemsView(status);
+  const view = address.job ? jobView : address.node ? hostView : VIEWS.get(address.view) ?? overview;
+  return el("div.stack", { id: "view" }, view(status));
+}
+
+function draw() {
+  drawTimer = null;
+  const feed = watchStatus();
+  const status = feed.data;
+  const [word, ...sentences] = freshness();
+  noteToken(feed);
+  if (lastWord !== null && lastWord !== "Connecting…" && word === "Live" && lastWord !== word) wakeFeeds();
+  lastWord = word;
+  const name = status === null ? "nodeagent" : status.cluster ?? "No cluster";
+  const alarm = sentences.length ? word : status?.problems.length;
+  document.title = plain(`${alarm ? `(${alarm}) ` : ""}${name} · nodeagent`);
+  document.body.className = feed.staleSince !== null ? "away stale" : sentences.length ? "stale" : "";
+  show(part("cluster"), name);
+  show(part("live"), el(`span.${word === "Live" ? "good" : sentences.length ? "bad" : "dim"}`, word));
+  show(part("alarm"), status?.problems.length > 0 && el("a.badge.alarm", { href: "#" }, count(status.problems.length, "problem")));
+  show(part("seen"), status && `${moment(now(), "short")} · from ${status.node}`);
+  show(part("notice"), sentences.length > 0 && [el("b", `${word}. `), sentences.filter(Boolean).join(" ")]);
+  for (const tab of part("tabs").children) {
+    tab.ariaCurrent = isList() && tab.dataset.view === (VIEWS.has(address.view) ? address.view : "") ? "page" : null;
   }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  show(part("main"), currentView(status));
+  fillLog();
+  endUnwatchedFeeds();
 }
 
-const read = async (parts, query) => (await ask(parts, query)).json();
-
-// A slow answer lengthens the pause, so that open pages do not add to an agent's trouble.
-function keep(refresh) {
-  let wake = () => {};
-  let woken = false;
-  (async () => {
-    for (;;) {
-      const began = performance.now();
-      woken = false;
-      if (!document.hidden || known.status === null) await refresh();
-      const pause = Math.min(Math.max(EVERY_MS, 3 * (performance.now() - began)), 5 * EVERY_MS);
-      if (!woken) await new Promise((resolve) => setTimeout((wake = resolve), pause));
-    }
-  })();
-  return () => {
-    woken = true;
-    wake();
-  };
+function arrive() {
+  const before = address;
+  readAddress();
+  if (isList()) lastList = place(address);
+  clearTimeout(searchTimer);
+  if (part("search").value.trim() !== (address.search ?? "")) part("search").value = address.search ?? "";
+  if (["view", "job", "node", "cursor"].some((key) => before[key] !== address[key])) scrollTo(0, 0);
+  draw();
+  // What had the focus may have gone with the last view.
+  if (document.activeElement === document.body && Object.keys(before).length) part("main").focus({ preventScroll: true });
 }
 
-function matches(...fields) {
-  const text = fields.join(" ").toLowerCase();
-  return part("filter").value.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+function search() {
+  const text = part("search").value.trim();
+  if (address.view !== "jobs") history.pushState(null, "", place({ view: "jobs", search: text }));
+  else history.replaceState(null, "", place({ ...address, cursor: null, search: text }));
+  arrive();
 }
 
-function drawStatus() {
-  const { status } = known;
-  if (status === null) return;
-  const { dense, cards } = hostsView(status, matches);
-  const name = status.cluster ?? "No cluster";
-  document.title = plain(`${status.problems.length ? `(${status.problems.length}) ` : ""}${name} · nodeagent`);
-  say("cluster", name);
-  say("seen", `seen from ${status.node}`);
-  show(part("problems"), [remarks(status.problems, "li"), remarks(status.warnings, "li.note")]);
-  show(part("summary"), summaryView(status));
-  part("hosts").classList.toggle("dense", dense);
-  show(part("hosts"), cards);
-}
-
-const drawJobs = () => show(part("jobs"), jobsView(known.jobs, matches));
-const drawEvents = () => show(part("events"), eventsView(known.events, matches));
-
-async function refreshStatus() {
-  let fault = null;
-  try {
-    known.status = await read(["status"]);
-    known.heardAt = new Date();
-  } catch (error) {
-    fault = error.message + (known.heardAt ? ` This is how it stood at ${moment(known.heardAt)}.` : "");
+addEventListener("hashchange", arrive);
+addEventListener("keydown", (event) => {
+  moveInGrid(event);
+  if (event.key === "Escape" && !isList()) location.hash = lastList;
+  if (event.key === "/" && event.target !== part("search") && !event.ctrlKey && !event.metaKey) {
+    event.preventDefault();
+    part("search").select();
   }
-  document.body.classList.toggle("stale", fault !== null);
-  part("live").className = fault ? "bad" : "good";
-  say("live", fault ?? "● Live");
-  drawStatus();
-}
-
-async function refreshJobs() {
-  try {
-    known.jobs = await read(["jobs"], JOBS);
-    const capped = known.jobs.filter((job) => !job.ended_at).length >= JOBS.unfinished;
-    say("jobs-note", capped ? `The first ${JOBS.unfinished} that are unfinished; \`nodeagentctl jobs\` lists all.` : "");
-  } catch (error) {
-    say("jobs-note", error.message);
-  }
-  drawJobs();
-}
-
-async function refreshEvents() {
-  try {
-    known.events = await read(["events"], { last: EVENTS_SHOWN });
-    say("events-note", "");
-  } catch (error) {
-    say("events-note", error.message);
-  }
-  drawEvents();
-}
-
-async function refreshLog(job, task, stillWanted) {
-  const key = `${job.id} ${task?.rank} ${task?.attempt}`;
-  if (log.key !== key) log = new LogTail(key);
-  if (task?.attempt) {
-    const query = { task: task.rank, attempt: task.attempt, offset: log.offset, tail: LOG_BYTES, framed: 1 };
-    log.take(await (await ask(["jobs", job.id, "logs"], query)).arrayBuffer());
-  }
-  if (!stillWanted()) return;
-  const box = part("log");
-  const atEnd = box.hidden || box.scrollHeight - box.scrollTop - box.clientHeight < 20;
-  // New text would take away what someone is about to copy.
-  const selection = getSelection();
-  if (selection.isCollapsed || !box.contains(selection.anchorNode)) say("log", log.text);
-  box.hidden = !log.offset;
-  if (atEnd) box.scrollTop = box.scrollHeight;
-  const whole = log.cut ? `The end of the log; \`nodeagentctl logs ${job.id}\` has more.` : "";
-  say("log-note", log.remark || (log.offset ? whole : "No output."));
-}
-
-async function refreshPanel() {
-  const hash = location.hash;
-  const wanted = new URLSearchParams(hash.slice(1));
-  const stillWanted = () => location.hash === hash;
-  part("panel").hidden = !wanted.get("job") && !wanted.get("node");
-  try {
-    if (wanted.get("node")) {
-      const node = await read(["nodes", wanted.get("node")]);
-      if (stillWanted()) show(part("detail"), nodeDetail(node));
-      say("log-note", "");
-    } else if (wanted.get("job")) {
-      const job = await read(["jobs", wanted.get("job")]);
-      const task = job.tasks.find((each) => `${each.rank}` === wanted.get("task")) ??
-        job.tasks.find((each) => each.state === "failed") ?? job.tasks[0];
-      if (stillWanted()) show(part("detail"), jobDetail(job, task));
-      await refreshLog(job, task, stillWanted);
-    }
-  } catch (error) {
-    if (stillWanted()) say("log-note", error.message);
-  }
-}
-
-const wakers = [refreshPanel, refreshStatus, refreshJobs, refreshEvents].map(keep);
-addEventListener("hashchange", () => {
-  for (const id of ["detail", "log-note", "log"]) show(part(id), []);
-  part("log").hidden = true;
-  wakers[0]();
 });
-addEventListener("keydown", (event) => event.key === "Escape" && part("close").click());
-document.addEventListener("visibilitychange", () => wakers.forEach((wake) => wake()));
-part("filter").addEventListener("input", () => [drawStatus, drawJobs, drawEvents].forEach((draw) => draw()));
+part("search").addEventListener("input", () => {
+  clearTimeout(searchTimer);
+  searchTimer = setTimeout(search, SEARCH_AFTER_MS);
+});
+document.addEventListener("visibilitychange", wakeFeeds);
+setInterval(() => document.hidden || redraw(), 1000);
+arrive();

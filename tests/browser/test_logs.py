@@ -1,0 +1,125 @@
+"""A log is labelled, stays the one that was chosen, and holds still while it is read."""
+
+from tests.browser.lab import LABEL, MARKUP
+
+FIRST_LINE_IN_VIEW = """(() => {
+  const { x, y } = log.getBoundingClientRect();
+  const { offsetNode, offset } = document.caretPositionFromPoint(x + 12, y + 30);
+  return offsetNode.data.slice(offset).split("\\n")[0];
+})()"""
+
+
+def test_a_gang_opens_on_the_task_that_failed_first_and_an_open_log_keeps_its_task(lab):
+    fail, until_told = lab.gate()
+    script = f'echo "I am $NODEAGENT_TASK"; [ $NODEAGENT_TASK = 2 ] || exec sleep 600; {until_told}'
+    job = lab.desk.submit(f"{script}; exit 3", nodes=3, gpus=1, name="gang")
+    lab.desk.await_state(job, "running")
+    page = lab.open(f"job={job}")
+    page.await_texts("#output h2, #log", ["Log of task 0, attempt 1", "I am 0\n"])
+
+    fail.touch()
+    page.await_text("#detail .state", "failed")
+    page.await_text("#output a", "Task 2 failed first")
+    page.reload()
+    page.await_texts("#output h2, #log", ["Log of task 0, attempt 1", "I am 0\n"])
+
+    page.open(f"{lab.url}#view=jobs")
+    page.click(f'tr[data-key="{job}"] a')
+    page.await_texts("#output h2, #log", ["Log of task 2, attempt 1", "I am 2\n"])
+    assert page.texts("#tasks tr[aria-current] td:first-child") == ["task 2"]
+    page.photograph("gang")
+    page.click('#tasks tr[data-key="1"] a')
+    page.await_texts("#output h2, #log", ["Log of task 1, attempt 1", "I am 1\n"])
+    page.press("Escape")
+    page.await_text("#tabs [aria-current]", "Jobs")
+
+
+def test_a_retry_leaves_the_traceback_on_the_page_and_each_attempt_can_be_opened(lab):
+    fail, until_told = lab.gate()
+    script = (
+        f'echo "try $NODEAGENT_ATTEMPT"; [ $NODEAGENT_ATTEMPT = 1 ] || exec sleep 600; {until_told}'
+    )
+    job = lab.desk.submit(f"{script}; echo Traceback; exit 1", retries=1)
+    page = lab.open(f"job={job}")
+    page.await_text("#log", "try 1\n")
+
+    fail.touch()
+    page.await_text("#output", "A later attempt has started")
+    first = ["Log of task 0, attempt 1", "try 1\nTraceback\n"]
+    page.await_texts("#output h2, #log", first)
+    page.click('#attempt-choices [data-key="2"]')
+    page.await_texts("#output h2, #log", ["Log of task 0, attempt 2", "try 2\n"])
+    page.await_text('#attempts tr[data-key="1"]', "exited with code 1")
+    page.click('#attempts tr[data-key="1"] a')
+    page.await_texts("#output h2, #log", first)
+
+
+def test_a_running_jobs_log_goes_on_when_its_hosts_agent_is_back(lab):
+    agent, (go_on, until_told) = lab.follower(), lab.gate()
+    job = lab.desk.submit(f"echo before; {until_told}; echo after; sleep 600", node=agent.name)
+    page = lab.open(f"job={job}")
+    page.await_text("#log", "before\n")
+    agent.kill()
+    page.await_text("#log-note", "not answering")
+    assert page.texts("#log") == ["before\n"]
+
+    agent.start()
+    page.await_true("!/not answering/.test(document.body.innerText)")
+    go_on.touch()
+    page.await_texts("#log", ["before\nafter\n"])
+    lab.cluster.await_health()
+
+
+def test_text_holds_still_while_it_is_read_and_follows_again_from_the_end(lab):
+    (more, until_more), (last, until_last) = lab.gate(), lab.gate()
+    script = f"seq 20000; {until_more}; seq 20001 45000; {until_last}; echo end; sleep 600"
+    job = lab.desk.submit(script)
+    lab.desk.await_job(job, lambda _: "20000" in lab.desk.output(job, tail=10))
+    page = lab.open(f"job={job}")
+    page.await_text("#log", "\n20000\n")
+    page.evaluate("log.scrollTop = 5000; getSelection().selectAllChildren(log.children[1])")
+    reading = f"[{FIRST_LINE_IN_VIEW}, getSelection().toString()]"
+    before = page.evaluate(reading)
+
+    more.touch()
+    page.await_text("#log", "\n45000\n")
+    assert page.evaluate(reading) == before and before[0].isdigit() and before[1]
+
+    page.evaluate("getSelection().empty(); log.scrollTop = log.scrollHeight")
+    last.touch()
+    assert "\n20000\n" not in page.await_text("#log", "\n45000\nend\n")
+    assert page.evaluate("log.scrollHeight - log.scrollTop - log.clientHeight") < 2
+    page.click("#log-note a")
+    page.await_true("document.getElementById('log').textContent.startsWith('1\\n2\\n')")
+
+
+def test_names_labels_commands_and_output_stay_text(lab):
+    output = f"\x1b[31mred\x1b[0m\n1%\r100%\n\x1b]0;title\x07\u202e{MARKUP}\n"
+    command = ["sh", "-c", 'head -c 900000 /dev/zero | tr "\\0" x; echo; printf %s "$0"', output]
+    job = lab.desk.client.post("/v1/jobs", {"command": command, "name": MARKUP})["id"]
+    lab.desk.await_state(job, "succeeded")
+    page = lab.open()
+    page.await_text("#hosts", LABEL)
+    page.click('.host[data-key="desk"]')
+    page.await_text("#detail", LABEL)
+    page.search(MARKUP)
+    page.await_texts("#jobs td.name", [MARKUP])
+    page.click("#jobs td.name a")
+    page.await_text("#detail h2", MARKUP)
+    page.await_text("#log", f"x\nred\n100%\n\\x1b]0;title\\x07\\u202e{MARKUP}\n")
+    page.await_text("#log-note", "This is the end of the log")
+    assert page.texts("img") == []
+    assert page.evaluate("document.title").endswith("lab · nodeagent")
+
+
+def test_someone_who_is_no_admin_sees_anothers_job_and_is_told_why_not_its_log(lab):
+    job = lab.desk.submit("echo $((6000 + 789))", name="of-root")
+    own = lab.submit_as_nobody(name="of-nobody", gpus=64)
+    lab.desk.await_state(job, "succeeded")
+    page = lab.open(f"job={job}", lab.serve(as_nobody=True)[1])
+    page.await_text("#detail h2", "of-root")
+    page.await_text("#log-note .bad", "root")
+    assert page.texts("#log") == [""]
+    page.evaluate("location.hash = 'view=jobs&mine=1&state=pending,succeeded'")
+    page.await_text(f'tr[data-key="{own}"]', "of-nobody")
+    assert set(page.texts('#jobs td[data-label="Owner"]')) == {"nobody"}
