@@ -102,8 +102,10 @@ def _show_troubled(job: JobInfo, stories: Sequence[TaskStoryInfo]) -> None:
     table(("TASK", "ATTEMPTS", "RAN", "LOST", "RETRIES LEFT", "LAST SETBACK"), rows)
     lost = duration(sum(it.lost_seconds for it in stories))
     cut = f" The table has the {len(worst)} that lost most." if len(worst) < len(stories) else ""
+    some = f"{len(stories)} of {count(job.task_count, 'task')} lost {lost} in all"
+    some += "" if job.has_every_task else ", and others may have lost more"
     paragraph(
-        f"{len(stories)} of {count(job.task_count, 'task')} lost {lost} in all. {_NOT_KNOWN}{cut} "
+        f"{some}. {_NOT_KNOWN}{cut} "
         f"`nodeagentctl explain {job.id} --task N` lists a task's attempts."
     )
 
