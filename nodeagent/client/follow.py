@@ -119,11 +119,12 @@ def follow(
             for rank in [rank for rank, reader in readers.items() if not reader.is_alive()]:
                 del readers[rank]
 
+    def chosen_in(latest: JobInfo) -> list[TaskInfo]:
+        return [task for rank in ranks or () for task in tasks_of(connection, latest, remark, rank)]
+
     def watch() -> None:
         for latest in changes(connection, job, remark):
-            chosen = [
-                it for rank in ranks or () for it in tasks_of(connection, latest, remark, rank)
-            ]
+            chosen = connection.patiently(partial(chosen_in, latest), remark)
             tasks = chain(latest.tasks, ended_tasks.new_in(latest)) if ranks is None else chosen
             for task in tasks:
                 catch_up(task, ranks is None and latest.task_count > 1, latest is job)

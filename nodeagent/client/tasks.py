@@ -1,8 +1,9 @@
 """A job's tasks, of which the record of a large array has only some."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 from nodeagent.client.connection import AgentConnection, Remark, route
 from nodeagent.client.records import FINAL_STATES, JobInfo, TaskInfo
@@ -22,7 +23,8 @@ def tasks_of(
     if job.has_every_task:
         wanted = (task for task in job.tasks if rank in (None, task.rank))
         return (task for task in wanted if task.attempt or not started)
-    return _pages(connection, job.id, remark, task=rank, started=int(started))
+    asking = partial(connection.retrying, remark=remark)
+    return _pages(connection, job.id, asking, task=rank, started=int(started))
 
 
 def ranks_in(
@@ -39,7 +41,7 @@ class EndedTasks:
     """Finds each task that has ended, once, also if no version of the job has listed it."""
 
     def __init__(self, connection: AgentConnection, remark: Remark) -> None:
-        self._connection, self._remark = connection, remark
+        self._connection, self._asking = connection, partial(connection.patiently, remark=remark)
         self._ranks: list[int] = []
         self._found: set[int] = set()
 
@@ -48,8 +50,7 @@ class EndedTasks:
         if job.has_every_task or ended <= len(self._found):
             return
         if not self._ranks:
-            ask = partial(ranks_in, self._connection, job, None)
-            self._ranks = self._connection.patiently(ask, self._remark)
+            self._ranks = self._asking(partial(ranks_in, self._connection, job, None))
         groups = groupby(self._ranks, self._found.__contains__)
         unfound = [list(ranks) for found, ranks in groups if not found]
         ranges = [f"{ranks[0]}-{ranks[-1]}" for ranks in unfound]
@@ -57,17 +58,20 @@ class EndedTasks:
         filters = {"state": ",".join(FINAL_STATES), "started": int(job.ended)}
         for start in range(0, len(ranges), _RANGES_IN_A_REQUEST):
             among = ",".join(ranges[start : start + _RANGES_IN_A_REQUEST])
-            for task in _pages(self._connection, job.id, self._remark, task=among, **filters):
+            for task in _pages(self._connection, job.id, self._asking, task=among, **filters):
                 self._found.add(task.rank)
                 yield task
 
 
 def _pages(
-    connection: AgentConnection, job: str, remark: Remark, **filters: object
+    connection: AgentConnection,
+    job: str,
+    asking: Callable[[Callable[[], Any]], Any],
+    **filters: object,
 ) -> Iterator[TaskInfo]:
     start = 0
     while start is not None:
         target = route("jobs", job, "tasks", **filters, **{"from": start})
-        page = connection.patiently(partial(connection.get, target), remark)
+        page = asking(partial(connection.get, target))
         yield from map(TaskInfo.from_json, page["tasks"])
         start = page["next"]

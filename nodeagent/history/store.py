@@ -79,6 +79,8 @@ class HistoryStore:
         self._database = sqlite3.connect(path, _BUSY_SECONDS, check_same_thread=False)
         self._query = self._database.execute
         self.catalog = catalog.Catalog(self._database)
+        self._last_large: tuple[int, Job | None] = 0, None
+        """Its logs are read one by one. A row that is written again has a new position."""
         try:
             (found,) = self._query("PRAGMA user_version").fetchone()
             if found > FORMAT:
@@ -168,8 +170,14 @@ class HistoryStore:
         return (row[0], job_in(row[1])) if row else None
 
     def _jobs(self, clause: str, *values: object) -> Iterator[Job]:
-        with contextlib.closing(self._query(f"SELECT record FROM jobs {clause}", values)) as rows:
-            yield from (job_in(record) for (record,) in rows)
+        known, large = self._last_large
+        select = f"SELECT position, CASE WHEN position != {known} THEN record END FROM jobs"
+        with contextlib.closing(self._query(f"{select} {clause}", values)) as rows:
+            for position, record in rows:
+                job = large if large and record is None else job_in(record)
+                if job.tasks.large and not self._database.in_transaction:
+                    self._last_large = position, job
+                yield job
 
     # Copying from one store to another.
 

@@ -157,6 +157,9 @@ class Tasks(Packable):
         position = bisect_left(self.ranks, rank)
         return position < len(self.ranks) and self.ranks[position] == rank
 
+    def has_run(self, rank: int) -> bool:
+        return self._activity[self._position(rank)] != _NEVER_RAN
+
     def count(self, stage: Stage) -> int:
         return self._stages.count(_CODES[stage])
 

@@ -61,9 +61,9 @@ def page_of(viewer: Viewer, job: Job, wanted: TaskFilter, start: int, most: int)
             if looks >= LOOKS_IN_A_PAGE or len(views) >= most:
                 return TaskPage(tuple(views), rank)
             looks += 1
-            if rank in each.indexes and ((task := job.tasks[rank]).attempts or not wanted.started):
+            if rank in each.indexes and (not wanted.started or job.tasks.has_run(rank)):
                 looks += LOOKS_FOR_A_VIEW
-                if wanted.admits(view := view_of(task)):
+                if wanted.admits(view := view_of(job.tasks[rank])):
                     views.append(view)
     return TaskPage(tuple(views))
 

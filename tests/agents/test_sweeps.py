@@ -138,3 +138,23 @@ def test_users_rerun_and_cancel_only_their_own(agent):
     assert Client(agent.socket).cancel_mine().jobs == 0
     assert_refused(agent.try_ctl("rerun", "--failed", roots), "no failed task", "--cancelled")
     agent.client.post(route("jobs", service, "cancel"))
+
+
+def test_a_waiting_job_tells_its_place_its_start_and_its_terms(agent):
+    done = agent.submit("true")
+    agent.await_state(done, "succeeded")
+    holder = agent.submit("sleep 600", nodes=2, gpus=2, timeout="2h")
+    agent.await_state(holder, "running")
+    job = agent.submit("true", gpus=1, timeout="90m", after=done)
+    agent.await_job(job, lambda it: it["expected_start"])
+    place = "is number 1 in the queue"
+    with agent.spawn_ctl("wait", job) as waiting:
+        try:
+            line = waiting.stderr.readline()
+            told = agent.ctl("explain", job)
+        finally:
+            agent.client.post(route("jobs", holder, "cancel"))
+        assert (waiting.communicate(timeout=120)[1], waiting.returncode) == ("", 0)
+    assert "is pending: needs 1 GPU" in line and f". It {place}, and should start by " in line
+    assert f"It {place}, behind {holder}, and should start by " in told
+    assert f"It runs after the success of {done}. Its time limit is 1h30m" in told

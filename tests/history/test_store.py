@@ -114,3 +114,11 @@ def test_a_newer_format_is_refused(tmp_path):
     database.close()
     with pytest.raises(Refusal, match="format 99"):
         HistoryStore(tmp_path / "later.db")
+
+
+def test_a_large_array_is_decoded_once_and_again_when_it_has_changed(store):
+    store.apply([finished("large", tasks=1001), finished("small")])
+    first = store.get("large")
+    assert store.get("small").id == "small" and store.get("large") is first
+    store.apply([Erase("large", ANN)])
+    assert store.get("large").erased
