@@ -16,7 +16,6 @@ from nodeagent.model.jobs import Attempt
 from nodeagent.model.reports import TAIL_BYTES, AttemptReport, Ending, Phase
 from nodeagent.model.spec import MAX_ARRAY_TASKS, MAX_PLACED_OF_AN_ARRAY
 from nodeagent.state.command import Command
-from nodeagent.state.host_commands import Register
 from nodeagent.state.job_commands import Cancel, Erase, Observe
 from nodeagent.state.replica import SNAPSHOT, SnapshotState
 from tests.schedule import harness
@@ -31,10 +30,7 @@ class _TimedCluster(harness.Cluster):  # type: ignore[misc]
 
     def __init__(self, hosts: int) -> None:
         self.longest = 0.0
-        super().__init__(hosts)
-        self.state.level = 2
-        for host in list(self.state.members()):
-            self.do(Register(replace(host.facts, level=2)))
+        super().__init__(hosts, level=2)
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[None]:

@@ -207,13 +207,6 @@ class Queue:
         window = self._windows.get(job_id)
         return window.waiting[min(window.lined)].ticket if window and window.lined else None
 
-    def is_over_limit(self, job: str, rank: int) -> bool:
-        """Whether the task must wait for others of its array to end, even if there is room."""
-        window = self._windows.get(job)
-        if window is None or window.limit is None or rank in window.lined:
-            return False
-        return len(window.lined) >= self._allowance(window)
-
     def first(self, line: Line) -> Ticket | None:
         members = self._members.get(line)
         return members.heap[0] if members else None

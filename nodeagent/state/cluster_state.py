@@ -190,14 +190,13 @@ class ClusterState:
             return
         self.jobs[job.id] = job
         self.changed_jobs.add(job.id)
-        if old is None:
-            for task in job.tasks.live():
-                self._index(job, task.attempts, +1)
-        else:
-            for before, after in job.tasks.changes_since(old.tasks):
-                self._task_changed(job, before, after)
+        for task in job.tasks.live() if old is None else ():
+            self._index(job, task.attempts, +1)
+        changes = job.tasks.changes_since(old.tasks) if old else []
+        for before, after in changes:
+            self._task_changed(job, before, after)
         if old is not None and self.level >= 2:
-            self.event_log.job_changed(old, job)
+            self.event_log.job_changed(old, job, changes)
         self.usage.update(old, job)
         self.dependents.update(old, job)
         if not job.ended:

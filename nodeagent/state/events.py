@@ -116,14 +116,14 @@ class EventLog:
         causes = self.counts.get(code, {})
         self.counts[code] = causes | {cause: causes.get(cause, 0) + 1}
 
-    def job_changed(self, before: Job, after: Job) -> None:
-        """For level 2."""
+    def job_changed(self, before: Job, after: Job, tasks: list[tuple[Task | None, Task]]) -> None:
+        """For level 2. `tasks` are those that have changed, as they were and as they are."""
 
         def note(code: str, setback: setbacks.Setback) -> None:
             owner, cause = after.owner.name, setback.cause
             self.note(code, setback.message, setback.host, after.id, owner=owner, cause=cause)
 
-        for was, now in after.tasks.changes_since(before.tasks):
+        for was, now in tasks:
             if was is not None and (setback := setbacks.restart(after, was, now)):
                 if now.streak <= RESTARTS_ALL_NOTED or now.streak.bit_count() == 1:
                     note(JOB_RESTARTED, setback)

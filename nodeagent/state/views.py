@@ -201,7 +201,7 @@ class Viewer:
         )
 
     def tasks_of(self, job: Job) -> Callable[[Task], TaskView]:
-        kept_out, limit = why_not_queued(self.state, job), job.spec.array_limit
+        kept_out, limit = why_not_queued(self.state, job), job.spec.most_at_once
         if kept_out is None and limit and job.tasks.count(Stage.PLACED) >= limit:
             rule = f"its array runs at most {count(limit, 'task')} at once"
             kept_out = Reason("array_limit", f"waits for another task to end, since {rule}")

@@ -21,7 +21,6 @@ from nodeagent.model.reports import TAIL_BYTES, AttemptReport, Ending, Phase
 from nodeagent.model.spec import IndexRange, level_of
 from nodeagent.schedule.queue import WINDOW
 from nodeagent.state import kept_output, lifecycle, story
-from nodeagent.state.host_commands import Register
 from nodeagent.state.job_commands import Allocation, Cancel, Erase, Evict, GiveUp, Observe, Place
 from nodeagent.state.replica import SNAPSHOT, Replica, SnapshotState
 from nodeagent.state.views import State, final_state
@@ -32,11 +31,7 @@ LOG = {"tail": b"x" * (TAIL_BYTES - 12) + b"\nValueError\n", "log_size": 9000}
 
 
 def new_cluster(hosts=1, **shape):
-    cluster = Cluster(hosts, **shape)
-    cluster.state.level = 2
-    for host in list(cluster.state.members()):
-        cluster.do(Register(replace(host.facts, level=2)))
-    return cluster
+    return Cluster(hosts, level=2, **shape)
 
 
 def running(cluster):
@@ -88,7 +83,6 @@ def test_an_array_keeps_to_its_limit_and_leaves_the_rest_to_others():
     assert running(cluster) == [0, 1, 2]
     queue = cluster.scheduler.queue
     assert (queue.waiting_in(job), queue.first_of(job)) == (0, None)
-    assert queue.is_over_limit(job, 3)
     end(cluster, 1)
     cluster.elect()
     cluster.settle()
@@ -132,8 +126,9 @@ def test_an_abandoned_attempt_takes_no_place_under_the_limit():
 def test_no_array_has_more_placed_than_one_command_can_stop(monkeypatch):
     monkeypatch.setattr(specs, "MAX_PLACED_OF_AN_ARRAY", 5)
     cluster = new_cluster()
-    cluster.submit(array=20)
+    job = cluster.submit(array=20)
     assert running(cluster) == [0, 1, 2, 3, 4]
+    assert cluster.view(job).tasks[5].reason.code == "array_limit"
 
 
 def test_the_queue_holds_a_window_that_moves_on_and_takes_retries_back():
@@ -281,6 +276,7 @@ def take_over(cluster, job):
 
 
 def store_and_find(cluster, job):
+    cancel_whole(cluster, job)
     record = job_in(HistoryRow.of(cluster.state.jobs[job]).record)
     assert find_attempt(record, 1500, None).report.tail == b"done\n"
 
