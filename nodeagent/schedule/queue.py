@@ -121,7 +121,7 @@ class Queue:
         for rank in job.tasks.ranks_in(Stage.WAITING, window.end):
             if job.spec.gang and rank:
                 break  # A gang waits as its rank 0.
-            if len(window.waiting) >= WINDOW:
+            if job.spec.is_array and len(window.waiting) >= WINDOW:
                 window.beyond = job.tasks.count(Stage.WAITING) - len(window.waiting)
                 break
             self._add(window, job.tasks[rank], lines, now)

@@ -268,3 +268,14 @@ def test_the_same_holds_when_every_pass_is_cut_short(seed, monkeypatch):
     for _ in range(250):
         storm.step()
         Reference(storm).check()
+
+
+@pytest.mark.parametrize("seed", range(16, 18))
+def test_the_same_holds_when_tasks_are_packed(seed, monkeypatch):
+    monkeypatch.setattr("nodeagent.model.task_table.MAX_TASKS", 2)
+    monkeypatch.setattr("nodeagent.model.task_table.PAGE", 2)
+    monkeypatch.setattr("nodeagent.state.cluster_state.MAX_TASKS", 2)
+    storm = Storm(seed)
+    for _ in range(250):
+        storm.step()
+        Reference(storm).check()
