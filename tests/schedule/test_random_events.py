@@ -1,22 +1,28 @@
 """Random events, checked against a reference that works everything out afresh from the ledger."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Stage
+from nodeagent.model.jobs import PREEMPTED, Stage
 from nodeagent.model.reports import Phase
-from nodeagent.model.spec import OnLost, Placement
+from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
+from nodeagent.schedule.backfill import TIME_TO_START
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.state import job_commands
-from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.cancellations import CancelTasks
+from nodeagent.state.cluster_commands import SetGpuCap, SetPolicy
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.command import Outcome
 from nodeagent.state.host_commands import Drain, Forget, Leave, Resume
 from nodeagent.state.lifecycle import back_off
-from tests.schedule.harness import GIB, Cluster, cards
+from nodeagent.state.queue_commands import HoldJob, ReleaseJob, SetPriority
+from tests.schedule.harness import GIB, ROOT, Cluster, cards
 
 OWNERS = ("alice", "bob", "carol")
 
@@ -25,38 +31,66 @@ def is_listed(spec, host):
     return not spec.hosts or bool({host.name, host.facts.ip} & set(spec.hosts))
 
 
+class Occupant(NamedTuple):
+    spec: JobSpec
+    node: str
+    gpus: tuple[str, ...]
+    owner: str | None
+    """None if its task has gone on without it."""
+    ends_at: float | None = None
+    """None until it is in the ledger."""
+
+    @property
+    def gives_way(self):
+        return self.spec.preemptible and self.owner is not None
+
+
+def longest_run(job, version):
+    launch = job.spec_of(version).launch
+    return (launch.timeout or job.default_timeout or math.inf) + launch.stop_grace
+
+
 class Reference:
     def __init__(self, cluster):
-        self.cluster, jobs = cluster, cluster.state.jobs
-        self.tenants = [
-            (job.spec_of(a.version), a.node, a.report.gpus, None if a.abandoned else job.owner.name)
-            for job in jobs.values()
-            for a in job.live_attempts()
-        ]
+        self.cluster, self.state, self.scheduler = cluster, cluster.state, cluster.scheduler
+        self.preempting = list(self.scheduler.preemptions.pending.values())
+        self.present = [self.occupant(attempt) for attempt in cluster.live()]
         for offer in cluster.offers:
-            job = jobs[offer.allocations[0].key.job]
+            job = self.state.jobs[offer.allocations[0].key.job]
             spec = cluster.offered_specs.setdefault(offer, job.spec_of(offer.version))
-            self.tenants += [
-                (spec, allocation.node, allocation.gpus, job.owner.name)
-                for allocation in offer.allocations
+            self.present += [
+                Occupant(spec, a.node, a.gpus, job.owner.name) for a in offer.allocations
             ]
-        self.held = Counter(owner for _, _, gpus, owner in self.tenants for _ in gpus)
+        self.all = list(self.present)
+        for each in self.preempting:
+            job = self.state.jobs[each.ticket.job]
+            spec = job.spec_of(each.version)
+            self.all += [Occupant(spec, a.node, a.gpus, job.owner.name) for a in each.allocations]
+        self.staying = [each for each in self.all if not each.gives_way]
+        self.held = Counter(each.owner for each in self.staying for _ in each.gpus)
 
-    def left_on(self, host):
-        has, here = host.facts.resources, [each for each in self.tenants if each[1] == host.id]
-        taken = {gpu for each in here for gpu in each[2]}
+    def occupant(self, attempt):
+        job = self.state.jobs[attempt.key.job]
+        spec, owner = job.spec_of(attempt.version), None if attempt.abandoned else job.owner.name
+        began = max(attempt.placed_at, attempt.report.started_at or 0)
+        ends_at = began + longest_run(job, attempt.version) if owner else math.inf
+        return Occupant(spec, attempt.node, attempt.report.gpus, owner, ends_at)
+
+    def left_on(self, host, occupants):
+        has, here = host.facts.resources, [each for each in occupants if each.node == host.id]
+        taken = {gpu for each in here for gpu in each.gpus}
         taken |= set(self.cluster.presence[host.id].foreign)
-        cpus = has.cpus - sum(each[0].launch.cpus or 0 for each in here)
-        memory = has.memory - sum(each[0].launch.memory or 0 for each in here)
+        cpus = has.cpus - sum(each.spec.launch.cpus or 0 for each in here)
+        memory = has.memory - sum(each.spec.launch.memory or 0 for each in here)
         return [gpu for gpu in has.gpus if gpu.healthy and gpu.uuid not in taken], cpus, memory
 
-    def fits(self, spec, pinned, host, kept):
-        gpus, cpus, memory = self.left_on(host)
-        if kept is not None and host.id in kept.nodes:
+    def fits(self, spec, pinned, host, occupants, kept=None):
+        gpus, cpus, memory = self.left_on(host, occupants)
+        if kept is not None:
             need = kept.line.need
             wanted = [gpu for gpu in gpus if (need.gpu_model or "") in gpu.model][: need.gpus]
             gpus = [gpu for gpu in gpus if gpu not in wanted]
-            cpus, memory = max(cpus - need.cpus, 0), max(memory - need.memory, 0)
+            cpus, memory = cpus - need.cpus, memory - need.memory
         presence = self.cluster.presence[host.id]
         return (
             presence.answers
@@ -66,56 +100,149 @@ class Reference:
             and (pinned or spec.node or host.name) == host.name
             and (spec.placement is not Placement.HEAD or presence.head_epoch is not None)
             and sum((spec.gpu_model or "") in gpu.model for gpu in gpus) >= spec.gpus
-            and cpus >= (spec.launch.cpus or 0)
-            and memory >= (spec.launch.memory or 0)
+            and max(cpus, 0) >= (spec.launch.cpus or 0)
+            and max(memory, 0) >= (spec.launch.memory or 0)
         )
 
+    def rests(self, job):
+        """Whether its like have failed so often that it keeps off some place."""
+        return self.scheduler.rests.binding(job) is not None
+
+    def spec_of(self, job, task):
+        spec = job.spec_of(task.version)
+        if not spec.all_gpus:
+            return spec
+        has = self.state.host_named(task.pinned).facts.resources
+        return replace(spec, gpus=sum(gpu.healthy for gpu in has.gpus))
+
     def could_start(self, job, task):
-        scheduler, state = self.cluster.scheduler, self.cluster.state
-        spec, owner = job.spec_of(task.version), job.owner.name
-        nodes, cap = spec.nodes or 1, state.gpu_cap(owner)
-        line = Line.of(job, task)
-        if spec.all_gpus:
-            has = state.host_named(task.pinned).facts.resources
-            spec = replace(spec, gpus=sum(gpu.healthy for gpu in has.gpus))
-        first = scheduler.caps.kept_for(line)
-        wanted = spec.gpus * nodes + (first.need.total_gpus if first else 0)
-        if spec.gpus and cap is not None and self.held[owner] + wanted > cap:
-            return False
-        let_in = scheduler.may_use_reserved(line, Ticket(job.order, task.rank, job.id))
-        kept = None if let_in else scheduler.reservation
-        hosts = [host for host in state.members() if self.fits(spec, task.pinned, host, kept)]
+        """A preemptible task on what is idle, and any other once those have given way."""
+        scheduler, spec, line = self.scheduler, self.spec_of(job, task), Line.of(job, task)
+        nodes, cap = spec.nodes or 1, self.state.gpu_cap(job.owner.name)
+        if spec.gpus and cap is not None and not spec.preemptible:
+            first = scheduler.caps.kept_for(line)
+            wanted = spec.gpus * nodes + (first.need.total_gpus if first else 0)
+            if self.held[job.owner.name] + wanted > cap:
+                return False
+        occupants = self.all if spec.preemptible else self.staying
+        hosts = [
+            host
+            for host in self.state.members()
+            if self.fits(spec, task.pinned, host, occupants, self.kept_from(job, task, host))
+        ]
         fabrics = Counter(spec.same and host.facts.labels[spec.same] for host in hosts)
         return max(fabrics.values(), default=0) >= nodes
 
+    def kept_from(self, job, task, host):
+        reservations = self.scheduler.reservations
+        kept = next((each for each in reservations if host.id in each.nodes), None)
+        if kept is None or kept.line.preemptible != job.spec_of(task.version).preemptible:
+            return None
+        unlimited = replace(Line.of(job, task), longest_run=math.inf)
+        access = self.scheduler.access(unlimited, Ticket(job.order, task.rank, job.id))
+        if access[reservations.index(kept)]:
+            return None
+        victims = (each for each in self.all if each.node == host.id and each.gives_way)
+        grace = max((each.spec.launch.stop_grace for each in victims), default=0)
+        ends_at = self.cluster.now + grace + TIME_TO_START + longest_run(job, task.version)
+        return None if ends_at <= kept.hosts.backfill_until else kept
+
     def check(self):
-        cluster = self.cluster
-        gpus = Counter((node, gpu) for _, node, held, _ in self.tenants for gpu in held)
-        assert max(gpus.values(), default=1) == 1
-        for host in cluster.state.members():
-            assert min(self.left_on(host)[1:]) >= 0
-        offered = {(s.key.job, s.key.rank) for offer in cluster.offers for s in offer.allocations}
-        waiting = set()
-        for job in cluster.state.unfinished.values():
+        self.check_nothing_is_overbooked()
+        self.check_preemptions()
+        for job in self.state.unfinished.values():
             for attempt in (each for each in job.live_attempts() if each.stop is None):
-                assert is_listed(job.spec, cluster.state.hosts[attempt.node])
-                assert not job.spec.update_at_once or attempt.version == job.version
+                assert is_listed(job.spec, self.state.hosts[attempt.node])
+                assert not job.spec.update_at_once or attempt.version == job.version or job.hold
             assert not (job.spec.update_at_once and job.halted)
-            for task in [job.tasks[0]] if job.spec.gang else job.tasks:
-                if task.stage is Stage.WAITING and (job.id, task.rank) not in offered:
-                    waiting.add(Ticket(job.order, task.rank, job.id))
-                    rested = cluster.now >= max(task.since, cluster.elected_at) + back_off(
-                        job, task
-                    )
-                    assert not (rested and self.could_start(job, task)), (job.id, task.rank)
-        kept = cluster.scheduler.reservation
-        assert kept is None or (kept.ticket in waiting and len(kept.nodes) == kept.line.need.nodes)
+            assert job.tasks.count(Stage.PLACED) <= (job.spec.array_limit or math.inf)
+        queued = self.queued()
+        for job, task in queued:
+            assert not self.could_start(job, task) or self.rests(job), (job.id, task.rank)
+        reserved = [node for kept in self.scheduler.reservations for node in kept.nodes]
+        assert len(reserved) == len(set(reserved))
+        for kept in self.scheduler.reservations:
+            (holder,) = (it for it in queued if (it[0].order, it[1].rank) == kept.ticket[:2])
+            assert len(kept.nodes) == kept.line.need.nodes
+            self.check_due_time(kept, *holder)
+
+    def check_nothing_is_overbooked(self):
+        """Neither now, nor once the victims have left and those who wait for that have come."""
+        for occupants in (self.present, self.staying):
+            gpus = Counter((each.node, gpu) for each in occupants for gpu in each.gpus)
+            assert max(gpus.values(), default=1) == 1
+            for host in self.state.members():
+                assert min(self.left_on(host, occupants)[1:]) >= 0
+
+    def check_preemptions(self):
+        live = {attempt.key: attempt for attempt in self.cluster.live()}
+        for key, attempt in live.items():
+            if attempt.stop is not None and attempt.stop.code == PREEMPTED:
+                assert self.state.jobs[key.job].spec_of(attempt.version).preemptible
+        offered = {each.key for offer in self.cluster.offers for each in offer.allocations}
+        for each in self.preempting:
+            job = self.state.unfinished[each.ticket.job]
+            assert not (job.hold or job.cancelled or job.spec_of(each.version).preemptible)
+            victims = {victim.key for _, victim in each.victims}
+            assert victims & {*live, *offered}, "it waits for no one"
+            here = [live[key] for key in victims & live.keys() if live[key].node in each.nodes]
+            assert all(attempt.stop is not None for attempt in here)
+
+    def check_due_time(self, kept, job, task):
+        here = [each for each in self.staying if each.node in kept.nodes]
+        if kept.line.preemptible or self.rests(job) or any(each.ends_at is None for each in here):
+            return
+        spec, hosts = self.spec_of(job, task), [self.state.hosts[node] for node in kept.nodes]
+
+        def fits_after(time):
+            left = [each for each in here if each.ends_at > time]
+            return all(self.fits(spec, task.pinned, host, left) for host in hosts)
+
+        times = sorted({-math.inf, math.inf, *(each.ends_at for each in here)})
+        assert kept.hosts.due == pytest.approx(next(filter(fits_after, times)))
+
+    def promised(self):
+        offers = (*self.cluster.offers, *self.preempting)
+        return {(each.key.job, each.key.rank) for offer in offers for each in offer.allocations}
+
+    def queued(self):
+        """The tasks that lack nothing but room."""
+        promised, found = self.promised(), []
+        for job in self.state.unfinished.values():
+            tasks = [job.tasks[0]] if job.spec.gang else job.tasks
+            waiting = [task for task in tasks if task.stage is Stage.WAITING]
+            left = [task for task in waiting if (job.id, task.rank) not in promised]
+            at_once = job.tasks.count(Stage.PLACED) + len(waiting) - len(left)
+            if job.hold or job.awaited or at_once >= (job.spec.array_limit or math.inf):
+                continue
+            # A back-off counts from when the queue took the task in.
+            read_at = max(self.cluster.elected_at, self.cluster.requeued_at.get(job.id, 0))
+            for task in left:
+                if self.cluster.now >= max(task.since, read_at) + back_off(job, task):
+                    found.append((job, task))
+        return found
+
+    def check_views(self):
+        views = {job: self.cluster.view(job) for job in self.state.jobs}
+        for job in self.state.unfinished:
+            assert views[job].state == "running" or views[job].reason.code != "queued"
+        places = {job: view.prospect.position for job, view in views.items()}
+        in_order = list(self.scheduler.positions.in_order())
+        assert [places[job] for job in in_order] == list(range(1, len(in_order) + 1))
+        assert {job for job, place in places.items() if place} == set(in_order)
+        queued = {job.id for job, _ in self.queued()}
+        assert queued <= set(in_order) <= queued | {job for job, _ in self.promised()}
+        ranks = [
+            (not job.spec.preemptible, job.cluster_priority)
+            for job in map(self.state.jobs.get, in_order)
+        ]
+        assert ranks == sorted(ranks, reverse=True)
 
 
 class Storm(Cluster):
-    def __init__(self, seed):
-        self.rng, self.offered_specs = random.Random(seed), {}
-        super().__init__(seed=seed)
+    def __init__(self, seed, level=1):
+        self.rng, self.offered_specs, self.requeued_at = random.Random(seed), {}, {}
+        super().__init__(seed=seed, level=level)
         for _ in range(4):
             self.join()
 
@@ -125,7 +252,11 @@ class Storm(Cluster):
 
     def commit(self, command):
         outcome = super().commit(command)
-        if isinstance(command, job_commands.Place):
+        if isinstance(command, ReleaseJob | SetPriority) and outcome == Outcome(
+            "done", command.job
+        ):
+            self.requeued_at[command.job] = self.now
+        elif isinstance(command, job_commands.Place):
             allocation = command.allocations[0]
             job = self.state.jobs[allocation.key.job]
             if job.spec_of(command.version).all_gpus and job.attempt(allocation.key):
@@ -229,8 +360,8 @@ class Storm(Cluster):
         self.elect()
         self.settle()
 
-    def step(self):
-        weights = {
+    def events(self):
+        return {
             self.submit_one: 16,
             self.upset_an_attempt: 30,
             self.answer_an_offer: 12,
@@ -243,39 +374,104 @@ class Storm(Cluster):
             self.fail_over: 1,
             lambda: self.wait(1): 6,
         }
+
+    def step(self):
+        weights = self.events()
         self.rng.choices(list(weights), list(weights.values()))[0]()
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_nothing_that_could_start_is_left_waiting_and_nothing_is_overbooked(seed):
-    storm = Storm(seed)
+class SharingStorm(Storm):
+    """At level 2, where jobs have time limits and conditions, give way, and may be held."""
+
+    def __init__(self, seed):
+        self.seen = Counter()
+        super().__init__(seed, level=2)
+
+    def commit(self, command):
+        if isinstance(command, job_commands.Evict):
+            self.seen[command.reason.code] += 1
+        return super().commit(command)
+
+    def shape(self):
+        pick = self.rng.choice
+        keys = {"timeout": pick([None, 5, 20, 100, 100]), "stop_grace": pick([0, 1, 10])}
+        return super().shape() | keys
+
+    def submit_one(self):
+        pick = self.rng.choice
+        kinds = [{}, {}, {}, {"array": 3}, {"array": 4, "array_limit": 2}, {"nodes": 2}]
+        keys = self.shape() | pick(kinds) | {"preemptible": pick([False, False, True])}
+        keys |= pick([{}, {}, {"retries": 1}, {"on_lost": OnLost.REPLACE}])
+        if self.state.unfinished and self.rng.random() < 0.1:
+            keys[pick(["after", "after_any"])] = (pick(list(self.state.unfinished)),)
+        if self.rng.random() < 0.1:
+            super().submit_one()
+        else:
+            self.do(self.submission(pick([*OWNERS * 3, ROOT.name]), **keys))
+
+    def change_a_job(self):
+        if jobs := list(self.state.unfinished.values()):
+            pick = self.rng.choice
+            job = pick([job for job in jobs if job.hold] * 4 + jobs)
+            by, rank = pick([job.owner, ROOT]), pick(range(3))
+            hold = (ReleaseJob if job.hold else HoldJob)(job.id, by)
+            reorder = SetPriority(job.id, by, pick([-1, 0, 1]))
+            self.do(pick([hold, hold, reorder, CancelTasks(job.id, by, (IndexRange(rank, rank),))]))
+
+    def set_the_policy(self):
+        self.do(SetPolicy({"default_timeout": self.rng.choice([None, 30])}))
+
+    def start_some(self):
+        for attempt in self.live():
+            if attempt.report.phase is Phase.STARTING and self.rng.random() < 0.7:
+                self.report(attempt, phase=Phase.RUNNING, started_at=self.now)
+
+    def events(self):
+        more = {self.change_a_job: 10, self.start_some: 6, self.set_the_policy: 1}
+        return super().events() | more | {self.submit_one: 24, lambda: self.wait(7): 3}
+
+
+def weather(storm):
     for step in range(250):
         storm.step()
-        Reference(storm).check()
-        for job in storm.state.unfinished if step % 25 == 0 else ():
-            view = storm.view(job)
-            assert view.state == "running" or view.reason.code != "queued"
+        reference = Reference(storm)
+        reference.check()
+        if step % 25 == 0:
+            reference.check_views()
     assert storm.placed
 
 
-@pytest.mark.parametrize("seed", range(12, 16))
-def test_the_same_holds_when_every_pass_is_cut_short(seed, monkeypatch):
+@pytest.mark.parametrize("seed", range(6))
+def test_nothing_that_could_start_is_left_waiting_and_nothing_is_overbooked(seed):
+    weather(Storm(seed))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_nor_is_a_task_that_could_backfill_preempt_or_use_what_is_idle(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr("nodeagent.schedule.reservation.STUCK_AFTER", 3.0)
+    storm = SharingStorm(seed)
+    for _ in range(4):
+        weather(storm)
+        if storm.seen[PREEMPTED]:
+            return
+    pytest.fail("the storm preempted nothing")
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"), [(Storm, 12), *((SharingStorm, it) for it in (13, 14, 15))]
+)
+def test_the_same_holds_when_every_pass_is_cut_short(kind, seed, monkeypatch):
     monkeypatch.setattr("nodeagent.schedule.scheduler.MAX_LOOKS_IN_A_PASS", 3)
     monkeypatch.setattr("nodeagent.schedule.scheduler.MAX_TASKS_READ_AT_ONCE", 2)
     monkeypatch.setattr("nodeagent.schedule.queue.MAX_ADMITTED_AT_ONCE", 1)
     monkeypatch.setattr("nodeagent.schedule.fits.MAX_REMEMBERED_NEEDS", 0)
-    storm = Storm(seed)
-    for _ in range(250):
-        storm.step()
-        Reference(storm).check()
+    weather(kind(seed))
 
 
-@pytest.mark.parametrize("seed", range(16, 18))
-def test_the_same_holds_when_tasks_are_packed(seed, monkeypatch):
+@pytest.mark.parametrize(("kind", "seed"), [(Storm, 16), (SharingStorm, 17)])
+def test_the_same_holds_when_tasks_are_packed(kind, seed, monkeypatch):
     monkeypatch.setattr("nodeagent.model.task_table.MAX_TASKS", 2)
     monkeypatch.setattr("nodeagent.model.task_table.PAGE", 2)
     monkeypatch.setattr("nodeagent.state.cluster_state.MAX_TASKS", 2)
-    storm = Storm(seed)
-    for _ in range(250):
-        storm.step()
-        Reference(storm).check()
+    weather(kind(seed))
