@@ -61,13 +61,16 @@ class Agent:
             host.disk.load(),
             Reconciler(*host.executor.recover()),
             host.executor.lease_file,
-            NodeEnvironment(own_rng, host.clock.wall, lambda port: own_rng.random() < 0.9),
+            NodeEnvironment(own_rng, host.clock.wall, self._is_port_free),
             now,
         )
         me = Member(self.id, host.name, host.address)
         self.membership = Membership(me, list(host.disk.peers.values()), own_rng, now)
         self._step_alarm = Alarm(self, self._timeline, self._step)
         self._gossip_alarm = Alarm(self, self._timeline, self._advance_gossip)
+
+    def _is_port_free(self, port):
+        return self._world.reservations.watching or self._rng.random() < 0.9
 
     def start(self):
         self.describe()
@@ -178,6 +181,7 @@ class Agent:
         step = node.step(self._clock.now())
         world.history.stepped(self)
         world.silences.stepped(self)
+        world.reservations.stepped(self)
         if step.write is not None:
             self._writing = step.write
             self._timeline.after(host.disk_delay(), self._written, step.write)

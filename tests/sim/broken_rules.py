@@ -1,6 +1,7 @@
 """Safety rules, each broken by a patch. The simulator is only worth trusting if it notices."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -15,7 +16,12 @@ from nodeagent.ledger.messages import Appended, Vote
 from nodeagent.ledger.outbox import Outbox
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.replication import Replication
-from nodeagent.state import job_commands, lifecycle
+from nodeagent.model.jobs import PREEMPTED
+from nodeagent.schedule import backfill, lines, rooms
+from nodeagent.schedule.preemption import Preemptions
+from nodeagent.schedule.reserver import Reserver
+from nodeagent.state import dependencies, job_commands, lifecycle
+from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Room
 from nodeagent.state.replica import Replica
 from tests.sim.scenario import Scenario
@@ -101,6 +107,51 @@ def _cuts_for_long(scenario):
     return scenario.long_faults and "isolate" in scenario.faults
 
 
+def _shares(scenario):
+    is_busy = scenario.requests_per_second > 2 and scenario.faults_per_second < 1
+    return scenario.sharing and is_busy and scenario.size <= 4
+
+
+def _crowded(*streams, slow_starts=0.0):
+    return lambda it: {"small", *streams} <= {*it.streams} and it.slow_starts >= slow_starts
+
+
+def _placed_as_preemptible(job, attempt, at, place=lifecycle.place):
+    return place(job, replace(attempt, preemptible=True), at)
+
+
+def _blames_the_victim(spec, task, at, verdict=lifecycle._verdict):
+    last = task.attempts[-1]
+    if last.stop is not None and last.stop.code == PREEMPTED:
+        task = task.with_attempt(replace(last, stop=None))
+    return verdict(spec, task, at)
+
+
+def _placeable_unless(reason):
+    def placeable(state, job_id):
+        job = state.unfinished.get(job_id)
+        return None if job is None or getattr(job, reason) else job
+
+    return placeable
+
+
+def _only_success_is_told(state, job, needs_success, end_of=dependencies._end_of):
+    end = end_of(state, job, needs_success)
+    return None if needs_success and end != "succeeded" else end
+
+
+def _put_without_limit(state, job, found, at, put_new=dependencies.put_new):
+    put_new(state, replace(job, spec=replace(job.spec, array_limit=None)), found, at)
+
+
+def _any_limit_will_do(line, held, wall):
+    return held is not None and not line.preemptible and line.longest_run < math.inf
+
+
+def _run_without_grace(job, version):
+    return job.timeout_of(version) or math.inf
+
+
 BROKEN_RULES = {
     "vote-not-synced": _rule("vote durable", (Outbox, "_may_leave", _sent_unsynced(Vote))),
     "append-not-synced": _rule("promise 2", (Outbox, "_may_leave", _sent_unsynced(Appended))),
@@ -146,6 +197,49 @@ BROKEN_RULES = {
     ),
     "unknown-called-failed": _rule(
         "refused", (requests, "UNANSWERED", requests.NEVER_SENT), shows_in=_lacks_quorum_often
+    ),
+    "ordinary-task-preempted": _rule(
+        "preemption", (lifecycle, "place", _placed_as_preemptible), shows_in=_crowded()
+    ),
+    "preemption-uses-a-retry": _rule(
+        "verdict", (lifecycle, "_verdict", _blames_the_victim), shows_in=_crowded("preemptible")
+    ),
+    "hold-ignored": _rule(
+        "hold", (ClusterState, "placeable", _placeable_unless("awaited")), shows_in=_shares
+    ),
+    "condition-ignored": _rule(
+        "dependency", (ClusterState, "placeable", _placeable_unless("hold")), shows_in=_shares
+    ),
+    "doomed-job-kept": _rule(
+        "doomed", (dependencies, "_end_of", _only_success_is_told), shows_in=_shares
+    ),
+    "array-limit-ignored": _rule(
+        "array", (dependencies, "put_new", _put_without_limit), shows_in=_shares
+    ),
+    "nothing-reserved": _rule(
+        "starvation", (Reserver, "_reserve", lambda *_: None), shows_in=_crowded()
+    ),
+    "long-task-backfilled": _rule(
+        "due time",
+        (backfill, "may_backfill", _any_limit_will_do),
+        (backfill.Backfills, "is_late", lambda *_: False),
+        shows_in=_crowded(),
+    ),
+    "late-backfill-kept": _rule(
+        "due time, room left",
+        (backfill.Backfills, "is_late", lambda *_: False),
+        shows_in=_crowded("short", slow_starts=0.2),
+    ),
+    "grace-not-counted": _rule(
+        "room left",
+        (lines, "longest_run", _run_without_grace),
+        (rooms, "longest_run", _run_without_grace),
+        shows_in=_crowded(),
+    ),
+    "victims-not-stopped": _rule(
+        "holder starts",
+        (Preemptions, "take_orders", lambda _: []),
+        shows_in=_crowded("preemptible"),
     ),
 }
 

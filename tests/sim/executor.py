@@ -4,6 +4,8 @@
 - A process outlives the agent and dies with the host. A head job dies at the lease's deadline.
 - A head job that stops gently stands for Ray's head. It is paused at the deadline, goes on under a
   lease of the same epoch, and is killed by a stop while it is paused.
+- At a stop or its time limit a process gets a signal, and may leave, linger or ignore it. Its
+  keeper kills it when its grace is over, with no agent needed.
 - One that may be replaced starts only under a permit, and does nothing while it is paused.
 - The stamp is stored only by a settlement, just before the records go.
 - A settled attempt is forgotten at once, so that only the stamp keeps it from starting again.
@@ -19,15 +21,18 @@ from nodeagent.model.reports import AttemptReport, Ending, Phase
 from tests.sim.pauser import LOOK_EVERY, Pauser
 
 KEEPER_LOOKS_EVERY = 0.05
+SLOWEST_START = 5.0
+LONGEST_GRACE_IGNORED = 2.0
 STOPPED, KILLED = 143, 137
 _NO_PERMIT = (-math.inf, ())
 _STOPPED = Reason("stopped", "it was stopped")
+_TIMED_OUT = Reason("timeout", "it ran past its time limit")
 _GONE = Reason("host_lost", "the host rebooted, or its lease ended")
 
 
-def program(seconds, failing=0.0):
+def program(seconds, failing=0.0, **keys):
     """A command that runs for about `seconds`, and then fails with probability `failing`."""
-    return Launch(("work", str(seconds), str(failing)))
+    return Launch(("work", str(seconds), str(failing)), **keys)
 
 
 @dataclass(eq=False)
@@ -39,11 +44,23 @@ class Process:
     running: bool = True
     paused: bool = False
     exit_code: int | None = None
-    """None for one that died with its host or its lease."""
+    """None for one that died with its host or its lease, and STOPPED after any signal."""
+    signalled_for: Reason | None = None
+
+    def __repr__(self):
+        return f"{self.key} on {self.host}"
 
     @property
     def key(self):
         return self.assignment.key
+
+    @property
+    def timed_out(self):
+        return self.signalled_for is _TIMED_OUT
+
+    @property
+    def failed(self):
+        return self.exit_code == 1 or self.timed_out
 
 
 @dataclass(eq=False)
@@ -97,6 +114,7 @@ class Executor:
         if isinstance(action, Start):
             key, gpus = action.assignment.key, action.assignment.gpus
             if key not in self.records:
+                self._world.reservations.ordered(key)
                 told = replace(action.assignment, serves_host=action.assignment.launch.stop_gently)
                 self._admit(_Record(AttemptReport(key, Phase.STARTING, gpus), told))
         elif isinstance(action, Settle):
@@ -146,6 +164,8 @@ class Executor:
     def _recorded(self, record):
         record.durable = True
         pull = self._rng.uniform(0, 2) if self._rng.random() < 0.1 else 0.01
+        if self._rng.random() < self._world.scenario.slow_starts and not record.stopping:
+            pull = self._rng.uniform(2, SLOWEST_START)
         self._host.agent.later(pull, self._launch, record)
 
     def _launch(self, record):
@@ -174,6 +194,8 @@ class Executor:
             code = int(self._rng.random() < failing)
             seconds *= self._rng.uniform(0.8, 1.2)
             self._timeline.after(seconds, self._exit, record, code)
+        if (limit := assignment.launch.timeout) is not None:
+            self._after_on_own_clock(limit, self._signal, record, _TIMED_OUT)
         if assignment.service:
             self._timeline.after(self._rng.uniform(0, 0.5), self._become_ready, record)
         if assignment.epoch is not None:
@@ -195,12 +217,34 @@ class Executor:
         record.stopping = True
         if record.report.phase is Phase.RUNNING:
             self._world.promises.process_told_to_stop(record.process)
-            grace = self._rng.choice((0.01, 0.1, 2.0)) * self._rng.random()
-            self._host.agent.later(grace, self._exit, record, STOPPED)
+            delay = self._host.disk_delay()
+            self._host.agent.later(delay, self._signal, record, _STOPPED)
             if record.assignment.outlasts_lease and record.process.paused:
-                self._host.agent.later(grace, self._end, record, Ending.EXITED, KILLED)
+                self._host.agent.later(delay, self._end, record, Ending.EXITED, KILLED)
             if record.pauser is not None:
                 record.pauser.stopped_at = min(record.pauser.stopped_at, self._timeline.now)
+        elif record.durable:
+            self._host.agent.later(self._host.disk_delay(), self._launch, record)
+
+    def _signal(self, record, reason):
+        process, launch = record.process, record.assignment.launch
+        if not process.running or process.signalled_for is not None:
+            return
+        process.signalled_for = reason
+        self._world.tally["time limits reached"] += process.timed_out
+        self._after_on_own_clock(launch.stop_grace, self._kill, record)
+        if launch.stop_grace > LONGEST_GRACE_IGNORED or self._rng.random() < 0.7:
+            lingering = self._rng.choice((0.01, 0.1, 2.0)) * self._rng.random()
+            # One that saves its work may well exit with 0.
+            self._timeline.after(lingering, self._exit, record, self._rng.choice((0, STOPPED)))
+
+    def _kill(self, record):
+        self._world.tally["kills after the grace"] += record.process.running
+        self._end(record, Ending.EXITED, KILLED)
+
+    def _after_on_own_clock(self, seconds, *action):
+        clock = self._host.clock
+        self._timeline.at(clock.when(clock.now() + seconds), *action)
 
     def _exit(self, record, code):
         if record.process.running and record.process.paused:
@@ -211,15 +255,19 @@ class Executor:
     def _end(self, record, ending, code=None):
         if record.report.phase is Phase.ENDED:
             return
-        if record.process is not None:
-            record.process.exit_code = code
-            self._world.promises.process_ended(record.process)
+        reason = {Ending.LOST: _GONE, Ending.NOT_STARTED: _STOPPED}.get(ending)
+        if (process := record.process) is not None:
+            process.exit_code = code
+            if ending is Ending.EXITED and process.signalled_for is not None:
+                reason, process.exit_code = process.signalled_for, STOPPED
+                ending = Ending.KILLED if process.timed_out else ending
+            self._world.promises.process_ended(process)
         record.report = replace(
             record.report,
             phase=Phase.ENDED,
             ending=ending,
             exit_code=code,
-            reason=_GONE if ending is Ending.LOST else _STOPPED if code == STOPPED else None,
+            reason=reason,
             ended_at=self._host.clock.wall(),
         )
         self._tell(record)

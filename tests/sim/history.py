@@ -93,6 +93,8 @@ class History:
         self._images.append(self.replica.freeze())
         self._world.timeline.note(agent.id, "commits", entry.index, entry.roster or record)
         self._world.promises.ledger_changed(self.replica.state)
+        if record is not None:
+            self._world.sharing.committed(record)
         if entry.roster is not None:
             self.roster = entry.roster
             self._world.tally["roster changes"] += 1

@@ -15,6 +15,7 @@ class Weather:
     latency: float = 0.002
     straggling: float = 0.0
     """The share of messages that come seconds late."""
+    in_order: bool = False
 
 
 MAX_MESSAGE_BYTES = MAX_FRAME
@@ -73,7 +74,7 @@ class Network:
         if (sender, receiver) in self._blocked or random() < weather.loss:
             return
         for copy in range(1 + (random() < weather.doubling)):
-            delay = weather.latency * (0.1 + random())
+            delay = weather.latency * (0.6 if weather.in_order else 0.1 + random())
             if random() < (LATE_COPIES if copy else weather.straggling):
                 delay += LONGEST_DELAY * random() ** 2
             self._timeline.after(delay, deliver, *arguments)

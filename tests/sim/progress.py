@@ -1,18 +1,21 @@
 """What must come about once the faults have stopped.
 
-1. The operator forgets the hosts that are gone for good, undoes drains and GPU caps, and runs
-   `join` again on a newcomer that gossip can never lead to a member.
+1. The operator forgets the hosts that are gone for good, undoes drains, holds, GPU caps and the
+   policy, and runs `join` again on a newcomer that gossip can never lead to a member.
 2. There is one leader, one head and the right voters, and what should run for ever is running.
 3. That is cancelled, and a new job is submitted. Every job ends as its rules say.
-4. Hosts have let go of every record, and all replicas are the same.
+4. In some seeds a crowd then keeps the cluster full, and yet no job waits for long.
+5. Hosts have let go of every record, and all replicas are the same.
 """
 
 from nodeagent.model.jobs import Stage
 from nodeagent.model.spec import JobSpec, Placement
-from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.state.cluster_commands import SetGpuCap, SetPolicy
 from nodeagent.state.host_commands import Forget, Leave, Resume
+from nodeagent.state.queue_commands import ReleaseJob
 from tests.sim.executor import program
 from tests.sim.timeline import Violation
+from tests.sim.users import ROOT
 
 LOOK_EVERY = 0.25
 # The longest wait by design is a task's back-off, of up to a minute.
@@ -25,6 +28,9 @@ def demand(world):
     wait(world, lambda: _work_is_left(world) or _leftovers(world))
     if not (fresh.accepted and world.promises.runs[fresh.id]):
         raise Violation("progress", f"the new job {fresh.id} did not run")
+    if world.scenario.streams:
+        world.crowd.rush()
+        wait(world, lambda: _work_is_left(world) or _leftovers(world))
     for job in world.users.jobs.values():
         _check_verdict(world, job)
     for host in living(world):
@@ -54,7 +60,19 @@ def unsettled(world):
         return f"the leaders are {leaders}"
     if world.users.waiting:
         return "a request has no answer"
+    _lift_restraints(world)
     return _hosts_amiss(world, hosts) or _roles_amiss(world, hosts, leaders[0])
+
+
+def _lift_restraints(world):
+    state = world.history.replica.state
+    for owner in state.gpu_caps:
+        world.users.ask(SetGpuCap(owner, None))
+    if state.policy.default_timeout or state.policy.max_timeout:
+        world.users.ask(SetPolicy({"default_timeout": None, "max_timeout": None}))
+    for job in list(state.unfinished.values()):
+        if job.hold is not None and job.cancelled is None:
+            world.users.ask(ReleaseJob(job.id, ROOT))
 
 
 def _hosts_amiss(world, hosts):
@@ -68,8 +86,6 @@ def _hosts_amiss(world, hosts):
             return f"{host} has yet to leave"
         elif member.draining:
             world.users.ask(Resume(member.id))
-    for owner in world.history.replica.state.gpu_caps:
-        world.users.ask(SetGpuCap(owner, None))
     if sorted(members) != sorted(host.disk.node for host in hosts):
         for host in hosts:
             if host.disk.node in members:
@@ -128,7 +144,7 @@ def _roles_amiss(world, hosts, leader):
 def _services_missing(world):
     """Those with GPUs are left out, since other work may rightly hold every GPU."""
     for job in world.history.replica.state.unfinished.values():
-        if job.adopted:
+        if job.adopted or job.awaited or job.default_timeout:
             continue
         if world.users.jobs[job.id].endless and not job.spec.gpus and job.cancelled is None:
             everywhere = job.spec.placement is Placement.EVERY_NODE
@@ -183,12 +199,15 @@ def _check_verdict(world, submission):
         return
     if submission.refused:
         raise Violation("refused", f"{job.id} was answered {submission.refused}, and was taken")
+    if submission.spec.indexes and [task.rank for task in job.tasks] != submission.indexes:
+        raise Violation("verdict", f"{job.id} has other tasks than {submission.indexes}")
     for task in job.tasks:
         runs = [run for run in world.promises.runs[job.id] if run.key.rank == task.rank]
         if task.stage is Stage.SUCCEEDED:
             true = any(run.exit_code == 0 for run in runs)
         elif task.stage is Stage.CANCELLED:
-            true = submission.cancelled
+            asked = submission.cancelled or task.rank in submission.cancelled_tasks
+            true = asked or world.sharing.is_doomed(submission)
         else:
             true = _may_have_failed(world, submission, task, runs)
         if not true:
@@ -200,7 +219,7 @@ def _may_have_failed(world, submission, task, runs):
     promises, spec = world.promises, submission.spec
     if spec.gang:
         runs = promises.runs[submission.id]
-    failures = len({run.key.number for run in runs if run.exit_code == 1})
+    failures = len({run.key.number for run in runs if run.failed})
     if failures > spec.retries:
         return True
     if spec.gang:

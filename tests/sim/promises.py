@@ -37,7 +37,7 @@ class Promises:
                 and process.host is not host
                 and not process.paused
             ):
-                raise Violation("promise 4", f"{host} is head while {_name(process)} still runs")
+                raise Violation("promise 4", f"{host} is head while {process} still runs")
         if (epoch, host) != self._last_head:
             if epoch <= self._last_head[0]:
                 raise Violation("promise 4", f"{host} has epoch {epoch} after {self._last_head}")
@@ -61,19 +61,20 @@ class Promises:
             raise Violation("refused", f"{key} runs, though its request was answered {job.refused}")
         for other in self.running:
             if not set(other.assignment.gpus).isdisjoint(process.assignment.gpus):
-                raise Violation("promise 5", f"{_name(process)} shares a GPU with {_name(other)}")
+                raise Violation("promise 5", f"{process} shares a GPU with {other}")
         earlier = [other for other in self.runs[key.job] if other.key.rank == key.rank]
         for other in earlier:
             if other.key == key and not self._is_unheard(job, other):
-                raise Violation("promise 3", f"{_name(process)} has been started before")
+                raise Violation("promise 3", f"{process} has been started before")
             # The attempt that was given up may be the one that starts last.
             older = other if other.key.number < key.number else process
-            if other.running and not other.paused and not self._may_overlap(job, older):
-                raise Violation("promise 3", f"{_name(process)} runs beside {_name(other)}")
+            if other.running and not other.paused and not self.may_overlap(job, older):
+                raise Violation("promise 3", f"{process} runs beside {other}")
         if job.id in self.before_recovery:
             self._check_is_not_done(job, process, earlier)
         else:
             self._check_is_due(job, process, earlier)
+        self._world.sharing.process_started(process)
         self.running.append(process)
         self.runs[key.job].append(process)
         self._world.tally["processes"] += 1
@@ -85,19 +86,19 @@ class Promises:
         self._world.tally["pauses" if paused else "resumptions"] += 1
         process.paused = paused
         if paused and not self._was_cut_off(job, process.host):
-            raise Violation("promise 1", f"{_name(process)} is paused, though most hosts answer")
+            raise Violation("promise 1", f"{process} is paused, though most hosts answer")
         for other in () if paused else self.runs[key.job]:
             if other.key.rank == key.rank and other.key.number > key.number:
-                raise Violation("promise 3", f"{_name(process)} goes on after {_name(other)} began")
+                raise Violation("promise 3", f"{process} goes on after {other} began")
+        if not paused:
+            self._world.sharing.process_resumed(process)
 
     def head_paused(self, process, paused):
         self._timeline.note(process.host.name, "pauses" if paused else "resumes", process.key)
         self._world.tally["pauses of a head" if paused else "resumptions of a head"] += 1
         process.paused = paused
         if not paused and self._last_head != (process.assignment.epoch, process.host):
-            raise Violation(
-                "promise 4", f"{_name(process)} goes on after {self._last_head} was head"
-            )
+            raise Violation("promise 4", f"{process} goes on after {self._last_head} was head")
 
     def _was_cut_off(self, job, host):
         """Whether it can have been: by its own links, or by the loss of most other hosts."""
@@ -109,8 +110,12 @@ class Promises:
         job = self._world.users.jobs[process.key.job]
         # A ledger from before a host joined gives out an every-node service's ranks anew.
         reranked = job.id in self.before_recovery and job.spec.placement is Placement.EVERY_NODE
-        if not (job.cancelled or reranked or self._may_move(job, process)):
-            raise Violation("promise 1", f"{_name(process)} is stopped by no rule and no person")
+        # It may also have lost the success of a job that this one came after.
+        doomed = job.id in self.before_recovery and job.spec.after
+        self._world.sharing.process_told_to_stop(process)
+        cancelled = job.cancelled or process.key.rank in job.cancelled_tasks
+        if not (cancelled or reranked or doomed or self._may_move(job, process)):
+            raise Violation("promise 1", f"{process} is stopped by no rule and no person")
 
     def process_ended(self, process):
         self._timeline.note(process.host.name, "ends", process.key, "with", process.exit_code)
@@ -128,7 +133,7 @@ class Promises:
         for other in earlier:
             excused = self._is_unheard(job, other) or self._may_move(job, other)
             if other.exit_code == 0 and not (excused or self.may_have_lost(job, other.host)):
-                raise Violation("runs once", f"{_name(process)} runs after {_name(other)} is done")
+                raise Violation("runs once", f"{process} runs after {other} is done")
 
     def _check_is_due(self, job, process, earlier):
         """A task runs once, and again only for a retry, a move or a loss that is replaced."""
@@ -146,14 +151,15 @@ class Promises:
         )
         failures = len(counted)
         if job.spec.gang:
-            numbers = {other.key.number for other in earlier}
+            stayed = (other for other in earlier if not self._world.sharing.gave_way(other))
+            numbers = {other.key.number for other in stayed}
             runs = (other for other in self.runs[job.id] if other.key.number in numbers)
-            failures = len({other.key.number for other in runs if other.exit_code == 1})
+            failures = len({other.key.number for other in runs if other.failed})
             excused = self.gang_was_disturbed(job)
             done = not excused and (done or failures < len(numbers))
             failures *= not excused
         if done or failures > job.spec.retries:
-            raise Violation("runs once", f"{_name(process)} runs again, and no rule says so")
+            raise Violation("runs once", f"{process} runs again, and no rule says so")
 
     def may_have_lost(self, job, host):
         """Whether the host may have lost a task of this job, or its result."""
@@ -178,12 +184,16 @@ class Promises:
             return False
         return self._was_silent(job, process.host)
 
-    def _may_overlap(self, job, process):
+    def may_overlap(self, job, process):
         agreed = job.spec.service or job.spec.on_lost is OnLost.REPLACE
         return agreed and self._may_replace(job, process)
 
     def _may_move(self, job, process):
         if job.updated or self._was_drained(job, process.host) or self._may_replace(job, process):
+            return True
+        # A task that has succeeded before the order came must not run again, if that is heard of.
+        is_done = process.exit_code == 0 and not self.may_have_lost(job, process.host)
+        if self._world.sharing.gave_way(process) and (job.spec.gang or not is_done):
             return True
         if job.spec.placement is Placement.HEAD:
             moving = self._world.users.head_moves or self._world.users.drains
@@ -192,7 +202,7 @@ class Promises:
             return bool(moving) or deposed or process.node != process.host.disk.node
         if job.spec.gang:
             gang = (run for run in self.runs[job.id] if run.key.number == process.key.number)
-            return any(run.exit_code == 1 for run in gang) or self.gang_was_disturbed(job)
+            return any(run.failed for run in gang) or self.gang_was_disturbed(job)
         return False
 
     def gang_was_disturbed(self, job):
@@ -207,7 +217,3 @@ class Promises:
             or self._was_drained(job, host)
             for host in hosts
         )
-
-
-def _name(process):
-    return f"{process.key} on {process.host}"

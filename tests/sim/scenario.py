@@ -5,10 +5,14 @@ Each seed takes only some kinds of fault, since a run that has them all gets lit
 
 from dataclasses import dataclass, field, replace
 
+from tests.sim.crowd import STREAMS
 from tests.sim.faults import KINDS, LONG_KINDS, MOMENTS
 from tests.sim.network import Weather
 
 LONG_SHARE = 0.2
+SHARING_SHARE = 0.5
+CROWDED_SHARE = 0.4
+"""Of the brief seeds with sharing, on at most four hosts."""
 # Bounds that a short run would never reach at their real values.
 _SMALL_BOUNDS = {
     "nodeagent.cluster.node.SNAPSHOT_AFTER_ENTRIES": (8, 30),
@@ -44,6 +48,12 @@ class Scenario:
     requests_per_second: float = 0.0
     operator: bool = False
     """Whether anyone drains hosts and moves the head."""
+    sharing: bool = False
+    """Whether jobs have time limits and conditions, may be preemptible, and are held."""
+    streams: tuple[str, ...] = ()
+    """The kinds of job with which a crowd keeps the cluster full."""
+    slow_starts: float = 0.0
+    """The share of attempts that take longer to start than backfill allows for."""
     encoded: bool = False
     """Whether messages and writes pass through the real codecs."""
     batching: float = 0.0
@@ -62,17 +72,34 @@ class Scenario:
     @classmethod
     def draw(cls, rng, size=None):
         scenario = cls._draw_brief(rng, size)
-        if scenario.size < 3 or rng.random() >= LONG_SHARE:
+        if scenario.size >= 3 and rng.random() < LONG_SHARE:
+            scenario = scenario._with_long_faults(rng)
+        return scenario._with_sharing(rng) if rng.random() < SHARING_SHARE else scenario
+
+    def _with_sharing(self, rng):
+        scenario = replace(self, sharing=True, slow_starts=rng.choice((0, 0.05, 0.2)))
+        if self.long_faults or self.size > 4 or rng.random() >= CROWDED_SHARE:
             return scenario
         return replace(
             scenario,
+            gpus=tuple(rng.choice((2, 4) if self.size > 1 else (4,)) for _ in self.gpus),
+            joins_at=tuple(min(at, 1.0) for at in self.joins_at),
+            seconds=10.0,
+            faults_per_second=min(self.faults_per_second, 0.7),
+            requests_per_second=0.7,
+            streams=("small", *rng.sample(STREAMS, 3)),
+        )
+
+    def _with_long_faults(self, rng):
+        return replace(
+            self,
             long_faults=True,
             seconds=45.0,
             faults=tuple(rng.sample(LONG_KINDS, rng.randint(2, 5))),
             moments=(),
             faults_per_second=rng.choice((0.06, 0.12)),
             requests_per_second=0.6,
-            joins_at=tuple(min(at, 1.0) for at in scenario.joins_at),
+            joins_at=tuple(min(at, 1.0) for at in self.joins_at),
         )
 
     @classmethod

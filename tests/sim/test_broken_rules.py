@@ -1,5 +1,7 @@
+import functools
 import itertools
 import random
+from collections import Counter
 
 import pytest
 
@@ -9,12 +11,23 @@ from tests.sim.scenario import Scenario
 from tests.sim.world import simulate
 
 MAX_SEEDS = 100
+SHARING_CASES = {
+    "arrays at their limit", "backfills called off", "holds", "jobs whose condition failed",
+    "kills after the grace", "preemptions in a gang", "preemptions under faults",
+    "reservations kept after backfill", "rushes", "starts after another job",
+    "starts after giving way", "tasks cancelled alone", "time limits by policy",
+}  # fmt: skip
+sound_run = functools.cache(simulate)
+
+
+def seeds_where(holds):
+    seeds = (s for s in itertools.count() if holds(Scenario.draw(random.Random(s))))
+    return itertools.islice(seeds, MAX_SEEDS)
 
 
 def first_catch(rule):
-    seeds = (s for s in itertools.count() if rule.shows_in(Scenario.draw(random.Random(s))))
     with rule.patch():
-        results = map(simulate, itertools.islice(seeds, MAX_SEEDS))
+        results = map(simulate, seeds_where(rule.shows_in))
         return next((result for result in results if result.rule in rule.violates), None)
 
 
@@ -22,8 +35,18 @@ def first_catch(rule):
 def test_a_broken_rule_is_caught_by_a_seed_that_passes_without_it(name):
     caught = first_catch(BROKEN_RULES[name])
     assert caught is not None, f"{MAX_SEEDS} seeds found nothing wrong"
-    sound = simulate(caught.seed)
+    sound = sound_run(caught.seed)
     assert sound.rule is None, sound.complaint
+
+
+def test_seeds_reach_each_case_that_the_checks_of_sharing_are_for():
+    tally = Counter()
+    for result in map(sound_run, seeds_where(lambda scenario: scenario.streams)):
+        assert result.rule is None, result.complaint
+        tally += result.tally
+        if tally.keys() >= SHARING_CASES:
+            break
+    assert tally.keys() >= SHARING_CASES
 
 
 def test_the_command_that_a_failure_prints_replays_it(capsys):

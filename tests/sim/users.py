@@ -2,14 +2,17 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nodeagent.election.lease import Move
 from nodeagent.model.launch import Owner
-from nodeagent.model.spec import JobSpec, OnLost, Placement
-from nodeagent.state.cluster_commands import SetGpuCap
+from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
+from nodeagent.state.cancellations import CancelTasks
+from nodeagent.state.cluster_commands import SetGpuCap, SetPolicy
+from nodeagent.state.cluster_state import EVERY_OWNER
 from nodeagent.state.host_commands import Drain, Resume
 from nodeagent.state.job_commands import Cancel, Submit
+from nodeagent.state.queue_commands import HoldJob, ReleaseJob, SetPriority
 from nodeagent.state.views import State
 from tests.sim.executor import program
 from tests.sim.silences import SHORTEST_PATIENCE
@@ -17,6 +20,7 @@ from tests.sim.timeline import Violation
 
 ROOT = Owner("root", 0, 0, admin=True)
 OWNERS = (Owner("ann", 1000, 1000), Owner("bob", 1001, 1001))
+TIME_POLICY = {"default_timeout": (2.0, 6.0), "max_timeout": (5.0, 9.0)}
 
 
 @dataclass
@@ -30,6 +34,12 @@ class Submission:
     cancelled: bool = False
     """Someone has asked for that, whether or not the request got through. So too `updated`."""
     updated: bool = False
+    cancelled_tasks: set[int] = field(default_factory=set)
+
+    @property
+    def indexes(self):
+        listed = [index for each in self.spec.indexes for index in each.indexes]
+        return listed or list(range(self.spec.array))
 
     @property
     def endless(self):
@@ -49,13 +59,16 @@ class Users:
     def keep_busy(self, until):
         if self._timeline.now < until:
             scenario = self._world.scenario
-            self._rng.choice(self._deeds(scenario.operator))()
+            self._rng.choice(self._deeds(scenario))()
             pause = self._rng.expovariate(scenario.requests_per_second)
             self._timeline.after(pause, self.keep_busy, until)
 
-    def _deeds(self, operator):
+    def _deeds(self, scenario):
         deeds = [self._submit_any] * 12 + [self._cancel_any, self._update_any, self._look]
-        return deeds + [self._drain_any, self._move_head, self._cap_gpus] * operator
+        if scenario.sharing:
+            deeds += [self._hold_any, self._reorder_any, self._cancel_a_task] * 2
+            deeds += [self._set_policy, self._cap_gpus, self._look]
+        return deeds + [self._drain_any, self._move_head, self._cap_gpus] * scenario.operator
 
     # Requests.
 
@@ -90,8 +103,8 @@ class Users:
             if job.id in ledger.state.jobs:
                 raise Violation("refused", f"{job.id} was answered {code}, but is in the ledger")
 
-    def submit(self, spec, through=None):
-        job = self._new_job(self._rng.choice(OWNERS), spec)
+    def submit(self, spec, through=None, owner=None):
+        job = self._new_job(owner or self._rng.choice(OWNERS), spec)
         self.ask(Submit(job.id, job.owner, spec), through, job)
         return job
 
@@ -145,7 +158,32 @@ class Users:
             spec = self._as_service(spec, Placement.HEAD) if rng.random() < 0.6 else spec
             if spec.service and len(self.jobs) % 3:
                 spec = replace(spec, launch=replace(spec.launch, stop_gently=True))
-        self.submit(spec)
+        if self._world.scenario.sharing:
+            self._submit_to_share(spec)
+        else:
+            self.submit(spec)
+
+    def _submit_to_share(self, spec):
+        rng = self._rng
+        launch = replace(spec.launch, stop_grace=rng.choice((0.0, 0.3, 1.5)))
+        if not spec.service:
+            launch = replace(launch, timeout=rng.choice((None, None, 1.0, 4.0, 8.0)))
+        spec = replace(spec, launch=launch)
+        if spec.placement is Placement.ANY and rng.random() < 0.35:
+            spec = replace(spec, preemptible=True, gpus=spec.gpus or 1)
+        if spec.is_array:
+            spec = replace(spec, array_limit=rng.choice((None, 1, 2)))
+            if rng.random() < 0.5:
+                indexes = (IndexRange(3, 3), IndexRange(10, 10 * (spec.array - 1), 10))
+                spec = replace(spec, indexes=indexes)
+        earlier = [job.id for job in self.jobs.values() if not (job.refused or job.updated)][-5:]
+        if earlier and not spec.service and rng.random() < 0.4:
+            first, second = rng.choice(earlier), rng.choice(earlier)
+            both = {"after": (first,), "after_any": (second,)}
+            spec = replace(spec, **rng.choice(({"after": (first,)}, {"after_any": (first,)}, both)))
+        job = self.submit(spec, owner=rng.choice((*OWNERS * 3, ROOT)))
+        if rng.random() < 0.1:
+            self._timeline.after(0.05, self._hold, job)
 
     def _as_service(self, spec, placement):
         free = placement is Placement.ANY
@@ -161,7 +199,34 @@ class Users:
 
     def _cancel_any(self):
         if self.jobs:
-            self.cancel(self._rng.choice(list(self.jobs.values())[-6:]))
+            self.cancel(self._recent_job())
+
+    def _recent_job(self):
+        return self._rng.choice(list(self.jobs.values())[-6:])
+
+    def _cancel_a_task(self):
+        if arrays := [job for job in self.jobs.values() if job.spec.is_array]:
+            job = self._rng.choice(arrays[-2:])
+            job.cancelled_tasks.add(index := self._rng.choice(job.indexes))
+            self.ask(CancelTasks(job.id, job.owner, (IndexRange(index, index),)))
+
+    def _hold_any(self):
+        if self.jobs:
+            self._hold(self._recent_job())
+
+    def _hold(self, job):
+        self.ask(HoldJob(job.id, self._rng.choice((job.owner, ROOT))))
+        release = ReleaseJob(job.id, self._rng.choice((job.owner, ROOT)))
+        self._timeline.after(self._rng.uniform(0, 8), self.ask, release)
+
+    def _reorder_any(self):
+        if self.jobs:
+            job, choice = self._recent_job(), self._rng.choice
+            self.ask(SetPriority(job.id, choice((job.owner, ROOT)), choice((-1, 0, 1, 5))))
+
+    def _set_policy(self):
+        key = self._rng.choice(list(TIME_POLICY))
+        self.ask(SetPolicy({key: self._rng.choice((None, *TIME_POLICY[key]))}))
 
     def _update_any(self):
         services = [job for job in self.jobs.values() if job.spec.service and job.accepted]
@@ -185,7 +250,8 @@ class Users:
         self.move_head(self._rng.choice(self._world.hosts))
 
     def _cap_gpus(self):
-        self.ask(SetGpuCap(self._rng.choice(OWNERS).name, self._rng.choice((None, 1, 2))))
+        owner = self._rng.choice((EVERY_OWNER, *(owner.name for owner in OWNERS)))
+        self.ask(SetGpuCap(owner, self._rng.choice((None, 1, 2))))
 
     def _look(self):
         """`jobs` on the leader, where whatever waits must say why."""

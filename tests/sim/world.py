@@ -11,13 +11,16 @@ from nodeagent.ledger.records import founding
 from nodeagent.state.cluster_commands import Found
 from nodeagent.state.replica import RECORD, Record
 from tests.sim import progress
+from tests.sim.crowd import Crowd
 from tests.sim.disaster import Disaster
 from tests.sim.faults import Faults
 from tests.sim.history import History
 from tests.sim.host import Host
 from tests.sim.network import Network
 from tests.sim.promises import Promises
+from tests.sim.reservations import Reservations
 from tests.sim.scenario import Scenario
+from tests.sim.sharing import Sharing
 from tests.sim.silences import Silences
 from tests.sim.timeline import Timeline, Violation
 from tests.sim.users import Users
@@ -31,6 +34,7 @@ class World:
         self.network = Network(self.timeline, rng)
         self.history, self.silences = History(self), Silences(self)
         self.promises, self.users, self.faults = Promises(self), Users(self), Faults(self)
+        self.sharing, self.reservations, self.crowd = Sharing(self), Reservations(self), Crowd(self)
         for number, joins_at in enumerate(scenario.joins_at):
             host = Host(number, scenario.gpus[number], scenario.head_priorities[number], self)
             self.hosts.append(host)
@@ -46,6 +50,7 @@ class World:
         self.timeline.note("scenario", self.scenario)
         self.faults.begin()
         self.users.keep_busy(until=self.scenario.seconds)
+        self.crowd.keep_coming(until=self.scenario.seconds)
         self.timeline.run(self.scenario.seconds)
         self.timeline.note("CALM")
         self.faults.end()
