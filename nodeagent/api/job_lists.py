@@ -22,6 +22,7 @@ from nodeagent.state.views import JobView, State
 
 LONGEST_SEARCH = 256
 TASKS_IN_A_STEP = 200
+BYTES_IN_A_WRITE = 2**20
 _CURSOR = re.compile(r"([0-9]{1,11}\.[0-9]{1,20})-([0-9]{1,18})-(\w{1,64})-(\w{0,64})", re.ASCII)
 
 
@@ -132,20 +133,22 @@ async def _json_list(
     cluster: Cluster, selection: JobSelection, views: list[JobView], resume: PageCursor | None
 ) -> AsyncGenerator[bytes, None]:
     """In parts, since the history is far larger than the agent's memory."""
-    opening, comma = b"[", b""
+    texts, separator, size, tasks = ["["], "", 0, 0
     while True:
-        texts, tasks = [], 0
-        for view in views:
-            texts.append(json.dumps(_shape(view, selection.with_tasks)))
-            if (tasks := tasks + (len(view.tasks) or 1)) >= TASKS_IN_A_STEP:
+        views.reverse()
+        while views:
+            view = views.pop()
+            texts.append(separator + json.dumps(_shape(view, selection.with_tasks)))
+            separator, size, tasks = ",", size + len(texts[-1]), tasks + (len(view.tasks) or 1)
+            if size >= BYTES_IN_A_WRITE:
+                yield "".join(texts).encode()
+                texts, size = [], 0
+            if tasks >= TASKS_IN_A_STEP:
                 tasks = 0
                 await asyncio.sleep(0)  # A long list must not hold up heartbeats.
-        part = opening + (comma if texts else b"") + ",".join(texts).encode()
         if resume is None:
-            yield part + b"]"
+            yield "".join([*texts, "]"]).encode()
             return
-        yield part
-        opening, comma = b"", b"," if texts else comma
         views, end, _ = await _part(cluster, replace(selection, cursor=resume, with_total=False))
         resume = end.resume
 

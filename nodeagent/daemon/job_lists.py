@@ -28,11 +28,11 @@ from nodeagent.net.turns import Turns
 from nodeagent.state.job_filter import JobFilter
 from nodeagent.state.views import JobView, State
 
-TASKS_IN_A_PAGE = 200
+TASKS_IN_A_PAGE = 100
 JOBS_IN_A_PART = 5000
 TASKS_IN_A_PART = 20_000
 JOBS_IN_A_STEP = 2000
-STEPS_PER_PASS = 2
+STEPS_PER_PASS = 1
 DISK_SPARED_AFTER = 2.0
 
 Item = TypeVar("Item", Job, JobView)
