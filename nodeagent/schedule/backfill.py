@@ -19,7 +19,9 @@ from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.job_commands import Allocation, Evict
 
 TIME_TO_START = 2.0
-"""What a task is allowed at the least, from the offer until it runs."""
+"""What a task is allowed at the least, from the offer until it runs or has been called off."""
+TIME_TO_CALL_OFF = 0.3
+"""The leader looks for late tasks only four times a second, and one that has begun is let be."""
 
 
 def latest_start(line: Line, held: Reservation | None) -> float:
@@ -60,7 +62,7 @@ class Backfills:
         held = self._fits.on.get(starting.node) if starting else None
         if starting is None or held is None or held.ticket != starting.holder:
             return False
-        return wall > max(starting.start_by, latest_start(starting.line, held))
+        return wall + TIME_TO_CALL_OFF > max(starting.start_by, latest_start(starting.line, held))
 
     def too_late(self, wall: float) -> list[Evict]:
         orders = []

@@ -163,10 +163,13 @@ class Executor:
 
     def _recorded(self, record):
         record.durable = True
+        self._host.agent.later(self.start_up_seconds(record), self._launch, record)
+
+    def start_up_seconds(self, record):
         pull = self._rng.uniform(0, 2) if self._rng.random() < 0.1 else 0.01
         if self._rng.random() < self._world.scenario.slow_starts and not record.stopping:
             pull = self._rng.uniform(2, SLOWEST_START)
-        self._host.agent.later(pull, self._launch, record)
+        return pull
 
     def _launch(self, record):
         assignment = record.assignment

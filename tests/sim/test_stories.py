@@ -14,6 +14,7 @@ from nodeagent.state.host_commands import Forget
 from tests.sim import progress
 from tests.sim.executor import program
 from tests.sim.scenario import Scenario
+from tests.sim.users import OWNERS
 from tests.sim.world import World
 
 FOR_EVER = program(math.inf)
@@ -190,3 +191,23 @@ def test_a_late_word_from_a_forgotten_voter_does_not_cost_a_living_one_its_vote(
     leader.agent.node.leader.term.void_contact(living.disk.node, leader.clock.now())
     world.timeline.run(5)
     assert world.history.roster == Roster((leader.disk.node,), (living.disk.node,))
+
+
+@pytest.mark.parametrize("limit", [4.0, 4.06, 4.12, 4.18])
+def test_a_backfilled_task_that_starts_just_too_late_delays_no_reservation(limit):
+    """The limits put its last moment at different times between two of the leader's looks."""
+    world, (ann, bob) = settled(1), OWNERS
+    world.reservations.watching, executor = True, world.hosts[0].executor
+    executor.start_up_seconds = lambda _: 0.01
+    due = world.timeline.now + limit
+    world.users.submit(JobSpec(program(9, timeout=limit, stop_grace=0), gpus=1), owner=bob)
+    world.timeline.run(0.2)
+    holder = world.users.submit(JobSpec(program(0.1), gpus=2), owner=ann)
+    world.timeline.run(0.2)
+    short = world.users.submit(JobSpec(program(9, timeout=1, stop_grace=0), gpus=1), owner=bob)
+    executor.start_up_seconds = lambda _: due - 1 + 0.22 - world.timeline.now
+    world.timeline.run(0.2)
+    executor.start_up_seconds = lambda _: 0.01
+    world.timeline.run(due + 0.15 - world.timeline.now)
+    assert world.history.replica.state.jobs[short.id].tasks[0].attempts
+    assert world.promises.runs[holder.id]
