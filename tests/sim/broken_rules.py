@@ -45,6 +45,11 @@ class BrokenRule:
 
 
 def _rule(violates, *patches, shows_in=lambda scenario: scenario.size >= 3):
+    """Seeds with sharing are left out, since less runs there for a fault to strike."""
+    return _sharing_rule(violates, *patches, shows_in=lambda it: not it.sharing and shows_in(it))
+
+
+def _sharing_rule(violates, *patches, shows_in):
     return BrokenRule(tuple(violates.split(", ")), patches, shows_in)
 
 
@@ -112,8 +117,13 @@ def _shares(scenario):
     return scenario.sharing and is_busy and scenario.size <= 4
 
 
-def _crowded(*streams, slow_starts=0.0):
-    return lambda it: {"small", *streams} <= {*it.streams} and it.slow_starts >= slow_starts
+def _crowded(*streams):
+    return lambda scenario: {"small", *streams} <= {*scenario.streams}
+
+
+def _backfills_slowly(scenario):
+    streams = {*scenario.streams}
+    return scenario.slow_starts > 0.1 and "short" in streams and not streams & {"unlimited", "wide"}
 
 
 def _placed_as_preemptible(job, attempt, at, place=lifecycle.place):
@@ -198,45 +208,45 @@ BROKEN_RULES = {
     "unknown-called-failed": _rule(
         "refused", (requests, "UNANSWERED", requests.NEVER_SENT), shows_in=_lacks_quorum_often
     ),
-    "ordinary-task-preempted": _rule(
+    "ordinary-task-preempted": _sharing_rule(
         "preemption", (lifecycle, "place", _placed_as_preemptible), shows_in=_crowded()
     ),
-    "preemption-uses-a-retry": _rule(
+    "preemption-uses-a-retry": _sharing_rule(
         "verdict", (lifecycle, "_verdict", _blames_the_victim), shows_in=_crowded("preemptible")
     ),
-    "hold-ignored": _rule(
+    "hold-ignored": _sharing_rule(
         "hold", (ClusterState, "placeable", _placeable_unless("awaited")), shows_in=_shares
     ),
-    "condition-ignored": _rule(
+    "condition-ignored": _sharing_rule(
         "dependency", (ClusterState, "placeable", _placeable_unless("hold")), shows_in=_shares
     ),
-    "doomed-job-kept": _rule(
+    "doomed-job-kept": _sharing_rule(
         "doomed", (dependencies, "_end_of", _only_success_is_told), shows_in=_shares
     ),
-    "array-limit-ignored": _rule(
+    "array-limit-ignored": _sharing_rule(
         "array", (dependencies, "put_new", _put_without_limit), shows_in=_shares
     ),
-    "nothing-reserved": _rule(
+    "nothing-reserved": _sharing_rule(
         "starvation", (Reserver, "_reserve", lambda *_: None), shows_in=_crowded()
     ),
-    "long-task-backfilled": _rule(
+    "long-task-backfilled": _sharing_rule(
         "due time",
         (backfill, "may_backfill", _any_limit_will_do),
         (backfill.Backfills, "is_late", lambda *_: False),
         shows_in=_crowded(),
     ),
-    "late-backfill-kept": _rule(
+    "late-backfill-kept": _sharing_rule(
         "due time, room left",
         (backfill.Backfills, "is_late", lambda *_: False),
-        shows_in=_crowded("short", slow_starts=0.2),
+        shows_in=_backfills_slowly,
     ),
-    "grace-not-counted": _rule(
+    "grace-not-counted": _sharing_rule(
         "room left",
         (lines, "longest_run", _run_without_grace),
         (rooms, "longest_run", _run_without_grace),
         shows_in=_crowded(),
     ),
-    "victims-not-stopped": _rule(
+    "victims-not-stopped": _sharing_rule(
         "holder starts",
         (Preemptions, "take_orders", lambda _: []),
         shows_in=_crowded("preemptible"),

@@ -77,7 +77,7 @@ class Scenario:
         return scenario._with_sharing(rng) if rng.random() < SHARING_SHARE else scenario
 
     def _with_sharing(self, rng):
-        scenario = replace(self, sharing=True, slow_starts=rng.choice((0, 0.05, 0.2)))
+        scenario = replace(self, sharing=True, slow_starts=rng.choice((0, 0.05, 0.3)))
         if self.long_faults or self.size > 4 or rng.random() >= CROWDED_SHARE:
             return scenario
         return replace(
