@@ -2,7 +2,7 @@
 
 - A gang is judged as a whole, and any other task by itself. Nothing is decided of one while a host
   of it is silent or has no reading, or while one of its tasks starts or stops.
-- Any GPU that has been unused for `report_idle_after` is reported.
+- Any GPU that has been idle for `report_idle_after`, or else `reclaim_idle_after`, is reported.
 - GPUs are taken back only if all of them have been unused for `reclaim_idle_after`, and their owner
   has had a warning for a third of that time. It is given at half. A service's never are.
 - The hosts keep the clocks, so a new leader carries on where the last one was.
@@ -16,6 +16,7 @@ from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.model.idle_gpus import GPUS_IDLE, IdleNotice
 from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Phase
 from nodeagent.state.accounts import holds_gpus
 from nodeagent.state.cluster_state import ClusterState
@@ -50,10 +51,21 @@ class IdleGpus:
         if not term.raft.has_room:
             self.meter.forget()
             return
-        if not term.is_pending("readings") and (record := self.meter.due(wall)):
+        if not term.is_pending("readings") and (record := self.meter.due(self._heard(now), wall)):
             term.propose("readings", record)
         for command in verdicts(state, readings, wall):
             term.propose(("idle", command.key), command)
+
+    def _heard(self, now: float) -> set[AttemptKey]:
+        """The attempts that their hosts have, and that have not ended."""
+        return {
+            key
+            for node, contact in self._term.contacts.items()
+            if contact.answers(now) and (live := self._state.live_on(node))
+            if not self._state.hosts[node].silent
+            for key, report in contact.attempts.items()
+            if key in live and report.phase is not Phase.ENDED
+        }
 
 
 def verdicts(
@@ -66,9 +78,7 @@ def verdicts(
         return [NoteIdleGpus(it.key, None) for it in noted if holds_gpus(it) and not it.stop]
     keys = [each.key for each in noted]
     keys += [
-        key
-        for key, (_, it) in readings.items()
-        if max(it.unused_for.values(), default=0) >= soonest
+        key for key, (_, it) in readings.items() if max(it.idle_for.values(), default=0) >= soonest
     ]
     suspects = {(key.job, None if state.jobs[key.job].spec.gang else key.rank) for key in keys}
     judged = (
@@ -86,16 +96,15 @@ def _judge(
     if not attempts or not all(_can_be_judged(each, readings) for each in attempts):
         return None
     keeper = next((each for each in attempts if each.idle), attempts[0])
-    unused_for = {
-        gpu: 0 if each.fault else readings[each.key][1].unused_for.get(gpu, 0)
-        for each in attempts
-        for gpu in each.report.gpus
-    }
+    gpus = {gpu: each for each in attempts for gpu in each.report.gpus}
+    sound = {gpu: readings[each.key][1] for gpu, each in gpus.items() if not each.fault}
+    idle_for = {gpu: reading.idle_for.get(gpu, 0) for gpu, reading in sound.items()}
+    all_for = min(sound[gpu].unused_for.get(gpu, 0) if gpu in sound else 0 for gpu in gpus)
     report, rule, old = state.policy.report_idle_after, state.policy.reclaim_idle_after, keeper.idle
-    all_for, due = min(unused_for.values()), None
+    report, due = report or rule, None
     is_exempt = job.spec.service or job.adopted or keeper.epoch is not None
     if rule is not None and not is_exempt and all_for >= min(report or math.inf, rule / 2):
-        which = _named(state, attempts, list(unused_for))
+        which = _named(state, attempts, list(gpus))
         setting = f"an admin has set reclaim_idle_after to {format_duration(rule)}"
         if old and old.rule == rule and old.due is not None:
             if all_for < old.due:
@@ -106,9 +115,9 @@ def _judge(
         limit = format_duration(math.ceil(due))
         then = f"; it is stopped once that has lasted {limit}, since {setting}"
         longest = all_for
-    elif report is not None and (idle := [it for it in unused_for if unused_for[it] >= report]):
+    elif report is not None and (idle := [it for it in idle_for if idle_for[it] >= report]):
         which, least, then, rule = _named(state, attempts, idle), report, "", None
-        longest = min(unused_for[gpu] for gpu in idle)
+        longest = min(idle_for[gpu] for gpu in idle)
     else:
         return NoteIdleGpus(keeper.key, None) if old else None
     reason = Reason(GPUS_IDLE, f"it has left {which} idle for over {format_duration(least)}{then}")

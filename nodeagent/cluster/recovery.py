@@ -61,6 +61,7 @@ def rebuild(
     replica = Replica(Snapshot(state=SNAPSHOT.encode(copy.snapshot)))
     state, event_log = replica.state, replica.state.event_log
     event_log.now, event_log.vacancy = at, "the cluster was recovered"
+    state.accounts.note_election()
     for facts in hosts:
         if facts.id not in state.hosts:
             Register(facts).change(state, at)

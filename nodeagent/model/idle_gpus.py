@@ -22,6 +22,8 @@ class GpuReading:
     idle: int = 0
     unused_for: dict[str, int] = field(default_factory=dict)
     """For each GPU that has any: seconds of readings in a row with no trace of use."""
+    idle_for: dict[str, int] = field(default_factory=dict)
+    """The same for readings that were idle, whatever its memory and processes did."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,8 +31,7 @@ class Shares:
     def update(self, wall: float) -> None:
         state, gpus = self._state, self.cluster_gpus
         used = {
-            owner: use.as_of(wall, state.gpus_held[owner]).gpu_seconds
-            for owner, use in state.recent_use.items()
+            owner: use.as_of(wall).gpu_seconds for owner, use in state.accounts.recent_use.items()
         }
         scale = _STEPS * gpus / (sum(used.values()) + LEAST_USE * gpus)
         self._past = {owner: round(seconds * scale) / _STEPS for owner, seconds in used.items()}
@@ -44,4 +43,6 @@ class Shares:
         """Preemptible work is free of charge, and shares what is idle evenly."""
         if preemptible:
             return self._rooms.gpus_borrowed_by(owner)
-        return self._rooms.gpus_held_by(owner) + self._past.get(owner, 0.0)
+        use = self._state.accounts.recent_use.get(owner)
+        on_silent_hosts = self._state.gpus_held[owner] - use.gpus if use else 0
+        return self._rooms.gpus_held_by(owner) - on_silent_hosts + self._past.get(owner, 0.0)

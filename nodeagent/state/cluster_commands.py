@@ -111,9 +111,7 @@ class RaiseLevel(Command):
         before, state.level = state.level, max(state.level, self.to)
         if before < 2 <= state.level:
             tell_standing_faults(state)
-            state.accounts.begin((state.gpus_held + state.gpus_borrowed).items(), at)
-            for owner in sorted(+state.gpus_held):
-                state.note_use(owner)
+            state.begin_accounts(at)
         state.changed_hosts.update(state.hosts)
 
 

@@ -18,7 +18,6 @@ from nodeagent.state.accounts import Accounts, FrozenAccounts
 from nodeagent.state.dependents import Dependents
 from nodeagent.state.events import EventLog, FrozenEventLog
 from nodeagent.state.quotas import PACKED_TASK_BYTES, LedgerUsage
-from nodeagent.state.recent_use import RecentUse
 from nodeagent.wording import listed
 
 EVERY_OWNER = "*"
@@ -47,7 +46,6 @@ class FrozenState:
     hosts_version: int = 0
     recovery: Recovery | None = None
     level: int = field(default=1, metadata=since(2))
-    recent_use: dict[str, RecentUse] = field(default_factory=dict, metadata=since(2))
     policy: Policy = field(default=Policy(), metadata=since(2))
     end_notices: tuple[EndNotice, ...] = field(default=(), metadata=since(2))
     accounts: FrozenAccounts = field(default_factory=FrozenAccounts, metadata=since(2))
@@ -70,8 +68,7 @@ class ClusterState:
         self.gpus_held: Counter[str] = Counter()
         """By owner. What preemptible tasks hold is in `gpus_borrowed` instead."""
         self.gpus_borrowed: Counter[str] = Counter()
-        self.recent_use: dict[str, RecentUse] = {}
-        self.accounts = Accounts(FrozenAccounts())
+        self.accounts = Accounts(frozen.accounts)
         self.usage, self.dependents = LedgerUsage(), Dependents()
         self._live: defaultdict[str, dict[AttemptKey, Attempt]] = defaultdict(dict)
         self._history: dict[str, tuple[int, int]] = {}
@@ -87,7 +84,6 @@ class ClusterState:
         """Finished jobs and erasures that have yet to be handed to the history on disk."""
         for job in frozen.jobs:
             self.put_job(job)
-        self.recent_use, self.accounts = dict(frozen.recent_use), Accounts(frozen.accounts)
         self.dependents.restore(frozen.end_notices)
 
     def freeze(self) -> FrozenState:
@@ -97,7 +93,7 @@ class ClusterState:
         hosts, caps = tuple(self.hosts.values()), dict(self.gpu_caps)
         return FrozenState(
             hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
-            self.level, dict(self.recent_use), policy=self.policy, accounts=self.accounts.freeze(),
+            self.level, policy=self.policy, accounts=self.accounts.freeze(),
             end_notices=tuple(self.dependents.notices.values()),
         )  # fmt: skip
 
@@ -165,6 +161,8 @@ class ClusterState:
     def put_host(self, host: Host) -> None:
         self.hosts[host.id] = host
         self._host_changed(host.id)
+        if host.silent_since is not None:
+            self.accounts.suspend(self.live_on(host.id), host.silent_since, self.event_log.now)
 
     def end_rests(self, node: str, gpu: str | None) -> None:
         """Those of one GPU, or with None all of the host's."""
@@ -195,6 +193,10 @@ class ClusterState:
         changes = job.tasks.changes_since(old.tasks) if old else []
         for before, after in changes:
             self._task_changed(job, before, after)
+        # A gang is judged only when the charges of all its tasks have ended.
+        for before, after in changes:
+            if before is not None:
+                self.accounts.judge(job, before, after)
         if old is not None and self.level >= 2:
             self.event_log.job_changed(old, job, changes)
         self.usage.update(old, job)
@@ -214,10 +216,11 @@ class ClusterState:
         if before is None or before.attempts is not after.attempts:
             self._index(job, before.attempts if before else (), -1)
             self._index(job, after.attempts, +1)
+            if self.level >= 2:
+                self.accounts.follow(job, after, self.event_log.now)
         if before is not None:
             self.changed_tasks.append((job, after))
             self.event_log.task_changed(job, before, after)
-            self.accounts.task_changed(job, before, after, self.event_log.now)
 
     def put_erased(self, job: Job) -> None:
         self.put_job(job)
@@ -233,23 +236,18 @@ class ClusterState:
             else:
                 del self._live[attempt.node][attempt.key]
             if attempt.report.gpus and not attempt.abandoned:
-                self._charge(job.owner.name, attempt, sign * len(attempt.report.gpus))
+                held = self.gpus_borrowed if attempt.preemptible else self.gpus_held
+                held[job.owner.name] += sign * len(attempt.report.gpus)
             self.changed_tenants.add(attempt.node)
 
-    def _charge(self, owner: str, attempt: Attempt, gpus: int) -> None:
-        self.accounts.hold(owner, gpus, self.event_log.now)
-        if attempt.preemptible:
-            self.gpus_borrowed[owner] += gpus
-            return
-        if self.level >= 2:
-            self.note_use(owner)
-        self.gpus_held[owner] += gpus
-
-    def note_use(self, owner: str) -> None:
-        """Brings the owner's recent use up to the entry that is being applied."""
-        now = self.event_log.now
-        known = self.recent_use.get(owner, RecentUse(0.0, now))
-        self.recent_use[owner] = known.as_of(now, self.gpus_held[owner])
+    def begin_accounts(self, now: float) -> None:
+        self.accounts.begin(now)
+        for node, host in sorted(self.hosts.items()):
+            for key in sorted(self.live_on(node)):
+                job = self.jobs[key.job]
+                self.accounts.follow(job, job.tasks[key.rank], now)
+            if host.silent:
+                self.accounts.suspend(self.live_on(node), now, now)
 
     def _retire(self, job: Job) -> None:
         self.for_history.append(job)

@@ -79,15 +79,10 @@ class GpuTime:
     def advance(self, now: int) -> None:
         if now <= self.at:
             return
-        buckets, start, horizons = self._buckets, self.at, _horizons(now)
-        while self.gpus and start < now:
-            cell = CELLS[sum(start < horizon for horizon in horizons)]
-            end = min(start - start % cell + cell, now)
-            bucket = Bucket(start, end, self.gpus * (end - start))
-            if buckets and buckets[-1].start // cell == start // cell:
-                bucket = _merged([buckets.pop(), bucket])
-            buckets.append(bucket)
-            start = end
+        horizons = _horizons(now)
+        if self.gpus:
+            new = _spread(self.at, now, self.gpus, horizons)
+            self._buckets[-1:] = _in_cells([*self._buckets[-1:], *new], horizons)
         if now // CELLS[1] != self.at // CELLS[1]:
             for was, horizon, cell in zip(_horizons(self.at), horizons, CELLS[1:], strict=True):
                 self._coarsen(was, horizon, cell)
@@ -103,16 +98,24 @@ class GpuTime:
         self._buckets[first:last] = [_merged(list(alike)) for _, alike in cells]
 
     def add(self, stretches: Iterable[Stretch]) -> None:
-        """They are to lie in time for which the owner has held those GPUs."""
+        """They are to lie before `at`. What is not `held` counts only where GPUs were held."""
         for stretch in disjoint(stretches):
             if stretch.held < 0:
                 self._peak = tuple(self.ever(self.at))
+            elif stretch.held > 0:
+                self._make_room(stretch.start, stretch.end)
             first = bisect_right(self._buckets, stretch.start, key=_END)
             last = bisect_left(self._buckets, stretch.end, key=_START)
             old = self._buckets[first:last]
             changed = (_with(bucket, stretch) for bucket in old)
             self._buckets[first:last] = new = [bucket for bucket in changed if bucket.held > 0]
             self._sums = Amounts(*map(add, self._sums, map(sub, _sum(new), _sum(old))))
+
+    def _make_room(self, start: int, end: int) -> None:
+        first = max(bisect_right(self._buckets, start, key=_END) - 1, 0)
+        last, horizons = bisect_left(self._buckets, end, key=_START) + 1, _horizons(self.at)
+        both = sorted([*self._buckets[first:last], *_spread(start, end, 0, horizons)])
+        self._buckets[first:last] = _in_cells(both, horizons)
 
     def between(self, start: int, end: int) -> Amounts:
         first = bisect_right(self._buckets, start, key=_END)
@@ -160,20 +163,38 @@ def _horizons(now: int) -> list[int]:
     return [(now - age) // cell * cell for age, cell in zip(KEPT_FOR, CELLS[1:], strict=True)]
 
 
+def _cell(moment: int, horizons: Sequence[int]) -> tuple[int, int]:
+    """The start and the end of the one that it lies in."""
+    size = CELLS[sum(moment < horizon for horizon in horizons)]
+    return moment - moment % size, moment - moment % size + size
+
+
+def _spread(start: int, end: int, gpus: int, horizons: Sequence[int]) -> Iterator[Bucket]:
+    while start < end:
+        edge = min(_cell(start, horizons)[1], end)
+        yield Bucket(start, edge, gpus * (edge - start))
+        start = edge
+
+
+def _in_cells(buckets: Iterable[Bucket], horizons: Sequence[int]) -> list[Bucket]:
+    cells = groupby(buckets, lambda bucket: _cell(bucket.start, horizons))
+    return [_merged(list(alike)) for _, alike in cells]
+
+
 def _sum(buckets: Sequence[Bucket]) -> Amounts:
     return Amounts(*map(sum, list(zip(*buckets, strict=True))[2:]))
 
 
 def _merged(buckets: Sequence[Bucket]) -> Bucket:
-    return Bucket(buckets[0].start, buckets[-1].end, *_sum(buckets))
+    return Bucket(buckets[0].start, max(map(_END, buckets)), *_sum(buckets))
 
 
 def _with(bucket: Bucket, stretch: Stretch) -> Bucket:
     start, end, held, read, idle, lost = bucket
     length = min(end, stretch.end) - max(start, stretch.start)
     held += stretch.held * length
-    read = min(read + stretch.read * length, held)
-    idle = min(idle + stretch.idle * length, read)
+    read = min(max(read + stretch.read * length, 0), held)
+    idle = min(max(idle + stretch.idle * length, 0), read)
     return Bucket(start, end, held, read, idle, min(lost + stretch.lost * length, held))
 
 

@@ -21,15 +21,15 @@ class RecordReadings(Command):
     LEVEL = 2
     until: float
     owners: dict[str, tuple[tuple[int, ...], ...]]
-    """Each one's stretches."""
+    """Each one's stretches, on the accounts' clock."""
+    unheard: tuple[AttemptKey, ...] = ()
+    """The charged attempts that the leader does not hear to run."""
 
     def apply(self, state: ClusterState, at: float) -> None:
-        accounts = state.accounts
-        accounts.advance(at)
-        accounts.read_until = self.until
-        holders = (owner for owner, time in accounts.owners.items() if time.gpus)
-        for owner in sorted({*holders, *self.owners}):
-            accounts.add(owner, (Stretch(*each) for each in self.owners.get(owner, ())))
+        readings = {owner: [Stretch(*it) for it in each] for owner, each in self.owners.items()}
+        state.accounts.confirm({*self.unheard}, readings, at)
+        state.accounts.read_until = self.until
+        state.accounts.drop_ended(state.unfinished)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,12 @@ _MEAN_LIFE = HALF_LIFE / math.log(2)
 class RecentUse:
     gpu_seconds: float
     at: float
+    gpus: int = 0
+    """What the owner has been charged for since `at`."""
 
-    def as_of(self, now: float, gpus: int) -> "RecentUse":
-        """`gpus` is what the owner has held since `at`. A clock that is set back adds nothing."""
+    def as_of(self, now: float) -> "RecentUse":
+        """A clock that is set back adds nothing."""
         faded = -math.expm1(-max(now - self.at, 0.0) / _MEAN_LIFE)
-        level = self.gpu_seconds + (gpus * _MEAN_LIFE - self.gpu_seconds) * faded
+        level = self.gpu_seconds + (self.gpus * _MEAN_LIFE - self.gpu_seconds) * faded
         # The last digits of `expm1` may differ between hosts.
-        return RecentUse(round(level, 3), now)
+        return RecentUse(round(level, 3), now, self.gpus)

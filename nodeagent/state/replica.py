@@ -76,6 +76,8 @@ class Replica:
         assert entry.index == self.applied + 1
         self.applied = entry.index
         if not entry.command:
+            if entry.roster is None:
+                self.state.accounts.note_election()
             return None
         record = RECORD.decode(entry.command)
         if record.request is None:

@@ -1,13 +1,13 @@
 """What the accounts say of a stretch of time. It is handed the state and the time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import truediv
 
-from nodeagent.state.accounts import Accounts, milliseconds, shifted
+from nodeagent.state.accounts import Accounts, milliseconds
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.gpu_time import CELLS, SECOND, Amounts, GpuTime, Stretch
+from nodeagent.state.gpu_time import CELLS, SECOND, Amounts, Stretch
 
 MOST_STEPS = 200
 
@@ -50,8 +50,8 @@ def totals(
     """The heaviest first. `unrecorded` has the readings that the leader has yet to write down."""
     end, found = accounts.clock(now), []
     ahead = end - milliseconds(now)
-    for owner, time in _as_of(accounts, end):
-        time.add(shifted(unrecorded.get(owner, ()), ahead))
+    for owner, time in accounts.as_of(end):
+        time.add(unrecorded.get(owner, ()))
         if (amounts := time.between(milliseconds(since) + ahead, end)).held:
             found.append(OwnerUsage.of(owner, amounts))
     return tuple(sorted(found, key=lambda each: (-each.held, each.owner)))
@@ -66,7 +66,7 @@ def series(state: ClusterState, since: float, now: float) -> UsageSeries:
     start = max(start, end - MOST_STEPS * step)
     edges, owners = [*range(start - start % step, end, step), end], {}
     lengths = [after - before for before, after in pairwise(edges)]
-    for owner, time in _as_of(state.accounts, end):
+    for owner, time in state.accounts.as_of(end):
         if any(held := time.held_in_steps(edges)):
             owners[owner] = tuple(map(truediv, held, lengths))
     gpus = sum(len(host.facts.resources.gpus) for host in state.members())
@@ -87,7 +87,3 @@ def metrics(state: ClusterState) -> tuple[OwnerMetrics, ...]:
         )
         for owner in sorted({*times, *waiting})
     )
-
-
-def _as_of(accounts: Accounts, end: int) -> Iterator[tuple[str, GpuTime]]:
-    return ((owner, time.as_of(end)) for owner, time in sorted(accounts.owners.items()))

@@ -48,10 +48,10 @@ def test_use_is_remembered_by_a_new_leader_that_starts_from_a_snapshot():
     cluster = Cluster(2, level=2)
     use(cluster, "alice", HOUR)
     cluster.running("carol", gpus=0)
-    before = dict(cluster.state.recent_use)
+    before = dict(cluster.state.accounts.recent_use)
     cluster.state = ClusterState(cluster.state.freeze())
     cluster.elect()
-    assert cluster.state.recent_use == before
+    assert cluster.state.accounts.recent_use == before
     assert first_to_start(cluster, {"gpus": 1}, "alice", "bob") == "bob"
 
 

@@ -41,6 +41,7 @@ class UsageCluster(Cluster):
 
     def elect(self):
         super().elect()
+        self.state.accounts.note_election()
         self.term = SimpleNamespace(
             state=self.state,
             contacts={},
@@ -75,6 +76,11 @@ class UsageCluster(Cluster):
                 self._hear(host)
             self.idle.review(self.now)
 
+    def outage(self, seconds):
+        """The cluster has no leader for so long."""
+        self.now += seconds
+        self.elect()
+
     def _hear(self, host):
         node, now = host.id, self.now
         if node not in self.blind:
@@ -87,6 +93,7 @@ class UsageCluster(Cluster):
             condition = Condition(gpu_readings=self.watches[node].readings)
             report = Report(1, 1, 1, 1, host.facts, condition)
             self.term.contacts[node] = Contact(node, now, now, report=report)
+            self.term.contacts[node].attempts = {each.key: each for each in reports}
 
     def usage(self, ago=None):
         """For each owner: the GPU-seconds held, idle and lost."""

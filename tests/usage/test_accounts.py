@@ -4,18 +4,22 @@ from dataclasses import replace
 
 import pytest
 
+from nodeagent.cluster.recovery import LedgerCopy, rebuild
 from nodeagent.codec import Codec
 from nodeagent.errors import Reason
-from nodeagent.model.reports import Ending, GpuUse
+from nodeagent.ledger.records import Entry, Roster, Snapshot
+from nodeagent.model.reports import AttemptReport, Ending, GpuUse, Phase
 from nodeagent.model.stalls import STALLED, Stall
 from nodeagent.state.accounts import FrozenAccounts
 from nodeagent.state.cluster_state import ClusterState, FrozenState
-from nodeagent.state.job_commands import Erase, Evict, GiveUp
+from nodeagent.state.job_commands import Erase, Evict, GiveUp, Observe
+from nodeagent.state.replica import SNAPSHOT, Replica, SnapshotState
 from nodeagent.state.stall_commands import RecordStall
 from nodeagent.usage import figures
 from tests.schedule.harness import ROOT
-from tests.usage.scene import BUSY, UsageCluster
+from tests.usage.scene import BUSY, IDLE, UsageCluster
 
+DAY = 86_400
 SILENT = Reason("host_lost", "it was silent")
 
 
@@ -76,29 +80,140 @@ def test_a_snapshot_carries_on_as_the_state_that_it_was_made_from(cluster):
 
 def test_an_end_that_is_heard_of_late_is_charged_to_its_own_time_and_no_counter_falls(cluster):
     job = cluster.run(gpus=2)
-    began = cluster.now
-    cluster.tick(120)
-    (before,) = figures.metrics(cluster.state)
-    cluster.end(job, ended_at=began + 10)
-    assert cluster.usage() == {"alice": (20, 20, 0)}
-    (after,) = figures.metrics(cluster.state)
-    assert (before.gpus, after.gpus) == (2, 0)
-    assert before.ever == after.ever == figures.OwnerUsage("alice", 240, 240)
+    cluster.tick(61)
+    cluster.outage(59)
+    cluster.run("bob")
+    before = cluster.state.accounts.owners["alice"].ever(cluster.state.accounts.at)
+    cluster.end(job, ended_at=cluster.now - 50)
+    assert cluster.usage()["alice"] == (140, 120, 0)
+    after = figures.metrics(cluster.state)[0]
+    assert (before.held / 1000, after.ever.held, after.gpus) == (240, 240, 0)
 
 
-def test_a_clock_that_is_set_back_and_then_right_charges_nothing_twice(cluster):
+def test_a_hosts_clock_that_steps_back_erases_no_use(cluster):
+    job = cluster.run()
+    cluster.tick(200)
+    cluster.end(job, ended_at=cluster.now - 150)
+    assert cluster.usage()["alice"][0] == 200
+
+
+def go_away(cluster, attempt, how):
+    """For three days. Returns the seconds for which it is known to have run."""
+    cluster.tick(100)
+    if how == "silent":
+        cluster.silence(attempt.node)
+        cluster.now += 3 * DAY
+    else:
+        cluster.outage(3 * DAY)
+    return 100 if how == "silent" else 60
+
+
+@pytest.mark.parametrize("how", ["silent", "no leader"])
+def test_a_host_that_was_off_costs_its_tasks_owners_no_hours_and_no_turn(cluster, how):
+    (attempt,) = cluster.attempts(cluster.run(gpus=8))
+    held = 8 * go_away(cluster, attempt, how)
+    assert cluster.usage()["alice"][0] == held
+    cluster.silence(attempt.node, False)
+    cluster.end_attempt(attempt, None, Ending.LOST, ended_at=cluster.now)
+    assert cluster.usage() == {"alice": (held, held, held)}
+    assert figures.metrics(cluster.state)[0].ever.held == held
+    assert 0 < cluster.state.accounts.recent_use["alice"].as_of(cluster.now).gpu_seconds < held
+
+
+@pytest.mark.parametrize("how", ["silent", "no leader"])
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_work_that_ran_on_unheard_is_charged_afterwards(cluster, how, has_ended):
+    (attempt,) = cluster.attempts(cluster.run(gpus=8))
+    go_away(cluster, attempt, how)
+    cluster.silence(attempt.node, False)
+    if has_ended:
+        cluster.end_attempt(attempt, ended_at=cluster.now - DAY)
+    cluster.tick(3)
+    held = 8 * (100 + 2 * DAY if has_ended else 103 + 3 * DAY)
+    assert cluster.usage()["alice"][::2] == (held, 0)
+    assert cluster.usage(DAY / 2).get("alice", [0])[0] == (0 if has_ended else 4 * DAY)
+
+
+def test_gpus_on_a_dead_host_do_not_count_against_their_owners_share():
+    cluster = UsageCluster(2)
+    dead, full = cluster.run(gpus=8), cluster.run("filler", gpus=8)
+    cluster.silence(cluster.where(dead)[0])
+    cluster.cancel(dead)
+    jobs = [cluster.submit(owner, gpus=8) for owner in ("alice", "bob")]
+    cluster.tick(200)
+    cluster.end(full)
+    assert [bool(cluster.where(job)) for job in jobs] == [True, False]
+    assert "alice" not in cluster.usage()
+
+
+def test_a_task_that_is_given_up_ends_with_its_hosts_silence_whatever_is_told_later(cluster):
+    (attempt,) = cluster.attempts(job := cluster.run(retries=1))
+    cluster.now += 100
+    cluster.silence(attempt.node)
+    cluster.now += 600
+    cluster.do(GiveUp(attempt.key, SILENT))
+    cluster.end(job)
+    cluster.end_attempt(attempt, ended_at=cluster.now - 50)
+    assert cluster.usage() == {"alice": (100, None, 100)}
+
+
+def test_a_recovery_invents_no_hours_and_bills_no_one_for_adopted_jobs(cluster):
+    (old,) = cluster.attempts(cluster.run(gpus=8))
+    cluster.tick(61)
+    copy = LedgerCopy(1, 1, SnapshotState(state=cluster.state.freeze()))
+    cluster.now += DAY
+    stored = rebuild(
+        copy, "a backup", "gpu-01", generation=2, hosts=(), present={*cluster.state.hosts},
+        epoch=0, at=cluster.now,
+    )  # fmt: skip
+    cluster.state = Replica(stored.snapshot).state
+    host = next(each for each in cluster.state.members() if each.id != old.node)
+    gpus = tuple(gpu.uuid for gpu in host.resources.gpus)
+    later = AttemptReport(replace(old.key, number=2), Phase.RUNNING, gpus[:4])
+    unknown = AttemptReport(replace(old.key, job="unknown"), Phase.RUNNING, gpus[4:])
+    cluster.commit(Observe(host.id, (later, unknown)))
+    cluster.now += 100
+    assert cluster.usage() == {"alice": (8 * 60 + 400, 8 * 60, 0)}
+    assert cluster.usage(3600) == {"alice": (400, None, 0)}
+
+
+def test_only_the_entry_that_opens_a_term_tells_the_accounts_of_an_election(cluster):
+    state = SNAPSHOT.encode(SnapshotState(state=cluster.state.freeze()))
+    replica = Replica(Snapshot(state=state))
+    replica.apply(Entry(1, 1, roster=Roster(("gpu-01",))))
+    assert not replica.state.accounts.freeze().had_election
+    replica.apply(Entry(2, 2))
+    assert replica.state.accounts.freeze().had_election
+
+
+@pytest.mark.parametrize("steps", [[-3600], [-3600, 3600], [365 * DAY], [365 * DAY, -365 * DAY]])
+def test_a_step_of_the_leaders_clock_neither_charges_nor_redates_anything(cluster, steps):
     cluster.now += 10_000
     job = cluster.run()
+    cluster.use(cluster.gpus_of(job), BUSY)
     cluster.tick(61)
-    cluster.now -= 3600
-    cluster.elect()
-    cluster.do(cluster.submission("bob", gpus=1))
-    cluster.now += 30
-    cluster.do(cluster.submission("bob", gpus=1))
-    assert (cluster.usage()["alice"][0], cluster.usage(45)["alice"][0]) == (91, 45)
-    cluster.now += 3600
-    cluster.end(job)
-    assert cluster.usage()["alice"][0] == 91
+    cluster.use(cluster.gpus_of(job), IDLE)
+    for step in steps:
+        cluster.now += step
+        cluster.watches.clear(), cluster.term.contacts.clear()
+        cluster.idle._looked_at = 0  # The scene has one clock for the wall's and the monotonic one.
+        cluster.tick(61)
+    cluster.end(job, ending=Ending.LOST)
+    cluster.tick(3)
+    held = 61 + 60 * len(steps)
+    assert cluster.usage() == {"alice": (held, pytest.approx(held - 61, abs=2), held)}
+    cluster.now += 1000
+    assert not cluster.usage(900) and cluster.usage(1400) == cluster.usage()
+
+
+def test_leaders_whose_clocks_differ_charge_nothing_twice(cluster):
+    cluster.now += 10_000
+    cluster.run()
+    for step in (-3600, 3600, -3600, 3600):
+        cluster.tick(61)
+        cluster.outage(step)
+    cluster.tick(1)
+    assert cluster.usage()["alice"][0] == pytest.approx(4 * 61, abs=4)
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
@@ -147,13 +262,64 @@ def test_nothing_else_is_lost(cluster, cause, nodes):
     assert cluster.usage() == {"alice": (100 * nodes, None, 0)}
 
 
-def test_a_service_loses_only_the_time_of_its_hosts_silence(cluster):
+@pytest.mark.parametrize("cause", ["error", "cancelled"])
+def test_a_silence_after_the_gang_was_stopped_for_another_cause_loses_nothing(cluster, cause):
+    first, second = cluster.attempts(job := cluster.run(nodes=2, retries=1))
+    cluster.now += 100
+    if cause == "cancelled":
+        cluster.cancel(job)
+    cluster.end_attempt(first, 1, ended_at=cluster.now)
+    cluster.now += 5
+    cluster.silence(second.node)
+    cluster.now += 10
+    cluster.do(GiveUp(second.key, SILENT))
+    assert cluster.usage() == {"alice": (205, None, 0)}
+
+
+def test_a_gang_is_lost_as_a_whole_though_its_dead_host_is_heard_of_days_later(cluster):
+    _, dead = cluster.attempts(cluster.run(nodes=2))
+    cluster.now += 100
+    cluster.silence(dead.node)
+    cluster.do(Evict(dead.key, SILENT))
+    cluster.obey_stops()
+    cluster.now += DAY
+    cluster.run("bob")
+    cluster.tick(2)
+    cluster.end_attempt(dead, None, Ending.LOST)
+    assert cluster.usage()["alice"] == (200, None, 200)
+    assert not cluster.state.freeze().accounts.ended
+
+
+def test_a_service_loses_nothing(cluster):
     (attempt,) = cluster.attempts(cluster.run(service=True, name="llm"))
-    cluster.now += 1000
+    cluster.now += 100
     cluster.silence(attempt.node)
     cluster.now += 10
     cluster.do(GiveUp(attempt.key, SILENT))
-    assert cluster.usage() == {"alice": (1010, None, 10)}
+    assert cluster.usage() == {"alice": (100, None, 0)}
+
+
+@pytest.mark.parametrize("is_written_down", [False, True])
+def test_a_change_of_use_is_dated_midway_between_two_readings(cluster, is_written_down):
+    job = cluster.run()
+    cluster.tick(51 if is_written_down else 11)
+    idle_until = cluster.now
+    cluster.blind.update(cluster.where(job))
+    cluster.tick(19)
+    cluster.blind.clear()
+    cluster.use(cluster.gpus_of(job), BUSY)
+    cluster.tick(100)
+    assert cluster.usage()["alice"][1] == idle_until + 10 - 1000
+
+
+def test_time_for_which_a_task_is_excused_is_not_idle(cluster):
+    (attempt,) = cluster.attempts(cluster.run())
+    cluster.tick(10)
+    cluster.excused.add(attempt.key)
+    cluster.tick(200)
+    cluster.excused.clear()
+    cluster.tick(10)
+    assert cluster.usage() == {"alice": (220, 20, 0)}
 
 
 def test_idle_time_is_of_each_gpu_and_unknown_where_the_driver_does_not_tell(cluster):
@@ -163,7 +329,11 @@ def test_idle_time_is_of_each_gpu_and_unknown_where_the_driver_does_not_tell(clu
     cluster.tick(9)
     cluster.use(cluster.gpus_of(job)[:3], BUSY)
     cluster.tick(91)
-    assert cluster.usage() == {"alice": (400, 130, 0), "bob": (100, None, 0), "carol": (100, 0, 0)}
+    assert cluster.usage() == {
+        "alice": (400, 128.5, 0),
+        "bob": (100, None, 0),
+        "carol": (100, 0, 0),
+    }
     assert cluster.usage(60)["alice"] == (240, 60, 0)
 
 
@@ -205,7 +375,7 @@ def test_an_idle_cluster_writes_nothing_and_a_busy_one_once_a_minute(cluster):
 def test_the_series_has_the_mean_of_each_step(cluster):
     cluster.now = 900_000 + 450
     job = cluster.run(gpus=4)
-    cluster.now += 1350
+    cluster.tick(1350)
     cluster.end(job)
     cluster.run("bob", gpus=3)
     cluster.now += 100

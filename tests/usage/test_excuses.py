@@ -32,7 +32,7 @@ def counts(image=None, paused=False, disk_fault=None, blocked_in="", **resources
     for ahead in (100, 110):
         executor.gpu_use_at = clock.now() + ahead
         (reading,) = reader.read(closely=False)
-    assert reading.idle == 1
+    assert reading.idle == reading.read == len(reading.idle_for) == len(reading.unused_for)
     return bool(reading.unused_for)
 
 

@@ -60,6 +60,16 @@ def test_one_long_wait_gives_the_same_sums_as_many_short_ones():
     assert seldom.freeze() == often.freeze()
 
 
+def test_time_that_is_added_afterwards_gives_the_buckets_of_time_that_was_held():
+    held, added = GpuTime(FrozenGpuTime(START)), GpuTime(FrozenGpuTime(START))
+    late = []
+    for length in (40 * DAY + 7, 5 * HOUR, 77 * SECOND, 300, 5 * SECOND):
+        late.append(hold(held, 3, length)._replace(held=3 - len(late) % 2))
+        hold(added, 3 - late[-1].held, length)
+    added.add(late)
+    assert added.freeze().buckets == held.freeze().buckets
+
+
 def test_stretches_that_overlap_are_added_up():
     given = [Stretch(0, 10, lost=1), Stretch(5, 20, lost=2), Stretch(20, 30, lost=2)]
     assert list(disjoint([*given, Stretch(9, 3, lost=5)])) == [

@@ -91,9 +91,10 @@ def test_a_new_or_shorter_rule_gives_a_warning_first_and_one_that_is_lifted_clea
     assert cluster.why(job) is None and not is_stopped(cluster, job)
 
 
+@pytest.mark.parametrize("report", [30, None])
 @pytest.mark.parametrize("keys", [{"gpus": 4}, {"nodes": 2}, {"service": True, "name": "llm"}])
-def test_work_that_uses_one_of_its_gpus_and_a_service_are_only_reported(keys):
-    cluster = UsageCluster(report_idle_after=30, reclaim_idle_after=30)
+def test_work_that_uses_one_of_its_gpus_and_a_service_are_only_reported(keys, report):
+    cluster = UsageCluster(report_idle_after=report, reclaim_idle_after=30)
     job = cluster.run(**keys)
     cluster.use(cluster.gpus_of(job)[1:2], BUSY)
     cluster.tick(100)
@@ -123,6 +124,16 @@ def test_any_trace_of_use_in_one_reading_starts_the_count_afresh(trace):
     assert not is_stopped(cluster, job)
     cluster.tick(10)
     assert is_stopped(cluster, job)
+
+
+def test_a_gpu_whose_memory_alone_changes_is_reported_and_not_taken_back():
+    cluster = UsageCluster(1, report_idle_after=60, reclaim_idle_after=60)
+    job = cluster.run()
+    for turn in range(8):
+        cluster.use(cluster.gpus_of(job), replace(IDLE, memory_mib=500 + turn % 2 * 2))
+        cluster.tick(25)
+    assert cluster.why(job)[1].endswith("idle for over 1m") and not is_stopped(cluster, job)
+    assert len(cluster.events("gpus_idle")) == 1
 
 
 def test_a_gpu_that_draws_working_power_is_not_idle():
@@ -167,5 +178,6 @@ def test_a_host_probes_early_for_a_new_task_and_often_only_if_idle_gpus_are_take
             asked += [now] if watch.wants_probe(closely, now) else []
         return asked
 
-    assert probes(GpuUse("g", 0), False) == probes(GpuUse("g", 50), True) == [100.5, 104]
+    assert probes(GpuUse("g", 0), False) == [100.5, 104, 108]
+    assert probes(GpuUse("g", 50), True) == [100.5]
     assert len(probes(GpuUse("g", 0), True)) > 15
