@@ -5,7 +5,8 @@
   size. One user's take at most half of that room.
 - A file's time is that of its last use.
 - A spare is one that no job needs, kept for a `rerun`. It counts against no one, and gives way to
-  whatever else wants the room, the largest first. Its next use makes it an ordinary copy again.
+  whatever else wants the room, the largest first. Its next use makes it an ordinary copy again,
+  within the same bounds as a new upload.
 """
 
 import contextlib
@@ -71,10 +72,14 @@ class UploadFolder:
         with self._refusing("list the uploads"):
             return await _THREADS(self._list)
 
-    async def use(self, digest: str) -> bool:
-        """Whether it is here."""
+    async def use(self, digest: str, sender: Sender | None = None) -> bool:
+        """Whether it is here. `sender` is as for `store`."""
+        path = self.path_of(digest)
         with self._refusing("reach the upload"):
-            return await _THREADS(_use, self.path_of(digest))
+            if sender and (size := await _THREADS(_size_of_spare, path)) is not None:
+                room = _room_on(await _THREADS(Space.of, self._path))
+                self._require_room(size, sender, await _THREADS(self._list), room)
+            return await _THREADS(_use, path)
 
     async def read(self, digest: str) -> AsyncGenerator[bytes, None]:
         offset, path = 0, self.path_of(digest)
@@ -111,7 +116,7 @@ class UploadFolder:
                     await _THREADS(self._write, file, chunk, digest)
                 name = digest.hexdigest()
                 if sender and name not in (copies := await _THREADS(self._list)):
-                    self._require_room(draft, sender, copies, room)
+                    self._require_room(draft.size, sender, copies, room)
                 await _THREADS(self._commit, file, self._path / name)
             finally:
                 self._drafts.remove(draft)
@@ -124,17 +129,17 @@ class UploadFolder:
             raise Refusal("too_busy", "Too many uploads are being sent at once; try again.")
 
     def _require_room(
-        self, draft: _Draft, sender: Sender, copies: Mapping[str, UploadCopy], room: int
+        self, added: int, sender: Sender, copies: Mapping[str, UploadCopy], room: int
     ) -> None:
         sizes = {name: copy.size for name, copy in copies.items() if not is_draft(name)}
         own = sum(size for name, size in sizes.items() if name in sender.digests)
-        if own and own + draft.size > room // 2:
+        if own and own + added > room // 2:
             raise Refusal(
                 "queue_full",
                 f"The uploads of {sender.name} take {own >> 20} MiB, and one user may have "
                 f"{room >> 21} MiB. Each counts until an hour after its jobs have ended.",
             )
-        if sum(sizes.values()) + draft.size > room:
+        if sum(sizes.values()) + added > room:
             self.short_of_room = True
             raise OSError(0, f"uploads may take {room >> 20} MiB there")
 
@@ -210,6 +215,13 @@ def _room_on(disk: Space) -> int:
 
 def _spare_of(path: Path) -> Path:
     return path.with_name(_SPARE + path.name)
+
+
+def _size_of_spare(path: Path) -> int | None:
+    try:
+        return _spare_of(path).stat().st_size
+    except FileNotFoundError:
+        return None
 
 
 def _drop(path: Path, unused_since: float, keep_spare: bool) -> bool:

@@ -85,6 +85,8 @@ class Uploads:
         self._folder, self._cluster, self._node = UploadFolder(folder), cluster, driver.node
         self._me, self._calls, self._peers = cluster.node_id, cluster.calls, cluster.peers
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._charging = asyncio.Lock()
+        """So that spares that are wanted at once each count against the next one's share."""
         self._senders: dict[str, str] = {}
         """Of the uploads that were sent to this host, or for a new job."""
         self._owners: dict[str, str] = {}
@@ -108,7 +110,7 @@ class Uploads:
 
     async def spread(self, digest: str, sender: str = "") -> None:
         """Returns once a majority of voters have it, and also a second host if there is one."""
-        await self._obtain(digest)
+        await self._obtain(digest, sender=sender)
         refusals = []
 
         async def keeps(node: str) -> bool:
@@ -187,17 +189,29 @@ class Uploads:
         known = (*self._senders.items(), *self._owners.items()) if sender else ()
         return Sender(sender, frozenset(digest for digest, name in known if name == sender))
 
-    async def _obtain(self, digest: str, hint: str = "", sender: Sender | None = None) -> None:
+    async def _use(self, digest: str, sender: str | None) -> bool:
+        if sender is None:
+            return await self._folder.use(digest)
+        async with self._charging:
+            if is_here := await self._folder.use(digest, self._share_of(sender)):
+                self._senders.setdefault(digest, sender)
+            return is_here
+
+    async def _obtain(self, digest: str, hint: str = "", sender: str | None = None) -> None:
+        """With a `sender` it is for a job that has yet to be admitted, and takes of their share."""
         lacking = {self._me}
         async with self._fetching.setdefault(digest, asyncio.Lock()):
-            if await self._folder.use(digest):
+            if await self._use(digest, sender):
                 return
             for node in dict.fromkeys([hint, *self._peers.up()]):
                 if node in ("", self._me):
                     continue
+                share = None if sender is None else self._share_of(sender)
                 try:
                     async with contextlib.aclosing(self._read_from(node, digest)) as chunks:
-                        if await self._folder.store(chunks, sender) == digest:
+                        if await self._folder.store(chunks, share) == digest:
+                            if sender is not None:
+                                self._senders.setdefault(digest, sender)
                             return
                     lacking.add(node)
                 except _NotSent as failure:
@@ -235,8 +249,7 @@ class Uploads:
                 yield UploadChunk(data)
 
     async def _keep(self, wanted: Wanted) -> AsyncGenerator[UploadChunk, None]:
-        await self._obtain(wanted.digest, wanted.source, self._share_of(wanted.sender))
-        self._senders.setdefault(wanted.digest, wanted.sender)
+        await self._obtain(wanted.digest, wanted.source, wanted.sender)
         yield UploadChunk(b"")
 
     async def _needed(self, query: WhichNeeded) -> AsyncGenerator[Needed, None]:

@@ -8,6 +8,7 @@ import pytest
 
 from nodeagent.daemon import upload_folder
 from nodeagent.daemon.upload_folder import Sender, UploadFolder
+from nodeagent.errors import Refusal
 
 DAY = 86400
 
@@ -58,3 +59,17 @@ def test_spares_go_after_a_week_and_beyond_their_number(folder, monkeypatch):
     assert left_after_trimming(folder, spare(folder, 9, 8), spare(folder, 9, 6)) == [False, True]
     monkeypatch.setattr(upload_folder, "MAX_SPARES", 1)
     assert left_after_trimming(folder, spare(folder, 9, 2), spare(folder, 9, 1)) == [False, True]
+
+
+def test_a_spare_is_taken_up_only_within_the_bounds_on_a_new_upload(folder):
+    def use(digest, name, *others):
+        return asyncio.run(folder.use(digest, Sender(name, frozenset(others))))
+
+    first, second, third = (spare(folder, 400) for _ in range(3))
+    assert use(first, "alice") and use(first, "alice", first)
+    with pytest.raises(Refusal, match="The uploads of alice take"):
+        use(second, "alice", first)
+    assert use(second, "bob")
+    with pytest.raises(Refusal, match="uploads may take"):
+        use(third, "carol")
+    assert asyncio.run(folder.copies()).keys() == {first, second}
