@@ -73,8 +73,8 @@ class QueryService:
             for feature in self._features:
                 feature.extend(overview, self._driver.node)
         if query.with_work and overview.index:
-            # The history has all that the ledger still counts, but for the last moment's.
-            counts = Counter(overview.jobs) | Counter(self._history.counts)
+            # The history has all that the ledger still counts, unless it is being copied anew.
+            counts = Counter(overview.jobs) | self._history.counts_with_unwritten()
             overview = replace(overview, jobs=dict(counts))
         as_of = known_until(self._driver.node, clock.now(), now := time.time())
         yield replace(overview, as_of=as_of, made_at=now)

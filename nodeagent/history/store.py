@@ -161,6 +161,9 @@ class HistoryStore:
     def counts(self) -> dict[str, int]:
         return dict(self._query("SELECT state, sum(jobs) FROM totals GROUP BY state"))
 
+    def last_end(self) -> float:
+        return self._query("SELECT max(ended_at) FROM jobs").fetchone()[0] or 0.0
+
     def size(self) -> int:
         return int(self._query("SELECT total(bytes) FROM totals").fetchone()[0])
 

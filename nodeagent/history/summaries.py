@@ -21,6 +21,8 @@ class _Tasks:
 
 _VIEW: Codec[JobView] = Codec(JobView)
 _TASKS: Codec[_Tasks] = Codec(_Tasks)
+_VIEWER = Viewer(ClusterState(), lambda job, task: Reason("", ""), lambda attempt: None)
+"""How a job has ended depends on nothing but its record."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +38,7 @@ class JobSummary:
 
     @classmethod
     def of(cls, job: Job) -> "JobSummary":
-        # How a job has ended depends on nothing but its record.
-        blank = Reason("", "")
-        view = Viewer(ClusterState(), lambda job, task: blank, lambda attempt: None).job(job)
+        view = _VIEWER.job(job)
         return cls(
             order=job.order,
             name=folded(view.name or ""),

@@ -98,7 +98,7 @@ def cancel(job: Job, reason: Reason, at: float) -> Job:
     if job.ended or job.cancelled is not None:
         return job
     tasks = job.tasks.with_open(lambda task: withdraw(task, reason, at))
-    return conclude(replace(job, cancelled=reason, tasks=tasks), at)
+    return replace(job, cancelled=reason, tasks=tasks, ended_at=None if tasks.any_open else at)
 
 
 def cancel_tasks(job: Job, ranges: Sequence[IndexRange], reason: Reason, at: float) -> Job:

@@ -11,6 +11,7 @@
 import asyncio
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -26,6 +27,7 @@ from nodeagent.history import store as stores
 from nodeagent.history.catalog import Catalog
 from nodeagent.history.store import HistoryStore
 from nodeagent.model.jobs import Erasure, Job
+from nodeagent.state.views import final_state
 
 T = TypeVar("T")
 
@@ -76,6 +78,7 @@ class History:
         self.fault: Reason | None = None
         self.counts: dict[str, int] = {}
         """Jobs by state, as of the last write."""
+        self._last_end = 0.0
 
     def take(self, changes: list[Job | Erasure]) -> None:
         if changes:
@@ -86,6 +89,11 @@ class History:
     @property
     def unwritten(self) -> dict[str, Job]:
         return {change.id: change for change in self._queue if isinstance(change, Job)}
+
+    def counts_with_unwritten(self) -> Counter[str]:
+        """One that ended no later than a stored one may be stored too, as after a restart."""
+        new = (job for job in self.unwritten.values() if (job.ended_at or 0.0) > self._last_end)
+        return Counter(self.counts) + Counter(final_state(job).value for job in new)
 
     async def flush(self) -> None:
         """It gives up on a disk that is full, since the ledger must go on so that jobs can end."""
@@ -113,8 +121,8 @@ class History:
             raise self._refusal("its disk does not answer") from None
 
     async def write(self, work: Callable[[HistoryStore], T]) -> T:
-        result, self.counts = await self._call(
-            self._writer, lambda store: (work(store), store.counts())
+        result, self.counts, self._last_end = await self._call(
+            self._writer, lambda store: (work(store), store.counts(), store.last_end())
         )
         return result
 
