@@ -1,5 +1,7 @@
 """Routes that cancel some of an array's tasks, or all of the caller's jobs."""
 
+import asyncio
+
 from aiohttp import web
 
 from nodeagent.api import requests, shapes
@@ -9,8 +11,11 @@ from nodeagent.daemon.queries import JOB, GetJob
 from nodeagent.daemon.sweep_queries import OWN_WORK, ListOwnWork, require_served
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.arrays import index_list
+from nodeagent.model.indexes import indexes_of_array
 from nodeagent.model.permissions import ANYONE
-from nodeagent.state.cancellations import CancelOwn, CancelTasks
+from nodeagent.model.spec import IndexRange
+from nodeagent.state.cancellations import RANGES_IN_A_STEP, CancelOwn, CancelTasks, in_steps
+from nodeagent.state.views import JobView
 
 
 class CancellationRoutes:
@@ -33,9 +38,16 @@ class CancellationRoutes:
         if tasks is None:
             raise Refusal("bad_request", 'tasks: is needed, as in "3,7,20-29".')
         action = "unchanged"
-        if view.ended_at is None:
-            answer = await cluster.submit(CancelTasks(view.id, caller, tasks))
-            view, action = answer.job or view, answer.outcome.action
+        for number, step in enumerate(await _steps(view, tasks)):
+            if view.ended_at is not None:
+                break
+            try:
+                answer = await cluster.submit(CancelTasks(view.id, caller, step))
+            except Refusal as refusal:
+                before = "Some of those tasks were cancelled. Then: " if number else ""
+                raise Refusal(refusal.code, before + refusal.message) from None
+            view = answer.job or view
+            action = "done" if answer.outcome.action == "done" else action
         return web.json_response(shapes.job(view, with_revision=True) | {"action": action})
 
     async def _mine(self, request: web.Request) -> web.Response:
@@ -52,3 +64,10 @@ class CancellationRoutes:
                 raise Refusal(refusal.code, before + refusal.message) from None
             done += len(step.jobs)
         return web.json_response({"jobs": done, "services": kept.services, "wholes": kept.wholes})
+
+
+async def _steps(view: JobView, tasks: tuple[IndexRange, ...]) -> list[tuple[IndexRange, ...]]:
+    # Any other job is refused by the first step.
+    if len(tasks) <= RANGES_IN_A_STEP or (array := view.array) is None:
+        return [tasks[:RANGES_IN_A_STEP]]
+    return await asyncio.to_thread(lambda: in_steps(view.id, indexes_of_array(array), tasks))

@@ -5,6 +5,7 @@ import copy
 import io
 import logging
 import math
+import operator
 import os
 import socket
 import threading
@@ -19,6 +20,7 @@ from nodeagent.client.records import JobInfo, TaskInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.client.tasks import tasks_of
 from nodeagent.errors import Refusal
+from nodeagent.model.indexes import ranges_of, ranges_text
 
 COPY_STALLED_AFTER = 600.0
 """The agent may walk millions of files before it sends the next."""
@@ -107,9 +109,9 @@ class JobHandle:
 
     def cancel_tasks(self, tasks: int | str | Iterable[int]) -> JobInfo:
         """As `cancel`, for some tasks of an array: an index, several, or text as in "3,20-29"."""
-        listed = [tasks] if isinstance(tasks, int | str) else tasks
-        text = ",".join(map(str, listed))
-        return self._change("tasks/cancel", {"tasks": text})
+        if not isinstance(tasks, int | str):
+            tasks = ranges_text(ranges_of(sorted(set(map(operator.index, tasks)))))
+        return self._change("tasks/cancel", {"tasks": str(tasks)})
 
     def hold(self) -> JobInfo:
         """It starts no task until it is released. What it runs already goes on."""

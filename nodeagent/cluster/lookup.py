@@ -59,7 +59,8 @@ def find_attempt(job: Job, rank: int, number: int | None) -> AttemptLocation:
         raise Refusal("no_such_task", f"Job {job.id} has no task {rank}; {have}.")
     attempts = task.attempts
     if not attempts:
-        raise Refusal("not_started", f"Job {job.id} has not started.")
+        subject = f"Task {rank} of job" if job.has_several_tasks else "Job"
+        raise Refusal("not_started", f"{subject} {job.id} has not started.")
     attempt = next((a for a in reversed(attempts) if number in (None, a.key.number)), None)
     if attempt is None and (earlier := host_and_report(job, rank, number)):
         return AttemptLocation("", *earlier)  # The host is found by its name.

@@ -6,6 +6,7 @@ import click
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.logs import require_log_options, require_logs
+from nodeagent.client.records import JobInfo
 from nodeagent.client.tasks import tasks_of
 from nodeagent.ctl.follow import exit_with_outcome, show_until_end
 from nodeagent.ctl.job_names import pick_job
@@ -68,8 +69,7 @@ def logs(
     started = {each.rank: attempt or each.attempt for each in tasks}
     tag = task is None and found.task_count > 1
     if not started:
-        why = f": {found.reason.message}" if found.reason else ""
-        remark(f"Job {found.id} has not started{why}.")
+        remark(_not_started(client, found, task))
     failed, texts = False, []
     for rank, number in started.items():
         try:
@@ -90,6 +90,14 @@ def logs(
     if as_json:
         show_json(texts)
     sys.exit(int(failed))
+
+
+def _not_started(client: AgentConnection, job: JobInfo, rank: int | None) -> str:
+    subject, reason = f"Job {job.id}", job.reason
+    if rank is not None and (job.task_count > 1 or job.array is not None):
+        subject = f"Task {rank} of job {job.id}"
+        reason = next(tasks_of(client, job, remark, rank)).reason
+    return f"{subject} has not started{f': {reason.message}' if reason else ''}."
 
 
 def _log_text(

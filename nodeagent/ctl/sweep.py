@@ -31,9 +31,18 @@ def sweep_summary(client: AgentConnection, job: JobInfo) -> list[str]:
         # The counts must get through, whatever has become of the agent since.
         with contextlib.suppress(Refusal):
             lines.append(f"Failed: {_ranges_text(ranks_in(client, job, ['failed']))}.")
-        them = "it" if job.counts["failed"] == 1 else "them"
-        lines.append(f"Run {them} again with `nodeagentctl rerun --failed {job.id}`.")
-    return lines
+    return [*lines, *_how_to_rerun(job)]
+
+
+def _how_to_rerun(job: JobInfo) -> list[str]:
+    failed, cancelled = job.counts.get("failed"), job.counts.get("cancelled")
+    if failed:
+        them = "it" if failed == 1 else "them"
+        hint = f"Run {them} again with `nodeagentctl rerun --failed {job.id}`"
+        return [f"{hint}; add --cancelled for what was cancelled." if cancelled else f"{hint}."]
+    if cancelled:
+        return [f"Run what was cancelled with `nodeagentctl rerun --cancelled {job.id}`."]
+    return []
 
 
 def _ranges_text(ranks: list[int]) -> str:

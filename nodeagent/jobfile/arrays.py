@@ -4,7 +4,7 @@ import re
 from itertools import chain, pairwise
 
 from nodeagent import values
-from nodeagent.model.indexes import ranges_of
+from nodeagent.model.indexes import ranges_of, ranges_text
 from nodeagent.model.spec import MAX_ARRAY_INDEX, MAX_ARRAY_TASKS, IndexRange
 from nodeagent.textfile import shown
 from nodeagent.values import BadValue
@@ -25,7 +25,7 @@ def array(value: object) -> int | dict[str, object]:
     count = sum(len(each.indexes) for each in ranges)
     fields: dict[str, object] = {"array": count}
     if count == 1 or ranges[-1].last >= count:
-        fields["indexes"] = ranges
+        fields["indexes"] = ranges_text(ranges)
     if percent:
         try:
             fields["array_limit"] = values.integer(limit, 1, MAX_ARRAY_TASKS)

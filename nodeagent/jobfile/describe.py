@@ -3,7 +3,6 @@
 import shlex
 
 from nodeagent.jobfile.options import OPTIONS
-from nodeagent.model.indexes import ranges_text
 from nodeagent.model.launch import HealthCheck
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.values import format_duration, format_size
@@ -46,7 +45,7 @@ def _shape(spec: JobSpec) -> str:
     if spec.placement is not Placement.ANY:
         return f"one task on {'the head' if spec.placement is Placement.HEAD else 'every node'}"
     if spec.is_array:
-        indexes = f" ({ranges_text(spec.indexes)})" if spec.indexes else ""
+        indexes = f" ({spec.indexes})" if spec.indexes else ""
         limit = f", at most {spec.array_limit} at once" if spec.array_limit else ""
         return f"an array of {count(spec.array, 'task')}{indexes}{limit}"
     return f"{spec.replicas} replicas" if spec.replicas > 1 else "one task"

@@ -4,10 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from nodeagent.model.spec import IndexRange, JobSpec
 
-_LONG, _MOST_KEPT = 100, 64
-_long_texts: dict[int, tuple[Sequence[IndexRange], str]] = {}
-"""By identity, since hashing 30,000 ranges costs as much as writing them out."""
-
 
 def ranges_of(indexes: Sequence[int]) -> tuple[IndexRange, ...]:
     """They must rise. Two make a range only as neighbours, and three at any even step."""
@@ -33,23 +29,28 @@ def ranges_text(ranges: Iterable[IndexRange]) -> str:
     return ",".join(map(text, ranges))
 
 
+def indexes_in(text: str) -> list[int]:
+    """Of what `ranges_text` has written."""
+    indexes: list[int] = []
+    for piece in text.split(","):
+        if "-" in piece:
+            first, last, *step = map(int, piece.replace(":", "-").split("-"))
+            indexes += range(first, last + 1, *step)
+        else:
+            indexes.append(int(piece))
+    return indexes
+
+
 def array_text(spec: JobSpec) -> str | None:
     if not spec.is_array:
         return None
-    if not spec.indexes:
-        text = str(spec.array)
-    elif spec.array == 1:
-        text = f"{spec.indexes[0].first}-{spec.indexes[0].first}"  # A bare number is a count.
-    else:
-        text = _remembered_text(spec.indexes)
+    text = spec.indexes or str(spec.array)
+    if spec.array == 1:
+        text = f"{text}-{text}"  # A bare number is a count.
     return text if spec.array_limit is None else f"{text}%{spec.array_limit}"
 
 
-def _remembered_text(ranges: Sequence[IndexRange]) -> str:
-    if len(ranges) < _LONG:
-        return ranges_text(ranges)
-    if (known := _long_texts.get(id(ranges))) is None:
-        if len(_long_texts) >= _MOST_KEPT:
-            _long_texts.clear()
-        known = _long_texts[id(ranges)] = (ranges, ranges_text(ranges))
-    return known[1]
+def indexes_of_array(text: str) -> Sequence[int]:
+    """Of what `array_text` has written."""
+    text = text.partition("%")[0]
+    return range(int(text)) if text.isdigit() else indexes_in(text)

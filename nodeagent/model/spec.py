@@ -88,8 +88,11 @@ class JobSpec:
     """The jobs that must have succeeded before it starts."""
     after_any: tuple[str, ...] = field(default=(), metadata=since(2))
     """The jobs that must have ended before it starts."""
-    indexes: tuple[IndexRange, ...] = field(default=(), metadata=since(2))
-    """An array's, `array` in all. Each range ends before the next begins. None is from 0 on."""
+    indexes: str = field(default="", metadata=since(2))
+    """An array's, `array` in all and rising, as in "3,20-29:3". None is from 0 on.
+
+    It is text since a record for each of 30,000 ranges takes the leader too long to decode.
+    """
     array_limit: int | None = field(default=None, metadata=since(2))
     """The most tasks of an array that are placed at once."""
     array_total: int | None = field(default=None, metadata=since(2))

@@ -19,6 +19,7 @@ from itertools import chain, compress, count
 from operator import is_not
 
 from nodeagent.codec import Malformed, Packable
+from nodeagent.model.indexes import indexes_in
 from nodeagent.model.packed_tasks import (
     PackedPage,
     PackedTask,
@@ -116,7 +117,7 @@ class Tasks(Packable):
     def of_array(cls, spec: JobSpec, at: float) -> "Tasks":
         ranks: Sequence[int] = range(spec.array)
         if spec.indexes:
-            ranks = _compact(list(chain.from_iterable(each.indexes for each in spec.indexes)))
+            ranks = _compact(indexes_in(spec.indexes))
         if len(ranks) <= MAX_TASKS:
             return cls(Task(rank, at) for rank in ranks)
         page, (whole, rest) = (Task(0, at),) * PAGE, divmod(len(ranks), PAGE)

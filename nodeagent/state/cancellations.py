@@ -1,14 +1,14 @@
 """Cancelling some of an array's tasks, or all of an owner's jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nodeagent.errors import Reason, Refusal
-from nodeagent.model.indexes import ranges_text
+from nodeagent.model.indexes import ranges_of, ranges_text
 from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import owners
-from nodeagent.model.spec import IndexRange
+from nodeagent.model.spec import IndexRange, Placement
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
@@ -16,6 +16,7 @@ from nodeagent.state.job_commands import Cancel
 from nodeagent.state.task_views import ranks_among
 
 TASKS_IN_A_STEP = 400
+RANGES_IN_A_STEP = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +33,41 @@ class CancelTasks(Command):
         if job is None:
             raise Refusal("no_such_job", f"There is no job {self.job}.")
         self.PERMISSION.require_on(job.id, job.owner.name, self.by)
-        if job.spec.service or (len(job.tasks) > 1 and not job.spec.is_array):
+        if not _has_independent_tasks(job):
             whole = f"`nodeagentctl cancel {job.id}` stops all of it"
             raise Refusal("not_an_array", f"Job {job.id} is not an array; {whole}.")
-        for each in self.tasks:
-            if next(ranks_among(job.tasks.ranks, [each]), None) is None:
-                message = f"Job {job.id} has no task {ranges_text([each])}; none was cancelled."
-                raise Refusal("no_such_task", message)
+        _require_tasks(job.id, job.tasks.ranks, self.tasks)
         reason = Reason("cancelled", f"cancelled by {self.by.name}")
         state.put_job(changed := lifecycle.cancel_tasks(job, self.tasks, reason, at))
         return Outcome("unchanged" if changed is job else "done", job.id)
+
+
+def _has_independent_tasks(job: Job) -> bool:
+    """A plain job is an array of one, since that is what `--array 1` makes."""
+    spec = job.spec
+    if spec.service or spec.gang or spec.placement is Placement.EVERY_NODE:
+        return False
+    return spec.is_array or len(job.tasks) == 1
+
+
+def _require_tasks(job: str, ranks: Sequence[int], ranges: Sequence[IndexRange]) -> None:
+    for each in ranges:
+        if next(ranks_among(ranks, [each]), None) is None:
+            message = f"Job {job} has no task {ranges_text([each])}; none was cancelled."
+            raise Refusal("no_such_task", message)
+
+
+def in_steps(
+    job: str, ranks: Sequence[int], ranges: Sequence[IndexRange]
+) -> list[tuple[IndexRange, ...]]:
+    """A long list, checked whole and cut up for several entries. It takes too long for the loop.
+
+    The highest come first, so that none starts in the room that another has left.
+    """
+    _require_tasks(job, ranks, ranges)
+    joined = ranges_of(list(ranks_among(ranks, ranges)))
+    starts = reversed(range(0, len(joined), RANGES_IN_A_STEP))
+    return [joined[start : start + RANGES_IN_A_STEP] for start in starts]
 
 
 @dataclass(frozen=True, slots=True)

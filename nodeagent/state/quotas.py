@@ -18,7 +18,6 @@ MAX_BYTES_AT_LEVEL_1 = 40 * 2**20
 """An agent of that level takes a snapshot only in one message, of at most 64 MiB."""
 PACKED_TASK_BYTES = 256
 """Of a large array, by when it has ended. `kept_output.py` bounds what is kept of its logs."""
-_RANGE_BYTES = 32
 _JOB_BYTES, _TASK_BYTES, _WORD_BYTES = 512, 128, 4
 
 
@@ -32,7 +31,7 @@ def size_of(spec: JobSpec) -> int:
     words += [launch.workdir or "", launch.entrypoint or "", launch.image or ""]
     text = _size_of_words(words) + (size_of_inherited(launch.inherited) if launch.inherited else 0)
     tasks = spec.task_count * (PACKED_TASK_BYTES if spec.array > MAX_TASKS else _TASK_BYTES)
-    tasks += _RANGE_BYTES * len(spec.indexes)
+    tasks += len(spec.indexes)
     return _JOB_BYTES + text + tasks + _TASK_BYTES * len(launch.ports)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Refusal
-from nodeagent.model.indexes import ranges_of
+from nodeagent.model.indexes import ranges_of, ranges_text
 from nodeagent.model.jobs import Job, Stage
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import owners
@@ -57,8 +57,8 @@ def _part_of(job: Job, stages: Sequence[Stage]) -> JobSpec:
     if spec.placement is Placement.EVERY_NODE:
         return replace(spec, hosts=tuple(filter(None, (job.tasks[it].pinned for it in ranks))))
     if spec.is_array:
-        total = spec.array_total or spec.array
-        return replace(spec, array=len(ranks), indexes=ranges_of(ranks), array_total=total)
+        total, indexes = spec.array_total or spec.array, ranges_text(ranges_of(ranks))
+        return replace(spec, array=len(ranks), indexes=indexes, array_total=total)
     return spec
 
 

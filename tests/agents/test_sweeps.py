@@ -1,6 +1,8 @@
 """Sweeps through nodeagentctl, the client and the API, on real agents."""
 
+import hashlib
 import os
+import random
 import sys
 import time
 
@@ -16,6 +18,7 @@ FORGETFUL = (
     sys.executable,
     "-c",
     "from nodeagent.daemon import uploads; from nodeagent.state import cluster_state; "
+    "from nodeagent.daemon import upload_folder; upload_folder.MAX_STORED_BYTES = 200_000; "
     "from nodeagent.main import main; "
     "uploads.REVIEW_EVERY = 0.2; cluster_state.HISTORY_ATTEMPTS = 0; main()",
 )
@@ -83,6 +86,10 @@ def test_nothing_is_missed_of_an_array_whose_record_has_only_some_tasks(agent, t
     job = Client(agent.socket).submit(command=script, array="1-2000%4", upload=empty)
     agent.await_job(job.id, lambda it: it["counts"]["running"] == 4)
     assert job.info().reason.code == "array_limit"
+    waiting = agent.try_ctl("logs", "--task", "1500", job.id).stderr
+    assert waiting.startswith(f"Task 1500 of job {job.id} has not started: ")
+    with pytest.raises(Refusal, match=f"Task 1500 of job {job.id} has not started"):
+        agent.client.get(route("jobs", job.id, "logs", task=1500))
     told = agent.ctl("cancel", "--task", "11-1999", job.id)
     assert told == f"Tasks of job {job.id}: 1989 cancelled, 4 running, 7 waiting."
     with agent.spawn_ctl("logs", "-f", job.id) as following:
@@ -103,6 +110,30 @@ def test_nothing_is_missed_of_an_array_whose_record_has_only_some_tasks(agent, t
     ]
     with pytest.raises(Refusal, match="has no task 0"):
         job.logs(task=0)
+
+
+def test_a_long_list_of_tasks_is_cancelled_whole_or_not_at_all(agent):
+    job = Client(agent.socket).submit(command=["true"], array=100_000, gpus=9)
+    scattered = random.Random(1).sample(range(100_000), 3000)
+    with pytest.raises(Refusal, match="has no task 200000"):
+        job.cancel_tasks([*scattered, 200_000])
+    assert job.info().counts["cancelled"] == 0
+    assert job.cancel_tasks(scattered).counts["cancelled"] == 3000
+    assert job.cancel_tasks(range(100_000)).state == "cancelled"
+
+
+def test_jobs_that_take_up_spare_uploads_keep_to_their_owners_share(pair):
+    def spare():
+        digest = hashlib.sha256(data := os.urandom(60_000)).hexdigest()
+        (folder := pair[0].state / "uploads").mkdir(exist_ok=True)
+        (folder / f"spare-{digest}").write_bytes(data)
+        return digest
+
+    job, second = pair[0].submit("true", gpus=9, upload=spare()), spare()
+    for each in pair:
+        with pytest.raises(Refusal, match="one user may have"):
+            each.submit("true", gpus=9, upload=second)
+    pair[0].client.post(route("jobs", job, "cancel"))
 
 
 def test_a_repeated_request_makes_one_job_even_by_a_name(agent):

@@ -11,7 +11,7 @@ from nodeagent.jobfile.describe import describe, public_keys
 from nodeagent.jobfile.keys import to_spec
 from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.jobfile.reader import job_file_from
-from nodeagent.model.indexes import array_text, ranges_of, ranges_text
+from nodeagent.model.indexes import array_text, indexes_in, indexes_of_array, ranges_of, ranges_text
 from nodeagent.model.jobs import Tasks
 from nodeagent.model.spec import IndexRange, level_of
 
@@ -46,7 +46,18 @@ def indexes_of(spec):
 def test_each_form_gives_its_indexes_and_reads_back(typed, indexes, shown):
     spec = spec_with(typed)
     assert (indexes_of(spec), spec.array, array_text(spec)) == (indexes, len(indexes), shown)
-    assert spec_with(shown) == spec
+    assert spec_with(shown) == spec and list(indexes_of_array(shown)) == indexes
+
+
+@pytest.mark.parametrize("typed", [8, "8", 8.0, "8.00", "+8", " 008 "])
+def test_a_count_is_read_as_the_last_release_read_it(typed):
+    assert (spec_with(typed).array, level_of(spec_with(typed))) == (8, 1)
+
+
+@pytest.mark.parametrize("keys", [{"nodes": 2}, {"service": True}, {"placement": "head"}])
+@pytest.mark.parametrize("typed", [1, "1", 1.0, None])
+def test_a_count_of_one_goes_with_any_kind_of_job(typed, keys):
+    assert spec_with(typed, **keys) == to_spec({"command": ["true"], **keys})
 
 
 @pytest.mark.parametrize(
@@ -120,6 +131,11 @@ def test_a_program_may_give_a_range_but_not_an_empty_one():
         prepare({"command": ["true"], "array": range(0)})
 
 
+def test_half_of_the_largest_array_fits_in_a_job_however_scattered():
+    chosen = sorted(random.Random(1).sample(range(100_000), 50_000))
+    assert indexes_of(spec_with(",".join(map(str, chosen)))) == chosen
+
+
 def test_in_a_list_of_tasks_a_number_is_an_index():
     assert index_list("9-9999999,5") == (IndexRange(5, 5), IndexRange(9, 9_999_999))
 
@@ -130,3 +146,4 @@ def test_any_indexes_survive_being_written_as_ranges():
         indexes = sorted(rng.sample(range(40), rng.randint(1, 40)))
         ranges = index_list(ranges_text(ranges_of(indexes)))
         assert [index for each in ranges for index in each.indexes] == indexes
+        assert indexes_in(ranges_text(ranges)) == indexes

@@ -61,13 +61,13 @@ def reloaded(state):
 
 
 def test_only_what_the_last_release_cannot_hold_needs_level_2():
-    later = [{"array": 1001}, {"array": 2, "array_limit": 1}, {"indexes": (IndexRange(7, 7),)}]
+    later = [{"array": 1001}, {"array": 2, "array_limit": 1}, {"indexes": "7"}]
     assert [level_of(spec(**keys)) for keys in [{"array": 1000}, *later]] == [1, 2, 2, 2]
 
 
 def test_a_task_is_known_by_its_index():
     cluster = new_cluster()
-    job = cluster.submit(array=3, indexes=(IndexRange(3, 11, 4),))
+    job = cluster.submit(array=3, indexes="3-11:4")
     assert running(cluster) == [3, 7, 11]
     end(cluster, 7, 1)
     assert find_attempt(cluster.state.jobs[job], 7, None).report.exit_code == 1

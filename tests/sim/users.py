@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from nodeagent.election.lease import Move
+from nodeagent.model.indexes import indexes_in
 from nodeagent.model.launch import Owner
 from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
 from nodeagent.state.cancellations import CancelTasks
@@ -38,8 +39,7 @@ class Submission:
 
     @property
     def indexes(self):
-        listed = [index for each in self.spec.indexes for index in each.indexes]
-        return listed or list(range(self.spec.array))
+        return indexes_in(self.spec.indexes) if self.spec.indexes else list(range(self.spec.array))
 
     @property
     def endless(self):
@@ -174,8 +174,7 @@ class Users:
         if spec.is_array:
             spec = replace(spec, array_limit=rng.choice((None, 1, 2)))
             if rng.random() < 0.5:
-                indexes = (IndexRange(3, 3), IndexRange(10, 10 * (spec.array - 1), 10))
-                spec = replace(spec, indexes=indexes)
+                spec = replace(spec, indexes=f"3,10-{10 * (spec.array - 1)}:10")
         earlier = [job.id for job in self.jobs.values() if not (job.refused or job.updated)][-5:]
         if earlier and not spec.service and rng.random() < 0.4:
             first, second = rng.choice(earlier), rng.choice(earlier)

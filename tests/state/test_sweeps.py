@@ -1,5 +1,7 @@
 """What people see of an array, cancelling parts of it, and running it again."""
 
+import json
+import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -10,12 +12,19 @@ from nodeagent.client.records import JobInfo
 from nodeagent.cluster.assignments import assignment
 from nodeagent.codec import Codec
 from nodeagent.ctl.prospect import ProspectNews
+from nodeagent.ctl.sweep import sweep_summary
 from nodeagent.errors import Reason, Refusal
 from nodeagent.jobfile.arrays import array, index_list
 from nodeagent.model.jobs import Stage
 from nodeagent.model.launch import Owner, Stamp
 from nodeagent.model.spec import Placement
-from nodeagent.state.cancellations import CancelOwn, CancelTasks, own_work
+from nodeagent.state.cancellations import (
+    RANGES_IN_A_STEP,
+    CancelOwn,
+    CancelTasks,
+    in_steps,
+    own_work,
+)
 from nodeagent.state.job_commands import Submit
 from nodeagent.state.reruns import rerun_of
 from nodeagent.state.task_views import TaskFilter, page_of, runs_of
@@ -175,6 +184,49 @@ def test_a_wrong_request_cancels_no_task(cluster):
     assert cluster.state.jobs == before
 
 
+@pytest.mark.parametrize(
+    "keys", [{"nodes": 1}, {"service": True}, {"placement": Placement.EVERY_NODE, "node": "gpu-01"}]
+)
+def test_what_is_no_array_is_cancelled_whole_even_with_one_task(cluster, keys):
+    before = cluster.state.jobs[job := cluster.submit(**keys)]
+    assert len(before.tasks) == 1
+    assert cancel_tasks(cluster, job, str(before.tasks.ranks[0])).refusal.code == "not_an_array"
+    assert cluster.state.jobs[job] is before
+
+
+def test_the_task_of_an_array_of_one_stays_cancelled(cluster):
+    cancel_tasks(cluster, job := sweep(cluster, "1", retries=2), "0")
+    cluster.obey_stops()
+    assert cluster.view(job).state == "cancelled"
+
+
+def test_a_long_list_of_tasks_is_checked_whole_and_cancelled_in_short_steps(cluster):
+    job, chosen = sweep(cluster, "9000"), sorted(random.Random(1).sample(range(9000), 4500))
+    with pytest.raises(Refusal, match="no task 9000;"):
+        in_steps(job, range(9000), index_list([*chosen, 9000]))
+    assert in_steps(job, range(9000), index_list([*range(5000)])) == [index_list("0-4999")]
+    steps = in_steps(job, range(9000), index_list(chosen))
+    assert max(map(len, steps)) == RANGES_IN_A_STEP
+    running = {it.key.rank for it in cluster.attempts(job)}
+    for step in steps:
+        cluster.do(CancelTasks(job, ALICE, step))
+        cluster.obey_stops()
+    tasks = cluster.state.jobs[job].tasks
+    assert list(tasks.ranks_in(Stage.CANCELLED)) == chosen
+    assert set(filter(tasks.has_run, chosen)) <= running
+
+
+def test_a_cancelled_sweep_tells_how_to_run_the_rest(cluster):
+    def hint():
+        record = json.loads(json.dumps(shown(cluster, job)))
+        return sweep_summary(None, JobInfo.from_json(record))[-1]
+
+    cancel_tasks(cluster, job := sweep(cluster, "6"), "5")
+    assert hint().endswith(f"`nodeagentctl rerun --cancelled {job}`.")
+    cluster.end(job, 1, code=1)
+    assert hint().endswith(f"rerun --failed {job}`; add --cancelled for what was cancelled.")
+
+
 def test_cancelling_ones_own_starts_none_of_them_and_spares_the_rest(cluster):
     running = cluster.submit(nodes=2, gpus=2)
     waiting = [sweep(cluster, "150") for _ in range(5)]
@@ -210,9 +262,9 @@ def test_unfinished_and_cancelled_tasks_are_left_out_with_a_word(cluster):
         rerun(cluster, job, FAILED)
     cluster.end(job, 1, code=1)
     again = rerun(cluster, job, FAILED)
-    assert again.spec.indexes == index_list("1")
+    assert again.spec.indexes == "1"
     assert "4 unfinished tasks" in again.warnings[0] and "1 cancelled task" in again.warnings[1]
-    assert rerun(cluster, job, FAILED + CANCELLED).spec.indexes == index_list("1,5")
+    assert rerun(cluster, job, FAILED + CANCELLED).spec.indexes == "1,5"
 
 
 def test_a_plain_job_and_a_gang_run_again_whole_and_only_if_they_failed(cluster):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from nodeagent.codec import Codec, Malformed
+from nodeagent.model.indexes import indexes_in
 from nodeagent.model.jobs import Attempt, Stage, Task, Tasks
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.packed_tasks import PackedTasks, deflated
@@ -17,9 +18,9 @@ from tests.schedule.harness import spec
 TASKS = Codec(Tasks)
 SHAPES = {
     "small": spec(array=150),
-    "small with gaps": spec(array=4, indexes=(IndexRange(3, 11, 4), IndexRange(20, 20))),
+    "small with gaps": spec(array=4, indexes="3-11:4,20"),
     "large": spec(array=1030),
-    "large with gaps": spec(array=1030, indexes=(IndexRange(5, 34), IndexRange(40, 3037, 3))),
+    "large with gaps": spec(array=1030, indexes="5-34,40-3037:3"),
 }
 
 
@@ -57,7 +58,7 @@ def assert_same(tasks, plain):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_holds_what_a_dictionary_would_and_says_what_changed(shape):
     rng, asked = random.Random(1), SHAPES[shape]
-    ranks = [rank for it in asked.indexes for rank in it.indexes] or range(asked.array)
+    ranks = indexes_in(asked.indexes) if asked.indexes else range(asked.array)
     tasks, plain = Tasks.of_array(asked, 1.0), {rank: Task(rank, 1.0) for rank in ranks}
     for step in range(600):
         old, before = tasks, dict(plain)
