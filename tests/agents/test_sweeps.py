@@ -78,35 +78,35 @@ def test_a_sweeps_failures_run_again_the_next_morning(pair, agent, tmp_path):
 
 
 def test_nothing_is_missed_of_an_array_whose_record_has_only_some_tasks(agent, tmp_path):
-    script = "echo $NODEAGENT_TASK | tee out; [ $NODEAGENT_TASK -lt 9 ]"
+    script = "echo $NODEAGENT_TASK | tee out; [ $NODEAGENT_TASK -lt 4 ]"
     (empty := tmp_path / "empty").mkdir()
     (empty / "file").touch()
     gate = tmp_path / "gate"
     script = f"until [ -e {gate} ]; do sleep 0.1; done; {script}"
-    job = Client(agent.socket).submit(command=script, array="1-2000%4", upload=empty)
+    job = Client(agent.socket).submit(command=script, array="1-1100%4", upload=empty)
     agent.await_job(job.id, lambda it: it["counts"]["running"] == 4)
     assert job.info().reason.code == "array_limit"
-    waiting = agent.try_ctl("logs", "--task", "1500", job.id).stderr
-    assert waiting.startswith(f"Task 1500 of job {job.id} has not started: ")
-    with pytest.raises(Refusal, match=f"Task 1500 of job {job.id} has not started"):
-        agent.client.get(route("jobs", job.id, "logs", task=1500))
-    told = agent.ctl("cancel", "--task", "11-1999", job.id)
-    assert told == f"Tasks of job {job.id}: 1989 cancelled, 4 running, 7 waiting."
+    waiting = agent.try_ctl("logs", "--task", "900", job.id).stderr
+    assert waiting.startswith(f"Task 900 of job {job.id} has not started: ")
+    with pytest.raises(Refusal, match=f"Task 900 of job {job.id} has not started"):
+        agent.client.get(route("jobs", job.id, "logs", task=900))
+    told = agent.ctl("cancel", "--task", "6-1099", job.id)
+    assert told == f"Tasks of job {job.id}: 1094 cancelled, 4 running, 2 waiting."
     with agent.spawn_ctl("logs", "-f", job.id) as following:
         gate.touch()
         lines = following.communicate(timeout=120)[0].splitlines()
-    expected = [f"[{n}] {n}" for n in (*range(1, 11), 2000)]
+    expected = [f"[{n}] {n}" for n in (*range(1, 6), 1100)]
     assert sorted(lines) == sorted(expected) and job.logs().splitlines() == expected
-    assert not job.info().has_every_task and list(job.follow(task=5)) == ["5\n"]
-    assert [task.rank for task in job.tasks()] == list(range(1, 2001))
-    assert job.explain(task=6).story.tasks[0].rank in [it.rank for it in job.explain(task=6).tasks]
+    assert not job.info().has_every_task and list(job.follow(task=3)) == ["3\n"]
+    assert [task.rank for task in job.tasks()] == list(range(1, 1101))
+    assert job.explain(task=2).story.tasks[0].rank in [it.rank for it in job.explain(task=2).tasks]
     told = agent.ctl("explain", job.id)
-    assert "8 succeeded, 3 failed, 1989 cancelled.\nFailed: 9-10,2000.\n" in told
-    assert "The table has 5 of 2000 tasks" in told
+    assert "3 succeeded, 3 failed, 1094 cancelled.\nFailed: 4-5,1100.\n" in told
+    assert "The table has 5 of 1100 tasks" in told
     agent.ctl("cp", "--all-tasks", f"{job.id}:", tmp_path / "all")
     assert sorted(int(path.read_text()) for path in tmp_path.glob("all/*/out")) == [
-        *range(1, 11),
-        2000,
+        *range(1, 6),
+        1100,
     ]
     with pytest.raises(Refusal, match="has no task 0"):
         job.logs(task=0)
