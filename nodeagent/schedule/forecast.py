@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import islice
 
-from nodeagent.schedule.lines import Line
+from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.schedule.timeline import Tenant, vacated
 from nodeagent.state.feasibility import by_label
@@ -98,24 +98,28 @@ class _Projection:
             self._emptied.append(vacated(room, timeline.limited))
             self.looks += LOOKS_AT_A_HOST + len(timeline.limited)
         starts: dict[str, float] = {}
-        for job, line in self._waiting():
+        for (*_, job), line in self._waiting():
             if self.looks > MAX_LOOKS:
                 break
             starts.setdefault(job, self._book(job, line))
         return {job: at for job, at in starts.items() if at < math.inf}
 
-    def _waiting(self) -> list[tuple[str, Line]]:
-        """The holder of a reservation comes first among those of its priority."""
-        queue, waiting = self._scheduler.queue, []
-        for job in islice(self._scheduler.positions.in_order(each_task=True), MAX_TASKS):
+    def _waiting(self) -> list[tuple[Ticket, Line]]:
+        """The holder of a reservation comes before all that may not overtake it."""
+        scheduler, queue, waiting = self._scheduler, self._scheduler.queue, []
+        for job in islice(scheduler.positions.in_order(each_task=True), MAX_TASKS):
             ticket = queue.first_of(job)
             if ticket and (line := queue.line_of(job, ticket.rank)) and not line.preemptible:
-                waiting.append((job, line))
+                waiting.append((ticket, line))
         self.looks += 2 * len(waiting)
         for held in reversed(self._reservations.values()):
-            if (holder := (held.ticket.job, held.line)) in waiting:
+            ahead = 0
+            for ticket, line in waiting:
+                if ticket.job == held.ticket.job or not scheduler.may_overtake(line, ticket, held):
+                    break
+                ahead += 1
+            if (holder := (held.ticket, held.line)) in waiting:
                 waiting.remove(holder)
-            ahead = sum(line.priority > held.line.priority for _, line in waiting)
             waiting.insert(ahead, holder)
         return waiting
 

@@ -60,17 +60,26 @@ class Prospects:
             tenants = (it for room in rooms for it in rooms.staying(room.host.id) if it.gpus)
             own = sorted((it.ends_at, it.key.job) for it in tenants if it.owner == line.owner)
             return [*([first.job] if first else []), *_few(job for _, job in own)]
-        for held in scheduler.reservations:
-            kept = (rooms.of(node) for node in held.nodes if node in rooms)
+        holders = []
+        for held, is_open in zip(
+            scheduler.reservations, scheduler.access(line, ticket), strict=True
+        ):
+            kept = [rooms.of(node) for node in held.nodes if node in rooms and not is_open]
             if any(scheduler.obstacle(line, ticket, room) is Obstacle.RESERVED for room in kept):
                 return [held.ticket.job]
+            if (
+                need.gpus
+                and held.line.need.gpus
+                and any(could_ever_run(need, it.host) for it in kept)
+            ):
+                holders.append(held.ticket.job)
 
         def soonness(room: Room) -> placement.Rank:
             return (rooms.timeline(room.host.id).vacancy(need).at, *placement.nearness(need, room))
 
         able = (room for room in rooms if could_ever_run(need, room.host))
         nearest = placement.choose(need, able, soonness) or []
-        return self._tenants(line, [room.host.id for room in nearest])
+        return [*holders, *self._tenants(line, [room.host.id for room in nearest])]
 
     def _tenants(self, line: Line, nodes: list[str]) -> list[str]:
         rooms = self._scheduler.rooms

@@ -245,6 +245,9 @@ class Scheduler:
     def may_use_reserved(self, line: Line, ticket: Ticket) -> bool:
         return all(self.access(line, ticket))
 
+    def may_overtake(self, line: Line, ticket: Ticket, held: Reservation) -> bool:
+        return held.lets_in(line, ticket, self._shares)
+
     def access(self, line: Line, ticket: Ticket) -> tuple[bool, ...]:
         """For each reservation, whether the task may use its room."""
         return tuple(

@@ -143,3 +143,17 @@ def test_room_that_is_reserved_is_not_promised_though_its_holder_will_start_else
     cluster.running(gpus=8, timeout=7190, node="gpu-02")
     jobs = [cluster.submit("bob", gpus=8), cluster.submit("carol", gpus=1)]
     assert waits(cluster, *jobs) == [7200, 7200]
+
+
+@pytest.mark.parametrize(("gpus", "bob_first"), [(8, True), (1, False)])
+def test_a_lighter_user_is_told_truly_whether_they_pass_the_reservation(gpus, bob_first):
+    cluster = Cluster(1, level=2)
+    running = cluster.running(gpus=8, timeout=190)
+    holder = cluster.submit(gpus=8, timeout=90)
+    cluster.wait(100)
+    bob = cluster.submit("bob", gpus=gpus, timeout=990)
+    assert positions(cluster, bob, holder) == [1, 2]
+    assert waits(cluster, bob, holder) == ([100, 1100] if bob_first else [200, 100])
+    assert cluster.view(bob).prospect.behind == ((running,) if bob_first else (holder, running))
+    cluster.end(running)
+    assert cluster.placed[-1] == (bob if bob_first else holder)
