@@ -65,8 +65,13 @@ def test_the_queue_is_in_order_and_says_what_each_job_waits_for(lab):
     page.await_texts("#aside td.name", ["paused held", "next-stage"])
     page.await_text("#aside .waits", "after the success of later")
     page.photograph("queue")
-    page.click("#queue .waits a")
-    page.await_text("#detail", f"job {running}")
+    lab.submit_as_nobody(name="of-nobody", **whole_host)
+    page.open(f"{lab.url}#view=queue&owner=nobody")
+    page.await_texts("#queue td.name", ["of-nobody"])
+    page.click("#queue .chip")
+    page.await_count("#queue td.name", 4)
+    page.click(f'#queue .waits a[href="#job={running}"]')
+    page.await_text("#detail h2", "incumbent")
 
 
 def test_long_names_and_commands_that_differ_at_the_end_can_be_told_apart(lab):

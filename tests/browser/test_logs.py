@@ -54,22 +54,6 @@ def test_a_retry_leaves_the_traceback_on_the_page_and_each_attempt_can_be_opened
     page.await_texts("#output h2, #log", first)
 
 
-def test_a_running_jobs_log_goes_on_when_its_hosts_agent_is_back(lab):
-    agent, (go_on, until_told) = lab.follower(), lab.gate()
-    job = lab.desk.submit(f"echo before; {until_told}; echo after; sleep 600", node=agent.name)
-    page = lab.open(f"job={job}")
-    page.await_text("#log", "before\n")
-    agent.kill()
-    page.await_text("#log-note", "not answering")
-    assert page.texts("#log") == ["before\n"]
-
-    agent.start()
-    page.await_true("!/not answering/.test(document.body.innerText)")
-    go_on.touch()
-    page.await_texts("#log", ["before\nafter\n"])
-    lab.cluster.await_health()
-
-
 def test_text_holds_still_while_it_is_read_and_follows_again_from_the_end(lab):
     (more, until_more), (last, until_last) = lab.gate(), lab.gate()
     script = f"seq 20000; {until_more}; seq 20001 45000; {until_last}; echo end; sleep 600"

@@ -25,34 +25,56 @@ def assert_clock_stands(page, job, ticking):
     assert page.texts(f"{row(job)} .time") == [before]
 
 
-def test_a_host_that_loses_power_is_unknown_and_its_log_goes_on_when_it_is_back(lab):
-    desk, head = lab.desk, lab.cluster[lab.desk.status()["head"]["name"]]
-    epoch = desk.status()["head"]["epoch"]
+def test_a_silent_hosts_work_is_unknown_and_its_logs_go_on_when_it_is_back(lab):
+    desk, silent, (go_on, until_told) = lab.desk, lab.follower(), lab.gate()
     # The first task's log is too long for the ledger, and no history has it while the job lasts.
-    script = "[ $NODEAGENT_TASK = 0 ] && seq 20000 || exec sleep 600"
-    stranded = desk.submit(script, name="finetune", array="0-1%1", gpus=4, node=head.name)
-    desk.await_job(stranded, lambda job: job["tasks"][1]["state"] == "running")
-    going_on, _ = desk.start_sleeper(name="train-llm", gpus=8, node=lab.follower().name)
+    second = f"echo before; {until_told}; echo after; sleep 600"
+    script = f"if [ $NODEAGENT_TASK = 0 ]; then seq 20000; else {second}; fi"
+    stranded = desk.submit(script, array="0-1%1", gpus=4, node=silent.name)
+    going_on, _ = desk.start_sleeper(node=desk.name)
+    page, running_log = lab.open(), lab.open(f"job={stranded}&task=1")
+    running_log.await_text("#log", "before\n")
+    page.await_count(f"{host(silent)} .gpu.held", 4)
+
+    silent.kill()
+    ended_log = lab.open(f"job={stranded}&task=0")
+    for log in (running_log, ended_log):
+        log.await_text("#log-note", "not answering")
+    assert running_log.texts("#log") == ["before\n"]
+    assert "\n10000\n" not in ended_log.await_text("#log", "\n20000\n")
+    page.await_text(f'{row(stranded)} [data-label="State"]', "unknown")
+    page.await_text(host(silent), "tasks unknown")
+    page.await_count(f"{host(silent)} .gpu.unknown", 8)
+    page.await_text(f"{row(going_on)} .state.good", "running")
+    assert_clock_stands(page, stranded, ticking=f"{row(going_on)} .time")
+
+    silent.start()
+    ended_log.await_text("#log", "\n10000\n")
+    for log in (running_log, ended_log):
+        log.await_true("!/not answering/.test(document.body.innerText)")
+    go_on.touch()
+    running_log.await_texts("#log", ["before\nafter\n"])
+    lab.cluster.await_health()
+
+
+@pytest.mark.variant
+def test_the_page_follows_the_loss_of_the_heads_power(lab):
+    named = lab.desk.status()["head"]
+    head = lab.cluster[named["name"]]
+    stranded, _ = lab.desk.start_sleeper(name="finetune", gpus=4, node=head.name)
+    going_on, _ = lab.desk.start_sleeper(name="train-llm", gpus=8, node=lab.follower().name)
     page = lab.open()
     page.await_text(f"{host(head)} .badge.head", "head")
-    page.await_count("#hosts .cards .gpu.held", 12)
     page.await_text('[data-tile="GPUs"]', "12 of 25 free")
 
     head.host.power_cut()
-    page.await_text("#events li", f"is head (epoch {epoch + 1})")
+    page.await_text("#events li", f"is head (epoch {named['epoch'] + 1})")
+    page.await_text(".host:not(.is-failed) .badge.head", "head")
     page.await_text("#problems li", f"{head.name} is not answering")
-    page.await_text(f'{row(stranded)} [data-label="State"]', "unknown")
-    page.await_text(host(head), "tasks unknown")
-    page.await_count(f"{host(head)} .gpu.unknown", 8)
+    page.await_count(f"{host(head)}.is-failed .gpu.unknown", 8)
+    page.await_text(f"{row(stranded)} .state", "unknown")
     page.await_text(f"{row(going_on)} .state.good", "running")
-    assert_clock_stands(page, stranded, ticking=f"{row(going_on)} .time")
-    page.photograph("lost-host")
-
-    page.open(f"{lab.url}#job={stranded}&task=0")
-    page.await_text("#log-note", f"{head.name} is not answering")
-    lab.restore()
-    page.await_text("#log", "\n10000\n")
-    page.await_true("!/not answering/.test(document.body.innerText)")
+    page.photograph("lost-head")
 
 
 def test_without_quorum_the_page_says_how_old_it_is_and_calls_nothing_running_or_free(lab):

@@ -8,7 +8,7 @@ const byLatestEnd = (a, b) => timeOf(b.ended_at) - timeOf(a.ended_at);
 
 function overview(status) {
   const running = watchRunning(SHOWN.running, 2000);
-  const queue = watchJobs({ order: "queue", limit: SHOWN.queued }, 3000);
+  const queue = watchJobs({ order: "queue", limit: SHOWN.queued }, 5000);
   const ended = watchJobs({ state: FINAL.join(), finished: SHOWN.ended }, 5000);
   const nodes = present(status);
   const hosts = hostsView(status, nodes);

@@ -39,15 +39,16 @@ function queueTable(jobs, feed, others = null) {
 const emptyQueue = () => (clusterAsOf() === null ? "Nothing is queued." : "Nothing was queued.");
 
 function queueView() {
-  const queue = watchJobs({ order: "queue", limit: QUEUE_PAGE, cursor: address.cursor, owner: address.owner }, 3000);
-  const aside = watchJobs({ blocked: 1, order: "newest", limit: QUEUE_PAGE, owner: address.owner }, 5000);
+  const { cursor, mine, owner } = address;
+  const queue = watchJobs({ order: "queue", limit: QUEUE_PAGE, cursor, mine, owner }, 4000);
+  const aside = watchJobs({ blocked: 1, order: "newest", limit: QUEUE_PAGE, mine, owner }, 5000);
   const running = watchRunning(100, 15000).data ?? [];
   const all = [...running, ...(queue.data ?? []), ...(aside.data ?? [])];
   return [
-    section("queue", "Queue", "in the order in which jobs get their turn",
+    section("queue", "Queue", ownerChoices(),
       fed(queue, (jobs) => queueTable(jobs, queue, all), emptyQueue()), pager(queue)),
     aside.data?.length > 0 && section("aside", "Held, or waiting for other jobs",
-      aside.next && link({ view: "jobs", state: "pending" }, "All that wait"),
+      aside.next && link({ view: "jobs", state: "pending", mine, owner }, "All that wait"),
       fed(aside, (jobs) => queueTable(jobs, aside, all))),
   ];
 }

@@ -11,22 +11,13 @@ function matches(...fields) {
   return address.search.toLowerCase().split(/\s+/).every((word) => text.includes(word));
 }
 
-function choice(label, name, value) {
-  const current = (address[name] ?? null) === value;
-  const href = place({ ...address, cursor: null, [name]: value });
-  return el("a.chip", { href, "aria-current": current && "true" }, label);
-}
-
-const ownerChoices = () => el("span.choices", choice("Everyone's", "mine", null), choice("Mine", "mine", "1"),
-  address.owner && [el("span.chip", { "aria-current": "true" }, `Of ${address.owner}`), choice("✕", "owner", null)]);
-
 function searchView(status) {
   const { search, state, mine, owner, cursor } = address;
-  const feed = watchJobs({ search, state, mine, owner, cursor, order: "newest", limit: JOBS_PAGE }, search ? 10000 : 4000);
+  const feed = watchJobs({ search, state, mine, owner, cursor, order: "newest", limit: JOBS_PAGE }, search ? 10000 : 5000);
   const nodes = search ? present(status).filter((node) =>
     matches(node.name, node.address, hostState(node), ...labelsOf(node), ...node.gpus.map((gpu) => gpu.model))) : [];
   const events = search ? (watchEvents().data ?? []).filter((event) => matches(event.message, event.code)) : [];
-  const choices = [el("span.choices", STATE_CHOICES.map(([label, value]) => choice(label, "state", value))), ownerChoices()];
+  const choices = [el("span.choices", STATE_CHOICES.map(([label, value]) => choice(label, { state: value }))), ownerChoices()];
   return [
     nodes.length > 0 && hostsView(status, nodes),
     section("jobs", search ? `Jobs that match “${search}”` : "Jobs", choices,

@@ -58,3 +58,13 @@ function fed(feed, draw, ifEmpty) {
 const pager = (feed) => (address.cursor || feed.next) && el("nav.pager", { "aria-label": "Pages" },
   address.cursor && el("a", { id: "first-page", href: place({ ...address, cursor: null }) }, "‹ First page"),
   feed.next && el("a", { id: "next-page", href: place({ ...address, cursor: feed.next }) }, "Next page ›"));
+
+// A link to the first page of this list with other `filters`.
+function choice(label, filters) {
+  const current = Object.entries(filters).every(([name, value]) => (address[name] ?? null) === value);
+  return el("a.chip", { href: place({ ...address, cursor: null, ...filters }), "aria-current": current && "true" }, label);
+}
+
+const ownerChoices = () => el("span.choices",
+  choice("Everyone's", { mine: null, owner: null }), choice("Mine", { mine: "1", owner: null }),
+  address.owner && choice(`Of ${address.owner}`, { owner: address.owner }));
