@@ -6,7 +6,7 @@ Each reader takes a typed JSON value or the string that a flag gives, and raises
 import math
 import re
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from fractions import Fraction
 
 from nodeagent.textfile import ODD_SPACES, shown
@@ -189,7 +189,9 @@ def moment(value: object, now: float) -> float:
     typed = _folded(value)
     if _DATE.fullmatch(typed):
         try:
-            return datetime.fromisoformat(typed.upper()).timestamp()
+            seconds = datetime.fromisoformat(typed.upper()).timestamp()
+            # An offset can take it beyond the years that a date can have.
+            return datetime.fromtimestamp(seconds, UTC).timestamp()
         except (ValueError, OverflowError) as error:
             raise BadValue(f"{shown(text(value))} is not a time: {error}") from None
     # With no unit, 2026 may be a year and 10:30:00 a time of day.

@@ -1,10 +1,13 @@
 """Times as people type them after `--since`."""
 
 import time
+from datetime import datetime, timedelta
 
 import pytest
 
 from nodeagent import values
+from nodeagent.client.job_lists import filters
+from nodeagent.errors import Refusal
 
 NOW = 1_800_000_000.0
 MARCH = 1_772_323_200.0
@@ -43,3 +46,12 @@ def test_a_time_is_how_long_ago_or_when(typed, meant):
 def test_what_is_unclear_or_impossible_is_refused(typed):
     with pytest.raises(values.BadValue):
         values.moment(typed, NOW)
+
+
+@pytest.mark.parametrize("typed", ["9999-12-31T23:59:59-12:00", "9999-12-31T23:59:59.999999Z"])
+def test_a_time_beyond_the_last_year_is_refused(typed):
+    with pytest.raises(values.BadValue, match="is not a time"):
+        values.moment(typed, NOW)
+    for since in (typed, datetime.fromisoformat(typed), timedelta.max, timedelta.min):
+        with pytest.raises(Refusal, match="since: "):
+            filters(since=since)

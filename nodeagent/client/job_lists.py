@@ -45,10 +45,12 @@ def _moment(since: str | datetime | timedelta) -> str:
     """It is settled here, in this process's time zone, and so is the same for every page."""
     from nodeagent import values
 
-    if isinstance(since, timedelta):
-        since = datetime.now(UTC) - since
     try:
+        if isinstance(since, timedelta):
+            since = datetime.now(UTC) - since
         seconds = values.moment(str(since), time.time())
+    except OverflowError as error:
+        raise Refusal("bad_request", f"since: {error}") from None
     except values.BadValue as error:
         raise Refusal("bad_request", f"since: {error.message}") from None
     return datetime.fromtimestamp(max(seconds, 0), UTC).isoformat()

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nodeagent.history.records import HistoryRow, job_in
+from nodeagent.history.records import HistoryRow
 from nodeagent.history.summaries import JobSummary, view_in
 from nodeagent.state.job_filter import JobFilter, folded
 from nodeagent.state.views import JobView
@@ -25,6 +25,8 @@ _SLOT_BITS = 24
 _LAST_KEY = 2**63 - 1
 _AS_NAME = {code: 0xF0000 + code for code in range(128)}
 """Names are indexed again in letters of their own, or commands would answer for them."""
+_AS_INDEXED = {0xFFFE: 0xFFFD, 0xFFFF: 0xFFFD}
+"""SQLite's tokenizer reads both as the replacement character."""
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS summaries (
     key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, submitted_at REAL NOT NULL,
@@ -86,7 +88,7 @@ class Catalog:
         """No two may have one id."""
         bodies = []
         for row in rows:
-            summary = row.summary or JobSummary.of(job_in(row.record))
+            summary = row.summary
             select = "SELECT key, submitted_at, text FROM summaries WHERE id = ?"
             key, *known = self._query(select, (row.id,)).fetchone() or [None]
             if known != [row.submitted_at, summary.text]:
@@ -256,7 +258,8 @@ def _ways_to_few(wanted: JobFilter) -> Iterator[tuple[str, dict[str, object]]]:
     for text in _sought(wanted):
         if len(text) < 3:
             select = "SELECT doc AS key FROM trigram_uses WHERE term >= :first AND term <= :last"
-            yield select, {"first": text, "last": text + "\U0010ffff" * 2}
+            start = text.translate(_AS_INDEXED)
+            yield select, {"first": start, "last": start + "\U0010ffff" * 2}
 
 
 def _index_for(wanted: JobFilter) -> str:

@@ -32,7 +32,7 @@ class HistoryRow:
     lacks_logs: bool
     """The record lacks a part of some log or of its times, which has yet to be asked for."""
     record: bytes
-    summary: JobSummary | None = None
+    summary: JobSummary
 
     @classmethod
     def of(cls, job: Job, with_logs: bool = False) -> "HistoryRow":

@@ -19,7 +19,7 @@ from nodeagent.history.records import HistoryCursor, HistoryRow, Rows, Version, 
 from nodeagent.model.jobs import Erasure, Job
 from nodeagent.state import lifecycle
 
-FORMAT = 2
+FORMAT = 1
 KEPT_SECONDS = 90 * 24 * 3600
 MAX_TASKS = 2_000_000
 MAX_BYTES = 32 * 2**30
@@ -56,6 +56,7 @@ CREATE TRIGGER IF NOT EXISTS count_out AFTER DELETE ON jobs BEGIN
 END;
 INSERT INTO identity SELECT '{{}}' WHERE NOT EXISTS (SELECT * FROM identity);
 {catalog.SCHEMA}
+PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
@@ -88,18 +89,11 @@ class HistoryStore:
             if found < FORMAT:
                 self._query("PRAGMA journal_mode = WAL")
                 self._database.executescript(_SCHEMA.format(secrets.token_hex(8)))
-                self._fill_catalog()
             self._query("PRAGMA synchronous = FULL")
             (self.id,) = self._query("SELECT id FROM identity").fetchone()
         except BaseException:
             self.close()
             raise
-
-    def _fill_catalog(self) -> None:
-        with self._database:
-            self._query("BEGIN IMMEDIATE")
-            self.catalog.put(map(HistoryRow.of, self._jobs("")))
-            self._query(f"PRAGMA user_version = {FORMAT}")
 
     def close(self) -> None:
         self._database.close()

@@ -19,9 +19,10 @@ from nodeagent.state.views import State, final_state
 from tests.history.test_store import ANN, BOB, finished, prune
 
 NAMES = [None, "Train", "pre-train 2", "100%", "a_b", "axb", "実験", "STRAẞE", 'say "hi"', "é"]
+NAMES += ["a\ufffe", "\uffff", "\ufffd"]
 COMMANDS = [("python", "train.py"), ("eval", "--lr=3e-4", "NEAR(a*"), ("x",), ("sh", "-c", "a\nb")]
 WORDS = ["train", "%", "_", "a_b", "実験", "験", "strasse", '"hi"', "e\u0301", "near(a*", "x", "zq"]
-WORDS += ["ann", "cancel", "job1", "7", "hunter2", "nothing"]
+WORDS += ["ann", "cancel", "job1", "7", "hunter2", "nothing", "\ufffe", "\uffff"]
 
 
 def made(number, rng):
@@ -110,6 +111,8 @@ def test_whichever_index_is_used_and_whichever_store_gives_the_next_page(
         ("straße", {"STRAẞE"}),
         ("E\u0301", {"é"}),
         ("実験", {"実験"}),
+        ("a\ufffe", {"a\ufffe"}),
+        ("\uffff", {"\uffff"}),
     ],
 )
 def test_a_name_is_plain_text_in_any_case(filled, part, names):
