@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import time
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,16 +14,20 @@ from pathlib import Path
 
 from bench.figures import Figure, Target
 from bench.systems.agents import PACKAGED, WAITING_JOB, Nodeagent
+from nodeagent.codec import Codec
 from nodeagent.history.records import HistoryCursor, HistoryRow
 from nodeagent.history.store import HistoryStore
+from nodeagent.history.summaries import JobSummary, view_in
 from nodeagent.ledger.log import Log
 from nodeagent.model.jobs import Job, Tasks
 from nodeagent.model.launch import Owner
+from nodeagent.state.job_filter import searched_text
+from nodeagent.state.views import JobView
 from tests.agents.rig import environment
 
 WAITING, FINISHED, CANCELLED = 50_000, 1_000_000, 5000
 ARRAYS, OWNERS, DAYS = 10, 10, 80
-IN_A_BATCH, IN_A_WRITE = 500, 5000
+IN_A_BATCH, IN_A_WRITE = 500, 20_000
 RESTS_FOR = 10.0
 _QUICK = Target(plus=0.5)
 _TIMED = {
@@ -95,7 +100,7 @@ def _fill_histories(system: Nodeagent, model: str, jobs: int, array_tasks: int) 
     with contextlib.closing(HistoryStore(first)) as store:
         job = store.get(model)
         assert job is not None
-        rows = map(HistoryRow.of, _made_from(job, jobs, array_tasks))
+        rows = _made_from(job, jobs, array_tasks)
         while some := list(islice(rows, IN_A_WRITE)):
             store.merge(some)
         cursor, versions = store.versions(HistoryCursor())
@@ -113,30 +118,36 @@ def _fill_histories(system: Nodeagent, model: str, jobs: int, array_tasks: int) 
     assert system.succeeded() > jobs
 
 
-def _made_from(model: Job, jobs: int, array_tasks: int) -> Iterator[Job]:
-    rng, span = random.Random(1), DAYS * 86400
+def _made_from(model: Job, jobs: int, array_tasks: int) -> Iterator[HistoryRow]:
+    """A list reads only summaries, so to save minutes the single jobs share the model's record."""
+    rng, span, codec = random.Random(1), DAYS * 86400, Codec[JobView](JobView)
     owners = [model.owner, *(Owner(f"user{n}", 2000 + n, 2000 + n) for n in range(1, OWNERS))]
-
-    def made(number: int) -> Job:
-        name, command = _words(number)
-        launch = replace(model.spec.launch, command=tuple(command))
-        at = model.submitted_at - span * (1 - number / (jobs + ARRAYS))
-        return replace(
-            model,
-            id=rng.randbytes(6).hex(),
-            owner=owners[number // 100 % OWNERS],
-            spec=replace(model.spec, launch=launch, name=name if number else "first-of-all"),
-            submitted_at=at,
-            started_at=at,
-            ended_at=min(at + rng.expovariate(1 / 3600), model.submitted_at),
+    # In order, since SQLite then only appends to its indexes of them.
+    ids = sorted(f"{number:012x}" for number in rng.sample(range(16**12), jobs + ARRAYS))
+    row = HistoryRow.of(model, with_logs=True)
+    view, state, summary = view_in(row.summary.brief, None), row.state, row.summary
+    for number, job_id in enumerate(ids[:jobs]):
+        (name, command), owner = _words(number), owners[number // 100 % OWNERS].name
+        name = name if number else "first-of-all"
+        at = model.submitted_at - span * (1 - number / jobs)
+        end = min(at + rng.expovariate(1 / 3600), model.submitted_at)
+        own = replace(
+            view, id=job_id, name=name, owner=owner, command=tuple(command),
+            submitted_at=at, started_at=at, ended_at=end,
+        )  # fmt: skip
+        text = searched_text(job_id, owner, name, command, state)
+        brief = zlib.compress(codec.encode(own), 1)
+        listed = JobSummary(summary.order, name, text, brief, summary.tasks)
+        yield HistoryRow(
+            job_id, owner, name, state, at, end, 1, row.version, False, row.record, listed
         )
-
-    yield from map(made, range(jobs))
     (task,) = model.tasks
     tasks = Tasks.restored(Tasks(replace(task, rank=n) for n in range(array_tasks)).stored())
-    for job in map(made, range(jobs, jobs + ARRAYS)):
-        spec = replace(job.spec, array=array_tasks)
-        yield replace(job, owner=owners[3], spec=spec, tasks=tasks, ended_at=model.submitted_at)
+    array = replace(
+        model, owner=owners[3], spec=replace(model.spec, array=array_tasks), tasks=tasks
+    )
+    for job_id in ids[jobs:]:
+        yield HistoryRow.of(replace(array, id=job_id), with_logs=True)
 
 
 @contextlib.contextmanager

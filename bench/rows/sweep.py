@@ -57,7 +57,14 @@ def large_sweep(rounds: int) -> list[Figure]:
         for title, unit, value in (*_to_its_end(MAX_ARRAY_TASKS), _cancelled()):
             samples[title, unit].append(value)
     return [
-        Figure(f"100,000 tasks: {title}", unit, values, {}, SHORT_STEP if "step" in title else None)
+        Figure(
+            f"100,000 tasks: {title}",
+            unit,
+            values,
+            {},
+            SHORT_STEP if "step" in title else None,
+            growth=True,
+        )
         for (title, unit), values in samples.items()
     ]
 
