@@ -40,6 +40,8 @@ TIME_HEADER = "Nodeagent-Time"
 FILTERS_HEADER = "Nodeagent-Filters"
 """In a list of jobs, if the agent knows filters and pages. Earlier releases ignore them."""
 NEXT_HEADER, TOTAL_HEADER, AS_OF_HEADER = "Nodeagent-Next", "Nodeagent-Total", "Nodeagent-As-Of"
+PLACED_HEADER, WAITING_HEADER = "Nodeagent-Placed", "Nodeagent-Waiting"
+PARTIAL_HEADER = "Nodeagent-Partial"
 
 
 def gap_line(sentence: str) -> bytes:

@@ -32,13 +32,17 @@ async def list_jobs(cluster: Cluster, request: web.Request) -> web.StreamRespons
     headers = {"Content-Type": "application/json; charset=utf-8", frames.FILTERS_HEADER: "1"}
     if selection.with_total:
         headers[frames.TOTAL_HEADER] = f"{end.total}{'' if end.counted_all else '+'}"
+        headers |= {frames.PLACED_HEADER: str(end.placed), frames.WAITING_HEADER: str(end.waiting)}
+    if end.partial:
+        headers[frames.PARTIAL_HEADER] = "1"
     if moment := shapes.timestamp(as_of):
         headers[frames.AS_OF_HEADER] = moment
     resume = end.resume
     if selection.limit is not None and resume is not None:
         cursor = f"{resume.submitted_at!r}-{resume.order}-{resume.job}-{resume.next_job}"
         headers[frames.NEXT_HEADER], resume = cursor, None
-    return await streamed(request, _json_list(cluster, selection, views, resume), headers)
+    parts = _json_list(cluster, selection, views, resume, end.partial)
+    return await streamed(request, parts, headers)
 
 
 def _selection(request: web.Request) -> JobSelection:
@@ -126,11 +130,15 @@ async def _select(views: list[JobView], selection: JobSelection) -> tuple[list[J
     views = first_after_cursor(matches.within_bounds(selection), selection, len(views))
     page = views[: selection.limit]
     resume = PageCursor(*submission_of(page[-1])) if len(page) < len(views) else None
-    return page, ListEnd(resume, len(matches))
+    return page, matches.counted(ListEnd(resume))
 
 
 async def _json_list(
-    cluster: Cluster, selection: JobSelection, views: list[JobView], resume: PageCursor | None
+    cluster: Cluster,
+    selection: JobSelection,
+    views: list[JobView],
+    resume: PageCursor | None,
+    said_partial: bool,
 ) -> AsyncGenerator[bytes, None]:
     """In parts, since the history is far larger than the agent's memory."""
     texts, separator, size, tasks = ["["], "", 0, 0
@@ -150,6 +158,8 @@ async def _json_list(
             yield "".join([*texts, "]"]).encode()
             return
         views, end, _ = await _part(cluster, replace(selection, cursor=resume, with_total=False))
+        if end.partial and not said_partial:
+            raise Refusal("history_partial", "No voter has the whole history now; ask again soon.")
         resume = end.resume
 
 

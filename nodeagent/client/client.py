@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, default_socket, route
 from nodeagent.client.handle import JobHandle, log
-from nodeagent.client.job_lists import filters, get_jobs
+from nodeagent.client.job_lists import PARTIAL, filters, get_jobs
 from nodeagent.client.records import CancelledInfo, ClusterStatus, JobInfo, UsageInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
@@ -95,7 +95,9 @@ class Client:
         """
         wanted = {**filters(mine, owner, state, name, since, search), "finished": finished}
         ask = partial(get_jobs, self._connection, wanted, limit, queue)
-        return list(map(JobInfo.from_json, self._connection.retrying(ask, log.warning).jobs))
+        if (page := self._connection.retrying(ask, log.warning)).partial:
+            log.warning(PARTIAL)
+        return list(map(JobInfo.from_json, page.jobs))
 
     def cancel_mine(self) -> CancelledInfo:
         """Asks all your unfinished jobs to stop, but no service, and does not wait for that."""

@@ -2,15 +2,19 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nodeagent import frames
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.errors import Refusal
 
 JOBS_IN_A_PAGE = 5000
+PARTIAL = (
+    "No voter that answers is known to have the whole history, so finished jobs may be missing."
+)
 _NOT_TO_BE_IGNORED = {"mine", "owner", "state", "name", "since", "search", "order"}
 
 
@@ -21,6 +25,11 @@ class JobPage(NamedTuple):
     total: int
     counted_all: bool
     as_of: str | None
+    placed: int
+    waiting: int
+    """These two are parts of `total`."""
+    partial: bool
+    """Finished jobs may be missing."""
 
 
 def filters(
@@ -68,7 +77,21 @@ def get_page(connection: AgentConnection, parameters: Mapping[str, object]) -> J
         jobs = json.load(response)
     total = headers.get(frames.TOTAL_HEADER, str(len(jobs)))
     cursor, as_of = headers.get(frames.NEXT_HEADER), headers.get(frames.AS_OF_HEADER)
-    return JobPage(jobs, cursor, int(total.rstrip("+")), not total.endswith("+"), as_of)
+    kinds = Counter(map(kind_of, jobs))
+    return JobPage(
+        jobs,
+        cursor,
+        int(total.rstrip("+")),
+        not total.endswith("+"),
+        as_of,
+        int(headers.get(frames.PLACED_HEADER, kinds["placed"])),
+        int(headers.get(frames.WAITING_HEADER, kinds["waiting"])),
+        frames.PARTIAL_HEADER in headers,
+    )
+
+
+def kind_of(job: Mapping[str, Any]) -> Literal["placed", "waiting", "finished"]:
+    return "finished" if job["ended_at"] else "waiting" if job["state"] == "pending" else "placed"
 
 
 def get_pages(
@@ -100,4 +123,5 @@ def get_jobs(
     if limit is not None and not queue:
         jobs.reverse()
     as_of = min((page.as_of for page in pages if page.as_of), default=None)
-    return pages[0]._replace(jobs=jobs, cursor=pages[-1].cursor, as_of=as_of)
+    partial = any(page.partial for page in pages)
+    return pages[0]._replace(jobs=jobs, cursor=pages[-1].cursor, as_of=as_of, partial=partial)

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import chain, zip_longest
@@ -9,14 +11,24 @@ from itertools import chain, zip_longest
 import click
 
 from nodeagent.client.connection import AgentConnection
-from nodeagent.client.job_lists import JobPage, filters, get_jobs, get_page, get_pages
+from nodeagent.client.job_lists import (
+    PARTIAL,
+    JobPage,
+    filters,
+    get_jobs,
+    get_page,
+    get_pages,
+    kind_of,
+)
 from nodeagent.client.records import JobInfo
 from nodeagent.ctl.screen import Json, age_of, json_option, paragraph, remark, show_json, span
-from nodeagent.ctl.table import Excerpt, table
+from nodeagent.ctl.table import Excerpt, table_lines
 from nodeagent.wording import count
 
 SCREENFUL = 30
-FINISHED_SHOWN = 20
+"""In lines, of which a row may take several."""
+FINISHED_SHOWN, FINISHED_AMONG_MANY = 20, 3
+_HEADINGS = ("ID", "NAME", "OWNER", "STATE", "EXIT", "NODE", "GPUS", "TIME", "COMMAND OR REASON")
 MOST_INDENTED = 500
 """A longer list of JSON has a line for each job, which is several times as quick to write."""
 _TASKS_BY_WORD = {
@@ -77,32 +89,70 @@ def jobs(
         pages = [get_jobs(client, wanted, limit, queue)] if in_one else get_pages(client, wanted)
         return _show_as_json(pages)
     wanted |= {"tasks": 0, "total": None if everything else 1}
-    if everything or limit or queue:
-        page = get_jobs(client, wanted, None if everything else limit or SCREENFUL, queue)
+    if everything or limit:
+        page = get_jobs(client, wanted, limit, queue)
+        shown, lines = page.jobs, _lines(page.jobs, page.jobs)
+    elif queue:
+        page = get_jobs(client, wanted, SCREENFUL, queue)
+        shown, lines = _screenful(page.jobs, page.jobs, page.jobs)
     else:
-        page = _screenful(client, wanted)
+        bounds = {"placed": SCREENFUL, "waiting": SCREENFUL, "finished": FINISHED_SHOWN}
+        page = get_page(client, {**wanted, **bounds})
+        shown, lines = _screenful(*_by_kind(page.jobs), page.jobs)
     if page.as_of:
         paragraph(f"! {_without_quorum(page.as_of)}", 2, fg="red")
-    job_table(page.jobs)
-    more = 0 if everything else page.total - len(page.jobs)
-    if more > 0 or not page.counted_all:
-        number = f"{more:,}" if page.counted_all else f"At least {more:,}" if more > 0 else "Maybe"
-        some = f"--limit N the {'first' if queue else 'newest'} N"
-        paragraph(f"{number} more {'matches' if more == 1 else 'match'}; --all lists all, {some}.")
+    click.echo("\n".join(lines))
+    if page.partial:
+        paragraph(f"! {PARTIAL}", 2, fg="red")
+    if not everything:
+        _say_what_is_left_out(page, shown, queue)
 
 
-def _screenful(client: AgentConnection, wanted: Mapping[str, object]) -> JobPage:
-    """The three kinds share its rows equally, and leave to the others what they do not need."""
-    bounds = {"placed": SCREENFUL, "waiting": SCREENFUL, "finished": FINISHED_SHOWN}
-    page = get_page(client, {**wanted, **bounds})
-    finished = [job for job in page.jobs if job["ended_at"]]
-    waiting = [job for job in page.jobs if job["state"] == "pending"]
-    placed = [job for job in page.jobs if not job["ended_at"] and job["state"] != "pending"]
+def _by_kind(listed: list[Json]) -> tuple[list[Json], list[Json]]:
+    """In the table's order, and in the order of their claims to a row."""
+    finished, placed, waiting = (
+        [job for job in listed if kind_of(job) == kind]
+        for kind in ("finished", "placed", "waiting")
+    )
     finished.sort(key=lambda job: job["ended_at"])
     waiting.sort(key=lambda job: job.get("queue_position") or float("inf"))
-    in_turn = filter(None, chain.from_iterable(zip_longest(placed, waiting, finished[::-1])))
-    shown = {job["id"] for job in list(in_turn)[:SCREENFUL]}
-    return page._replace(jobs=[job for job in finished + placed + waiting if job["id"] in shown])
+    by_id, latest = {job["id"]: job for job in placed}, finished[::-1]
+    in_the_way = (by_id[it] for job in waiting for it in job.get("behind", ()) if it in by_id)
+    on_hosts = {job["id"]: job for job in chain(in_the_way, placed)}.values()
+    in_turn = chain.from_iterable(zip_longest(on_hosts, waiting, latest[:FINISHED_AMONG_MANY]))
+    return finished + placed + waiting, [*filter(None, in_turn), *latest[FINISHED_AMONG_MANY:]]
+
+
+def _screenful(
+    in_order: list[Json], by_claim: list[Json], known: list[Json]
+) -> tuple[list[Json], list[str]]:
+    """The jobs that fit, and their table."""
+    ids = [job["id"] for job in by_claim[:SCREENFUL]]
+    while True:
+        shown = [job for job in in_order if job["id"] in ids]
+        lines = _lines(shown, known)
+        if (excess := len(lines) - 1 - SCREENFUL) <= 0 or len(ids) <= 1:
+            return shown, lines
+        del ids[-max(excess * len(ids) // len(lines), 1) :]
+
+
+def _say_what_is_left_out(page: JobPage, shown: list[Json], queue: bool) -> None:
+    if queue:
+        if (more := page.total - len(shown)) > 0:
+            paragraph(f"Not shown: {more:,} more in the queue. --limit N lists the first N.")
+        return
+    kinds, parts = Counter(map(kind_of, shown)), list[str]()
+    if (placed := page.placed - kinds["placed"]) > 0:
+        parts.append(f"{placed:,} on hosts")
+    if (waiting := page.waiting - kinds["waiting"]) > 0:
+        parts.append(f"{waiting:,} waiting")
+    if (finished := page.total - page.placed - page.waiting - kinds["finished"]) > 0:
+        parts.append(f"{'' if page.counted_all else 'at least '}{finished:,} finished")
+    elif not (page.counted_all or page.partial):
+        parts.append("maybe more finished")
+    if parts:
+        paragraph(f"Not shown: {', '.join(parts)}.")
+        paragraph("Pick with --queue, --state or --search, and get more rows with --limit N.")
 
 
 def _without_quorum(as_of: str) -> str:
@@ -111,9 +161,9 @@ def _without_quorum(as_of: str) -> str:
 
 def _show_as_json(pages: Iterable[JobPage]) -> None:
     """Page by page, since the history may be larger than this host's memory."""
-    separator, as_of = "[\n", None
+    separator, as_of, partial = "[\n", None, False
     for page in pages:
-        as_of = as_of or page.as_of
+        as_of, partial = as_of or page.as_of, partial or page.partial
         if separator == "[\n" and len(page.jobs) <= MOST_INDENTED and page.cursor is None:
             show_json(page.jobs)
             break
@@ -124,18 +174,38 @@ def _show_as_json(pages: Iterable[JobPage]) -> None:
         click.echo("\n]" if separator == ",\n" else "[]")
     if as_of:
         remark(_without_quorum(as_of))
+    if partial:
+        remark(PARTIAL)
 
 
 def job_table(listed: list[Json]) -> None:
-    headings = ("ID", "NAME", "OWNER", "STATE", "EXIT", "NODE", "GPUS", "TIME", "COMMAND OR REASON")
-    table(headings, [_row(JobInfo.from_json(job)) for job in listed])
+    click.echo("\n".join(_lines(listed, listed)))
 
 
-def _row(job: JobInfo) -> list[object]:
+def _lines(listed: list[Json], known: list[Json]) -> list[str]:
+    owners, jobs = {job["id"]: job["owner"] for job in known}, list(map(JobInfo.from_json, listed))
+    # In a pipe each line must stand alone.
+    on_terminal = sys.stdout.isatty()
+    rows = [
+        _row(job, owners, on_terminal and above is not None and _waits_as(job, above))
+        for above, job in zip([None, *jobs], jobs, strict=False)
+    ]
+    return table_lines(_HEADINGS, rows)
+
+
+def _waits_as(job: JobInfo, above: JobInfo) -> bool:
+    """For the same reason, and behind nothing that the row above does not tell of."""
+    if not (job.queue_position and above.queue_position and job.reason and above.reason):
+        return False
+    told = {above.id, *above.behind}
+    return job.reason.message == above.reason.message and told.issuperset(job.behind[:1])
+
+
+def _row(job: JobInfo, owners: Mapping[str, str], as_above: bool) -> list[object]:
     nodes = job.nodes or tuple(dict.fromkeys(task.node for task in job.tasks if task.node))
     hosts = job.node_count or len(nodes)
     reason = job.reason if job.reason and job.reason.code != "exited" else None
-    notes = ", ".join(_notes(job))
+    notes = ", ".join(_notes(job, owners, as_above))
     notes = notes and f"[{notes}] "
     command = shlex.join(job.command) or job.image or ""
     return [
@@ -147,11 +217,13 @@ def _row(job: JobInfo) -> list[object]:
         ",".join(nodes) if hosts <= 2 else count(hosts, "host"),
         (sum(len(task.gpus) for task in job.tasks) if job.gpus is None else job.gpus) or None,
         span(job.started_at or job.submitted_at, job.ended_at or job.as_of),
-        notes + reason.message if reason else Excerpt(command, after=notes),
+        notes + ("same" if as_above else reason.message)
+        if reason
+        else Excerpt(command, after=notes),
     ]
 
 
-def _notes(job: JobInfo) -> Iterator[str]:
+def _notes(job: JobInfo, owners: Mapping[str, str], as_above: bool) -> Iterator[str]:
     if job.array:
         for word, states in _TASKS_BY_WORD.items():
             if number := sum(job.counts.get(state, 0) for state in states):
@@ -159,7 +231,10 @@ def _notes(job: JobInfo) -> Iterator[str]:
     if job.held:
         yield "held"
     if job.queue_position:
-        yield f"#{job.queue_position} in queue"
+        yield f"#{job.queue_position}" if as_above else f"#{job.queue_position} in queue"
+    if job.behind and not as_above:
+        first = job.behind[0]
+        yield f"behind {first} of {owners[first]}" if first in owners else f"behind {first}"
     if job.expected_start:
         now = datetime.now(UTC)
         yield f"starts in ~{span(now, job.expected_start)}" if job.expected_start > now else "due"

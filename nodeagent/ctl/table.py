@@ -40,6 +40,10 @@ class Excerpt(str):
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    click.echo("\n".join(table_lines(headings, rows)))
+
+
+def table_lines(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [list(headings), *([plain("-" if c in (None, "") else c) for c in row] for row in rows)]
     limit = columns()
     widths = _widths(cells, limit)
@@ -73,7 +77,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
             lines += [start + first, *(" " * indent + line for line in others)]
         else:
             lines += [start.rstrip(), *_below(row[-1], limit)]
-    click.echo("\n".join(lines))
+    return lines
 
 
 def shorten(names: Collection[str], width: int) -> dict[str, str]:

@@ -8,8 +8,7 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -18,14 +17,15 @@ from nodeagent.cluster.freshness import known_until
 from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import on_hosts, states_in, viewer_of
 from nodeagent.daemon.driver import Driver
+from nodeagent.daemon.history.lists import FindStored, ViewStored, WholeHistory, after_cursor
 from nodeagent.daemon.history.local import READ_WITHIN, History
 from nodeagent.daemon.queries import JobSelection, ListEnd, ListJobs, ListOrder, Page, PageCursor
 from nodeagent.errors import Refusal
-from nodeagent.history.catalog import Catalog, StoredJob, Submission
+from nodeagent.history.catalog import StoredJob, Submission
 from nodeagent.history.summaries import without_tasks
 from nodeagent.model.jobs import Job
 from nodeagent.net.turns import Turns
-from nodeagent.state.job_filter import JobFilter
+from nodeagent.state.job_filter import JobFilter, folded, searched_text
 from nodeagent.state.views import JobView, State
 
 TASKS_IN_A_PAGE = 100
@@ -34,6 +34,8 @@ TASKS_IN_A_PART = 20_000
 JOBS_IN_A_STEP = 2000
 STEPS_PER_PASS = 1
 DISK_SPARED_AFTER = 2.0
+FRONT_OF_QUEUE = 30
+_FINAL = {State.SUCCEEDED, State.FAILED, State.CANCELLED}
 
 Item = TypeVar("Item", Job, JobView)
 Listed = Job | JobView | StoredJob
@@ -49,12 +51,19 @@ class Matches(Generic[Item]):
     waiting: list[Item] = field(default_factory=list)
     """Those that are to start first are first, as far as the bounds need."""
     finished: list[Item] = field(default_factory=list)
+    in_the_way: set[str] = field(default_factory=set)
+    """What the first of those that wait are behind."""
 
     def __len__(self) -> int:
         return len(self.placed) + len(self.waiting) + len(self.finished)
 
+    def counted(self, end: ListEnd) -> ListEnd:
+        total = end.total + len(self)
+        return replace(end, total=total, placed=len(self.placed), waiting=len(self.waiting))
+
     def within_bounds(self, selection: JobSelection) -> list[Item]:
-        placed = sorted(self.placed, key=submission_of)[: selection.placed]
+        placed = sorted(self.placed, key=submission_of)
+        placed = sorted(placed, key=lambda job: job.id not in self.in_the_way)[: selection.placed]
         unfinished = (placed + self.waiting[: selection.waiting])[: selection.unfinished]
         finished = sorted(self.finished, key=attrgetter("ended_at", "order"), reverse=True)
         return finished[: selection.finished] + unfinished
@@ -62,20 +71,15 @@ class Matches(Generic[Item]):
 
 def first_after_cursor(jobs: Sequence[Sorted], selection: JobSelection, most: int) -> list[Sorted]:
     newest_first = selection.order is ListOrder.NEWEST
-    if (after := _after(selection)) is not None:
+    if (after := after_cursor(selection)) is not None:
         is_later = after.__gt__ if newest_first else after.__lt__
         jobs = [job for job in jobs if is_later(submission_of(job))]
     return sorted(jobs, key=submission_of, reverse=newest_first)[:most]
 
 
-def _after(selection: JobSelection) -> Submission | None:
-    cursor = selection.cursor
-    return (cursor.submitted_at, cursor.order, cursor.job) if cursor else None
-
-
 class JobLister:
-    def __init__(self, driver: Driver, history: History) -> None:
-        self._driver, self._history = driver, history
+    def __init__(self, driver: Driver, history: History, whole: WholeHistory) -> None:
+        self._driver, self._history, self._whole = driver, history, whole
         self._turns = Turns(STEPS_PER_PASS)
 
     def _node(self, query: ListJobs) -> Node:
@@ -93,7 +97,8 @@ class JobLister:
             given = tasks = 0
             while given < most and (whole or tasks < TASKS_IN_A_PART):
                 next_jobs = jobs[given : min(given + TASKS_IN_A_PAGE, most)]
-                taken, page = await self._page(query, selection, next_jobs)
+                taken, page, lacks_some = await self._page(query, selection, next_jobs)
+                end = replace(end, partial=True) if lacks_some else end
                 given, tasks = given + taken, tasks + sum(len(view.tasks) for view in page.jobs)
                 yield page
             resume = None
@@ -132,8 +137,7 @@ class JobLister:
         stored, end = await self._in_history(query, selection, matches.finished, most)
         known = {job.id for job in found}
         found += (job for job in stored if job.id not in known)
-        end = replace(end, total=end.total + len(matches))
-        return first_after_cursor(found, selection, most), end
+        return first_after_cursor(found, selection, most), matches.counted(end)
 
     async def _in_steps(
         self, jobs: list[Job], step: int = JOBS_IN_A_STEP
@@ -163,10 +167,7 @@ class JobLister:
         if wanted.states and State.PENDING not in wanted.states:
             return matches
         async for some in self._in_steps(list(unfinished.values())):
-            some = _chosen(selection, some)
-            if wanted.name or wanted.words:
-                some = [job for job in some if _admits(wanted, job, State.PENDING)]
-            matches.waiting += some
+            matches.waiting += _with_text(wanted, _chosen(selection, some))
         return matches
 
     async def _queued(self, query: ListJobs, jobs: list[Job], most: int | None) -> list[Job]:
@@ -191,6 +192,11 @@ class JobLister:
             ids = {job.id for job in front}
             others = [job for job in matches.waiting[:most] if job.id not in ids]
             matches.waiting[:most] = (front + others)[:most]
+        if selection.placed is not None and selection.placed < len(matches.placed):
+            node = self._node(query)
+            viewer, jobs = viewer_of(node, clock.now()), node.replica.state.jobs
+            for job in matches.waiting[: min(most, FRONT_OF_QUEUE)]:
+                matches.in_the_way.update(viewer.prospect(jobs.get(job.id) or job).behind)
 
     async def _in_queue(
         self, query: ListJobs, selection: JobSelection, matches: Matches[Job]
@@ -217,39 +223,40 @@ class JobLister:
         """`recent` has the ledger's matches, which are the last to have ended."""
         wanted, besides = selection.filter, [job.id for job in recent]
         room = None if selection.finished is None else max(selection.finished - len(recent), 0)
-        if selection.blocked or (room == 0 and not selection.with_total):
+        none_wanted = selection.blocked or (wanted.states and _FINAL.isdisjoint(wanted.states))
+        if none_wanted or (room == 0 and not selection.with_total):
             return [], ListEnd()
-
-        def look(catalog: Catalog) -> tuple[list[StoredJob], ListEnd]:
-            newest_first, after = selection.order is ListOrder.NEWEST, _after(selection)
-            jobs = (
-                catalog.page(wanted, newest_first, after, most, room, besides) if room != 0 else []
-            )
-            total, whole = catalog.count(wanted, besides) if selection.with_total else (0, True)
-            return jobs, ListEnd(None, total, whole)
-
         state, history = self._node(query).replica.state, self._history
         written = len(state.jobs) - len(state.unfinished) - len(history.unwritten)
-        ledger_has_all = 0 < sum(history.counts.values()) <= written
+        ledger_has_all = self._whole.is_here and 0 < sum(history.counts.values()) <= written
         enough = ledger_has_all or room == 0
+        question = FindStored(selection, most, room, tuple(besides))
         try:
-            return await history.search(look, DISK_SPARED_AFTER if enough else READ_WITHIN)
+            found, whole = await self._whole.matches(
+                question, DISK_SPARED_AFTER if enough else READ_WITHIN
+            )
         except Refusal:
             # With a disk in trouble, the everyday list makes do with what the ledger has.
             if enough or (room is not None and not wanted):
-                return [], ListEnd(counted_all=ledger_has_all)
+                return [], ListEnd(counted_all=ledger_has_all, partial=not enough)
             raise
+        jobs = [StoredJob(it.submitted_at, it.order, it.job) for it in found.jobs]
+        if whole:
+            return jobs, found.end
+        return jobs, replace(found.end, counted_all=False, partial=not enough)
 
     async def _page(
         self, query: ListJobs, selection: JobSelection, jobs: Sequence[Listed]
-    ) -> tuple[int, Page]:
-        """Of the first few of `jobs`, and how many those were."""
+    ) -> tuple[int, Page, bool]:
+        """Of the first few of `jobs`: how many those were, and whether it may lack some of them."""
         await self._turns.wait()
         state, unwritten = self._node(query).replica.state, self._history.unwritten
         stored: dict[str, JobView | None] = {}
+        whole = True
         if gone := [it.id for it in jobs if it.id not in state.jobs and it.id not in unwritten]:
             tasks = TASKS_IN_A_PAGE if selection.with_tasks else None
-            stored = await self._history.search(partial(Catalog.views, ids=gone, tasks=tasks))
+            found, whole = await self._whole.views(ViewStored(tuple(gone), tasks))
+            stored = found.by_id
         node, as_of = self._node(query), self._as_of(query)
         viewer, states = viewer_of(node, clock.now()), selection.filter.states
         views, taken, tasks_seen = list[JobView](), 0, 0
@@ -266,7 +273,7 @@ class JobLister:
             if not states or view.state in states:
                 view = view if selection.with_tasks else without_tasks(view)
                 views.append(view if as_of is None else replace(view, as_of=as_of))
-        return taken, Page(tuple(views), as_of=as_of)
+        return taken, Page(tuple(views), as_of=as_of), not whole and None in stored.values()
 
 
 def _jobs_in_a_part(selection: JobSelection) -> int:
@@ -282,6 +289,23 @@ def _chosen(selection: JobSelection, jobs: list[Job]) -> list[Job]:
         jobs = [job for job in jobs if (job.hold or job.awaited) and not job.ended]
     owner = selection.filter.owner
     return jobs if owner is None else [job for job in jobs if job.owner.name == owner]
+
+
+def _with_text(wanted: JobFilter, waiting: list[Job]) -> list[Job]:
+    """As `_admits`, at a fraction of its cost for each job of a long queue."""
+    if wanted.name:
+        waiting = [job for job in waiting if wanted.name in folded(job.spec.name or "")]
+    if not wanted.words:
+        return waiting
+    state = State.PENDING.value
+    texts = [
+        searched_text(job.id, job.owner.name, job.spec.name, job.spec.launch.command, state)
+        for job in waiting
+    ]
+    for word in wanted.words:
+        has_it = [word in text for text in texts]
+        waiting, texts = list(compress(waiting, has_it)), list(compress(texts, has_it))
+    return waiting
 
 
 def _admits(wanted: JobFilter, job: Job, state: State) -> bool:

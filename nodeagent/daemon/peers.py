@@ -59,6 +59,10 @@ class Peers:
         levels = {host.id: host.facts.level for host in hosts}
         return [node for node in self.up() if levels.get(node, LEVEL) >= 2]
 
+    def voters_with_history(self) -> list[str]:
+        others = self.likely_voters() - {self._node.id}
+        return [node for node in self.with_history() if node in others]
+
     def likely_voters(self) -> set[str]:
         return {self._node.id, *self.voters, *self._node.raft.log.roster.voters}
 

@@ -72,7 +72,7 @@ class JobSelection:
     finished: int | None = None
     """At most this many finished jobs, those that ended last."""
     placed: int | None = None
-    """At most this many of the others that are on hosts, the oldest."""
+    """At most this many of the others that are on hosts: those that the queue is behind first."""
     waiting: int | None = None
     """At most this many of the rest: the front of the queue, and then the oldest."""
     unfinished: int | None = None
@@ -149,6 +149,11 @@ class ListEnd:
     """How many pass the filter, if that was asked."""
     counted_all: bool = True
     """Or else there may be more."""
+    placed: int = 0
+    waiting: int = 0
+    """These two are parts of `total`."""
+    partial: bool = False
+    """Finished jobs may be missing, since no voter has given its whole history."""
 
 
 @dataclass(frozen=True, slots=True)

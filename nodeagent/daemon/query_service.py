@@ -16,6 +16,7 @@ from nodeagent.cluster.overview import Overview, overview_of, viewer_of
 from nodeagent.daemon.calls import Calls
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.feature import Feature
+from nodeagent.daemon.history.lists import WholeHistory
 from nodeagent.daemon.history.local import History
 from nodeagent.daemon.history.lookup import find
 from nodeagent.daemon.job_lists import JobLister
@@ -52,13 +53,16 @@ LOOKS_AT_JOBS_PER_PASS = 2
 
 
 class QueryService:
-    def __init__(self, driver: Driver, history: History, features: Sequence[Feature]) -> None:
+    def __init__(
+        self, driver: Driver, history: History, whole: WholeHistory, features: Sequence[Feature]
+    ) -> None:
+        self._lister = JobLister(driver, history, whole)
         self._driver, self._history, self._features = driver, history, features
         self._looks = Turns(LOOKS_AT_JOBS_PER_PASS)
 
     def serve(self, calls: Calls) -> None:
         calls.serve(OVERVIEW, self._overview)
-        calls.serve(JOBS, JobLister(self._driver, self._history).pages)
+        calls.serve(JOBS, self._lister.pages)
         calls.serve(JOB, self._job)
         calls.serve(REPEAT, self._repeat)
         calls.serve(ATTEMPT, self._attempt)

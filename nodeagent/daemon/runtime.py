@@ -17,6 +17,7 @@ from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.feature import Chore, Feature, FeatureContext
 from nodeagent.daemon.folder import Identity, StateFolder
 from nodeagent.daemon.history.copying import Copier
+from nodeagent.daemon.history.lists import WholeHistory
 from nodeagent.daemon.history.local import History
 from nodeagent.daemon.history.log_copies import LogCopier
 from nodeagent.daemon.host_faults import HostFaults
@@ -118,7 +119,8 @@ class Runtime:
         transport.on_call(prober.called_from)
 
         # What the API and the other agents use.
-        QueryService(driver, history, features).serve(calls)
+        whole_history = WholeHistory(history, copier, calls, peers.voters_with_history)
+        QueryService(driver, history, whole_history, features).serve(calls)
         SweepQueries(driver, history).serve(calls)
         recovery = RecoveryService(cluster, folder.path, driver)
         recovery.serve(calls)

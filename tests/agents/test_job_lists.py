@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import sqlite3
 import time
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from nodeagent.client import Client
 from nodeagent.client.connection import route
 from nodeagent.client.job_lists import get_page
 from nodeagent.errors import Refusal
+from nodeagent.history.records import HistoryRow
 from nodeagent.history.store import HistoryStore
 from tests.agents.chores import formed
 from tests.agents.test_permissions import as_root, call_as_nobody
@@ -42,8 +45,8 @@ def rows(text):
 
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
-    """Ann's jobs ended days ago, and are only in the history. Tests leave it as they found it."""
-    with formed(tmp_path_factory.mktemp("lists"), 1) as cluster:
+    """Ann's jobs ended days ago, and are only in the history. Only its last test adds any."""
+    with formed(tmp_path_factory.mktemp("lists"), 1, gpus=1) as cluster:
         (agent,) = cluster
         for job in submit_all(agent, [waiting(f"ended-{n}") for n in range(ENDED)]):
             agent.client.post(route("jobs", job, "cancel"))
@@ -110,13 +113,24 @@ def test_json_is_whole_and_the_table_says_what_it_leaves_out(agent):
     assert [job["name"] for job in whole] == EVERY_NAME
     assert all(len(job["tasks"]) == 1 and job["as_of"] is None for job in whole)
     shown = agent.ctl("jobs")
-    ended = [f"ended-{n}" for n in range(ENDED - 13, ENDED)]
-    queued = [f"queued-{n}" for n in range(15)]
+    ended = [f"ended-{n}" for n in range(ENDED - 2, ENDED)]
+    queued = [f"queued-{n}" for n in range(26)]
     assert [row[1] for row in rows(shown)] == [*ended, "last", "runs", *queued]
-    assert shown.splitlines()[-1].startswith(f"{len(EVERY_NAME) - 30} more match; --all")
+    assert f"Not shown: {QUEUED - 26} waiting, {OLD + ENDED - 2} finished." in shown
     shown = agent.ctl("jobs", "--owner", "ann", "--name", "_3", "--since", "30d", "--limit", 2)
     assert [(row[1], row[5]) for row in rows(shown)] == [("Über_38", "n1"), ("Über_39", "n1")]
-    assert shown.splitlines()[-1].startswith("8 more match")
+    assert "Not shown: 8 finished." in shown
+
+
+def test_the_table_has_the_job_that_the_queue_is_behind(agent):
+    """`runs` is older, and the limit on jobs on hosts leaves room for only one."""
+    holder = agent.submit("sleep 600", name="holder", gpus=1)
+    agent.await_state(holder, "running")
+    waiter = agent.submit("true", name="waiter", gpus=1, priority=1)
+    agent.await_job(waiter, lambda job: job["behind"] == [holder])
+    assert listed(agent, placed=1, waiting=1, finished=0) == ["holder", "waiter"]
+    owner = agent.job(holder)["owner"]
+    assert f"[#1 in queue, behind {holder} of {owner}" in agent.ctl("jobs")
 
 
 def test_a_sweep_has_its_counts_and_a_page_of_many_tasks_ends_early(cluster):
@@ -141,6 +155,32 @@ def test_a_sweep_has_its_counts_and_a_page_of_many_tasks_ends_early(cluster):
     assert (len(whole), whole[-1]["id"]) == (23, last)
 
 
+def lists_stay_whole_while_the_leader_copies_its_history_anew(cluster, leader, caller):
+    def history_of(agent):
+        return wait_for(lambda: next(agent.state.glob("history/*.db"), None), "the history")
+
+    def is_copied():
+        page = get_page(caller.client, {"owner": "ann", "total": 1, "limit": 1, "order": "newest"})
+        assert (page.total, page.counted_all, page.partial) == (len(old), True, False)
+        assert [job["id"] for job in page.jobs] == [old[-1].id]
+        if not Path(f"{path}.damaged").exists():
+            return False
+        with contextlib.closing(HistoryStore(path)) as store:
+            return store.counts().get("succeeded") == len(old)
+
+    old = [HistoryRow.of(finished(f"{n:012}", ended_at=time.time() - DAY + n)) for n in range(600)]
+    for agent in cluster:
+        with contextlib.closing(HistoryStore(history_of(agent))) as store:
+            store.merge(old)
+    path = history_of(leader)
+    with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
+        # With its log empty, the agent has to read the file again.
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    with path.open("r+b") as file:
+        file.write(b"\xff" * path.stat().st_size)
+    wait_for(is_copied, "the leader to have its history again")
+
+
 def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(cluster, tmp_path):
     cluster.form(3, gpus=2)
     leader = cluster[cluster[0].status()["leader"]]
@@ -154,7 +194,9 @@ def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(c
     survivor.await_state(running, "running")
     assert survivor.status()["as_of"] is None
 
-    page = get_page(survivor.client, {"order": "newest", "limit": 4})
+    lists_stay_whole_while_the_leader_copies_its_history_anew(cluster, leader, survivor)
+
+    page = get_page(survivor.client, {"order": "newest", "limit": 4, "since": "1h"})
     for job in (first[7], first[6], first[2]):
         survivor.client.post(route("jobs", job, "cancel"))
     leader.kill()
@@ -162,7 +204,9 @@ def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(c
     submit_all(survivor, [waiting("late")])
     found = page.jobs
     while page.cursor:
-        page = get_page(other.client, {"order": "newest", "limit": 4, "cursor": page.cursor})
+        page = get_page(
+            other.client, {"order": "newest", "limit": 4, "since": "1h", "cursor": page.cursor}
+        )
         found += page.jobs
     assert [job["id"] for job in found] == [running, *first[::-1]]
 
@@ -194,4 +238,8 @@ def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(c
 
     survivor.kill()
     survivor.start()
+    # Alone, it cannot know what it has missed.
+    page = get_page(survivor.client, {"total": 1})
+    assert page.partial and not page.counted_all and running in [job["id"] for job in page.jobs]
+    assert not get_page(survivor.client, {"state": "running"}).partial
     assert datetime.fromisoformat(survivor.job(running)["as_of"]).timestamp() < lost_at

@@ -124,3 +124,26 @@ def test_what_a_job_waits_for_stays_whole_and_commands_keep_their_ends(show, mon
     assert max(map(width_of, text.splitlines())) <= columns
     assert text.index("[#7 in queue, starts in ~2h") < text.index("[2 failed, 498 waiting, held]")
     assert text.count("aml") == 2
+
+
+@pytest.mark.parametrize("columns", [60, 80, 160])
+def test_a_busy_cluster_fits_a_screen_and_shows_who_waits_for_what(show, monkeypatch, columns):
+    job = JOBS[1] | {"name": "train", "owner": "ann", "tasks": [], "exit_code": None}
+    ended = [job | {"id": f"ended{n:07}"} for n in range(20)]
+    job |= {"state": "running", "ended_at": None, "started_at": None, "submitted_at": AT}
+    running = [job | {"id": f"runs{n:08}"} for n in range(29)]
+    running.append(job | {"id": "in0the0way00", "owner": "bob"})
+    job |= {"state": "pending", "reason": JOBS[0]["reason"], "behind": ["in0the0way00"]}
+    waiting = [job | {"id": f"waits{n:07}", "queue_position": n + 1} for n in range(30)]
+    monkeypatch.setitem(SCREENS, "jobs", (jobs, [], ended + running + waiting))
+    text = show("jobs", columns)
+    table, _, footer = text.partition("Not shown: ")
+    starts = [line[:4] for line in table.splitlines()]
+    assert len(starts) <= 31 and starts.count("ende") == 3 and "in0t" in starts
+    words = " ".join(table.split())
+    assert f"[#1 in queue, behind in0the0way00 of bob] {REASON}" in words
+    assert words.count(REASON) == 1 and "[#2] same" in words
+    on_hosts, waits = 29 - starts.count("runs"), 30 - starts.count("wait")
+    assert footer.startswith(f"{on_hosts} on hosts, {waits} waiting, 17 finished.")
+    piped = show("jobs", None)
+    assert piped.count(REASON) == piped.count("\nwaits") > 1

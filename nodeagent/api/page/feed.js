@@ -67,6 +67,7 @@ class Feed {
     const read = async (response) => {
       this.data = await (source.read ? source.read(response) : response.json());
       this.next = response.headers.get("Nodeagent-Next");
+      this.partial = response.headers.has("Nodeagent-Partial");
     };
     try {
       await ask(source.url, read, this.#ended.signal);

@@ -21,6 +21,7 @@ function searchView(status) {
   return [
     nodes.length > 0 && hostsView(status, nodes),
     section("jobs", search ? `Jobs that match “${search}”` : "Jobs", choices,
+      feed.partial && el("p.dim", "Finished jobs may be missing: no voter that answers is known to have the whole history."),
       fed(feed, (jobs) => jobTable(jobs, feed, true), feed.next ? "None on this page." : "No job matches."), pager(feed)),
     events.length > 0 && section("events", "Events", `among the last ${EVENTS_SHOWN}`, eventList(events)),
   ];

@@ -92,7 +92,7 @@ class Copier:
         """`peers` gives the nodes that are up and keep a history."""
         self._history, self._node, self._calls = history, node, calls
         self._peers, self._on_change = peers, on_change
-        self._seen: object = None
+        self._seen: tuple[object, ...] | None = None
         self._copied_for: object = None
         self._generation = node.generation
         self._wanted = asyncio.Event()
@@ -102,7 +102,10 @@ class Copier:
 
     @property
     def lacks_history(self) -> bool:
-        return self._seen is None or self._seen != self._copied_for
+        # The node may not have taken a step since the file was set aside.
+        if self._seen is None or self._seen[-1] != self._history.edition:
+            return True
+        return self._seen != self._copied_for
 
     def stepped(self, wrote: bool) -> None:
         node = self._node
