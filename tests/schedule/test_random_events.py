@@ -151,9 +151,10 @@ class Reference:
         self.check_nothing_is_overbooked()
         self.check_preemptions()
         for job in self.state.unfinished.values():
-            for attempt in (each for each in job.live_attempts() if each.stop is None):
+            # A held service's update waits.
+            for attempt in (it for it in job.live_attempts() if not (it.stop or job.hold)):
                 assert is_listed(job.spec, self.state.hosts[attempt.node])
-                assert not job.spec.update_at_once or attempt.version == job.version or job.hold
+                assert not job.spec.update_at_once or attempt.version == job.version
             assert not (job.spec.update_at_once and job.halted)
             assert job.tasks.count(Stage.PLACED) <= (job.spec.array_limit or math.inf)
         queued = self.queued()
