@@ -109,7 +109,13 @@ def _sends_large_snapshots(scenario):
 
 
 def _cuts_for_long(scenario):
-    return scenario.long_faults and "isolate" in scenario.faults
+    return _strikes_for_long(scenario, "isolate")
+
+
+def _strikes_for_long(scenario, kind):
+    """On enough hosts that two faults at once leave a leader."""
+    is_common = 2 * scenario.faults.count(kind) >= len(scenario.faults)
+    return scenario.longest_fault > 30 and scenario.size >= 5 and is_common
 
 
 def _shares(scenario):
@@ -194,7 +200,7 @@ BROKEN_RULES = {
     "missing-agent-called-lost": _rule(
         "promise 1, promise 3, runs once",
         (Evidence, "is_lost", lambda *_: True),
-        shows_in=lambda scenario: scenario.long_faults and "kill" in scenario.faults,
+        shows_in=lambda scenario: _strikes_for_long(scenario, "kill"),
     ),
     "cut-off-task-not-paused": _rule(
         "promise 3", (Permit, "probed", _renews_unanswered), shows_in=_cuts_for_long

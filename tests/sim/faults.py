@@ -78,7 +78,7 @@ class Faults:
         if self.active and not host.retired:
             longest = self._rng.choice((0.02, 0.02, 1.0, 5.0) if brief else (0.1, 1, 4, 7, 12))
             if self._world.scenario.long_faults and not brief:
-                longest = self._rng.choice((12, 25, 40))
+                longest = self._world.scenario.longest_fault
             seconds = longest * self._rng.uniform(0.3, 1)
             self._timeline.note("FAULT", kind, host, f"for {seconds:.3f} s")
             self._world.tally["faults"] += 1

@@ -44,6 +44,7 @@ class Scenario:
     faults_per_second: float = 0.0
     long_faults: bool = False
     """Few faults, which last for long enough that a job with retries is paused and replaced."""
+    longest_fault: float = 0.0
     weather: Weather = field(default_factory=Weather)
     requests_per_second: float = 0.0
     operator: bool = False
@@ -94,6 +95,7 @@ class Scenario:
         return replace(
             self,
             long_faults=True,
+            longest_fault=rng.choice((12.0, 25.0, 40.0, 40.0)),
             seconds=45.0,
             faults=tuple(rng.sample(LONG_KINDS, rng.randint(2, 5))),
             moments=(),

@@ -41,7 +41,9 @@ def test_a_broken_rule_is_caught_by_a_seed_that_passes_without_it(name):
 
 def test_seeds_reach_each_case_that_the_checks_of_sharing_are_for():
     tally = Counter()
-    for result in map(sound_run, seeds_where(lambda scenario: scenario.streams)):
+    for result in map(
+        sound_run, seeds_where(lambda it: "short" in it.streams and it.slow_starts > 0.1)
+    ):
         assert result.rule is None, result.complaint
         tally += result.tally
         if tally.keys() >= SHARING_CASES:
