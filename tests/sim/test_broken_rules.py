@@ -1,7 +1,6 @@
 import functools
 import itertools
 import random
-from collections import Counter
 
 import pytest
 
@@ -12,11 +11,16 @@ from tests.sim.world import simulate
 
 MAX_SEEDS = 100
 SHARING_CASES = {
-    "arrays at their limit", "backfills called off", "holds", "jobs whose condition failed",
-    "kills after the grace", "preemptions in a gang", "preemptions under faults",
-    "reservations kept after backfill", "rushes", "starts after another job",
-    "starts after giving way", "tasks cancelled alone", "time limits by policy",
+    "hold-ignored": {
+        "arrays at their limit", "holds", "jobs whose condition failed", "starts after another job",
+        "tasks cancelled alone", "time limits by policy",
+    },
+    "late-backfill-kept": {
+        "backfills called off", "kills after the grace", "preemptions in a gang", "rushes",
+        "preemptions under faults", "reservations kept after backfill", "starts after giving way",
+    },
 }  # fmt: skip
+"""By a broken rule whose scenarios are likely to reach them."""
 sound_run = functools.cache(simulate)
 
 
@@ -39,16 +43,15 @@ def test_a_broken_rule_is_caught_by_a_seed_that_passes_without_it(name):
     assert sound.rule is None, sound.complaint
 
 
-def test_seeds_reach_each_case_that_the_checks_of_sharing_are_for():
-    tally = Counter()
-    for result in map(
-        sound_run, seeds_where(lambda it: "short" in it.streams and it.slow_starts > 0.1)
-    ):
+@pytest.mark.parametrize("like", SHARING_CASES)
+def test_seeds_reach_each_case_that_the_checks_of_sharing_are_for(like):
+    missing = set(SHARING_CASES[like])
+    for result in map(sound_run, seeds_where(BROKEN_RULES[like].shows_in)):
         assert result.rule is None, result.complaint
-        tally += result.tally
-        if tally.keys() >= SHARING_CASES:
+        missing -= {case for case, count in result.tally.items() if count}
+        if not missing:
             break
-    assert tally.keys() >= SHARING_CASES
+    assert not missing
 
 
 def test_the_command_that_a_failure_prints_replays_it(capsys):
