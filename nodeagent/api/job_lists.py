@@ -23,6 +23,7 @@ from nodeagent.state.views import JobView, State
 LONGEST_SEARCH = 256
 TASKS_IN_A_STEP = 200
 BYTES_IN_A_WRITE = 2**20
+_to_json = json.JSONEncoder(check_circular=False).encode
 _CURSOR = re.compile(r"([0-9]{1,11}\.[0-9]{1,20})-([0-9]{1,18})-(\w{1,64})-(\w{0,64})", re.ASCII)
 
 
@@ -146,7 +147,7 @@ async def _json_list(
         views.reverse()
         while views:
             view = views.pop()
-            texts.append(separator + json.dumps(_shape(view, selection.with_tasks)))
+            texts.append(separator + _to_json(_shape(view, selection.with_tasks)))
             separator, size, tasks = ",", size + len(texts[-1]), tasks + (len(view.tasks) or 1)
             if size >= BYTES_IN_A_WRITE:
                 yield "".join(texts).encode()

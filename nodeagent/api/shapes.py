@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from nodeagent.cluster.overview import HostView, Problem
 from nodeagent.daemon.queries import revision
@@ -21,7 +22,9 @@ JsonObject = dict[str, object]
 _STATES = [state.value for state in State]
 
 
+@lru_cache(maxsize=8)
 def timestamp(seconds: float | None) -> str | None:
+    """A waiting job has the same time in several places."""
     if seconds is None:
         return None
     moment = datetime.fromtimestamp(seconds, UTC)

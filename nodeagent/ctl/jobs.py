@@ -31,6 +31,7 @@ FINISHED_SHOWN, FINISHED_AMONG_MANY = 20, 3
 _HEADINGS = ("ID", "NAME", "OWNER", "STATE", "EXIT", "NODE", "GPUS", "TIME", "COMMAND OR REASON")
 MOST_INDENTED = 500
 """A longer list of JSON has a line for each job, which is several times as quick to write."""
+_to_json = json.JSONEncoder(check_circular=False).encode
 _TASKS_BY_WORD = {
     "done": ("succeeded",),
     "failed": ("failed",),
@@ -168,7 +169,7 @@ def _show_as_json(pages: Iterable[JobPage]) -> None:
             show_json(page.jobs)
             break
         if page.jobs:
-            click.echo(separator + ",\n".join(map(json.dumps, page.jobs)), nl=False)
+            click.echo(separator + ",\n".join(map(_to_json, page.jobs)), nl=False)
             separator = ",\n"
     else:
         click.echo("\n]" if separator == ",\n" else "[]")

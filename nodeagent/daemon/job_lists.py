@@ -5,6 +5,7 @@
 - Long passes take turns with the loop, and each view is made from the state as it is by then.
 """
 
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -77,6 +78,15 @@ def first_after_cursor(jobs: Sequence[Sorted], selection: JobSelection, most: in
     return sorted(jobs, key=submission_of, reverse=newest_first)[:most]
 
 
+def _between(jobs: list[Job], selection: JobSelection, last: Listed | None) -> list[Job]:
+    """By the time of submission alone, which spares sorting most of a long queue for each page."""
+    start, stop = (it.submitted_at if it else None for it in (selection.cursor, last))
+    if selection.order is ListOrder.NEWEST:
+        start, stop = stop, start
+    low, high = -math.inf if start is None else start, math.inf if stop is None else stop
+    return [job for job in jobs if low <= job.submitted_at <= high]
+
+
 class JobLister:
     def __init__(self, driver: Driver, history: History, whole: WholeHistory) -> None:
         self._driver, self._history, self._whole = driver, history, whole
@@ -133,7 +143,8 @@ class JobLister:
         if selection.order is ListOrder.NEWEST:
             jobs.reverse()
         async for some in self._in_steps(jobs):
-            found = first_after_cursor([*found, *some], selection, most)
+            if some := _between(some, selection, found[-1] if len(found) == most else None):
+                found = first_after_cursor([*found, *some], selection, most)
         stored, end = await self._in_history(query, selection, matches.finished, most)
         known = {job.id for job in found}
         found += (job for job in stored if job.id not in known)

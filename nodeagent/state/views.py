@@ -364,6 +364,8 @@ def _is_in_trouble(job: Job, view: TaskView) -> bool:
 
 def _telling(job: Job, tasks: list[TaskView]) -> TaskView | None:
     """The task that best accounts for the job's state."""
+    if len(tasks) == 1:
+        return tasks[0]
     if job.culprit is not None and job.ended:
         return tasks[job.culprit]
     # A sweep's queue or its failed tasks must not hide one that runs, and is in trouble.

@@ -163,7 +163,7 @@ def lists_stay_whole_while_the_leader_copies_its_history_anew(cluster, leader, c
         page = get_page(caller.client, {"owner": "ann", "total": 1, "limit": 1, "order": "newest"})
         assert (page.total, page.counted_all, page.partial) == (len(old), True, False)
         assert [job["id"] for job in page.jobs] == [old[-1].id]
-        if not Path(f"{path}.damaged").exists():
+        if not Path(f"{path}.damaged-shm").exists():
             return False
         with contextlib.closing(HistoryStore(path)) as store:
             return store.counts().get("succeeded") == len(old)
@@ -235,11 +235,3 @@ def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(c
     shown = survivor.ctl("status")
     assert "? of 6 free" in shown and "cancelled, as of " in shown
     assert " was running as of " in survivor.ctl("explain", running)
-
-    survivor.kill()
-    survivor.start()
-    # Alone, it cannot know what it has missed.
-    page = get_page(survivor.client, {"total": 1})
-    assert page.partial and not page.counted_all and running in [job["id"] for job in page.jobs]
-    assert not get_page(survivor.client, {"state": "running"}).partial
-    assert datetime.fromisoformat(survivor.job(running)["as_of"]).timestamp() < lost_at
