@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from nodeagent import features  # noqa: F401
+from nodeagent.codec import Packable
 from nodeagent.levels import LEVEL, level_needed, since
 from nodeagent.state.replica import Record, SnapshotState
 from tests import release
@@ -22,6 +23,10 @@ def is_new(level):
 
 def without_level(hint, known, place=""):
     """What `hint` may hold that is neither `known` nor within something that has a new level."""
+    if Packable in getattr(hint, "__bases__", ()):
+        if not is_new(level_needed(hint.PACKED)):
+            yield f"{place} may be {name_of(hint.PACKED)}"
+        hint = hint.LISTED
     arguments = arguments_of(hint)
     is_union = sum(map(dataclasses.is_dataclass, arguments)) > 1
     for each in arguments:

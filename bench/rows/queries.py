@@ -19,8 +19,9 @@ from nodeagent.history.records import HistoryCursor, HistoryRow
 from nodeagent.history.store import HistoryStore
 from nodeagent.history.summaries import JobSummary, view_in
 from nodeagent.ledger.log import Log
-from nodeagent.model.jobs import Job, Tasks
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
+from nodeagent.model.task_table import Tasks
 from nodeagent.state.job_filter import searched_text
 from nodeagent.state.views import JobView
 from tests.agents.rig import environment

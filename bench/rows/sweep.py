@@ -12,9 +12,9 @@ from pathlib import Path
 from bench.figures import Figure, Target
 from nodeagent.cluster.lookup import find_attempt
 from nodeagent.history.records import HistoryRow, job_in
-from nodeagent.model.jobs import Attempt
 from nodeagent.model.reports import TAIL_BYTES, AttemptReport, Ending, Phase
 from nodeagent.model.spec import MAX_ARRAY_TASKS, MAX_PLACED_OF_AN_ARRAY
+from nodeagent.model.task import Attempt
 from nodeagent.state.command import Command
 from nodeagent.state.job_commands import Cancel, Erase, Observe
 from nodeagent.state.replica import SNAPSHOT, SnapshotState

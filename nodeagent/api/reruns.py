@@ -14,8 +14,8 @@ from nodeagent.daemon.queries import JOB, GetJob
 from nodeagent.daemon.sweep_queries import RERUN_OF, GetRerun, require_served
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.privilege import admin_only
-from nodeagent.model.jobs import Stage
 from nodeagent.model.launch import Owner
+from nodeagent.model.task import Stage
 from nodeagent.state.job_commands import Submit
 from nodeagent.state.reruns import RERUN, Rerun
 from nodeagent.state.views import JobView

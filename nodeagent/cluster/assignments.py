@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from nodeagent.exec.distributed import rendezvous_variables
-from nodeagent.model.jobs import NOWHERE, Attempt
 from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, Stamp
 from nodeagent.model.spec import Placement, at_level_1
+from nodeagent.model.task import NOWHERE, Attempt
 from nodeagent.state.cluster_state import ClusterState
 
 

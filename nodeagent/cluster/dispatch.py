@@ -17,9 +17,9 @@ from nodeagent.cluster.messages import Claim, Offer
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.exec.reconciler import Orders
-from nodeagent.model.jobs import Attempt
 from nodeagent.model.launch import AttemptKey, Stamp
 from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phase
+from nodeagent.model.task import Attempt
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state import lifecycle
 from nodeagent.state.adoption import may_adopt

@@ -15,9 +15,10 @@ from nodeagent.cluster.idle_meter import IdleMeter, Readings
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.model.idle_gpus import GPUS_IDLE, IdleNotice
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Phase
+from nodeagent.model.task import Attempt
 from nodeagent.state.accounts import holds_gpus
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.idle_commands import NoteIdleGpus, ReclaimGpus, RecordReadings

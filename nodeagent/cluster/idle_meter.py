@@ -11,8 +11,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from nodeagent.model.idle_gpus import GpuReading
-from nodeagent.model.jobs import Attempt
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.task import Attempt
 from nodeagent.state.accounts import milliseconds, told_end
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.gpu_time import SECOND, Stretch, disjoint

@@ -32,8 +32,9 @@ from nodeagent.codec import Malformed
 from nodeagent.election.lease import Grant, Renew, Tenure
 from nodeagent.errors import Reason
 from nodeagent.levels import LEVEL
-from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.permissions import LEADER_ONLY
+from nodeagent.model.task import Attempt, Task
 from nodeagent.schedule.forecast import StartForecast
 from nodeagent.schedule.prospects import Prospects
 from nodeagent.schedule.reasons import Explainer

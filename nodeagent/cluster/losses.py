@@ -13,10 +13,11 @@ from nodeagent.cluster.reachability import STALLED_AFTER, Evidence, Suspect
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Phase
 from nodeagent.model.spec import JOB_LOST_AFTER, OnLost
+from nodeagent.model.task import Attempt
 from nodeagent.state import lifecycle
 from nodeagent.state.job_commands import Evict, GiveUp
 from nodeagent.wording import listed

@@ -13,10 +13,11 @@ from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
 from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import NOWHERE, Job, Stage
+from nodeagent.model.jobs import Job
 from nodeagent.model.policy import Policy
 from nodeagent.model.reports import GpuUse
 from nodeagent.model.stuck import TASK_STUCK
+from nodeagent.model.task import NOWHERE, Stage
 from nodeagent.schedule.reasons import stuck_reservations
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.feasibility import never_fits

@@ -11,7 +11,7 @@ from nodeagent.election.grantor import Candidate, Grantor, PausedHead
 from nodeagent.election.lease import RENEW_EVERY, Move
 from nodeagent.ledger.voters import VoterStatus, choose_voters, next_roster
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt
+from nodeagent.model.task import Attempt
 from nodeagent.state.cluster_state import ClusterState
 
 REPLACE_VOTER_AFTER = 20.0

@@ -24,7 +24,7 @@ from nodeagent.daemon.runtime import Runtime
 from nodeagent.errors import Refusal
 from nodeagent.ledger.records import Stored
 from nodeagent.model.hosts import Facts
-from nodeagent.model.jobs import Stage
+from nodeagent.model.task import Stage
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.wording import listed
 

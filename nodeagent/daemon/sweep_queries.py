@@ -14,8 +14,9 @@ from nodeagent.daemon.history.local import History
 from nodeagent.daemon.history.lookup import find
 from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.errors import Refusal
-from nodeagent.model.jobs import Job, Stage
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
+from nodeagent.model.task import Stage
 from nodeagent.state.cancellations import OwnWork, own_work
 from nodeagent.state.reruns import Rerun, rerun_of
 from nodeagent.state.task_views import TaskFilter, TaskPage, page_of, runs_of

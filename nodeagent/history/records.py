@@ -8,7 +8,8 @@ from itertools import islice
 from nodeagent.codec import Codec, Malformed
 from nodeagent.exec.log_times import is_whole
 from nodeagent.history.summaries import JobSummary
-from nodeagent.model.jobs import Attempt, Job, Stage
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import Attempt, Stage
 from nodeagent.state.views import final_state
 
 COPIED_FAILURES = 256

@@ -8,15 +8,8 @@ from nodeagent import levels
 from nodeagent.errors import Reason
 from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.spec import JobSpec
-from nodeagent.model.task import NOWHERE as NOWHERE
-from nodeagent.model.task import Attempt as Attempt
-from nodeagent.model.task import Rendezvous as Rendezvous
-from nodeagent.model.task import Stage as Stage
-from nodeagent.model.task import Task as Task
-from nodeagent.model.task_table import NO_TASKS
-from nodeagent.model.task_table import Tasks as Tasks
-
-PREEMPTED, BACKFILL_MISSED = "preempted", "backfill_missed"
+from nodeagent.model.task import Attempt, Task
+from nodeagent.model.task_table import NO_TASKS, Tasks
 
 
 @dataclass(frozen=True, slots=True)

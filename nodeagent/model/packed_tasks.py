@@ -7,7 +7,7 @@ import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from nodeagent.codec import Codec, Malformed
 from nodeagent.model.reports import Written
@@ -105,6 +105,8 @@ def tasks_on(page: PackedPage) -> tuple[PackedTask, ...]:
 class PackedTasks:
     """All of a large array. Each of its byte strings is compressed."""
 
+    LEVEL: ClassVar[int] = 2
+    """Of every job that is so large."""
     stages: bytes
     """A byte for each task, as has `activity`."""
     activity: bytes

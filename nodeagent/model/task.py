@@ -13,6 +13,7 @@ from nodeagent.model.story import Past
 
 NOWHERE = ""
 """The node of an attempt that a recovered ledger knows of only through the rest of its gang."""
+PREEMPTED, BACKFILL_MISSED = "preempted", "backfill_missed"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Facts, Host
-from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import Gpu, Phase, Resources
 from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.model.task import Attempt, Stage, Task
 from nodeagent.pools.records import Fleet, Machine, Pool, Shape
 from nodeagent.schedule.placement import pick_gpus
 from nodeagent.state.cluster_state import ClusterState

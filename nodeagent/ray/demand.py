@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Task
+from nodeagent.model.task import Task
 from nodeagent.pools.plan_input import RayWant
 from nodeagent.pools.records import RayOffer, RayTerms
 from nodeagent.ray.config import Part, RayCluster

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Job, Task
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import Task
 from nodeagent.pools.packing import Packing
 from nodeagent.pools.plan_input import PlanHost, PlanInput, PlanWorker
 from nodeagent.pools.records import RayOffer

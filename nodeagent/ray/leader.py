@@ -13,8 +13,9 @@ from nodeagent.daemon.driver import Driver
 from nodeagent.election.lease import Move
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import Progress, Resources
+from nodeagent.model.task import Attempt
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import expected_hosts
 from nodeagent.pools.planner import planner_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from nodeagent.codec import stored_as
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Task
 from nodeagent.model.reports import Progress
+from nodeagent.model.task import Attempt, Task
 from nodeagent.pools import plan_input
 from nodeagent.pools.views import MachineView
 from nodeagent.ray.config import LOOPBACK, WAITING_FOR_HEAD, Part

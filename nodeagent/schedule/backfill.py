@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import BACKFILL_MISSED
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Phase
+from nodeagent.model.task import BACKFILL_MISSED
 from nodeagent.schedule.fits import Fits
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.reservation import Reservation

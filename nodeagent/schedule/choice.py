@@ -7,8 +7,9 @@ reserved. After those come its aversions, spreading a service, its folder, and p
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from nodeagent.model.jobs import PREEMPTED, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.task import PREEMPTED
 from nodeagent.schedule import placement
 from nodeagent.schedule.aversion import Aversion, in_rank_order
 from nodeagent.schedule.rooms import Rooms

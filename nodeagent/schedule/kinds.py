@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Ending, Phase
+from nodeagent.model.task import Attempt, Task
 from nodeagent.schedule.blame import Blame, Sample, Spot, Streaks
 from nodeagent.schedule.likeness import kind_of
 from nodeagent.state import culprit, failed_starts, lifecycle

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodeagent.model.jobs import Job, Task
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import Task
 from nodeagent.state.fit import Need
 from nodeagent.state.services import is_being_updated
 

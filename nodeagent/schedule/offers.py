@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterable
 
-from nodeagent.model.jobs import Job, Rendezvous
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import Rendezvous
 from nodeagent.schedule.lines import Line
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.schedule.timeline import Tenant

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import PREEMPTED, Stage
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.task import PREEMPTED, Stage
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.schedule.timeline import Tenant

@@ -9,8 +9,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodeagent.model.jobs import Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.spec import MAX_ARRAY_TASKS, MAX_TASKS
+from nodeagent.model.task import Stage, Task
 from nodeagent.schedule.lines import Line, Ticket, keeps_its_room
 from nodeagent.state.lifecycle import back_off
 

@@ -5,7 +5,8 @@ import math
 from collections.abc import Collection, Iterator
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import BACKFILL_MISSED, PREEMPTED, Job, Task
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import BACKFILL_MISSED, PREEMPTED, Task
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.preemption import Preemption
 from nodeagent.schedule.scheduler import Scheduler

@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from nodeagent.model.jobs import Attempt
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.task import Attempt
 from nodeagent.schedule.lines import longest_run
 from nodeagent.schedule.timeline import Tenant, Timeline
 from nodeagent.state.cluster_state import ClusterState

@@ -13,10 +13,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import Ending
 from nodeagent.model.stalls import STALLED
+from nodeagent.model.task import Attempt, Task
 from nodeagent.state.gpu_time import MINUTE, SECOND, FrozenGpuTime, GpuTime, Stretch
 from nodeagent.state.lifecycle import HOST_LOST, has_failed, succeeded
 from nodeagent.state.recent_use import RecentUse

@@ -13,10 +13,11 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import NOWHERE, Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.reports import AttemptReport, Phase
 from nodeagent.model.spec import MAX_ARRAY_INDEX, MAX_TASKS, JobSpec
+from nodeagent.model.task import NOWHERE, Attempt, Stage, Task
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 

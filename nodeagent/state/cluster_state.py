@@ -10,10 +10,11 @@ from nodeagent.errors import Reason
 from nodeagent.levels import since
 from nodeagent.model.dependency import EndNotice
 from nodeagent.model.hosts import GpuDrain, Host, HostProvider
-from nodeagent.model.jobs import Attempt, Erasure, Holding, Job, ServiceController, Task
+from nodeagent.model.jobs import Erasure, Holding, Job, ServiceController
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.policy import Policy
 from nodeagent.model.spec import MAX_TASKS
+from nodeagent.model.task import Attempt, Task
 from nodeagent.state.accounts import Accounts, FrozenAccounts
 from nodeagent.state.dependents import Dependents
 from nodeagent.state.events import EventLog, FrozenEventLog

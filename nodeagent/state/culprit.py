@@ -14,9 +14,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Attempt, Job, Tasks
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import FATAL_GPU_FAULTS, JOBS_OWN_REFUSALS, Ending, ErrorOrigin
 from nodeagent.model.stalls import STALLED
+from nodeagent.model.task import Attempt
+from nodeagent.model.task_table import Tasks
 
 GANG_STOPPED, HOST_LOST = "gang_stopped", "host_lost"
 _STOPPED, _EXITED, _SHUTDOWN = "stopped", "exited", "host_shutdown"

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from nodeagent.election.lease import Lease
 from nodeagent.levels import since
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import Ending
+from nodeagent.model.task import Attempt, Task
 from nodeagent.state import setbacks
 from nodeagent.state.lifecycle import how_it_ended
 

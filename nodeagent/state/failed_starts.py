@@ -15,9 +15,10 @@ from dataclasses import dataclass, replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.model.reports import JOBS_OWN_REFUSALS, TOO_LITTLE_DISK, AttemptReport, Ending, Phase
+from nodeagent.model.task import Attempt, Stage, Task
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command

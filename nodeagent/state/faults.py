@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Attempt, Job, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import FATAL_GPU_FAULTS, Resources
+from nodeagent.model.task import Attempt, Task
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.wording import listed

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import Task
 from nodeagent.model.reports import Gpu
 from nodeagent.model.spec import JobSpec, Placement, level_of
+from nodeagent.model.task import Task
 
 MAX_TASKS_ON_A_HOST = 256
 # A card sold as 80 GB shows 81,559 MiB, and one sold as 48 GB shows 46,068.

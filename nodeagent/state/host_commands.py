@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from nodeagent.errors import Reason, Refusal
 from nodeagent.levels import since
 from nodeagent.model.hosts import Facts, Host
-from nodeagent.model.jobs import NOWHERE, Stage
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.permissions import LEADER_ONLY, admins
 from nodeagent.model.reports import Resources
 from nodeagent.model.spec import Placement
+from nodeagent.model.task import NOWHERE, Stage
 from nodeagent.state import dependencies, lifecycle, services, story
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command

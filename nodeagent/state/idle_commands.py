@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.idle_gpus import GPUS_IDLE, IdleNotice
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.permissions import LEADER_ONLY
+from nodeagent.model.task import Attempt
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command

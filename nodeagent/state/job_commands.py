@@ -10,11 +10,12 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.levels import since
 from nodeagent.model.dependency import Dependency, dependency_words, with_ids
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import BACKFILL_MISSED, Attempt, Erasure, Job, Rendezvous, Stage, Task
+from nodeagent.model.jobs import Erasure, Job
 from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.model.permissions import ANYONE, LEADER_ONLY, owners
 from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Phase
 from nodeagent.model.spec import JobSpec, level_of
+from nodeagent.model.task import BACKFILL_MISSED, Attempt, Rendezvous, Stage, Task
 from nodeagent.state import dependencies, failed_starts, lifecycle, services, story, time_limits
 from nodeagent.state.adoption import adopt, may_adopt
 from nodeagent.state.cluster_state import ClusterState

@@ -6,8 +6,9 @@ that fail. The others have equal shares of a fixed amount, which is larger for t
 
 from dataclasses import replace
 
-from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.spec import MAX_TASKS
+from nodeagent.model.task import Attempt, Stage, Task
 
 WHOLE_FAILURES = MAX_TASKS
 FAILURES_WITH_STACKS = 8

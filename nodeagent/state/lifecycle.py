@@ -14,10 +14,12 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason
 from nodeagent.model.idle_gpus import GPUS_IDLE
-from nodeagent.model.jobs import Attempt, Job, Stage, Task, Tasks
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import IndexRange, JobSpec
 from nodeagent.model.stalls import STALLED
+from nodeagent.model.task import Attempt, Stage, Task
+from nodeagent.model.task_table import Tasks
 from nodeagent.state import culprit, kept_output
 from nodeagent.wording import count
 

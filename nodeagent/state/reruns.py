@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 
 from nodeagent.errors import Refusal
 from nodeagent.model.indexes import ranges_of, ranges_text
-from nodeagent.model.jobs import Job, Stage
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import owners
 from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.model.task import Stage
 from nodeagent.state.views import final_state
 from nodeagent.wording import count
 

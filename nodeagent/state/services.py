@@ -10,9 +10,11 @@ from dataclasses import replace
 
 from nodeagent.errors import Reason, Refusal
 from nodeagent.model.hosts import Host
-from nodeagent.model.jobs import NOWHERE, Job, Stage, Task, Tasks
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import Ending
 from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.model.task import NOWHERE, Stage, Task
+from nodeagent.model.task_table import Tasks
 from nodeagent.state import lifecycle
 from nodeagent.state.fit import Need, could_ever_run
 

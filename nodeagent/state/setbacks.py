@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Job, Stage, Task
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import Stage, Task
 from nodeagent.state.culprit import GANG_STOPPED
 from nodeagent.state.lifecycle import HOST_LOST, how_it_ended, succeeded
 from nodeagent.wording import count

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.model.stalls import STALLED, Stall
+from nodeagent.model.task import Attempt
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command

@@ -14,9 +14,10 @@ from itertools import islice
 
 from nodeagent.errors import Reason
 from nodeagent.excerpt import LINE_CHARACTERS, tidy
-from nodeagent.model.jobs import Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import FATAL_GPU_FAULTS, SHOWN_LINES, TAIL_BYTES, AttemptReport, Ending
 from nodeagent.model.story import AttemptSummary, AttemptTotals, Past
+from nodeagent.model.task import Attempt, Stage, Task
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.culprit import GANG_STOPPED, HOST_LOST

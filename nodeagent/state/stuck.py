@@ -6,9 +6,9 @@
 
 from dataclasses import dataclass, replace
 
-from nodeagent.model.jobs import Attempt
 from nodeagent.model.permissions import LEADER_ONLY
 from nodeagent.model.stuck import TASK_STUCK, StuckAttempt
+from nodeagent.model.task import Attempt
 from nodeagent.state import lifecycle, services
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command

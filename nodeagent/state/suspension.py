@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.permissions import LEADER_ONLY
+from nodeagent.model.task import Stage, Task
 from nodeagent.state import lifecycle
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from nodeagent.model.jobs import Job, Stage
+from nodeagent.model.jobs import Job
 from nodeagent.model.spec import MAX_ARRAY_INDEX, IndexRange
+from nodeagent.model.task import Stage
 from nodeagent.state.views import STATE_IN_STAGE, State, TaskView, Viewer
 
 LOOKS_IN_A_PAGE = 2500

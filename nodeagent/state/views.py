@@ -9,9 +9,10 @@ from itertools import islice
 
 from nodeagent.errors import Reason
 from nodeagent.model.indexes import array_text
-from nodeagent.model.jobs import NOWHERE, Attempt, Job, Stage, Task
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import GPU_ERROR, SAVING_RESULTS, Phase, Written
 from nodeagent.model.spec import OnLost
+from nodeagent.model.task import NOWHERE, Attempt, Stage, Task
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.culprit import GANG_STOPPED, failed_by_itself, was_cut_short
 from nodeagent.state.lifecycle import how_it_ended, succeeded

@@ -2,7 +2,8 @@
 
 from nodeagent.errors import Reason
 from nodeagent.model.dependency import Dependency
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
+from nodeagent.model.task import Attempt
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.wording import listed
 

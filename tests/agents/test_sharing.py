@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 
 from tests.agents.chores import cancel, formed
+from tests.agents.test_results import upload_to
 from tests.standins import StandInProcess
 from tests.waiting import wait_for
 
@@ -24,7 +25,8 @@ def agent(tmp_path_factory):
 
 
 def test_a_preempted_job_gets_its_signal_and_goes_on_in_its_folder(agent):
-    victim = agent.submit(SAVES_WHEN_ASKED, gpus=2, preemptible=True, stop_signal="USR1")
+    keys = {"upload": upload_to(agent), "preemptible": True, "stop_signal": "USR1"}
+    victim = agent.submit(SAVES_WHEN_ASKED, gpus=2, **keys)
     wait_for(lambda: agent.output(victim), "the trap")
     assert agent.ctl("run", "--gpus", 1, "--", "echo", "urgent") == "urgent"
     (task,) = agent.await_state(victim, "succeeded")["tasks"]

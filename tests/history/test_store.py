@@ -8,10 +8,12 @@ from nodeagent.errors import Refusal
 from nodeagent.history import store as stores
 from nodeagent.history.records import HistoryCursor, HistoryRow
 from nodeagent.history.store import HistoryStore
-from nodeagent.model.jobs import Attempt, Job, Stage, Task, Tasks
+from nodeagent.model.jobs import Job
 from nodeagent.model.launch import AttemptKey, Launch, Owner
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.model.spec import JobSpec
+from nodeagent.model.task import Attempt, Stage, Task
+from nodeagent.model.task_table import Tasks
 from nodeagent.state import lifecycle
 from nodeagent.state.job_commands import Erase
 from nodeagent.state.job_filter import JobFilter

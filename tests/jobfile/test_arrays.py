@@ -12,8 +12,8 @@ from nodeagent.jobfile.keys import to_spec
 from nodeagent.jobfile.problems import InvalidJob
 from nodeagent.jobfile.reader import job_file_from
 from nodeagent.model.indexes import array_text, indexes_in, indexes_of_array, ranges_of, ranges_text
-from nodeagent.model.jobs import Tasks
 from nodeagent.model.spec import IndexRange, level_of
+from nodeagent.model.task_table import Tasks
 
 
 def spec_with(array, **keys):

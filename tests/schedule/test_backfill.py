@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from nodeagent.model.jobs import Stage
 from nodeagent.model.reports import Ending, Phase
+from nodeagent.model.task import Stage
 from tests.schedule.harness import GIB, Cluster
 
 GRACE = 10

@@ -15,10 +15,10 @@ from nodeagent.history import records
 from nodeagent.history.records import HistoryRow, Rows, job_in
 from nodeagent.ledger.records import Snapshot
 from nodeagent.model import spec as specs
-from nodeagent.model.jobs import Stage
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.reports import TAIL_BYTES, AttemptReport, Ending, Phase
 from nodeagent.model.spec import IndexRange, level_of
+from nodeagent.model.task import Stage
 from nodeagent.schedule.queue import WINDOW
 from nodeagent.state import kept_output, lifecycle, story
 from nodeagent.state.job_commands import Allocation, Cancel, Erase, Evict, GiveUp, Observe, Place

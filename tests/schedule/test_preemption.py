@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from nodeagent.model.jobs import Stage
 from nodeagent.model.reports import Ending, Phase
+from nodeagent.model.task import Stage
 from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.host_commands import Drain

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import pytest
 
 from nodeagent.errors import Reason
-from nodeagent.model.jobs import PREEMPTED, Stage
 from nodeagent.model.reports import Phase
 from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
+from nodeagent.model.task import PREEMPTED, Stage
 from nodeagent.schedule.backfill import TIME_TO_START
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.state import job_commands

@@ -71,7 +71,7 @@ def test_an_array_runs_on_after_a_failure_and_ends_with_its_code():
     assert summary(cluster, job) == ("running", None, "exited")
     cluster.end(job)
     assert summary(cluster, job) == ("failed", 5, "exited")
-    assert cluster.why(job)[1] == "task 1: exited with code 5 on gpu-01"
+    assert cluster.why(job)[1] == "1 of 3 tasks failed; task 1: exited with code 5 on gpu-01"
 
 
 def test_cancelling_an_array_leaves_the_results_that_it_had():

@@ -16,7 +16,7 @@ from nodeagent.ledger.messages import Appended, Vote
 from nodeagent.ledger.outbox import Outbox
 from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.replication import Replication
-from nodeagent.model.jobs import PREEMPTED
+from nodeagent.model.task import PREEMPTED
 from nodeagent.schedule import backfill, lines, rooms
 from nodeagent.schedule.preemption import Preemptions
 from nodeagent.schedule.reserver import Reserver

@@ -4,9 +4,9 @@ The crowd comes once among the faults, and again for a rush when all is calm and
 The rush has no end until the third owner's jobs have started, and no job may wait long in it.
 """
 
-from nodeagent.model.jobs import Stage
 from nodeagent.model.launch import Owner
 from nodeagent.model.spec import JobSpec
+from nodeagent.model.task import Stage
 from tests.sim.executor import program
 from tests.sim.network import Weather
 from tests.sim.timeline import Violation

@@ -8,8 +8,8 @@
 5. Hosts have let go of every record, and all replicas are the same.
 """
 
-from nodeagent.model.jobs import Stage
 from nodeagent.model.spec import JobSpec, Placement
+from nodeagent.model.task import Stage
 from nodeagent.state.cluster_commands import SetGpuCap, SetPolicy
 from nodeagent.state.host_commands import Forget, Leave, Resume
 from nodeagent.state.queue_commands import ReleaseJob

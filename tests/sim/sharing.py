@@ -6,7 +6,7 @@ checks. A job from before a recovery is left out, since the entries about it may
 
 from collections import defaultdict
 
-from nodeagent.model.jobs import BACKFILL_MISSED, PREEMPTED, Stage
+from nodeagent.model.task import BACKFILL_MISSED, PREEMPTED, Stage
 from nodeagent.state.cancellations import CancelTasks
 from nodeagent.state.job_commands import Evict, Place
 from nodeagent.state.queue_commands import HoldJob, ReleaseJob

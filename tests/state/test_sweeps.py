@@ -15,9 +15,9 @@ from nodeagent.ctl.prospect import ProspectNews
 from nodeagent.ctl.sweep import sweep_summary
 from nodeagent.errors import Reason, Refusal
 from nodeagent.jobfile.arrays import array, index_list
-from nodeagent.model.jobs import Stage
 from nodeagent.model.launch import Owner, Stamp
 from nodeagent.model.spec import Placement
+from nodeagent.model.task import Stage
 from nodeagent.state.cancellations import (
     RANGES_IN_A_STEP,
     CancelOwn,

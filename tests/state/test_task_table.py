@@ -8,11 +8,12 @@ import pytest
 
 from nodeagent.codec import Codec, Malformed
 from nodeagent.model.indexes import indexes_in
-from nodeagent.model.jobs import Attempt, Stage, Task, Tasks
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.packed_tasks import PackedTasks, deflated
 from nodeagent.model.reports import AttemptReport, Phase, Written
 from nodeagent.model.spec import IndexRange
+from nodeagent.model.task import Attempt, Stage, Task
+from nodeagent.model.task_table import Tasks
 from tests.schedule.harness import spec
 
 TASKS = Codec(Tasks)

@@ -5,7 +5,7 @@ TRAINERS := transformers==5.27.* accelerate==1.16.* lightning==2.6.*
 RAY := ray[default]==2.61.*
 RAY_LIBRARIES := ray[serve,train,tune]==2.61.*
 
-.PHONY: test-torch test-gpu test-trainers test-ray-libraries test-browser chaos soak
+.PHONY: test-torch test-gpu test-trainers test-ray-libraries test-browser browser-needs chaos soak
 
 # Apart from test-system, since torch is a large download.
 test-torch: .venv/has-test .venv-torch/has-torch
@@ -28,9 +28,11 @@ test-trainers: .venv/has-test .venv-trainers/has-trainers
 	@touch $@
 
 # Apart from test-system, since Chromium is a large download. ARGS='-m variant' runs the rest.
-test-browser: .venv/has-test
-	scripts/apt-needs chromium fonts-dejavu-core iproute2 nftables util-linux
+test-browser: .venv/has-test browser-needs
 	$(BIN)/python -m pytest tests/browser -m 'not variant' $(ARGS)
+
+browser-needs:
+	scripts/apt-needs chromium fonts-dejavu-core iproute2 nftables util-linux
 
 # make chaos ARGS='all --minutes 20'
 chaos: .venv/has-test

@@ -19,8 +19,9 @@ from nodeagent.exec import log_times
 from nodeagent.exec.keeper.timefile import Span
 from nodeagent.history.records import HistoryRow, attempts_to_copy
 from nodeagent.history.store import HistoryStore
-from nodeagent.model.jobs import Attempt, Job
+from nodeagent.model.jobs import Job
 from nodeagent.model.reports import TAIL_BYTES
+from nodeagent.model.task import Attempt
 from nodeagent.net.streams import LinkError
 
 LOG_BYTES = 2**20
