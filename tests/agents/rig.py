@@ -238,6 +238,10 @@ class Agent:
         assert found["state"] == state, found
         return found
 
+    def await_leader(self):
+        """Its name. After the machine has stood still there may be none for a moment."""
+        return wait_for(lambda: self.status()["leader"], "a leader", 60)
+
     def await_head(self, after_epoch=0):
         def named():
             head = self.status()["head"]

@@ -61,11 +61,10 @@ def test_a_log_can_be_read_from_near_its_end_and_a_long_queue_from_its_start(age
     job = agent.submit("seq 5000; sleep 600")
     wait_for(lambda: agent.job(job)["state"] == "running" and "5000" in agent.output(job), "output")
     assert agent.output(job, tail=10) == "4999\n5000\n"
-    listed = agent.client.get(route("jobs", unfinished=2))
+    listed = agent.client.get(route("jobs", unfinished=2, finished=0))
     assert [each["id"] for each in listed] == [waiting[0], job]
 
-    agent.client.post(route("jobs", job, "cancel"))
-    agent.await_state(job, "cancelled")
+    cancel(agent, *waiting, job)
     assert agent.output(job, tail=10) == "4999\n5000\n"
     assert len(agent.output(job, tail=9000)) == 9000
 

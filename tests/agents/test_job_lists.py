@@ -45,7 +45,7 @@ def rows(text):
 
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
-    """Ann's jobs ended days ago, and are only in the history. Only its last test adds any."""
+    """Ann's jobs ended days ago, and are only in the history. No test adds any."""
     with formed(tmp_path_factory.mktemp("lists"), 1, gpus=1) as cluster:
         (agent,) = cluster
         for job in submit_all(agent, [waiting(f"ended-{n}") for n in range(ENDED)]):
@@ -122,8 +122,11 @@ def test_json_is_whole_and_the_table_says_what_it_leaves_out(agent):
     assert "Not shown: 8 finished." in shown
 
 
-def test_the_table_has_the_job_that_the_queue_is_behind(agent):
+def test_the_table_has_the_job_that_the_queue_is_behind(cluster):
     """`runs` is older, and the limit on jobs on hosts leaves room for only one."""
+    (agent,) = cluster.form(1, gpus=1)
+    agent.await_state(agent.submit("sleep 600", name="runs"), "running")
+    submit_all(agent, [waiting("queued")])
     holder = agent.submit("sleep 600", name="holder", gpus=1)
     agent.await_state(holder, "running")
     waiter = agent.submit("true", name="waiter", gpus=1, priority=1)
@@ -183,7 +186,7 @@ def lists_stay_whole_while_the_leader_copies_its_history_anew(cluster, leader, c
 
 def test_pages_and_ages_hold_through_the_loss_of_the_leader_and_then_of_quorum(cluster, tmp_path):
     cluster.form(3, gpus=2)
-    leader = cluster[cluster[0].status()["leader"]]
+    leader = cluster[cluster[0].await_leader()]
     survivor, other = (agent for agent in cluster if agent is not leader)
     first = submit_all(survivor, [waiting(f"job-{n}") for n in range(9)])
     outside = survivor.nvidia_smi.gpus[1]

@@ -46,6 +46,7 @@ def test_a_sweeps_failures_run_again_the_next_morning(pair, agent, tmp_path):
     script = "echo $NODEAGENT_TASK of $NODEAGENT_TASKS $WORD | tee out; [ $NODEAGENT_TASK != 7 ]"
     (tmp_path / "go.sh").write_text(script)
     flags = ("--array", "3,7-8%2", "--upload", tmp_path, "-e", "WORD=kept", "--name", "night")
+    earlier = {path.name.removeprefix("spare-") for path in pair[0].state.glob("uploads/*")}
     first = agent.try_ctl("run", *flags, "sh", "go.sh")
     job = agent.job("night")["id"]
     assert sorted(first.stdout.splitlines()) == [f"[{n}] {n} of 3 kept" for n in (3, 7, 8)]
@@ -61,7 +62,8 @@ def test_a_sweeps_failures_run_again_the_next_morning(pair, agent, tmp_path):
     assert ([task["rank"] for task in page["tasks"]], page["next"]) == ([3], 8)
 
     agent.await_state(agent.submit("true"), "succeeded")
-    (copy,) = (pair[0].state / "uploads").iterdir()
+    uploads = pair[0].state.glob("uploads/*")
+    (copy,) = (path for path in uploads if path.name.removeprefix("spare-") not in earlier)
     (agent.state / "uploads" / copy.name).unlink()
     os.utime(copy, (time.time() - 43200,) * 2)
     wait_for(lambda: not copy.exists(), "the upload to become a spare")

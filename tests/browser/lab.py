@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 from nodeagent.client.connection import route
-from tests.agents.chores import cancel
 from tests.agents.rig import CTL, ROOT
 from tests.agents.test_permissions import call_as_nobody
 from tests.browser.chromium import Chromium, Tab
 from tests.standins import StandInProcess
+from tests.waiting import wait_for
 
 MARKUP = "<img src=x onerror=document.title=1></script>\"'&amp;"
 LABEL = MARKUP.replace("=", ":")
@@ -70,7 +70,7 @@ class Lab:
         return call_as_nobody(self.desk, "POST", "/v1/jobs", {"command": ["true"], **keys})[1]["id"]
 
     def follower(self):
-        leader = self.desk.status()["leader"]
+        leader = self.desk.await_leader()
         return next(agent for agent in self.voters if agent.name != leader)
 
     def restore(self):
@@ -82,7 +82,13 @@ class Lab:
         self.cluster.start(away)
         if away:
             self.cluster.await_health()
+        # Others' go first, or they would start on the hosts that root's leave.
+        for job in self._unfinished():
+            if job["owner"] != "root":
+                self.desk.client.post(route("jobs", job["id"], "cancel"))
         self.desk.client.post(route("cancel-mine"))
+        wait_for(lambda: not self._unfinished(), "every job to end", 60)
+
+    def _unfinished(self):
         states = "pending,starting,running,stopping,unknown"
-        left = self.desk.client.get(route("jobs", state=states, tasks=0))
-        cancel(self.desk, *(job["id"] for job in left))
+        return self.desk.client.get(route("jobs", state=states, tasks=0))

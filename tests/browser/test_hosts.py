@@ -26,11 +26,12 @@ def test_a_hundred_hosts_and_their_problems_fit_on_one_screen(lab):
     page.await_text('[data-tile="Ray: lab"]', "97 of 99 workers")
     page.await_text('[data-tile="Ray: team"]', "<b>ann's; head on gpu-001")
     page.photograph("hundred")
-    assert (len(page.texts(".cards .gpu.fault")), len(page.texts(".cards .gpu.unknown"))) == (1, 16)
-    assert page.texts("#hosts b") == [f"…-{number:03}" for number in range(1, 101)]
-    assert page.evaluate("hosts.getBoundingClientRect().bottom <= innerHeight")
+    page.await_count(".cards .gpu.fault", 1)
+    page.await_count(".cards .gpu.unknown", 16)
+    page.await_texts("#hosts b", [f"…-{number:03}" for number in range(1, 101)])
+    page.await_true("hosts.getBoundingClientRect().bottom <= innerHeight")
     page.resize(400, 800)
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    page.await_true("document.documentElement.scrollWidth <= innerWidth")
     page.search("failed")
     assert [name.split(".")[0][-3:] for name in page.texts("#hosts b")] == ["041", "077"]
 

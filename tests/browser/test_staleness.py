@@ -59,7 +59,7 @@ def test_a_silent_hosts_work_is_unknown_and_its_logs_go_on_when_it_is_back(lab):
 
 @pytest.mark.variant
 def test_the_page_follows_the_loss_of_the_heads_power(lab):
-    named = lab.desk.status()["head"]
+    named = lab.desk.await_head()
     head = lab.cluster[named["name"]]
     stranded, _ = lab.desk.start_sleeper(name="finetune", gpus=4, node=head.name)
     going_on, _ = lab.desk.start_sleeper(name="train-llm", gpus=8, node=lab.follower().name)
@@ -82,7 +82,7 @@ def test_without_quorum_the_page_says_how_old_it_is_and_calls_nothing_running_or
     end, until_end = lab.gate()
     job = desk.submit(until_end, gpus=2, node=survivor.name)
     desk.await_state(job, "running")
-    survivor.await_commit_of(lab.cluster[desk.status()["leader"]])
+    survivor.await_commit_of(lab.cluster[desk.await_leader()])
     page = lab.open()
     page.await_text(f"{row(job)} .state.good", "running")
     page.await_count(f"{host(desk)} .gpu.foreign", 1)
