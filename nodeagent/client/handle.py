@@ -20,7 +20,6 @@ from nodeagent.client.records import JobInfo, TaskInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.client.tasks import tasks_of
 from nodeagent.errors import Refusal
-from nodeagent.model.indexes import ranges_of, ranges_text
 
 COPY_STALLED_AFTER = 600.0
 """The agent may walk millions of files before it sends the next."""
@@ -110,6 +109,8 @@ class JobHandle:
     def cancel_tasks(self, tasks: int | str | Iterable[int]) -> JobInfo:
         """As `cancel`, for some tasks of an array: an index, several, or text as in "3,20-29"."""
         if not isinstance(tasks, int | str):
+            from nodeagent.model.indexes import ranges_of, ranges_text
+
             tasks = ranges_text(ranges_of(sorted(set(map(operator.index, tasks)))))
         return self._change("tasks/cancel", {"tasks": str(tasks)})
 

@@ -41,6 +41,7 @@ from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.xid import parse_message
 from nodeagent.exec.xid_history import XidHistory
 from nodeagent.history.records import HistoryRow, Rows
+from nodeagent.history.summaries import JobSummary
 from nodeagent.jobfile.describe import describe, public_keys
 from nodeagent.jobfile.envfile import read_env_file
 from nodeagent.jobfile.ignore import IgnoreRules
@@ -443,7 +444,9 @@ def backup(data, folder):
 def _backup_with_history():
     async def whole():
         async def history():
-            yield Rows((HistoryRow("j", "ann", None, "failed", 1.0, 2.0, 1, 4, False, b"record"),))
+            summary = JobSummary(1, "", "j ann", b"brief", b"tasks")
+            row = HistoryRow("j", "ann", None, "failed", 1.0, 2.0, 1, 4, False, b"record", summary)
+            yield Rows((row,))
 
         ledger = [backups.pack("cluster", copy_of(Stored()), 1.0)]
         return b"".join([part async for part in backup_file.write(ledger, history())])
