@@ -26,7 +26,7 @@ import click
 from nodeagent.client.connection import AgentConnection, AgentGone, route
 from nodeagent.ctl.screen import remark, say
 from nodeagent.errors import Refusal
-from nodeagent.frames import NEXT_HEADER, TIME_HEADER
+from nodeagent.frames import NEXT_HEADER, PARTIAL_HEADER, TIME_HEADER
 
 USUAL_PORT = 7848
 MAX_CONNECTIONS = 64
@@ -162,7 +162,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in _HEADERS.items():
             self.send_header(name, own.get(name, value))
-        for name in (NEXT_HEADER, TIME_HEADER):
+        for name in (NEXT_HEADER, PARTIAL_HEADER, TIME_HEADER):
             if name in own:
                 self.send_header(name, own[name])
         self.end_headers()

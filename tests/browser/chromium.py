@@ -138,6 +138,14 @@ class Tab:
     def await_count(self, selector, count):
         self.await_(lambda: len(self.texts(selector)) == count, f"{count} of {selector}")
 
+    def set_hidden(self, hidden):
+        """Either way, the page's feeds wake."""
+        self.evaluate(
+            "Object.defineProperty(document, 'hidden', "
+            f"{{ value: {json.dumps(hidden)}, configurable: true }});"
+            "document.dispatchEvent(new Event('visibilitychange'))"
+        )
+
     def click(self, selector):
         self.await_true(
             f"((it) => it && !it.click())(document.querySelector({json.dumps(selector)}))"

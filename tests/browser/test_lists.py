@@ -1,5 +1,6 @@
 """The search, the queue and usage."""
 
+import json
 import time
 from datetime import datetime
 
@@ -72,6 +73,22 @@ def test_the_queue_is_in_order_and_says_what_each_job_waits_for(lab):
     page.await_count("#queue td.name", 4)
     page.click(f'#queue .waits a[href="#job={running}"]')
     page.await_text("#detail h2", "incumbent")
+
+
+def test_time_spent_running_is_not_time_waited(lab):
+    job = lab.desk.job(lab.desk.submit("true", gpus=64))
+    one, two, three, four = (f"2020-01-01T0{hour}:00:00Z" for hour in "1234")
+    fresh = job | {"submitted_at": one, "as_of": four, "reason": job["reason"] | {"since": one}}
+    begun = fresh | {"started_at": two}
+    preempted = begun | {"id": "a", "reason": job["reason"] | {"since": three}}
+    jobs = json.dumps([fresh, preempted, begun | {"id": "b", "array": "0-9"}])
+    page = lab.open("view=jobs")
+    page.await_text("#live", "Live")
+    page.evaluate(
+        "const real = fetch; fetch = async (url, more) => /order=queue/.test(url)"
+        f"  ? Response.json({jobs}) : real(url, more); location.hash = 'view=queue'"
+    )
+    page.await_texts("#queue td.time", ["3h", "1h", "\N{EN DASH}"])
 
 
 def test_long_names_and_commands_that_differ_at_the_end_can_be_told_apart(lab):

@@ -7,6 +7,13 @@ FIRST_LINE_IN_VIEW = """(() => {
   const { offsetNode, offset } = document.caretPositionFromPoint(x + 12, y + 30);
   return offsetNode.data.slice(offset).split("\\n")[0];
 })()"""
+LOGS_FROM_FRAMES = """
+const real = fetch, frame = ([kind, offset, text]) => Uint8Array.of(
+  kind.charCodeAt(0), ...Array(7).fill(0), offset, 0, 0, 0, text.length,
+  ...new TextEncoder().encode(text));
+fetch = async (url, more) => /logs/.test(url)
+  ? new Response(new Blob(window.answer.map(frame))) : real(url, more);
+"""
 
 
 def test_a_gang_opens_on_the_task_that_failed_first_and_an_open_log_keeps_its_task(lab):
@@ -27,6 +34,7 @@ def test_a_gang_opens_on_the_task_that_failed_first_and_an_open_log_keeps_its_ta
     page.click(f'tr[data-key="{job}"] a')
     page.await_texts("#output h2, #log", ["Log of task 2, attempt 1", "I am 2\n"])
     assert page.texts("#tasks tr[aria-current] td:first-child") == ["task 2"]
+    page.await_texts("#tasks tbody tr:not(.bystander) td:first-child", ["task 2"])
     page.photograph("gang")
     page.click('#tasks tr[data-key="1"] a')
     page.await_texts("#output h2, #log", ["Log of task 1, attempt 1", "I am 1\n"])
@@ -91,9 +99,32 @@ def test_names_labels_commands_and_output_stay_text(lab):
     page.click("#jobs td.name a")
     page.await_text("#detail h2", MARKUP)
     page.await_text("#log", f"x\nred\n100%\n\\x1b]0;title\\x07\\u202e{MARKUP}\n")
-    page.await_text("#log-note", "This is the end of the log")
+    page.await_text("#log-note", "The start of the log is left out")
     assert page.texts("img") == []
     assert page.evaluate("document.title").endswith("lab · nodeagent")
+
+
+def test_a_line_that_is_cut_says_so(lab):
+    job = lab.desk.submit('head -c 70000 /dev/zero | tr "\\0" x')
+    lab.desk.await_state(job, "succeeded")
+    page = lab.open(f"job={job}&more=1")
+    page.await_text("#log", "[nodeagent: the start of this line is left out] xxx")
+
+
+def test_a_gap_from_the_ledger_is_filled_when_the_host_answers(lab):
+    job, _ = lab.desk.start_sleeper()
+    page = lab.open()
+    page.await_text("#live", "Live")
+    page.evaluate(f"{LOGS_FROM_FRAMES} window.answer = []; location.hash = 'job={job}'")
+    gap = "\n[nodeagent: output is missing here: 1 bytes]\n"
+    for frames, text in [
+        ([["1", 0, "a"]], "a"),
+        ([["r", 0, "away"], ["1", 2, "c"]], f"a{gap}c"),
+        ([["1", 0, "abc"]], "abc"),
+    ]:
+        page.evaluate(f"window.answer = {frames}")
+        page.set_hidden(False)
+        page.await_texts("#log", [text])
 
 
 def test_someone_who_is_no_admin_sees_anothers_job_and_is_told_why_not_its_log(lab):
@@ -104,6 +135,11 @@ def test_someone_who_is_no_admin_sees_anothers_job_and_is_told_why_not_its_log(l
     page.await_text("#detail h2", "of-root")
     page.await_text("#log-note .bad", "root")
     assert page.texts("#log") == [""]
+    page.set_hidden(True)
+    page.evaluate("const real = fetch; asked = 0; fetch = (...given) => (asked++, real(...given))")
+    page.set_hidden(True)
+    assert page.evaluate("asked") == 0
+    page.set_hidden(False)
     page.evaluate("location.hash = 'view=jobs&mine=1&state=pending,succeeded'")
     page.await_text(f'tr[data-key="{own}"]', "of-nobody")
     assert set(page.texts('#jobs td[data-label="Owner"]')) == {"nobody"}

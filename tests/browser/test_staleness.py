@@ -135,6 +135,22 @@ def test_a_page_says_that_its_agent_is_away_even_if_it_is_loaded_then_and_recove
     lab.cluster.await_health()
 
 
+def test_a_tab_that_was_left_for_an_hour_blames_no_agent(lab):
+    page = lab.open()
+    page.await_text("#live", "Live")
+    page.set_hidden(True)
+    drawn_an_hour_on = """(() => {
+      const real = Date.now;
+      Date.now = () => real.call(Date) + 3600e3;
+      dispatchEvent(new Event("hashchange"));
+      Date.now = real;
+      return live.textContent;
+    })()"""
+    page.await_true(f"{drawn_an_hour_on} === 'Connecting…'")
+    page.set_hidden(False)
+    page.await_text("#live", "Live")
+
+
 @pytest.mark.variant
 def test_a_page_whose_agent_is_frozen_does_not_stay_live(lab):
     page = lab.open()

@@ -55,6 +55,7 @@ def test_a_sweep_of_a_hundred_thousand_leads_to_any_task(lab):
         "#tasks .heading", "100,000 tasks2 failed · 2 succeeded · 2 running · 9,998 pending"
     )
     page.await_texts("#failed a", ["317", "70437"])
+    assert "after the end of" not in page.await_text("#detail")
     assert (len(page.texts(".block")), page.texts(".block b")) == (100, ["✕", "✕"])
 
     page.click('.block[data-key="70000"]')

@@ -6,6 +6,9 @@ const REST_FACTOR = 20;
 const LONGEST_REST = 4;
 const RETRY_MS = 2000;
 const LATE_AFTER_MS = 5000;
+// A feed whose source is `settled` pauses for this share of the time that it has been so.
+const SETTLED_SHARE = 1 / 4;
+const LONGEST_SETTLED_MS = 60000;
 
 const feeds = new Map();
 
@@ -15,7 +18,9 @@ class Feed {
   next = null;
   watched = true;
   #heardAt = null;
+  #askedAt = null;
   #dueAt = Date.now();
+  #settledAt = null;
   #ended = new AbortController();
   #wake = () => {};
   #woken = false;
@@ -27,19 +32,20 @@ class Feed {
   }
 
   get isFailing() {
-    return this.error !== null || Date.now() > this.#dueAt + LATE_AFTER_MS;
+    return this.error !== null || (this.#askedAt !== null && Date.now() > this.#askedAt + LATE_AFTER_MS);
   }
 
   get heardAt() {
     return this.#heardAt === null ? null : this.#heardAt + clockOffset;
   }
 
+  // An answer also grows old with nothing failing, while the tab is hidden or the machine sleeps.
   get staleSince() {
-    return this.isFailing ? this.heardAt : null;
+    return this.isFailing || Date.now() > this.#dueAt + LATE_AFTER_MS ? this.heardAt : null;
   }
 
   wake() {
-    this.#woken = true;
+    [this.#woken, this.#settledAt] = [true, null];
     this.#wake();
   }
 
@@ -52,18 +58,26 @@ class Feed {
     while (!this.#ended.signal.aborted) {
       this.#woken = false;
       const began = performance.now();
-      const asks = !(document.hidden || this.source.paused) || this.data === null;
+      const asks = !(document.hidden || this.source.paused) || (this.data === null && this.error === null);
       if (asks) await this.#refresh();
-      const { everyMs } = this.source;
-      const rest = Math.min(REST_FACTOR * (performance.now() - began), LONGEST_REST * everyMs);
-      const pause = this.error ? Math.min(RETRY_MS, everyMs) + rest / LONGEST_REST : Math.max(everyMs, rest);
+      this.#settledAt = this.source.settled ? this.#settledAt ?? Date.now() : null;
+      const pause = this.#pauseAfter(performance.now() - began);
       if (asks) this.#dueAt = Date.now() + pause;
       if (!this.#woken) await new Promise((resolve) => setTimeout((this.#wake = resolve), pause));
     }
   }
 
+  #pauseAfter(tookMs) {
+    const { everyMs } = this.source;
+    const rest = Math.min(REST_FACTOR * tookMs, LONGEST_REST * everyMs);
+    const usual = this.error ? Math.min(RETRY_MS, everyMs) + rest / LONGEST_REST : Math.max(everyMs, rest);
+    const settledMs = this.#settledAt === null ? 0 : Date.now() - this.#settledAt;
+    return Math.max(usual, Math.min(SETTLED_SHARE * settledMs, LONGEST_SETTLED_MS));
+  }
+
   async #refresh() {
     const { source } = this;
+    this.#askedAt = Date.now();
     const read = async (response) => {
       this.data = await (source.read ? source.read(response) : response.json());
       this.next = response.headers.get("Nodeagent-Next");
@@ -75,6 +89,7 @@ class Feed {
     } catch (error) {
       this.error = error;
     }
+    this.#askedAt = null;
     redraw();
   }
 }
@@ -87,9 +102,9 @@ function watchSource(name, source) {
   return Object.assign(feed, { source, version: source.version, watched: true });
 }
 
-function watch(parts, query, everyMs, version = null) {
+function watch(parts, query, everyMs, more = {}) {
   const url = urlOf(parts, query);
-  return watchSource(url, { url, everyMs, version });
+  return watchSource(url, { url, everyMs, ...more });
 }
 
 function endUnwatchedFeeds() {

@@ -33,7 +33,7 @@ function asOfJob(job, feed) {
 
 // A word for the header, and the sentences to go with it unless all is live.
 function freshness() {
-  const { data: status, error, isFailing } = watchStatus();
+  const { data: status, error, isFailing, staleSince } = watchStatus();
   const age = status === null ? "" : howOld(clusterAsOf());
   if (error?.code === "old_token") return ["Old address", error.message, age];
   if (error?.code === "no_proxy") return ["Not connected", error.message, age, "The page keeps trying."];
@@ -42,7 +42,7 @@ function freshness() {
     const agent = status === null ? "This host's agent" : `The agent on ${status.node}`;
     return ["Agent away", `${agent} does not answer.`, age, "The page goes on when it is back."];
   }
-  if (status === null) return ["Connecting…"];
+  if (status === null || staleSince !== null) return ["Connecting…"];
   if (clusterAsOf() === null) return ["Live"];
   return [status.quorum ? "Not live" : "No quorum", age, "Jobs may have ended since, and no GPU is known to be free."];
 }

@@ -50,17 +50,18 @@ function blockCell(job, block, isOpen, asOf) {
     sizes.failed && el("b", MARKS.failed));
 }
 
-function taskCell(job, [index, known], chosen, asOf, numbered) {
+function taskCell(job, [index, known], chosen, asOf, numbered, bystanders) {
   const state = drawnState(known, asOf);
   const title = `Task ${index}: ${state === known ? "" : "was "}${known}`;
-  return el(`a.cell.is-${state}`,
+  return el(`a.cell.is-${state}.${bystanders.has(index) ? "bystander" : ""}`,
     { href: taskPlace(job, index), title, "aria-label": title, "data-key": index, "aria-current": index === chosen && "true" },
     numbered && index, state !== "pending" && el("i", MARKS[state]));
 }
 
 // A window of them that holds the chosen task, so that the last link always leads further on.
-function failedList(job, runs, chosen) {
-  const failed = tasksIn(runs.filter((run) => run[2] === "failed")).map(([index]) => index);
+function failedList(job, runs, chosen, bystanders) {
+  const failed = tasksIn(runs.filter((run) => run[2] === "failed")).map(([index]) => index)
+    .filter((index) => !bystanders.has(index));
   const from = Math.max(Math.min(failed.findLastIndex((index) => index <= chosen) - 2, failed.length - FAILED_LISTED), 0);
   const links = failed.slice(from, from + FAILED_LISTED).map((index) =>
     el("a.chip", { href: taskPlace(job, index), "data-key": index, "aria-current": index === chosen && "true" }, index));
@@ -76,13 +77,14 @@ function taskGrid(job, runs, chosen, asOf) {
   const tasks = tasksIn(open);
   const numbered = blocks.length === 1 && tasks.length <= NUMBERED_UP_TO;
   const seen = new Set(runs.map((run) => drawnState(run[2], asOf)));
+  const bystanders = new Set(job.tasks.filter(isBystander).map((task) => task.rank));
   return el("div.card.grid",
-    failedList(job, runs, chosen),
+    failedList(job, runs, chosen, bystanders),
     blocks.length > 1 && [
       cells("blocks", "Blocks of tasks", blocks.map((block) => blockCell(job, block, block === open, asOf))),
       el("p.small.dim", { id: "open-block" }, `Each block is ${figure(BLOCK_TASKS)} tasks. These are ${tasks[0][0]} to ${tasks.at(-1)[0]}:`),
     ],
-    cells(`tasks.${numbered ? "numbered" : ""}`, "Tasks", tasks.map((task) => taskCell(job, task, chosen, asOf, numbered))),
+    cells(`tasks.${numbered ? "numbered" : ""}`, "Tasks", tasks.map((task) => taskCell(job, task, chosen, asOf, numbered, bystanders))),
     el("p.legend", { id: "grid-legend" }, Object.keys(MARKS).filter((state) => seen.has(state))
       .map((state) => el("span", el(`span.cell.is-${state}`, state !== "pending" && el("i", MARKS[state])), state))));
 }

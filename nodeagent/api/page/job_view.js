@@ -3,7 +3,8 @@
 
 const TASK_ROWS_UP_TO = 8;
 
-const hasFailedItself = (task) => task.state === "failed" && task.reason?.code !== "gang_stopped";
+const isBystander = (task) => task.state === "failed" && task.reason?.code === "gang_stopped";
+const hasFailedItself = (task) => task.state === "failed" && !isBystander(task);
 
 // The task of a gang that ended its latest attempt.
 const culpritOf = (job) => (job.story?.gang ? job.story.tasks[0].attempts.at(-1)?.task ?? null : null);
@@ -15,16 +16,17 @@ function firstToShow(job) {
 
 function runsOf(job) {
   if (job.tasks.length === job.task_count) return { data: job.tasks.map((task) => [task.rank, task.rank, task.state]) };
-  const feed = watch(["jobs", job.id, "grid"], {}, job.ended_at ? 60000 : 3000, job.ended_at);
+  const feed = watch(["jobs", job.id, "grid"], {}, job.ended_at ? 60000 : 3000, { version: job.ended_at });
   return { data: feed.data?.runs, error: feed.error };
 }
 
-// Undefined until it is known, and null if the job has no such task.
+// The task, or else the words for why there is none to show.
 function taskOf(job, index) {
+  const found = (task) => (task ? { task } : { lack: "There is no such task." });
   const task = job.tasks.find((each) => each.rank === index);
-  if (task || job.tasks.length === job.task_count) return task ?? null;
-  const { data } = watch(["jobs", job.id, "tasks"], { from: index, limit: 1 }, 3000);
-  return data ? data.tasks.find((each) => each.rank === index) ?? null : undefined;
+  if (task || index === null || job.tasks.length === job.task_count) return found(task);
+  const { data, error } = watch(["jobs", job.id, "tasks"], { from: index, limit: 1 }, 3000, { settled: job.ended_at !== null });
+  return data ? found(data.tasks.find((each) => each.rank === index)) : { lack: error?.message ?? "Loading…" };
 }
 
 function jobHeading(job, asOf) {
@@ -52,7 +54,8 @@ const taskTable = (job, tasks, chosen, asOf) => table([
   ["Host", "where", (task) => task.node && nodeLink(task.node)],
   ["Exit", "number", (task) => task.exit_code],
   ["Reason", "rest", taskRemark],
-], tasks, (task) => ({ "data-key": task.rank, "aria-current": task.rank === chosen && "true" }));
+], tasks, (task) =>
+  ({ "data-key": task.rank, "aria-current": task.rank === chosen && "true", class: isBystander(task) && "bystander" }));
 
 function tasksView(job, chosen, asOf) {
   if (job.task_count <= 1) return null;
@@ -69,11 +72,12 @@ function tasksView(job, chosen, asOf) {
 function jobView() {
   const asked = numberIn(address.task);
   const url = urlOf(["jobs", address.job], { story: 1, task: asked });
-  const feed = watchSource(`job ${address.job}`, { url, version: url, everyMs: 1500 });
+  const name = `job ${address.job}`;
+  const feed = watchSource(name, { url, version: url, everyMs: 1500, settled: Boolean(feeds.get(name)?.data?.ended_at) });
   return fed(feed, (job) => {
     const asOf = asOfJob(job, feed);
     const chosen = asked ?? firstToShow(job);
-    const task = chosen === null ? null : taskOf(job, chosen);
+    const { task, lack } = taskOf(job, chosen);
     const attempt = numberIn(address.attempt) ?? (task?.attempt || null);
     // A name may come to mean another job. And a gang that has yet to start may fail in any task.
     if (attempt !== null || job.id !== address.job) {
@@ -83,7 +87,7 @@ function jobView() {
     const hasGrid = job.task_count > TASK_ROWS_UP_TO;
     const [left, right] = [nodesOf([tasks, !hasGrid && attempts]), [
       hasGrid && task && section("task", "Chosen task", "", taskTable(job, [task], null, asOf)),
-      task ? logView(job, task, attempt) : el("p.empty", task === null ? "There is no such task." : "Loading…"),
+      task ? logView(job, task, attempt) : el("p.empty", lack),
       hasGrid && attempts,
     ]];
     return [

@@ -12,7 +12,10 @@ class LogReader {
   remark = "";
   everyMs = 1000;
   paused = false;
+  settled = false;
   #start = 0;
+  // What is shown has a gap that the host may yet fill.
+  #lacksSome = false;
   #decoder = new TextDecoder();
 
   // It begins with the log's last `bytes`.
@@ -23,7 +26,8 @@ class LogReader {
   // While the host is away the ledger gives the log's last lines, with a remark. So the whole is
   // asked for again until the host has answered.
   get url() {
-    const range = this.remark || this.offset === 0 ? { tail: this.bytes } : { offset: this.offset, tail: LOG_BYTES.most };
+    const from = (offset) => ({ offset, tail: LOG_BYTES.most });
+    const range = this.#lacksSome ? from(this.#start) : this.remark || this.offset === 0 ? { tail: this.bytes } : from(this.offset);
     return urlOf(["jobs", this.job, "logs"], { task: this.task, attempt: this.attempt, framed: 1, ...range });
   }
 
@@ -33,25 +37,27 @@ class LogReader {
     const output = frames.filter(({ kind }) => kind === "1");
     // What has been read gives way only to an answer that has more of the log.
     const start = output[0]?.offset ?? Infinity;
-    if (start < this.#start || (this.offset === 0 && output.length > 0)) this.#restart(start);
+    const isBetter = start < this.#start || this.offset === 0 || (this.#lacksSome && !remark);
+    if (isBetter && output.length > 0) this.#restart(start);
     // An answer starts further on when more was written than is shown. Any later jump is a gap.
-    output.forEach((frame, at) => this.#append(frame, at === 0 ? "left out" : "missing"));
+    output.forEach((frame, at) => this.#append(frame, at === 0 && !remark ? "left out" : "missing", Boolean(remark)));
     this.remark = remark ? new TextDecoder().decode(remark) : "";
     return this;
   }
 
   // The page has dropped the oldest lines.
   noteTrimmed() {
-    [this.cut, this.#start] = [true, this.offset - this.bytes];
+    [this.cut, this.#start] = [true, Math.max(this.offset - this.bytes, 0)];
   }
 
   #restart(offset) {
     Object.assign(this, { offset, unseen: "", anew: true, cut: offset > 0 });
-    [this.#start, this.#decoder] = [offset, new TextDecoder()];
+    [this.#start, this.#lacksSome, this.#decoder] = [offset, false, new TextDecoder()];
   }
 
-  #append({ offset, body }, jump) {
+  #append({ offset, body }, jump, isFromLedger) {
     if (offset > this.offset) {
+      this.#lacksSome ||= isFromLedger;
       this.#decoder = new TextDecoder();
       this.unseen += `\n[nodeagent: output is ${jump} here: ${offset - this.offset} bytes]\n`;
     }

@@ -3,6 +3,7 @@
 
 const AT_END_WITHIN_PX = 20;
 const LINES_IN_A_PIECE = 200;
+const LINE_IS_CUT = "[nodeagent: the start of this line is left out] ";
 
 let log = null;
 let openLine = "";
@@ -27,8 +28,8 @@ function logView(job, task, attempt) {
   const box = part("log");
   // Someone who reads far behind a fast log holds it up, or it would fill the memory.
   log.paused = !log.anew && box !== null && isBeingRead(box) && box.textContent.length > 2 * LOG_BYTES.most;
-  const isOver = attempt < task.attempt || FINAL.includes(task.state);
-  log.everyMs = isOver ? 3000 : 1000;
+  log.settled = attempt < task.attempt || FINAL.includes(task.state);
+  log.everyMs = log.settled ? 3000 : 1000;
   const feed = watchSource(name, log);
   const culprit = attemptsOf(job, task).find((each) => each.number === attempt)?.task ?? task.rank;
   const offers = [
@@ -44,7 +45,7 @@ function logView(job, task, attempt) {
     el("p.small.dim", { id: "log-note" }, joined([
       trouble && el("span.bad", trouble),
       !trouble && log.offset === 0 && (feed.data ? "No output." : "Loading…"),
-      log.cut && !trouble && ["This is the end of the log. ", more],
+      log.cut && !trouble && ["The start of the log is left out. ", more],
     ], " ")));
 }
 
@@ -67,7 +68,8 @@ function addToLog(box) {
     openLine = "";
   }
   const lines = (openLine + log.unseen).split("\n");
-  openLine = lines.pop().slice(-LOG_BYTES.first);
+  openLine = lines.pop();
+  if (openLine.length > LOG_BYTES.first) openLine = LINE_IS_CUT + openLine.slice(-LOG_BYTES.first);
   for (let at = 0; at < lines.length; at += LINES_IN_A_PIECE) {
     box.lastChild.before(el("div", lines.slice(at, at + LINES_IN_A_PIECE).map((line) => `${tidyLine(line)}\n`).join("")));
   }

@@ -9,12 +9,21 @@ function expectedStart(job, asOf) {
   return [minutes > 0 ? `in ${duration(60 * minutes)}` : "due", " ", el("span.dim", moment(at, "short"))];
 }
 
+// Since it last ran. A sweep that has begun has no one such moment.
+function waited(job, asOf) {
+  const since = timeOf(job.started_at ? job.reason?.since : job.submitted_at);
+  const isKnown = !job.started_at || (job.state === "pending" && !job.array && since > timeOf(job.started_at));
+  return !isKnown ? el("span.dim", { title: "It has begun to run" }, "–") : asOf === 0 ? "?" : span(since, asOf);
+}
+
 // `listed` has jobs whose names are known.
 function waitsFor(job, listed = []) {
   const named = (id) => jobLink(id, listed.find((each) => each.id === id)?.name ?? id);
   const clause = (words, ids) => ids.length > 0 && [words, " ", joined(ids.map(named), ", ")];
+  const isBlocked = job.state === "pending" && !job.started_at && !job.queue_position;
   const clauses = joined([
-    clause("behind", job.behind), clause("after the success of", job.after), clause("after the end of", job.after_any),
+    clause("behind", job.behind),
+    isBlocked && clause("after the success of", job.after), isBlocked && clause("after the end of", job.after_any),
   ]);
   return clauses.length > 0 && el("div.waits.small.dim", clauses);
 }
@@ -28,7 +37,7 @@ function queueTable(jobs, feed, others = null) {
     ["Owner", "", (job) => job.owner],
     ["GPUs", "number", (job) => job.gpus || ""],
     ["Limit", "minor.number", (job) => job.timeout && duration(job.timeout)],
-    ["Waited", "number.time", (job) => (asOf(job) === 0 ? "?" : span(timeOf(job.submitted_at), asOf(job)))],
+    ["Waited", "number.time", (job) => waited(job, asOf(job))],
     ["Starts", "start", (job) => expectedStart(job, asOf(job))],
     ["Waits for", "rest", (job) => [jobRemark(job, asOf(job)), others && waitsFor(job, others)]],
   ];

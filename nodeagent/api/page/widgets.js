@@ -48,7 +48,7 @@ function fed(feed, draw, ifEmpty) {
   if (feed.data === null) return el("p.empty", feed.error?.message ?? "Loading…");
   const content = nodesOf([draw(feed.data)]);
   return [
-    feed.staleSince !== null && clusterAsOf() === null &&
+    feed.isFailing && clusterAsOf() === null &&
       el("p.small.busy", `${feed.error?.message ?? "The answer is late."} ${howOld(feed.staleSince)}`),
     content.length ? content : el("p.empty", ifEmpty),
   ];
