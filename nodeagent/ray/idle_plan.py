@@ -109,7 +109,9 @@ def _readiness(scheduler: Scheduler, job: Job, task: Task, host: Host) -> Readin
     line = scheduler.queue.line_of(job.id, task.rank) or Line.of(job, task)
     ticket, room = Ticket(job.order, task.rank, job.id), scheduler.rooms.of(host.id)
     has_room = task.current is not None or scheduler.queue.is_offered(job.id, task.rank)
-    if has_room or not (scheduler.caps.is_over(line) or scheduler.obstacle(line, ticket, room)):
+    if has_room or not (
+        scheduler.caps.is_over(line) or scheduler.chooser.obstacle(line, ticket, room)
+    ):
         return Readiness.FREE if task.suspended else Readiness.COMING
     if obstacle(line.need, scheduler.rooms.eventual(host.id)):
         return Readiness.WOULD_STICK if task.suspended else Readiness.STUCK

@@ -115,7 +115,9 @@ class _Projection:
         for held in reversed(self._reservations.values()):
             ahead = 0
             for ticket, line in waiting:
-                if ticket.job == held.ticket.job or not scheduler.may_overtake(line, ticket, held):
+                if ticket.job == held.ticket.job or not scheduler.chooser.may_overtake(
+                    line, ticket, held
+                ):
                     break
                 ahead += 1
             if (holder := (held.ticket, held.line)) in waiting:

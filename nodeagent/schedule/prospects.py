@@ -46,7 +46,7 @@ class Prospects:
         scheduler = self._scheduler
         if own := next((it for it in scheduler.reservations if it.ticket == ticket), None):
             return self._tenants(line, sorted(own.nodes))
-        key = (line, scheduler.access(line, ticket))
+        key = (line, scheduler.chooser.access(line, ticket))
         if key not in self._known:
             self._known[key] = self._blocking(line, ticket)
         first = scheduler.queue.first(line)
@@ -62,10 +62,12 @@ class Prospects:
             return [*([first.job] if first else []), *_few(job for _, job in own)]
         holders = []
         for held, is_open in zip(
-            scheduler.reservations, scheduler.access(line, ticket), strict=True
+            scheduler.reservations, scheduler.chooser.access(line, ticket), strict=True
         ):
             kept = [rooms.of(node) for node in held.nodes if node in rooms and not is_open]
-            if any(scheduler.obstacle(line, ticket, room) is Obstacle.RESERVED for room in kept):
+            if any(
+                scheduler.chooser.obstacle(line, ticket, room) is Obstacle.RESERVED for room in kept
+            ):
                 return [held.ticket.job]
             if (
                 need.gpus

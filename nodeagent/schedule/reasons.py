@@ -47,7 +47,7 @@ class Explainer:
         # A new leader reads the queue a piece at a time, and may not have come to this job.
         ticket = Ticket(job.order, rank, job.id)
         line = queue.line_of(job.id, rank) or Line.of(job, task)
-        key = (line, self._scheduler.access(line, ticket))
+        key = (line, self._scheduler.chooser.access(line, ticket))
         if key not in self._known:
             self._known[key] = self._blocked(line, ticket)
         reason = self._known[key]
@@ -75,7 +75,7 @@ class Explainer:
         if scheduler.caps.is_over(line):
             return self._capped(line)
         rooms = (r for r in scheduler.rooms if not need.head or r.presence.head_epoch is not None)
-        verdicts = [(room, scheduler.obstacle(line, ticket, room)) for room in rooms]
+        verdicts = [(room, scheduler.chooser.obstacle(line, ticket, room)) for room in rooms]
         if enough(need, unhindered(verdicts)):
             return Reason("queued", "waits for the scheduler to reach it")
         kept = {room.host.id for room, verdict in verdicts if verdict is Obstacle.RESERVED}

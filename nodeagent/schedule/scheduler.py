@@ -14,13 +14,12 @@
 import math
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from nodeagent.schedule import backfill, victims
-from nodeagent.schedule.aversion import Aversion
-from nodeagent.schedule.choice import Choice, choose
+from nodeagent.schedule.choice import Choice
+from nodeagent.schedule.chooser import Chooser
 from nodeagent.schedule.fair_order import FairOrder
 from nodeagent.schedule.fit_cache import Budget
 from nodeagent.schedule.lines import Line, Ticket
@@ -34,10 +33,8 @@ from nodeagent.schedule.reserver import Reserver
 from nodeagent.schedule.rests import Rests
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.schedule.shares import Shares
-from nodeagent.schedule.victims import Clearance
 from nodeagent.state.cluster_state import ClusterState
-from nodeagent.state.feasibility import enough
-from nodeagent.state.fit import Obstacle, Presence, Room, obstacle
+from nodeagent.state.fit import Presence, Room
 from nodeagent.state.job_commands import Allocation, Evict, Place
 
 MAX_LOOKS_IN_A_PASS = 2000
@@ -68,6 +65,10 @@ class Scheduler:
         """Those that wait for victims, and have yet to look at the room that has come free."""
         self._fair_order = FairOrder(self.queue, self._shares)
         self.rests = Rests(state, self.rooms, self.queue, now)
+        self.chooser = Chooser(
+            state, self.rooms, self._fits, self._shares, self.rests, self.preemptions,
+            self._budget, wall_clock,
+        )  # fmt: skip
         self.readmission = Readmission(state, self.queue, now)
         self._read(now)
 
@@ -79,9 +80,6 @@ class Scheduler:
     @property
     def reservations(self) -> tuple[Reservation, ...]:
         return self._fits.reservations
-
-    def reservation_on(self, node: str) -> Reservation | None:
-        return self._fits.on.get(node)
 
     def absorb(self, jobs: set[str], hosts: set[str], tenants: set[str], now: float) -> None:
         """Takes note of what the ledger has changed."""
@@ -198,13 +196,7 @@ class Scheduler:
     def _cut_wait_short(self, waiting: Preemption, wall: float) -> list[Place]:
         """Victims may take minutes to leave, and other room may have come free meanwhile."""
         line, ticket = waiting.line, waiting.ticket
-        idle = self._fits.idle.fitting(line.need)
-        if len(idle) < line.need.nodes:
-            return []
-        usable = self._fits.fitting(line, ticket)
-        rooms = {node: usable[node] for node in idle if node in usable}
-        choice = self._choose(line, ticket, rooms, {}, wall)
-        if choice is None or choice.victims:
+        if (choice := self.chooser.idle(line, ticket, wall)) is None:
             return []
         self.preemptions.remove(waiting)
         self._offers.release(waiting.allocations)
@@ -242,84 +234,15 @@ class Scheduler:
         self.queue.reordered = False
         return True
 
-    def may_use_reserved(self, line: Line, ticket: Ticket) -> bool:
-        return all(self.access(line, ticket))
-
-    def may_overtake(self, line: Line, ticket: Ticket, held: Reservation) -> bool:
-        return held.lets_in(line, ticket, self._shares)
-
-    def access(self, line: Line, ticket: Ticket) -> tuple[bool, ...]:
-        """For each reservation, whether the task may use its room."""
-        return tuple(
-            held.lets_in(line, ticket, self._shares)
-            or backfill.may_backfill(line, held, self.wall_clock())
-            for held in self.reservations
-        )
-
-    def obstacle(self, line: Line, ticket: Ticket, room: Room) -> Obstacle | None:
-        room = self.rooms.idle(room.host.id) if line.preemptible else room
-        if in_the_way := obstacle(line.need, room):
-            return in_the_way
-        usable = self._fits.usable(line, ticket, room)
-        if usable is room or not obstacle(line.need, usable):
-            return None
-        wall = self.wall_clock()
-        is_short = backfill.may_backfill(line, self.reservation_on(room.host.id), wall)
-        if is_short and self._leaves_in_time(line, self._clearance(line, room, wall), wall):
-            return None
-        return Obstacle.RESERVED
-
-    # One task's turn.
-
     def _choice_for(self, line: Line, ticket: Ticket, wall: float) -> Choice | None:
         self._budget.left -= 1
-        if self.caps.is_over(line):
-            self._held_back.add(line)
-            return None
-        fitting, unreserved = self._fits.fitting(line, ticket), self._fits.unreserved(line)
-        if len(unreserved) < line.need.nodes:
-            return None
-        short_for = [it for it in self.reservations if backfill.may_backfill(line, it, wall)]
-        nodes = (node for held in short_for for node in sorted(held.nodes))
-        reserved = {it: unreserved[it] for it in nodes if it in unreserved and it not in fitting}
-        choice = self._choose(line, ticket, fitting, reserved, wall)
-        if choice is None:
-            self._held_back.add(line)
-        return choice
-
-    def _choose(
-        self,
-        line: Line,
-        ticket: Ticket,
-        fitting: Mapping[str, Room],
-        reserved: Mapping[str, Room],
-        wall: float,
-    ) -> Choice | None:
-        need, rooms = line.need, {**fitting, **reserved}
-        if not enough(need, rooms.values()):
-            return None
-        self._budget.left -= len(rooms)
-        options = {node: self._clearance(line, room, wall) for node, room in rooms.items()}
-        for node in reserved:
-            if not self._leaves_in_time(line, options[node], wall):
-                del options[node]
-        job = self.state.jobs[ticket.job]
-        aversion = Aversion(job, ticket.rank, self.rests.suspects(job))
-        return choose(job, ticket.rank, need, options, reserved, self.rooms, aversion)
-
-    def _clearance(self, line: Line, room: Room, wall: float) -> Clearance:
-        node = room.host.id
-        if line.preemptible or (idle := self.rooms.idle(node)) is self.rooms.of(node):
-            return Clearance(room)
-        tenants = self.rooms.tenants(node)
-        self._budget.left -= 2 * len(tenants)
-        loss = partial(self.preemptions.loss, wall=wall)
-        return victims.clear(line.need, room, idle, tenants, loss)
-
-    def _leaves_in_time(self, line: Line, clearance: Clearance, wall: float) -> bool:
-        grace = victims.longest_grace(clearance.victims)
-        held = self.reservation_on(clearance.room.host.id)
-        return backfill.may_backfill(line, held, wall + grace)
+        if not self.caps.is_over(line):
+            if len(self._fits.unreserved(line)) < line.need.nodes:
+                return None
+            if choice := self.chooser.best(line, ticket, wall):
+                return choice
+        self._held_back.add(line)
+        return None
 
     def _rooms_before(self, line: Line, choice: Choice) -> list[Room]:
         room_of = self.rooms.idle if line.preemptible else self.rooms.of

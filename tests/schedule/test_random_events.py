@@ -139,7 +139,7 @@ class Reference:
         if kept is None or kept.line.preemptible != job.spec_of(task.version).preemptible:
             return None
         unlimited = replace(Line.of(job, task), longest_run=math.inf)
-        access = self.scheduler.access(unlimited, Ticket(job.order, task.rank, job.id))
+        access = self.scheduler.chooser.access(unlimited, Ticket(job.order, task.rank, job.id))
         if access[reservations.index(kept)]:
             return None
         victims = (each for each in self.all if each.node == host.id and each.gives_way)
