@@ -26,6 +26,7 @@ from nodeagent.history.catalog import StoredJob, Submission
 from nodeagent.history.summaries import without_tasks
 from nodeagent.model.jobs import Job
 from nodeagent.net.turns import Turns
+from nodeagent.schedule.places import Places
 from nodeagent.state.job_filter import JobFilter, folded, searched_text
 from nodeagent.state.views import JobView, State
 
@@ -292,7 +293,7 @@ def _jobs_in_a_part(selection: JobSelection) -> int:
 
 
 def _queue_of(node: Node) -> Iterator[str]:
-    return node.leader.dispatch.scheduler.positions.copy_in_order() if node.leader else iter(())
+    return Places(node.leader.dispatch.scheduler).in_order() if node.leader else iter(())
 
 
 def _chosen(selection: JobSelection, jobs: list[Job]) -> list[Job]:

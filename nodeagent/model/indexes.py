@@ -4,16 +4,18 @@ from collections.abc import Iterable, Sequence
 
 from nodeagent.model.spec import IndexRange, JobSpec
 
+FEWEST_WITH_A_STEP = 8
+
 
 def ranges_of(indexes: Sequence[int]) -> tuple[IndexRange, ...]:
-    """They must rise. Two make a range only as neighbours, and three at any even step."""
+    """They must rise. A few make a range only as neighbours, since a list of them reads better."""
     ranges, start, size = [], 0, len(indexes)
     while start < size:
         end = min(start + 1, size - 1)
         step = indexes[end] - indexes[start]
         while end + 1 < size and indexes[end + 1] - indexes[end] == step:
             end += 1
-        if step != 1 and end - start < 2:
+        if step != 1 and end - start + 1 < FEWEST_WITH_A_STEP:
             end, step = start, 1
         ranges.append(IndexRange(indexes[start], indexes[end], step))
         start = end + 1

@@ -8,6 +8,7 @@ from nodeagent.model.jobs import Job
 from nodeagent.schedule import placement
 from nodeagent.schedule.forecast import StartForecast
 from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.places import Places
 from nodeagent.schedule.preemption import Preemption
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state.fit import Obstacle, Room, could_ever_run
@@ -21,14 +22,14 @@ class Prospects:
 
     def __init__(self, scheduler: Scheduler, forecast: StartForecast) -> None:
         self._scheduler, self._forecast = scheduler, forecast
-        self._shares = functools.cache(scheduler.positions.shares)
+        self._places = functools.cache(lambda: Places(scheduler))
         self._known: dict[tuple[Line, tuple[bool, ...]], list[str]] = {}
 
     def of(self, job: Job) -> Prospect:
         scheduler, queue = self._scheduler, self._scheduler.queue
         if job.id not in scheduler.positions or scheduler.state.placeable(job.id) is None:
             return Prospect()
-        position = scheduler.positions.of(job.id, self._shares())
+        position = self._places().of(job.id)
         if preemption := scheduler.preemptions.of_job(job.id):
             return self._preempting(preemption, position)
         ticket = queue.first_of(job.id)

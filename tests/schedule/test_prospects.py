@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from nodeagent.schedule.places import Places
 from nodeagent.state.cluster_commands import SetGpuCap
 from tests.schedule.harness import GIB, Cluster
 
@@ -152,7 +153,9 @@ def test_a_lighter_user_is_told_truly_whether_they_pass_the_reservation(gpus, bo
     holder = cluster.submit(gpus=8, timeout=90)
     cluster.wait(100)
     bob = cluster.submit("bob", gpus=gpus, timeout=990)
-    assert positions(cluster, bob, holder) == [1, 2]
+    order = [bob, holder] if bob_first else [holder, bob]
+    assert positions(cluster, *order) == [1, 2]
+    assert list(Places(cluster.scheduler).in_order()) == order
     assert waits(cluster, bob, holder) == ([100, 1100] if bob_first else [200, 100])
     assert cluster.view(bob).prospect.behind == ((running,) if bob_first else (holder, running))
     cluster.end(running)

@@ -14,6 +14,7 @@ from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
 from nodeagent.model.task import PREEMPTED, Stage
 from nodeagent.schedule.backfill import TIME_TO_START
 from nodeagent.schedule.lines import Line, Ticket
+from nodeagent.schedule.places import Places
 from nodeagent.state import job_commands
 from nodeagent.state.cancellations import CancelTasks
 from nodeagent.state.cluster_commands import SetGpuCap, SetPolicy
@@ -228,7 +229,7 @@ class Reference:
         for job in self.state.unfinished:
             assert views[job].state == "running" or views[job].reason.code != "queued"
         places = {job: view.prospect.position for job, view in views.items()}
-        in_order = list(self.scheduler.positions.in_order())
+        in_order = list(Places(self.scheduler).in_order())
         assert [places[job] for job in in_order] == list(range(1, len(in_order) + 1))
         assert {job for job, place in places.items() if place} == set(in_order)
         queued = {job.id for job, _ in self.queued()}
