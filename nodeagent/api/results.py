@@ -49,7 +49,8 @@ class ResultRoutes:
     async def _list(self, request: web.Request) -> web.Response:
         tasks: list[TaskView] = []
         if "job" in request.match_info:
-            _, job, found, misses = await self._locate(request)
+            access, job, no_quorum = await self._find_job(request)
+            found, misses = await self._locate(access, job, no_quorum)
             if job and job.image:
                 tasks = await self._tasks(request, job, TaskFilter(started=True))
         else:
@@ -69,9 +70,10 @@ class ResultRoutes:
         rank = requests.number(request.query, "task")
         number = requests.number(request.query, "attempt")
         framed, path = requests.switch(request.query, "framed"), _path_of(request)
-        access, job, found, misses = await self._locate(request, rank or 0)
+        access, job, no_quorum = await self._find_job(request)
         if rank is None:
             rank = job.tasks[0].rank if job and job.array else 0
+        found, misses = await self._locate(access, job, no_quorum, rank)
         if job and not job.has_every_task:
             only = TaskFilter(among=(IndexRange(rank, rank),))
             job = replace(job, tasks=tuple(await self._tasks(request, job, only)))
@@ -134,25 +136,35 @@ class ResultRoutes:
             }
         )
 
-    async def _locate(
-        self, request: web.Request, rank: int | None = None
-    ) -> tuple[Access, JobView | None, list[Located], Misses]:
-        """The folders of task `rank`, or if it has none those of every task."""
-        results, caller = self._services().results, requests.caller(request)
-        text, no_quorum = request.match_info["job"], None
+    async def _find_job(
+        self, request: web.Request
+    ) -> tuple[Access, JobView | None, Refusal | None]:
+        """A lack of quorum is given and not raised, since the hosts may know the job by its id."""
+        text, caller = request.match_info["job"], requests.caller(request)
         try:
-            access, job = await results.find_job(text, caller, COPY_RESULTS)
+            access, job = await self._services().results.find_job(text, caller, COPY_RESULTS)
         except Refusal as refusal:
             if refusal.code != "no_quorum":
                 raise
-            access, job, no_quorum = Access(text, caller), None, refusal
+            return Access(text, caller), None, refusal
+        return access, job, None
+
+    async def _locate(
+        self,
+        access: Access,
+        job: JobView | None,
+        no_quorum: Refusal | None,
+        rank: int | None = None,
+    ) -> tuple[list[Located], Misses]:
+        """The folders of task `rank`, or if it has none those of every task."""
+        results, caller = self._services().results, access.caller
         found, misses = await results.locate(ListFolders(caller, access, rank), job)
         if rank is not None and not found and not misses.silent:
             found, misses = await results.locate(ListFolders(caller, access), job)
         if no_quorum and not found:
             raise no_quorum
-        _require_known(text, job, bool(found), misses)
-        return access, job, found, misses
+        _require_known(access.job, job, bool(found), misses)
+        return found, misses
 
 
 def _path_of(request: web.Request) -> bytes:
