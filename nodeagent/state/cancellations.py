@@ -101,7 +101,8 @@ def own_work(state: ClusterState, owner: str) -> Iterator[OwnWork]:
     """The newest jobs come first and those on hosts last, so that one's end starts no other."""
 
     def is_own(job: Job) -> bool:
-        return job.owner.name == owner and job.cancelled is None
+        # An adopted job is root's only because its owner is not known.
+        return job.owner.name == owner and job.cancelled is None and not job.adopted
 
     services, wholes = [], set()
     for job in filter(is_own, state.services.values()):

@@ -15,7 +15,8 @@ from nodeagent.ctl.prospect import ProspectNews
 from nodeagent.ctl.sweep import sweep_summary
 from nodeagent.errors import Reason, Refusal
 from nodeagent.jobfile.arrays import array, index_list
-from nodeagent.model.launch import Owner, Stamp
+from nodeagent.model.launch import AttemptKey, Owner, Stamp
+from nodeagent.model.reports import AttemptReport, Phase
 from nodeagent.model.spec import Placement
 from nodeagent.model.task import Stage
 from nodeagent.state.cancellations import (
@@ -25,7 +26,7 @@ from nodeagent.state.cancellations import (
     in_steps,
     own_work,
 )
-from nodeagent.state.job_commands import Submit
+from nodeagent.state.job_commands import Observe, Submit
 from nodeagent.state.reruns import rerun_of
 from nodeagent.state.task_views import TaskFilter, page_of, runs_of
 from nodeagent.state.views import JobView, State, Viewer
@@ -239,6 +240,14 @@ def test_cancelling_ones_own_starts_none_of_them_and_spares_the_rest(cluster):
         cluster.obey_stops()
     assert set(cluster.state.unfinished) == {service, bobs}
     assert cluster.placed == [running, service] and cluster.view(follower).state == "cancelled"
+
+
+def test_an_adopted_job_is_not_roots_own(cluster):
+    report = AttemptReport(AttemptKey("abcdef012345", 0, 1), Phase.RUNNING)
+    cluster.do(Observe("gpu-01", (report,)))
+    assert cluster.view("abcdef012345").owner == "root"
+    own = cluster.submit("root")
+    assert [job for step in own_work(cluster.state, "root") for job in step.jobs] == [own]
 
 
 def test_failed_tasks_run_again_under_their_indexes_and_see_the_first_count(cluster):
