@@ -68,4 +68,5 @@ def _cancel_mine(client: AgentConnection) -> None:
     if done.services:
         say(f"Your services go on until you cancel them by name: {listed(done.services, 10)}.")
     if done.wholes:
-        say(f"Nothing of {listed(done.wholes, 10)} was touched.")
+        wholes, verb = listed(done.wholes, 10), "stays" if len(done.wholes) == 1 else "stay"
+        say(f"{wholes[:1].upper()}{wholes[1:]} {verb} up.")
