@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 from nodeagent.model.jobs import Job
 from nodeagent.schedule import placement
@@ -34,10 +35,20 @@ class Aversion:
     def pick_gpus(self, need: Need, room: Room) -> tuple[str, ...]:
         return placement.pick_gpus(need, room, lambda gpu: self._of(room, gpu))
 
+    def narrowed(self, need: Need, room: Room) -> Room:
+        """Without the GPUs that are worse than it must take."""
+        if not (need.gpus and self._minds(room)):
+            return room
+        worst = max(self._of(room, gpu) for gpu in self.pick_gpus(need, room))
+        return replace(room, gpus=tuple(it for it in room.gpus if self._of(room, it.uuid) <= worst))
+
+    def _minds(self, room: Room) -> bool:
+        return bool(self._failures or self._suspects or room.host.rests)
+
     def to(self, need: Need, room: Room) -> tuple[object, ...]:
         """Lower is better."""
         none = (0, False, False)
-        if not (self._failures or self._suspects or room.host.rests):
+        if not self._minds(room):
             return (none, none)
         gpus = max((self._of(room, gpu) for gpu in self.pick_gpus(need, room)), default=none)
         return (gpus, self._of(room, None))

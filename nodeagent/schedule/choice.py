@@ -1,7 +1,8 @@
 """Choosing the hosts and GPUs of a task, among those that it fits on.
 
-Best is what stops fewest preemptible tasks, then what it need not wait for, then what is not
-reserved. After those come its aversions, spreading a service, its folder, and packing.
+Its aversions and the spreading of a service come first, so that no preemptible work costs it a
+retry or a spare copy. Then come what stops fewest preemptible tasks, what it need not wait for,
+and what is not reserved. Then its folder, packing, and the youngest victims.
 """
 
 from collections.abc import Collection, Mapping
@@ -44,10 +45,11 @@ def choose(
         copies = rooms.tasks_of(job.id, node) if job.spec.replicas > 1 else 0
         # The hosts of one gang of victims are best taken together.
         gangs = [victim.key.job for victim in victims if victim.spec.gang]
-        cost = (loss, bool(victims), gangs, node in reserved)
+        cost = (loss.tasks, loss.gpus, bool(victims), gangs, node in reserved)
         # Packing goes by what stays, which keeps whole hosts free of all that cannot be stopped.
-        packing = placement.packing(need, rooms.of(node) if node not in reserved else room)
-        return (cost, *aversion.to(need, room), copies, node not in homes, *packing)
+        *packing, name = placement.packing(need, rooms.of(node) if node not in reserved else room)
+        averse = aversion.to(need, room)
+        return (*averse, copies, cost, node not in homes, *packing, loss.seconds, name)
 
     chosen = placement.choose(need, (each.room for each in options.values()), rank)
     if chosen is None:

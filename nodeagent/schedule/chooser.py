@@ -61,21 +61,24 @@ class Chooser:
         if not enough(need, rooms.values()):
             return None
         self._budget.left -= len(rooms)
-        options = {node: self._clearance(line, room, wall) for node, room in rooms.items()}
+        job = self._state.jobs[ticket.job]
+        aversion = Aversion(job, ticket.rank, self._rests.suspects(job))
+        options = {node: self._clearance(line, it, wall, aversion) for node, it in rooms.items()}
         for node in reserved:
             if not self._leaves_in_time(line, options[node], wall):
                 del options[node]
-        job = self._state.jobs[ticket.job]
-        aversion = Aversion(job, ticket.rank, self._rests.suspects(job))
         return choose(job, ticket.rank, need, options, reserved, self._rooms, aversion)
 
-    def _clearance(self, line: Line, room: Room, wall: float) -> Clearance:
+    def _clearance(
+        self, line: Line, room: Room, wall: float, aversion: Aversion | None = None
+    ) -> Clearance:
         node = room.host.id
         if line.preemptible or (idle := self._rooms.idle(node)) is self._rooms.of(node):
             return Clearance(room)
         tenants = self._rooms.tenants(node)
         self._budget.left -= 2 * len(tenants)
         loss = partial(self._preemptions.loss, wall=wall)
+        room = aversion.narrowed(line.need, room) if aversion else room
         return victims.clear(line.need, room, idle, tenants, loss)
 
     def _leaves_in_time(self, line: Line, clearance: Clearance, wall: float) -> bool:

@@ -107,7 +107,8 @@ class Preemptions:
     def is_clear(self, preemption: Preemption) -> bool:
         """If not, whoever is there is told to leave, since it may have been an offer before."""
         self._order_stops(preemption)
-        return not any(self.staying(preemption))
+        answer = all(self._rooms.presence(node).answers for node in preemption.nodes)
+        return answer and not any(self.staying(preemption))
 
     def staying(self, preemption: Preemption) -> Iterator[tuple[str, Tenant]]:
         for node, victim in preemption.victims:

@@ -65,17 +65,11 @@ class Rooms:
         return self._idle[node]
 
     def without(self, node: str, key: AttemptKey) -> Room:
-        return self._room(node, (it for it in self.staying(node) if it.key != key))
+        return _past_a_beat(self._room(node, (it for it in self.staying(node) if it.key != key)))
 
     def eventual(self, node: str) -> Room:
-        """The room that there will be once every task that has an end has ended.
-
-        A host that has only missed a beat will be back, and must not cost a gang its reservation.
-        """
-        room = self._room(node, (it for it in self.staying(node) if it.spec.service))
-        if room.presence.answers or room.host.silent:
-            return room
-        return replace(room, presence=replace(room.presence, answers=True))
+        """The room that there will be once every task that has an end has ended."""
+        return _past_a_beat(self._room(node, (it for it in self.staying(node) if it.spec.service)))
 
     def timeline(self, node: str) -> Timeline:
         if node not in self._timelines:
@@ -148,3 +142,10 @@ class Rooms:
         if node not in self._copies:
             self._copies[node] = Counter(tenant.key.job for tenant in self.tenants(node))
         return self._copies[node][job]
+
+
+def _past_a_beat(room: Room) -> Room:
+    """A host that has only missed a beat will be back, and must not cost a task its kept room."""
+    if room.presence.answers or room.host.silent:
+        return room
+    return replace(room, presence=replace(room.presence, answers=True))

@@ -296,3 +296,50 @@ def test_a_backfilled_job_stops_no_victim_whose_grace_would_make_it_late():
     assert not stopping(cluster)
     cluster.submit("dave", gpus=1, timeout=60)
     assert stopping(cluster)
+
+
+@pytest.mark.parametrize(("hosts", "gpus"), [(1, 8), (4, 1)])
+def test_it_does_not_drive_a_retry_back_to_the_gpu_where_that_failed(hosts, gpus):
+    cluster = Cluster(hosts, level=2, gpus=gpus)
+    soak(cluster, gpus=1, array=50)
+    job, used = cluster.submit(gpus=1, retries=3), set()
+    for _ in range(4):
+        cluster.wait(60)
+        cluster.obey_stops()
+        used.update(cluster.attempts(job)[0].report.gpus)
+        cluster.start(job)
+        cluster.wait(60)
+        cluster.end(job, code=1)
+    assert len(used) == 4
+
+
+def test_it_does_not_crowd_a_services_copies_onto_one_host():
+    cluster = Cluster(2, level=2)
+    soak(cluster, gpus=8)
+    service = cluster.submit(gpus=1, service=True, replicas=2)
+    cluster.obey_stops()
+    assert sorted(cluster.where(service)) == ["gpu-01", "gpu-02"]
+
+
+def test_jobs_are_packed_as_if_it_were_not_there():
+    cluster = Cluster(4, level=2, gpus=4)
+    for turn in range(16):
+        soak(cluster, gpus=1, node=f"gpu-0{turn % 4 + 1}")
+        cluster.wait(60)
+    jobs = [cluster.submit(gpus=1) for _ in range(4)]
+    cluster.obey_stops()
+    assert {host for job in jobs for host in cluster.where(job)} == {"gpu-04"}
+
+
+def test_a_host_that_misses_a_beat_costs_a_gang_none_of_the_room_that_it_is_clearing():
+    cluster = Cluster(2, level=2)
+    first, last = (cluster.running("dave", gpus=8) for _ in range(2))
+    gang, sweep = cluster.submit(gpus=8, nodes=2), cluster.submit("bob", gpus=4, array=4)
+    cluster.submit("carol", gpus=8, preemptible=True)
+    cluster.end(first)
+    cluster.end(last)
+    cluster.set_presence("gpu-02", answers=False)
+    cluster.obey_stops()
+    assert not cluster.where(gang) and not cluster.where(sweep)
+    cluster.set_presence("gpu-02", answers=True)
+    assert cluster.where(gang) and not cluster.where(sweep)
