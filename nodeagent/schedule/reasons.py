@@ -84,6 +84,8 @@ class Explainer:
         why = f"{describe(need)}: {tally(need, verdicts, reserved_for)}"
         if reservations and not line.preemptible:
             why += self._backfill_hint(line, max(it.hosts.backfill_until for it in reservations))
+        if blockers := scheduler.blockers_of(line):
+            why += f"; no room is kept for it where {listed(blockers, 3)} may run for long"
         is_resting = any(it in (Obstacle.RESTING, Obstacle.GPUS_RESTING) for _, it in verdicts)
         if need.kind and is_resting and (rest := scheduler.rests.why(need.kind)):
             return Reason("no_room", f"{why}. {rest.message}")

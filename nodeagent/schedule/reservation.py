@@ -32,17 +32,30 @@ class Reservation:
     """The GPUs that each owner held then."""
     given: Counter[str] = field(default_factory=Counter, compare=False)
     """The GPUs that each owner has been given since."""
-    own_blockers: dict[AttemptKey, str] = field(default_factory=dict, compare=False)
-    """Its owner's own tasks on which it has been stuck, each with its node."""
+    blockers: dict[AttemptKey, str] = field(default_factory=dict, compare=False)
+    """The tasks for which it has left a host, each with its node."""
+    retreats: int = 0
+    """How often it has left."""
 
     @property
     def nodes(self) -> frozenset[str]:
         return self.hosts.nodes
 
+    @property
+    def stuck_at(self) -> float:
+        """By then it has stood for long, and no time limit says how much longer it will."""
+        is_open_ended = self.hosts.due == math.inf and not self.line.preemptible
+        return self.since + STUCK_AFTER if is_open_ended else math.inf
+
+    @property
+    def retreat_at(self) -> float:
+        """It stands twice as long each time, so in the end it outlasts any stream of tasks."""
+        if self.hosts.due < math.inf:
+            return math.inf
+        return self.since + math.ldexp(STUCK_AFTER, self.retreats)
+
     def is_stuck(self, wall: float) -> bool:
-        """It has stood for long, and no time limit says how much longer it will."""
-        is_old = wall - self.since >= STUCK_AFTER
-        return is_old and self.hosts.due == math.inf and not self.line.preemptible
+        return wall >= self.stuck_at
 
     def lets_in(self, line: Line, ticket: Ticket, shares: Shares) -> bool:
         """Whether the task may use the room, for however long."""

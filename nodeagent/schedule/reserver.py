@@ -5,7 +5,8 @@
   a task keeps it until it is placed.
 - There is one, since each keeps GPUs idle. While that is stuck, the next owner has one on other
   hosts, and so on.
-- One that is stuck on its owner's own task leaves that host until the task has ended.
+- One that is stuck on its owner's own task leaves that host until the task has ended. So does a
+  preemptible task's, whoever is in its way.
 - An owner who overtakes their own reservation has had their turn. Otherwise they could keep its
   hosts to themselves.
 - A preemptible task can have it only against its like, and only where nothing else is in the way.
@@ -27,6 +28,7 @@ from nodeagent.schedule.reservation import Reservation
 from nodeagent.schedule.reserved_hosts import ReservedHosts, choose_hosts
 from nodeagent.schedule.rooms import Rooms
 from nodeagent.schedule.shares import Shares
+from nodeagent.schedule.timeline import Tenant
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.feasibility import enough
 from nodeagent.state.fit import Room, obstacle
@@ -47,6 +49,15 @@ class Reserver:
         self._made: dict[Line, Reservation] = {}
         self._turns: dict[str, int] = {}
         self._turn = 0
+        self.review_at = math.inf
+        """When the passing of time alone calls for a review, by the wall clock."""
+
+    def blockers_of(self, line: Line) -> list[str]:
+        """The jobs because of which nothing is kept for it."""
+        held = self._made.get(line)
+        if held is None or any(it.line == line for it in self.fits.reservations):
+            return []
+        return sorted({key.job for key in self._live_blockers(held)})
 
     def note_offer(self, line: Line, ticket: Ticket, rooms: list[Room]) -> None:
         """`rooms` are those that it takes, as they were before."""
@@ -65,11 +76,10 @@ class Reserver:
 
     def review(self, wall: float) -> bool:
         """Returns False if the budget ran out first. The next call then gets further."""
-        holds, wide = self._queue.holds, self._queue.wide
-        self._made = {line: it for line, it in self._made.items() if holds(line, it.ticket)}
+        self._made = {held.line: held for held in self._still_wanted()}
         if self._infeasible_at != self.fits.eventual.version:
             self._infeasible_at, self._infeasible = self.fits.eventual.version, set()
-        lines = wide.union(self._passed_over.lines())
+        lines = self._queue.wide.union(self._passed_over.lines())
         self._infeasible &= lines
         lines -= self._infeasible
         if not self.caps.review(lines, lambda line: bool(self._feasible_rooms(line))):
@@ -92,7 +102,20 @@ class Reserver:
         self._budget.left -= len(lines) // 2
         self._reserved_at = self._rooms.version
         self.fits.reserve(tuple(chosen))
+        times = (at for held in chosen for at in (held.stuck_at, held.retreat_at))
+        self.review_at = min((at for at in times if at > wall), default=math.inf)
         return True
+
+    def _still_wanted(self) -> Iterator[Reservation]:
+        """Each follows its task to another line, as when that gets a new priority."""
+        for held in self._made.values():
+            line = self._queue.line_of(held.ticket.job, held.ticket.rank)
+            if line is None or not self._queue.holds(line, held.ticket):
+                continue
+            if line == held.line:
+                yield held
+            elif line not in self._made:
+                yield replace(held, line=line)
 
     def _candidates(self, lines: list[Line]) -> Iterator[Line]:
         """Nearly always the first holder keeps it, and the rest need not be put in order."""
@@ -139,29 +162,42 @@ class Reserver:
 
     def _renew(self, held: Reservation, taken: Set[str], wall: float) -> Reservation | None:
         is_in_force = any(held is each for each in self.fits.reservations)
-        if is_in_force and held.is_stuck(wall) and (own := self._own_blockers(held)):
-            held = replace(held, own_blockers=held.own_blockers | own)
+        if is_in_force and wall >= held.retreat_at and (found := self._blockers(held)):
+            blockers = self._live_blockers(held) | found
+            held = replace(held, blockers=blockers, retreats=held.retreats + 1)
             self._made[held.line], is_in_force = held, False
         if is_in_force and not taken and self._reserved_at == self._rooms.version:
             return held
-        live_on = self._state.live_on
-        barred = {node for key, node in held.own_blockers.items() if key in live_on(node)}
-        hosts = self._hosts_for(held.line, held.nodes, barred.union(taken), wall)
+        barred = {*self._live_blockers(held).values(), *taken}
+        hosts = self._hosts_for(held.line, held.nodes, barred, wall)
         if hosts is None:
             return None
-        # After its owner's own task, the wait begins anew.
-        since = wall if held.own_blockers and not is_in_force else held.since
+        # After a retreat, the wait begins anew.
+        since = wall if held.retreats and not is_in_force else held.since
         return replace(held, hosts=hosts, since=since)
 
-    def _own_blockers(self, held: Reservation) -> dict[AttemptKey, str]:
+    def _blockers(self, held: Reservation) -> dict[AttemptKey, str]:
+        """The tasks in its way that are not worth idle GPUs."""
+        line, rooms = held.line, self._rooms
+        timeline = rooms.idle_timeline if line.preemptible else rooms.timeline
+
+        def counts(tenant: Tenant) -> bool:
+            if line.preemptible:
+                return tenant.gives_way
+            is_open_ended = tenant.ends_at == math.inf and not tenant.spec.service
+            return is_open_ended and tenant.owner == line.owner
+
         return {
             tenant.key: node
             for node in held.nodes
-            if node in self._rooms
-            for tenant in self._rooms.timeline(node).in_the_way(held.line.need)
-            if tenant.owner == held.line.owner and tenant.ends_at == math.inf
-            if not tenant.spec.service and tenant.key in self._state.live_on(node)
+            if node in rooms
+            for tenant in timeline(node).in_the_way(line.need)
+            if counts(tenant) and tenant.key in self._state.live_on(node)
         }
+
+    def _live_blockers(self, held: Reservation) -> dict[AttemptKey, str]:
+        live_on = self._state.live_on
+        return {key: node for key, node in held.blockers.items() if key in live_on(node)}
 
     def _feasible_rooms(self, line: Line) -> Mapping[str, Room]:
         """Hosts are reserved only if waiting for their jobs to end is sure to be enough."""

@@ -42,6 +42,7 @@ LOOKS_FOR_A_MOVE = 10
 MAX_TASKS_READ_AT_ONCE = 400
 MAX_OFFERS_IN_A_PASS = 32
 MAX_OPEN_OFFERS = 256
+LEAST_SLEEP = 0.01
 
 
 class Scheduler:
@@ -80,6 +81,9 @@ class Scheduler:
     @property
     def reservations(self) -> tuple[Reservation, ...]:
         return self._fits.reservations
+
+    def blockers_of(self, line: Line) -> list[str]:
+        return self._reserver.blockers_of(line)
 
     def absorb(self, jobs: set[str], hosts: set[str], tenants: set[str], now: float) -> None:
         """Takes note of what the ledger has changed."""
@@ -131,7 +135,10 @@ class Scheduler:
     def next_deadline(self, now: float) -> float:
         if len(self._offers.open) >= MAX_OPEN_OFFERS:
             return math.inf
-        return now if self._has_work() else min(self.queue.next_due(), self.rests.next_deadline())
+        if self._has_work():
+            return now
+        review_in = max(self._reserver.review_at - self.wall_clock(), LEAST_SLEEP)
+        return min(self.queue.next_due(), self.rests.next_deadline(), now + review_in)
 
     def _has_work(self) -> bool:
         changed = self._unread or self._changed_nodes or self._changed_jobs or self._may_move
@@ -143,6 +150,7 @@ class Scheduler:
         self._read(now)
         for job in queue.admit_due(now):
             self.positions.track(job)
+        queue.reordered |= self._reserver.review_at <= self.wall_clock()
         # Nobody knows who comes first until the whole queue is in.
         if self._unread or queue.next_due() <= now or not self._has_work():
             return offers
