@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from nodeagent.api import requests, shapes
+from nodeagent.api.dependencies import submit_with_dependencies
 from nodeagent.api.jobs import job_id_for, warnings_about
 from nodeagent.api.notes import notes_about
 from nodeagent.api.rights import require_rights
@@ -14,6 +15,7 @@ from nodeagent.daemon.queries import JOB, GetJob
 from nodeagent.daemon.sweep_queries import RERUN_OF, GetRerun, require_served
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.privilege import admin_only
+from nodeagent.model.dependency import dependency_words
 from nodeagent.model.launch import Owner
 from nodeagent.model.task import Stage
 from nodeagent.state.job_commands import Submit
@@ -45,8 +47,9 @@ class RerunRoutes:
         require_rights(request, rerun.spec)
         _require_owners_rights(rerun)
         await self._spread_upload(rerun)
+        submit, words = Submit(job_id, rerun.owner, rerun.spec), dependency_words(rerun.spec)
         try:
-            answer = await cluster.submit(Submit(job_id, rerun.owner, rerun.spec))
+            answer, _ = await submit_with_dependencies(cluster, submit, words)
         except Refusal as refusal:
             if refusal.code == "key_reused" and (earlier := await self._made(job_id, caller)):
                 return _answer(earlier, "unchanged")

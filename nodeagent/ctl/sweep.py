@@ -6,6 +6,7 @@ from nodeagent.client.connection import AgentConnection
 from nodeagent.client.records import JobInfo
 from nodeagent.client.tasks import ranks_in
 from nodeagent.errors import Refusal
+from nodeagent.model.dependency import DEPENDENCY_FAILED
 from nodeagent.model.indexes import ranges_of, ranges_text
 
 RANGES_SHOWN = 30
@@ -35,6 +36,8 @@ def sweep_summary(client: AgentConnection, job: JobInfo) -> list[str]:
 
 
 def _how_to_rerun(job: JobInfo) -> list[str]:
+    if job.reason and job.reason.code == DEPENDENCY_FAILED:
+        return [f"Rerun the job that had to succeed first, and then `nodeagentctl rerun {job.id}`."]
     failed, cancelled = job.counts.get("failed"), job.counts.get("cancelled")
     if failed:
         them = "it" if failed == 1 else "them"

@@ -1,7 +1,7 @@
 """Queries that an agent of feature level 1 does not serve, about many tasks or many jobs."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -18,6 +18,7 @@ from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
 from nodeagent.model.task import Stage
 from nodeagent.state.cancellations import OwnWork, own_work
+from nodeagent.state.rerun_conditions import names_to_follow, unmet_ids
 from nodeagent.state.reruns import Rerun, rerun_of
 from nodeagent.state.task_views import TaskFilter, TaskPage, page_of, runs_of
 from nodeagent.state.views import State
@@ -107,7 +108,21 @@ class SweepQueries:
             await asyncio.sleep(0)
 
     async def _rerun(self, query: GetRerun) -> AsyncGenerator[Rerun, None]:
-        yield rerun_of(await self._job(query), query.caller, query.stages)
+        job = await self._job(query)
+        found = await self._look_up(query, unmet_ids(job), job.owner)
+        found |= await self._look_up(query, names_to_follow(job, found), job.owner)
+        yield rerun_of(job, query.caller, query.stages, found)
+
+    async def _look_up(self, query: JobQuery, words: Iterable[str], owner: Owner) -> dict[str, Job]:
+        found = {}
+        for word in words:
+            state = query.answerer(self._driver.node).replica.state
+            try:
+                found[word] = await find(state, self._history, word, owner)
+            except Refusal as refusal:
+                if refusal.code not in ("no_such_job", "ambiguous_job"):
+                    raise
+        return found
 
     async def _own_work(self, query: ListOwnWork) -> AsyncGenerator[OwnWork, None]:
         for part in own_work(query.answerer(self._driver.node).replica.state, query.owner):

@@ -3,21 +3,24 @@
 - It is the earlier one's owner's, also if an admin asks, since that owner wrote what it runs.
 - Some of an array's tasks keep their indexes, and still see the first array's size.
 - A gang starts together, so it is run again whole.
+- It waits for what the earlier one never got, as `rerun_conditions.py` says.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nodeagent.errors import Refusal
+from nodeagent.model.dependency import Dependency, dependency_words
 from nodeagent.model.indexes import ranges_of, ranges_text
 from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import owners
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.model.task import Stage
+from nodeagent.state.rerun_conditions import with_unmet_conditions
 from nodeagent.state.views import final_state
-from nodeagent.wording import count
+from nodeagent.wording import count, listed
 
 RERUN = owners("run it again")
 
@@ -30,8 +33,10 @@ class Rerun:
     warnings: tuple[str, ...] = ()
 
 
-def rerun_of(job: Job, caller: Owner, stages: Sequence[Stage]) -> Rerun:
-    """With `stages`, only of the tasks that are in those."""
+def rerun_of(
+    job: Job, caller: Owner, stages: Sequence[Stage], found: Mapping[str, Job] | None = None
+) -> Rerun:
+    """With `stages`, only of the tasks that are in those. `found` is for what it waits for."""
     RERUN.require_on(job.id, job.owner.name, caller)
     if job.adopted:
         cause = "was found running with no record, so what it runs is not known"
@@ -40,9 +45,11 @@ def rerun_of(job: Job, caller: Owner, stages: Sequence[Stage]) -> Rerun:
     if job.spec.launch.stop_gently:
         remedy = "start it again with the command that made it"
         raise Refusal("cannot_rerun", f"Job {job.id} belongs to a Ray cluster; {remedy}.")
-    spec = replace(_part_of(job, stages) if stages else job.spec, after=(), after_any=())
+    found = found or {}
+    spec = with_unmet_conditions(_part_of(job, stages) if stages else job.spec, job, found)
     owner = caller if caller.name == job.owner.name else job.owner
-    return Rerun(job.id, owner, spec, tuple(_warnings(job, caller, stages)))
+    warnings = (*_warnings(job, caller, stages), *_successors(job, spec, found))
+    return Rerun(job.id, owner, spec, warnings)
 
 
 def _part_of(job: Job, stages: Sequence[Stage]) -> JobSpec:
@@ -76,3 +83,11 @@ def _warnings(job: Job, caller: Owner, stages: Sequence[Stage]) -> Iterator[str]
         yield f"this leaves out {count(cancelled, 'cancelled task')}; see --cancelled"
     if job.spec.launch.upload:
         yield f"it runs the upload of job {job.id}, without any edit that was made since"
+
+
+def _successors(job: Job, spec: JobSpec, found: Mapping[str, Job]) -> Iterator[str]:
+    """A name may have gone to a job that is no rerun, so the owner is told which was taken."""
+    new = {*dependency_words(spec)} - {*dependency_words(job.spec)}
+    titles = {Dependency(it.id, it.spec.name).title for it in found.values() if it.id in new}
+    if titles:
+        yield f"it comes after {listed(sorted(titles), 10)}, in place of what did not succeed"

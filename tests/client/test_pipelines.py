@@ -39,6 +39,11 @@ def test_a_failure_cancels_all_that_follow_even_once_only_the_history_has_it(age
     answer = agent.client.post(route("jobs"), {"command": ["true"], "after_any": "broken"})
     assert answer["notes"] == [f"broken is job {first.id}, which has already ended"]
     assert client.job(answer["id"]).wait() == 0
+    assert f"rerun {first.id}`" in refusal_of(wide[0].rerun).message
+    mended = client.submit(**WAITING, name="broken")
+    assert (again := wide[0].rerun()).info().after == (mended.id,)
+    mended.cancel()
+    assert again.wait() == 125
 
 
 def test_a_job_that_is_unknown_or_left_empty_is_refused(client):

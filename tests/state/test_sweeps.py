@@ -228,6 +228,13 @@ def test_a_cancelled_sweep_tells_how_to_run_the_rest(cluster):
     assert hint().endswith(f"rerun --failed {job}`; add --cancelled for what was cancelled.")
 
 
+def test_a_sweep_whose_dependency_failed_tells_to_rerun_that_first(cluster):
+    job = sweep(cluster, "3", after=(prep := cluster.submit(),))
+    cluster.end(prep, code=1)
+    hint = sweep_summary(None, JobInfo.from_json(json.loads(json.dumps(shown(cluster, job)))))[-1]
+    assert hint.endswith(f"had to succeed first, and then `nodeagentctl rerun {job}`.")
+
+
 def test_cancelling_ones_own_starts_none_of_them_and_spares_the_rest(cluster):
     running = cluster.submit(nodes=2, gpus=2)
     waiting = [sweep(cluster, "150") for _ in range(5)]
