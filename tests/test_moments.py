@@ -2,10 +2,12 @@
 
 import time
 from datetime import datetime, timedelta
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
 from nodeagent import values
+from nodeagent.client import Client
 from nodeagent.client.job_lists import filters
 from nodeagent.errors import Refusal
 
@@ -55,3 +57,22 @@ def test_a_time_beyond_the_last_year_is_refused(typed):
     for since in (typed, datetime.fromisoformat(typed), timedelta.max, timedelta.min):
         with pytest.raises(Refusal, match="since: "):
             filters(since=since)
+
+
+@pytest.mark.parametrize(
+    ("since", "sent"),
+    [
+        ("2026-03-01", "2026-02-28T22:00:00+00:00"),
+        (datetime(2026, 3, 1), "2026-02-28T22:00:00+00:00"),
+        ("9999-12-31", "9999-12-30T22:00:00+00:00"),
+        ("7d", "7d"),
+        (timedelta(days=7), "604800.000000s"),
+        (timedelta(days=100_000), "1970-01-01T00:00:00+00:00"),
+    ],
+)
+def test_usage_is_asked_for_from_the_callers_date_or_for_a_duration(monkeypatch, since, sent):
+    asked = []
+    monkeypatch.setattr(Client, "_get", lambda self, target: asked.append(target) or [])
+    Client("unused").usage(since)
+    assert parse_qs(urlsplit(asked[0]).query) == {"since": [sent]}
+    values.moment(sent, NOW)

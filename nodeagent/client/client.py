@@ -10,6 +10,7 @@ from typing import Any, Self
 from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, default_socket, route
 from nodeagent.client.handle import JobHandle, log
 from nodeagent.client.job_lists import PARTIAL, filters, get_jobs
+from nodeagent.client.moments import as_duration_or_moment
 from nodeagent.client.records import CancelledInfo, ClusterStatus, JobInfo, UsageInfo
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
@@ -112,9 +113,9 @@ class Client:
         """The head, quorum, nodes, GPUs, and whatever is wrong."""
         return ClusterStatus.from_json(self._get(route("status")))
 
-    def usage(self, since: str | datetime | None = None) -> list[UsageInfo]:
+    def usage(self, since: str | datetime | timedelta | None = None) -> list[UsageInfo]:
         """Each owner's GPU-hours, the most first. `since` is a time, or a duration such as "7d"."""
-        since = since.astimezone().isoformat() if isinstance(since, datetime) else since
+        since = None if since is None else as_duration_or_moment(since)
         return [UsageInfo.from_json(each) for each in self._get(route("usage", since=since))]
 
     def close(self) -> None:

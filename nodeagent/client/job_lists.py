@@ -1,14 +1,13 @@
 """Asking for a list of jobs, page by page."""
 
 import json
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
 from nodeagent import frames
 from nodeagent.client.connection import AgentConnection, route
+from nodeagent.client.moments import Since, as_moment
 from nodeagent.errors import Refusal
 
 JOBS_IN_A_PAGE = 5000
@@ -37,7 +36,7 @@ def filters(
     owner: str | None = None,
     state: str | Iterable[str] = (),
     name: str | None = None,
-    since: str | datetime | timedelta | None = None,
+    since: Since | None = None,
     search: str | None = None,
 ) -> dict[str, object]:
     """As parameters of the route. Those that filter nothing are left out."""
@@ -45,24 +44,10 @@ def filters(
         raise Refusal("bad_request", "owner: is empty")
     texts = {"owner": owner, "name": name, "search": search}
     texts["state"] = state if isinstance(state, str) else ",".join(state)
-    texts["since"] = None if since is None else _moment(since)
+    # A duration would mean another time for each page.
+    texts["since"] = None if since is None else as_moment(since)
     texts["mine"] = "1" if mine else None
     return {key: text.encode(errors="replace") for key, text in texts.items() if text}
-
-
-def _moment(since: str | datetime | timedelta) -> str:
-    """It is settled here, in this process's time zone, and so is the same for every page."""
-    from nodeagent import values
-
-    try:
-        if isinstance(since, timedelta):
-            since = datetime.now(UTC) - since
-        seconds = values.moment(str(since), time.time())
-    except OverflowError as error:
-        raise Refusal("bad_request", f"since: {error}") from None
-    except values.BadValue as error:
-        raise Refusal("bad_request", f"since: {error.message}") from None
-    return datetime.fromtimestamp(max(seconds, 0), UTC).isoformat()
 
 
 def get_page(connection: AgentConnection, parameters: Mapping[str, object]) -> JobPage:

@@ -2,17 +2,16 @@
 
 import json
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 
 import click
 
 from nodeagent import values
 from nodeagent.client.connection import AgentConnection, route
+from nodeagent.client.moments import as_duration_or_moment
 from nodeagent.client.records import UsageInfo
 from nodeagent.ctl.screen import json_option, paragraph, remark, show_json, span
 from nodeagent.ctl.table import table
-
-_FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
 @click.command()
@@ -29,11 +28,9 @@ def usage(client: AgentConnection, since: str | None, as_json: bool) -> None:
     if since is not None:
         try:
             start = max(values.moment(since, time.time()), 0.0)
-            # A date is in the time zone of whoever types it, which the agent does not know.
-            if start == max(values.moment(since, 0.0), 0.0):
-                since = datetime.fromtimestamp(min(start, _FAR_FUTURE), UTC).isoformat()
         except values.BadValue as error:
             raise click.BadParameter(f"{error.message}.", param_hint="--since") from None
+        since = as_duration_or_moment(since)
     with client.open("GET", route("usage", since=since)) as response:
         found = json.load(response)
     if as_of := response.getheader("Nodeagent-As-Of"):
