@@ -2,7 +2,6 @@
 PYTHON ?= python3
 SEEDS ?= 300
 BIN := .venv/bin
-SIM_RULES := tests/sim/test_broken_rules.py
 
 # Tests and the demo start hundreds of Python processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,11 +11,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/has-nodeagent
 	@$(BIN)/nodeagent demo $(if $(KEEP),--keep)
 
+# By file and in order, so that the agents' long waits come first and none is left for the end.
 test: .venv/has-test
-	$(BIN)/python -m pytest -n 4 --dist worksteal --ignore $(SIM_RULES) $(ARGS)
+	$(BIN)/python -m pytest -n 5 --dist loadfile --no-loadscope-reorder --ignore tests/sim $(ARGS)
 
 test-sim: .venv/has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(SIM_RULES) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/sim $(ARGS)
 
 test-system: .venv/has-test .venv-ray/has-ray
 	tests/system/install-needs

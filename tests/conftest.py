@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -8,6 +9,8 @@ _LOG_TAIL_CHARACTERS = 3000
 
 # A shell's background job ignores SIGINT, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# By default, collecting takes a third of the time of the tests that build large clusters.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -130,6 +130,7 @@ def test_an_edit_through_up_is_as_safe(lab):
     assert lab.raylets(server) and lab.workers() != raylets
 
 
+@pytest.mark.variant
 def test_a_script_with_its_own_venv_starts_ray_and_only_a_change_of_it_restarts_ray(lab):
     (server,) = lab.add_servers(1)
     server.host.write(f"/home/{USER}/.bashrc", "")

@@ -35,6 +35,7 @@ def in_container(server, name, script):
     return server.host.run("docker", "exec", name, "bash", "-ic", script).stdout
 
 
+@pytest.mark.variant
 def test_setup_scripts_that_never_return_start_ray_in_docker(lab):
     first, second, third = servers = lab.add_servers(3, docker=True, gpus=2)
     for server in servers:
