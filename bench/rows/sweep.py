@@ -1,6 +1,7 @@
 """An array of 100,000 tasks from its submission to the history: the ledger's rules, with no I/O."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import time
@@ -54,8 +55,10 @@ class _TimedCluster(harness.Cluster):  # type: ignore[misc]
 def large_sweep(rounds: int) -> list[Figure]:
     samples = defaultdict[tuple[str, str], list[float]](list)
     for _ in range(rounds):
-        for title, unit, value in (*_to_its_end(MAX_ARRAY_TASKS), _cancelled()):
-            samples[title, unit].append(value)
+        # In this process, what earlier rows have freed would hide the growth in memory.
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            for title, unit, value in fresh.apply(_round):
+                samples[title, unit].append(value)
     return [
         Figure(
             f"100,000 tasks: {title}",
@@ -67,6 +70,10 @@ def large_sweep(rounds: int) -> list[Figure]:
         )
         for (title, unit), values in samples.items()
     ]
+
+
+def _round() -> list[tuple[str, str, float]]:
+    return [*_to_its_end(MAX_ARRAY_TASKS), _cancelled()]
 
 
 def _to_its_end(size: int) -> Iterator[tuple[str, str, float]]:
