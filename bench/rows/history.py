@@ -36,6 +36,7 @@ def history(rounds: int) -> list[Figure]:
         system.await_successes(2)
         for smaller, size in zip((0, *SIZES), SIZES, strict=False):
             _add_copies(system, model, size - smaller - ARRAYS * ARRAY_TASKS)
+            endpoint = system.endpoint(system.hosts[0])  # The agent has hung up on the idle one.
             for _ in range(ARRAYS):
                 array = endpoint.call("/v1/jobs", WAITING_JOB | {"array": ARRAY_TASKS})["id"]
                 endpoint.call(f"/v1/jobs/{array}/cancel", {})
