@@ -49,8 +49,11 @@ class Reserver:
         self._made: dict[Line, Reservation] = {}
         self._turns: dict[str, int] = {}
         self._turn = 0
-        self.review_at = math.inf
-        """When the passing of time alone calls for a review, by the wall clock."""
+
+    def next_review_in(self, wall: float) -> float:
+        """Seconds until the passing of time alone calls for one."""
+        times = (at for held in self.fits.reservations for at in (held.stuck_at, held.retreat_at))
+        return min((at - wall for at in times if at > wall), default=math.inf)
 
     def blockers_of(self, line: Line) -> list[str]:
         """The jobs because of which nothing is kept for it."""
@@ -102,8 +105,6 @@ class Reserver:
         self._budget.left -= len(lines) // 2
         self._reserved_at = self._rooms.version
         self.fits.reserve(tuple(chosen))
-        times = (at for held in chosen for at in (held.stuck_at, held.retreat_at))
-        self.review_at = min((at for at in times if at > wall), default=math.inf)
         return True
 
     def _still_wanted(self) -> Iterator[Reservation]:

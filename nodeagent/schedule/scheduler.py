@@ -42,7 +42,6 @@ LOOKS_FOR_A_MOVE = 10
 MAX_TASKS_READ_AT_ONCE = 400
 MAX_OFFERS_IN_A_PASS = 32
 MAX_OPEN_OFFERS = 256
-LEAST_SLEEP = 0.01
 
 
 class Scheduler:
@@ -64,6 +63,7 @@ class Scheduler:
         self._held_back: set[Line] = set()
         self._may_move: list[Ticket] = []
         """Those that wait for victims, and have yet to look at the room that has come free."""
+        self._review_at = math.inf
         self._fair_order = FairOrder(self.queue, self._shares)
         self.rests = Rests(state, self.rooms, self.queue, now)
         self.chooser = Chooser(
@@ -137,8 +137,7 @@ class Scheduler:
             return math.inf
         if self._has_work():
             return now
-        review_in = max(self._reserver.review_at - self.wall_clock(), LEAST_SLEEP)
-        return min(self.queue.next_due(), self.rests.next_deadline(), now + review_in)
+        return min(self.queue.next_due(), self.rests.next_deadline(), self._review_at)
 
     def _has_work(self) -> bool:
         changed = self._unread or self._changed_nodes or self._changed_jobs or self._may_move
@@ -150,7 +149,7 @@ class Scheduler:
         self._read(now)
         for job in queue.admit_due(now):
             self.positions.track(job)
-        queue.reordered |= self._reserver.review_at <= self.wall_clock()
+        queue.reordered |= self._review_at <= now
         # Nobody knows who comes first until the whole queue is in.
         if self._unread or queue.next_due() <= now or not self._has_work():
             return offers
@@ -165,7 +164,7 @@ class Scheduler:
             self._fair_order.clear()
             self._fair_order.add(queue.awake)
         while self._budget.left > 0 and self._may_offer_more(len(offers)):
-            if queue.reordered and not self._review(wall):
+            if queue.reordered and not self._review(now, wall):
                 break
             if (line := self._fair_order.pop()) is None:
                 break
@@ -232,9 +231,10 @@ class Scheduler:
     def _may_offer_more(self, made: int) -> bool:
         return made < MAX_OFFERS_IN_A_PASS and len(self._offers.open) < MAX_OPEN_OFFERS
 
-    def _review(self, wall: float) -> bool:
+    def _review(self, now: float, wall: float) -> bool:
         if not self._reserver.review(wall):
             return False
+        self._review_at = now + self._reserver.next_review_in(wall)
         woken = [line for line in self._held_back - self.queue.awake if self.queue.first(line)]
         self.queue.awake.update(woken)
         self._fair_order.add(woken)

@@ -95,7 +95,7 @@ def test_an_idle_pass_does_no_more_than_in_an_empty_cluster(kind):
             cluster.settle()
         return meter.total
 
-    assert idle_cost(busy(kind, 10_000)) == idle_cost(Cluster()) < 30
+    assert idle_cost(busy(kind, 10_000)) == idle_cost(Cluster()) < 20
 
 
 @pytest.mark.parametrize("kind", SHAPES)
