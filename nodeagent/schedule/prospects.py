@@ -86,11 +86,7 @@ class Prospects:
 
     def _tenants(self, line: Line, nodes: list[str]) -> list[str]:
         rooms = self._scheduler.rooms
-        timeline = rooms.idle_timeline if line.preemptible else rooms.timeline
-        here = (node for node in nodes if node in rooms)
-        return list(
-            _few(it.key.job for node in here for it in timeline(node).in_the_way(line.need))
-        )
+        return list(_few(it.key.job for node in nodes for it in rooms.in_the_way(line, node)))
 
 
 def _few(jobs: Iterable[str]) -> tuple[str, ...]:

@@ -179,8 +179,7 @@ class Reserver:
 
     def _blockers(self, held: Reservation) -> dict[AttemptKey, str]:
         """The tasks in its way that are not worth idle GPUs."""
-        line, rooms = held.line, self._rooms
-        timeline = rooms.idle_timeline if line.preemptible else rooms.timeline
+        line = held.line
 
         def counts(tenant: Tenant) -> bool:
             if line.preemptible:
@@ -191,8 +190,7 @@ class Reserver:
         return {
             tenant.key: node
             for node in held.nodes
-            if node in rooms
-            for tenant in timeline(node).in_the_way(line.need)
+            for tenant in self._rooms.in_the_way(line, node)
             if counts(tenant) and tenant.key in self._state.live_on(node)
         }
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.task import Attempt
-from nodeagent.schedule.lines import longest_run
+from nodeagent.schedule.lines import Line, longest_run
 from nodeagent.schedule.timeline import Tenant, Timeline
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Presence, Room
@@ -76,8 +76,13 @@ class Rooms:
             self._timelines[node] = Timeline(self.of(node), self.staying(node))
         return self._timelines[node]
 
-    def idle_timeline(self, node: str) -> Timeline:
-        return Timeline(self.idle(node), self.tenants(node))
+    def in_the_way(self, line: Line, node: str) -> list[Tenant]:
+        """Preemptible tasks are in the way only of their like."""
+        if node not in self:
+            return []
+        if line.preemptible:
+            return Timeline(self.idle(node), self.tenants(node)).in_the_way(line.need)
+        return self.timeline(node).in_the_way(line.need)
 
     def staying(self, node: str) -> list[Tenant]:
         return [tenant for tenant in self.tenants(node) if not tenant.gives_way]
