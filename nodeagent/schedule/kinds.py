@@ -91,7 +91,8 @@ class Kinds:
                 sample.began = now
         elif sample := kind.live.pop(attempt.key, None):
             self._conclude(name, sample, job, attempt, now)
-            if kind.rests:
+            # Reviews by the clock end with its last task, which may be the only witness.
+            if kind.rests or (name in self.failing and not kind.live):
                 self.changed.add(name)
         if kind.crashes.at or kind.starts.at:
             kind.owner, kind.need = job.owner.name, Need.of(job.spec)

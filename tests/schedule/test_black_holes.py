@@ -7,6 +7,7 @@ import pytest
 from nodeagent.errors import Reason
 from nodeagent.model.reports import Ending
 from nodeagent.state.host_commands import Drain, Resume
+from tests.schedule.harness import Cluster
 from tests.schedule.workload import CRASH, FOR_EVER, Fate, Workload, refused
 
 BAD = "GPU-gpu-01-0"
@@ -358,3 +359,17 @@ def test_a_gang_leaves_its_culprits_host_and_the_other_ranks_keep_theirs():
     job = cluster.submit(nodes=3, gpus=1, retries=1)
     assert cluster.finish(job) == {"succeeded": 3}
     assert [task.node for task in cluster.view(job).tasks] == ["gpu-04", "gpu-02", "gpu-03"]
+
+
+def test_a_host_is_named_even_if_the_sweep_is_over_before_the_next_review():
+    cluster = Cluster(2, level=2, gpus=1)
+    job = cluster.submit(gpus=1, array=2)
+    bad = cluster.attempts(job)[0]
+    why = Reason("start_failed", "driver not loaded")
+    cluster.end_attempt(bad, None, Ending.NOT_STARTED, reason=why)
+    for _ in range(2):
+        cluster.end(job)
+    assert cluster.view(job).state == "succeeded"
+    cluster.wait(5)
+    (rest,) = cluster.state.hosts[bad.node].rests
+    assert "driver not loaded" in rest.reason.message
