@@ -60,6 +60,9 @@ class AgentConnection:
     ever in the child of a fork.
     """
 
+    is_remote = False
+    """Whether the agent is on another machine, whose files, users and ports are not ours."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._idle: list[tuple[tuple[int, int], socket.socket]] = []
@@ -84,6 +87,13 @@ class AgentConnection:
             if opener == _caller():
                 with contextlib.suppress(OSError):  # Its request has just ended.
                     busy.shutdown(socket.SHUT_RDWR)
+
+    def locate(self) -> str:
+        """The path of a socket that leads to an agent now. Ask again for each new connection.
+
+        It may block while it logs in somewhere, and raises AgentGone if that fails.
+        """
+        return self.path
 
     def get(self, target: str) -> Any:
         return self.call("GET", target)
@@ -249,7 +259,7 @@ class AgentConnection:
         timeval = struct.pack("ll", math.ceil(timeout or 0), 0)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
         try:
-            with short_path(self.path) as name:
+            with short_path(self.locate()) as name:
                 connection.connect(name)
         except OSError as error:
             connection.close()

@@ -81,6 +81,17 @@ class PublishedPort:
 
 
 @dataclass(frozen=True, slots=True)
+class ExposedPort:
+    """`port` on every host leads to `task_port` of a ready copy of a service."""
+
+    port: int
+    task_port: int
+
+    def __str__(self) -> str:
+        return f"{self.port}:{self.task_port}"
+
+
+@dataclass(frozen=True, slots=True)
 class Ulimit:
     """A resource limit by Docker's name for it, such as `memlock`. -1 is unlimited."""
 
@@ -173,6 +184,7 @@ class Launch:
     user: str | None = None
     """`USER[:GROUP]` to run as, in place of the owner."""
     health: HealthCheck | None = None
+    expose: tuple[ExposedPort, ...] = field(default=(), metadata=since(2))
     # The rest apply to containers only.
     entrypoint: str | None = None
     mounts: tuple[Mount, ...] = ()
