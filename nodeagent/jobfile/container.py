@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from nodeagent import values
-from nodeagent.model.launch import Device, Mount, PublishedPort, Ulimit
+from nodeagent.model.launch import Device, ExposedPort, Mount, PublishedPort, Ulimit
 from nodeagent.textfile import nearest, shown
 from nodeagent.values import BadEntries, BadValue
 
 T = TypeVar("T")
 
 MAX_ENTRIES = 1024
+MAX_EXPOSED_PORTS = 16
 ULIMIT_NAMES = (
     *("core", "cpu", "data", "fsize", "locks", "memlock", "msgqueue", "nice"),
     *("nofile", "nproc", "rss", "rtprio", "rttime", "sigpending", "stack"),
@@ -61,6 +62,13 @@ def ports(value: object) -> tuple[PublishedPort, ...]:
         return f"{port.host_address} port {port.host_port}/{port.protocol}".strip()
 
     return _each(value, _ports, claim)
+
+
+def exposed_ports(value: object) -> tuple[ExposedPort, ...]:
+    found = _each(value, _exposed_port, lambda exposed: f"port {exposed.port}")
+    if len(found) > MAX_EXPOSED_PORTS:
+        raise BadValue(f"has more than {MAX_EXPOSED_PORTS} ports")
+    return found
 
 
 def ulimits(value: object) -> tuple[Ulimit, ...]:
@@ -138,6 +146,15 @@ def _ports(text: str) -> list[PublishedPort]:
     if not outer or len(outer) != len(inner) or len(outer) > MAX_ENTRIES:
         raise BadValue(f"{shown(text)} needs rising ranges of one length, at most {MAX_ENTRIES}")
     return [PublishedPort(*pair, protocol, address) for pair in zip(outer, inner, strict=True)]
+
+
+def _exposed_port(text: str) -> list[ExposedPort]:
+    if not (match := re.fullmatch("([0-9]+):([0-9]+)(?:/tcp)?", text)):
+        raise BadValue(
+            f"{shown(text)} must be PORT:TASK_PORT, such as 8080:8000: the TCP port that callers "
+            "use on any host, and the one that the task listens on"
+        )
+    return [ExposedPort(values.integer(match[1], 1, 65535), values.integer(match[2], 1, 65535))]
 
 
 def _port_range(text: str) -> range:

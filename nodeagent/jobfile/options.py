@@ -9,6 +9,7 @@ import re
 import signal
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
+from typing import Any
 
 from nodeagent import values
 from nodeagent.exec.docker.sources import exposes_docker
@@ -31,6 +32,7 @@ HEAD_STOP_GRACE = 20.0
 """A move of the head waits for head jobs, and Ray has no head meanwhile."""
 PREEMPTIBLE_STOP_GRACE = 300.0
 """Someone else's job waits for that long."""
+FIRST_UNPRIVILEGED_PORT = 1024
 
 _url_path = values.matching("/[!-~]*", "the path of a URL, such as /health", 1024)
 _name = partial(values.phrase, longest=MAX_NAME_LENGTH)
@@ -135,6 +137,32 @@ def _shared_network(spec: JobSpec) -> Iterator[str]:
         yield f"network {network}"
 
 
+def _privileged_ports(spec: JobSpec) -> list[str]:
+    return [f"expose {it}" for it in spec.launch.expose if it.port < FIRST_UNPRIVILEGED_PORT]
+
+
+def _cannot_expose(job: Mapping[str, Any], given: Set[str]) -> str | None:
+    if "service" not in given:
+        return "is for a service; add service, or reach a job's port with `nodeagentctl forward`"
+    network = job.get("network", "bridge" if "ports" in given else "host")
+    if network == "none" or network.startswith("container:"):
+        return f"cannot reach a task on the network {network}; leave one of them out"
+    exposed = {each.port for each in job["expose"]}
+    if clash := exposed & {it.host_port for it in job.get("ports", ()) if it.protocol == "tcp"}:
+        return f"port {min(clash)} is also in ports; leave it out there, since expose needs none"
+    if network != "host":
+        return None
+    if clash := exposed & {each.task_port for each in job["expose"]}:
+        port = min(clash)
+        return (
+            f"port {port} is taken on every host once it is exposed, so the task cannot listen on "
+            f"it too; give them different numbers, such as {port % 65535 + 1}:{port}"
+        )
+    if job.get("health_port") in exposed:
+        return f"port {job['health_port']} leads only to ready copies, so health_port needs another"
+    return None
+
+
 # In the order of `run --help`.
 _DECLARED = (
     Option("kind", None, partial(values.choice, choices=("job", "service"))),
@@ -210,6 +238,10 @@ _DECLARED = (
            store=lambda update: {"update_at_once": update == "at-once"},
            show=lambda spec: "at-once" if spec.update_at_once else "rolling",
            heading="On an update", text=lambda _: "all tasks are replaced at once"),
+    Option("expose", Launch, container.exposed_ports,
+           "PORT:TASK_PORT", "For a service: PORT on every host leads to a ready copy's TASK_PORT.",
+           repeatable=True, heading="Exposed on every host",
+           conflict=_cannot_expose, admin=_privileged_ports),
     Option("placement", JobSpec, partial(_member, Placement),
            "any|every-node|head", "Where it runs."),
     Option("on_lost", JobSpec, partial(_member, OnLost),

@@ -31,6 +31,11 @@ class Facts:
     notify: str | None = field(default=None, metadata=since(2))
     """The fingerprint of its setting of that name."""
 
+    @property
+    def proxy_port(self) -> int:
+        """Where other hosts' proxies reach the copies here of services with exposed ports."""
+        return self.port + 1 if self.port < 65535 else self.port - 1
+
 
 @dataclass(frozen=True, slots=True)
 class GpuDrain:

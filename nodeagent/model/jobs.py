@@ -80,6 +80,12 @@ class Job:
         """Also true of an array of one index, whose task is named by it."""
         return len(self.tasks) > 1 or self.spec.is_array
 
+    @property
+    def exposed_ports(self) -> set[int]:
+        """Of every version that it still has."""
+        specs = (self.spec, *self.earlier.values())
+        return {exposed.port for spec in specs for exposed in spec.launch.expose}
+
     def spec_of(self, version: int) -> JobSpec:
         return self.earlier.get(version, self.spec)
 
@@ -141,3 +147,7 @@ class ServiceController(ABC):
 
     def holding_of(self, job: str) -> Holding:
         return Holding()
+
+    def holder_of(self, port: int) -> str | None:
+        """What of the feature's uses this TCP port, in the words of `whole_of`."""
+        return None

@@ -197,6 +197,11 @@ class Launch:
     privileged: bool = False
     pull: Pull = Pull.MISSING
 
+    @property
+    def network_mode(self) -> str:
+        """As Docker names it. A process is on `host`."""
+        return self.network or ("bridge" if self.ports else "host")
+
 
 @dataclass(frozen=True, slots=True)
 class EarlierAttempt:

@@ -128,6 +128,12 @@ class RayRecords(ServiceController):
         record = next(record for record in self.by_name.values() if job in record.services)
         return holding_under(record.terms, record.services[job].part)
 
+    def holder_of(self, port: int) -> str | None:
+        for name, record in self.by_name.items():
+            if any(port in span for span in AskedPorts.of(record.cluster).spans):
+                return f"the Ray cluster {name}"
+        return None
+
     def variables_for(self, job: str, launch: Launch) -> dict[str, str]:
         config = self.config_of(job, launch)
         return {VARIABLE: config.packed()} if config else {}

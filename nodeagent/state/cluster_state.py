@@ -66,6 +66,10 @@ class ClusterState:
         self.jobs: dict[str, Job] = {}
         self.unfinished: dict[str, Job] = {}
         self.services: dict[str, Job] = {}
+        self.exposing: dict[str, Job] = {}
+        """The services that have exposed ports."""
+        self.exposing_changes = 0
+        """It rises when one of those changes, and means nothing to another replica."""
         self.gpus_held: Counter[str] = Counter()
         """By owner. What preemptible tasks hold is in `gpus_borrowed` instead."""
         self.gpus_borrowed: Counter[str] = Counter()
@@ -202,6 +206,7 @@ class ClusterState:
             self.event_log.job_changed(old, job, changes)
         self.usage.update(old, job)
         self.dependents.update(old, job)
+        self._index_exposing(job)
         if not job.ended:
             self._unretire(job.id)
             self.unfinished[job.id] = job
@@ -212,6 +217,13 @@ class ClusterState:
         self.services.pop(job.id, None)
         if job.id not in self._history and not any(job.live_attempts()):
             self._retire(job)
+
+    def _index_exposing(self, job: Job) -> None:
+        if job.spec.service and job.exposed_ports and not job.ended:
+            self.exposing[job.id] = job
+        elif self.exposing.pop(job.id, None) is None:
+            return
+        self.exposing_changes += 1
 
     def _task_changed(self, job: Job, before: Task | None, after: Task) -> None:
         if before is None or before.attempts is not after.attempts:

@@ -21,6 +21,7 @@ from nodeagent.state.adoption import adopt, may_adopt
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.exclusions import require_known
+from nodeagent.state.exposed_ports import require_free
 from nodeagent.state.feasibility import never_fits
 from nodeagent.state.fit import Need, Presence, Room
 
@@ -51,6 +52,8 @@ class Submit(Command):
             return self._update(state, job, at)
         require_room(state, 1)
         require_known(state, spec.exclude)
+        if spec.service:
+            require_free(state, spec.launch, self.job)
         time_limits.require_allowed(state.policy, self.owner, spec)
         found = dependencies.find(state, dependency_words(spec), self.looked_up)
         dependencies.require_able_to_succeed(state, (found[word].job for word in spec.after))
@@ -100,6 +103,7 @@ class Submit(Command):
         if job.spec == spec and job.halted is None:
             return Outcome("unchanged", job.id)
         updated = services.update(job, spec)
+        require_free(state, spec.launch, job.id)
         if spec.priority != job.spec.priority:
             updated = replace(updated, owners_priority=None)
         require_known(state, sorted({*spec.exclude} - {*job.spec.exclude}))

@@ -154,6 +154,7 @@ SERVICE = {
     "network": "bridge",
     "ports": ["127.0.0.1:8080:80/tcp"],
     "env": ["A=\u00e9"],
+    "expose": ["8081:80"],
     "health_port": 80,
     "health_path": "/health",
     "on_lost": "replace",

@@ -85,7 +85,7 @@ def test_the_manual_has_each_option_with_its_flags(option):
 
 def uses_of(option):
     """Each valid job that sets the option to one of some typical values."""
-    typed = ["1", "2", "8G", "host", "a=1", "/a:/a", "core=1", "a && b", "0" * 64]
+    typed = ["1", "2", "8G", "host", "a=1", "/a:/a", "core=1", "a && b", "0" * 64, "8080:80"]
     for value in typed + (option.metavar or "").split("|"):
         for company in (
             {},

@@ -83,7 +83,7 @@ async def create_request(
             "Privileged": launch.privileged,
             # Else `userns-remap` would bar the host's network, and give files to no user.
             "UsernsMode": "host",
-            "ExtraHosts": await hostname.extra_hosts() if _network_mode(launch) == "host" else [],
+            "ExtraHosts": await hostname.extra_hosts() if launch.network_mode == "host" else [],
             "IpcMode": launch.ipc or "",
             "ShmSize": shm_size,
             # Else a setuid program or a file's capabilities would make its user root.
@@ -115,11 +115,7 @@ def _network(launch: Launch) -> dict[str, Any]:
     for port in launch.ports:
         binding = {"HostIp": port.host_address, "HostPort": str(port.host_port)}
         bindings.setdefault(f"{port.container_port}/{port.protocol}", []).append(binding)
-    return {"NetworkMode": _network_mode(launch), "PortBindings": bindings}
-
-
-def _network_mode(launch: Launch) -> str:
-    return launch.network or ("bridge" if launch.ports else "host")
+    return {"NetworkMode": launch.network_mode, "PortBindings": bindings}
 
 
 def mounts_by_target(launch: Launch, defaults: tuple[Mount, ...]) -> dict[str, Mount]:
