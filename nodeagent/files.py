@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+_umask_turn = threading.Lock()
 
 
 def write_durably(path: Path, data: bytes, mode: int = 0o600) -> None:
@@ -49,5 +53,10 @@ def open_descriptor(path: Path | bytes, flags: int, parent: int | None = None) -
 
 def current_umask() -> int:
     """os.umask can read it only by changing it, under the feet of other threads."""
-    status = Path("/proc/self/status").read_bytes()
-    return int(status.partition(b"\nUmask:")[2].split()[0], 8)
+    with contextlib.suppress(OSError, IndexError):  # macOS has no such file, and WSL 1 no line.
+        if sys.platform == "linux":
+            status = Path("/proc/self/status").read_bytes()
+            return int(status.partition(b"\nUmask:")[2].split()[0], 8)
+    with _umask_turn:
+        os.umask(umask := os.umask(0o077))
+    return umask

@@ -25,6 +25,12 @@ _state_dir = click.option(
 @click.version_option(__version__, prog_name="nodeagent")
 def cli() -> None:
     """The daemon that runs on every host of a nodeagent cluster."""
+    if sys.platform != "linux":
+        raise Refusal(
+            "needs_linux",
+            "The agent runs only on Linux. To use a cluster from this machine, run "
+            "`nodeagentctl connect USER@HOST`.",
+        )
 
 
 @cli.command()

@@ -6,7 +6,6 @@ A new option is a field in `model/`, with `metadata=since(LEVEL)`, and an entry 
 import enum
 import posixpath
 import re
-import signal
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Any
@@ -33,6 +32,12 @@ HEAD_STOP_GRACE = 20.0
 PREEMPTIBLE_STOP_GRACE = 300.0
 """Someone else's job waits for that long."""
 FIRST_UNPRIVILEGED_PORT = 1024
+
+_LINUX_SIGNALS = """
+    HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT
+    CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS
+"""
+"""From 1. A job may be read on macOS, which has other names and numbers."""
 
 _url_path = values.matching("/[!-~]*", "the path of a URL, such as /health", 1024)
 _name = partial(values.phrase, longest=MAX_NAME_LENGTH)
@@ -74,10 +79,9 @@ def _workdir(value: object) -> str:
 
 def _signal(value: object) -> str:
     typed = values.line(value, 20)
-    for each in signal.Signals:
-        catchable = each < 32 and each not in (signal.SIGKILL, signal.SIGSTOP)
-        if catchable and typed.upper() in (each.name, each.name[3:], str(each.value)):
-            return each.name
+    for number, name in enumerate(_LINUX_SIGNALS.split(), 1):
+        if name not in ("KILL", "STOP") and typed.upper() in (f"SIG{name}", name, str(number)):
+            return f"SIG{name}"
     raise BadValue(
         f"must be a signal that a program can catch, such as SIGUSR1, not {shown(typed)}"
     )
