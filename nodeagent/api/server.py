@@ -11,6 +11,7 @@ from pathlib import Path
 import structlog
 from aiohttp import web
 
+from nodeagent.api.accounts import AccountRoutes
 from nodeagent.api.batches import BatchRoutes
 from nodeagent.api.cancellations import CancellationRoutes
 from nodeagent.api.cluster import ClusterRoutes
@@ -105,6 +106,7 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
         *TaskRoutes(enrolment).routes(),
         *RerunRoutes(enrolment).routes(),
         *CancellationRoutes(enrolment).routes(),
+        *AccountRoutes(enrolment.settings.name, enrolment.lookups).routes(),
         *dashboard_routes(),
     ]
 

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nodeagent.client.connection import Remark, route
+from nodeagent.client.connection import route
 from nodeagent.client.preparation import JobPreparer
 from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
@@ -23,10 +23,10 @@ _FOR_FEWER = ("too_large", "not_batchable", "agent_too_old", "not_found")
 
 
 def prepare_all(
-    jobs: Iterable[Mapping[str, object]], sender: JobSender, remark: Remark
+    jobs: Iterable[Mapping[str, object]], preparer: JobPreparer, sender: JobSender
 ) -> list[JobBody]:
     """The shell and each folder are read once, so a generator must not change them as it goes."""
-    preparer, shell = JobPreparer(remark), (dict(os.environ), os.getcwd())
+    shell = (dict(os.environ), os.getcwd())
     bodies, folders = [], Counter[Path | None]()
     for index, keys in enumerate(jobs):
         if not isinstance(keys, Mapping):

@@ -45,11 +45,12 @@ class Client:
         """Takes a job file's keys, and returns once the job is on a majority of voters' disks.
 
         As with `nodeagentctl run`, a process gets the current folder, the virtual environment and
-        the variables that are not secrets, unless it has `inherit=False`.
+        the variables that are not secrets, unless it has `inherit=False`. From another machine it
+        gets none of them, and only `upload` sends files.
         """
         from nodeagent.client.preparation import JobPreparer
 
-        body, upload = JobPreparer(log.warning).prepare(keys)
+        body, upload = JobPreparer(self._connection, log.warning).prepare(keys)
         sender = JobSender(self._connection, log.warning, log.info)
         job = sender.send(route("jobs"), sender.attach(body, upload))
         return JobHandle(job.id, self._connection)
@@ -61,9 +62,10 @@ class Client:
         that were taken.
         """
         from nodeagent.client.batch import prepare_all, send_all
+        from nodeagent.client.preparation import JobPreparer
 
         sender = JobSender(self._connection, log.warning, log.info)
-        bodies = prepare_all(jobs, sender, log.warning)
+        bodies = prepare_all(jobs, JobPreparer(self._connection, log.warning), sender)
         handles: list[JobHandle] = []
         try:
             for job_id in send_all(sender, bodies):

@@ -9,25 +9,30 @@ from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 
-from nodeagent.client.connection import Remark
+from nodeagent.client.connection import AgentConnection, Remark
 from nodeagent.client.handle import JobHandle
+from nodeagent.client.remote_account import remote_account
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import inherit, shell
-from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at
+from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at, scripts_of
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
 from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
+from nodeagent.jobfile.remote import RemotePaths
 from nodeagent.model.indexes import array_text
 from nodeagent.model.launch import Inherited, Launch
+from nodeagent.model.spec import JobSpec
 from nodeagent.wording import listed
 
 _NOTHING_NEW = Inherited()
+_ADVICE_IN_PYTHON = ('upload="."', "inherit=False")
 
 
 class JobPreparer:
     """It reads the environment once, and makes each remark once, however many jobs it is given."""
 
-    def __init__(self, remark: Remark, as_flags: bool = False) -> None:
+    def __init__(self, connection: AgentConnection, remark: Remark, as_flags: bool = False) -> None:
         """With `as_flags`, advice names `run`'s flags and not a job file's keys."""
+        self._account = remote_account(connection, remark)
         self._remark, self._as_flags = functools.cache(remark), as_flags
         self._environ = dict(os.environ)
         self._passed_on = shell.passed_on(self._environ)
@@ -48,21 +53,51 @@ class JobPreparer:
         given = {key: _as_json(key, value) for key, value in keys.items()}
         if not isinstance(inherits := given.pop("inherit", True), bool):
             raise InvalidJob([KeyProblem("inherit", "must be True or False")])
-        body, upload = resolve(given, self._here, self._environ)
+        remote = self._remote_paths(inherits)
+        body, upload = resolve(given, self._here, self._environ, remote)
         spec = draft_spec(body, upload)
         if isinstance(body.get("array"), list):
             body["array"] = array_text(spec)  # A request may have only so many values.
         # Another user's process must not get the submitter's PATH and settings.
         inherits = inherits and not (spec.launch.image or spec.launch.user)
-        folder = local_folder(spec, upload) or (self._here if inherits else None)
+        folder = local_folder(spec, upload, remote) or (
+            self._here if inherits and not remote else None
+        )
         if problems := list(pitfalls(body, spec, folder, self._as_flags, self._script_at)):
             raise InvalidJob(problems)
         if lacks_gpus(body, spec, self._environ):
             option = "--gpus N" if self._as_flags else "gpus=N"
             self._remark(f"This job gets no GPU. Ask for some with {option}.")
-        if inherits:
+        if remote and (names := remote.variables_with_own_paths(spec.launch)):
+            self._remark(f"Warning: the hosts lack this machine's paths, in {listed(names)}.")
+        if inherits and remote:
+            self._say_what_stays_here(spec, folder)
+        elif inherits:
             body[inherit.KEY] = self._inherited(spec.launch, upload is not None)
         return body, upload
+
+    def _remote_paths(self, inherits: bool) -> RemotePaths | None:
+        if self._account is None:
+            return None
+        upload, own = ("`--upload .`", "--no-inherit") if self._as_flags else _ADVICE_IN_PYTHON
+        return RemotePaths(self._account, self._here, self._environ, upload, own, not inherits)
+
+    def _say_what_stays_here(self, spec: JobSpec, folder: Path | None) -> None:
+        """What the same command would have taken from this shell, if it were on a host."""
+        launch = spec.launch
+        program = launch.command[0]
+        if "PATH" not in launch.env and shell.is_from_active_environment(program, self._environ):
+            self._remark(
+                f"The job runs the host's {program}, since your environment stays on this machine. "
+                f"For another, name it as in '~/venv/bin/{program}', or use an image."
+            )
+        texts = (text for _, text in scripts_of(spec, folder, self._script_at))
+        if names := [it for it in shell.read_in(texts, self._environ) if it not in launch.env]:
+            self._remark(f"Not passed on from this machine: {listed(names)}. Use {self._naming}.")
+
+    @property
+    def _naming(self) -> str:
+        return "-e NAME" if self._as_flags else 'env=["NAME"]'
 
     def _inherited(self, launch: Launch, uploads: bool) -> dict[str, object]:
         secrets = [name for name in self._secrets if name not in launch.env]
@@ -78,9 +113,8 @@ class JobPreparer:
         if secrets and not (self._as_flags and sys.stderr.isatty()):
             secrets = shell.mentioned(secrets, launch, inherited)
         if secrets:
-            remedy = "-e NAME" if self._as_flags else 'env=["NAME"]'
             self._remark(
-                f"Not passed on, as they look like secrets: {listed(secrets)}. Use {remedy}."
+                f"Not passed on, as they look like secrets: {listed(secrets)}. Use {self._naming}."
             )
         return self._captured[alike]
 

@@ -11,6 +11,7 @@ import click
 from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection
+from nodeagent.client.remote_account import remote_account
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 from nodeagent.ctl.submit import submit
 from nodeagent.document.reader import read_document, read_source
@@ -18,7 +19,7 @@ from nodeagent.document.tree import Document
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.archive import pack
 from nodeagent.jobfile.describe import describe, public_keys
-from nodeagent.jobfile.reader import job_file_from
+from nodeagent.jobfile.reader import JobFile, job_file_from
 
 _file = click.argument("file", type=click.Path(readable=False, path_type=Path))
 
@@ -92,8 +93,13 @@ def apply(client: AgentConnection, file: Path, yes: bool, as_json: bool) -> None
     _kind_of(given).apply(client, given, as_json, yes)
 
 
-def _check_job(file: GivenFile) -> CheckReport:
-    job = job_file_from(file.document, file.path)
+def _job_in(client: AgentConnection, file: GivenFile) -> JobFile:
+    return job_file_from(file.document, file.path, account=remote_account(client, remark))
+
+
+@click.pass_obj
+def _check_job(client: AgentConnection, file: GivenFile) -> CheckReport:
+    job = _job_in(client, file)
     lines, warnings = describe(job.spec), list(job.warnings)
     if job.upload is not None:
         with open(os.devnull, "wb") as nowhere:
@@ -104,7 +110,7 @@ def _check_job(file: GivenFile) -> CheckReport:
 
 
 def _apply_job(client: AgentConnection, file: GivenFile, as_json: bool, yes: bool) -> None:
-    parsed = job_file_from(file.document, file.path)
+    parsed = _job_in(client, file)
     for warning in parsed.warnings:
         remark(f"Warning: {warning}")
     job = submit(client, "apply" if parsed.spec.name else "jobs", parsed.document, parsed.upload)

@@ -1,6 +1,6 @@
 """`node`, `gpu`, `head` and `cap`."""
 
-import pwd
+import contextlib
 import time
 
 import click
@@ -198,10 +198,11 @@ def cap(client: AgentConnection, words: tuple[str, ...]) -> None:
     body = {"owner": user[0] if user else None, "gpus": None if limit.lower() == "none" else limit}
     gpus = client.post(route("caps"), body)["gpus"]
     if user and gpus is not None and not user[0].isdecimal():
-        try:
-            pwd.getpwnam(user[0])
-        except KeyError:
-            remark(f"Warning: this host has no user named {user[0]}.")
+        # The cap is set, whether or not the agent can say.
+        with contextlib.suppress(Refusal):
+            if not (found := client.get(route("users", user[0])))["exists"]:
+                host = found["node"] if client.is_remote else "this host"
+                remark(f"Warning: {host} has no user named {user[0]}.")
     who = user[0] if user else "Each owner without a cap of their own"
     lifted = f"{who} has no cap of their own." if user else "There is no general cap."
     say(lifted if gpus is None else f"{who} may hold {count(gpus, 'GPU')}.")

@@ -53,16 +53,18 @@ def run(
     _refuse_input()
     document = {key: value for key, value in keys.items() if value not in (None, False, ())}
     document |= {"command": list(command), "inherit": not no_inherit}
-    job = submit(client, "jobs", *_prepare(document))
+    job = submit(client, "jobs", *_prepare(client, document))
     attend(client, job, detach, as_json)
 
 
-def _prepare(document: dict[str, object]) -> tuple[dict[str, object], Path | None]:
+def _prepare(
+    client: AgentConnection, document: dict[str, object]
+) -> tuple[dict[str, object], Path | None]:
     from nodeagent.client.preparation import JobPreparer
     from nodeagent.jobfile.problems import InvalidJob
 
     try:
-        return JobPreparer(remark, as_flags=True).prepare(document)
+        return JobPreparer(client, remark, as_flags=True).prepare(document)
     except InvalidJob as error:
         lines = (
             f"--{problem.key.replace('_', '-')}: {problem.message}"

@@ -22,6 +22,7 @@ from nodeagent.daemon.services import Services
 from nodeagent.daemon.worker import Worker
 from nodeagent.election.lease import Mode
 from nodeagent.errors import Refusal
+from nodeagent.exec.lookups import Lookups
 from nodeagent.exec.threads import Threads
 from nodeagent.gossip.driver import SERVICE as GOSSIP
 from nodeagent.gossip.peers import load_peers
@@ -65,6 +66,10 @@ class Enrolment:
     @property
     def joined(self) -> bool:
         return self.runtime is not None
+
+    @property
+    def lookups(self) -> Lookups:
+        return self._worker.executor.lookups
 
     def services(self) -> Services:
         return self.require_runtime().services

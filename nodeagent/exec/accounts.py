@@ -81,7 +81,19 @@ def process_account(owner: Owner, user: str | None, host: str) -> Account:
 
 
 def is_folder(path: str, account: Account) -> bool:
-    command = ["/bin/sh", "-c", 'test -d "$0"', path]
+    return _passes("-d", path, account)
+
+
+def exists(path: str, account: Account) -> bool:
+    return _passes("-e", path, account)
+
+
+def is_user(name: str) -> bool:
+    return _by_name(name) is not None
+
+
+def _passes(test: str, path: str, account: Account) -> bool:
+    command = ["/bin/sh", "-c", f'test {test} "$0"', path]
     return "\0" not in path and not run_child(path, command, rights_of(account) | {"env": {}})[0]
 
 

@@ -36,6 +36,7 @@ from nodeagent.exec.keeper import logfile, processes
 from nodeagent.exec.keeper.lease import read_lease, write_lease
 from nodeagent.exec.keeper_link import restore_keepers
 from nodeagent.exec.kinds import attempt_for
+from nodeagent.exec.lookups import Lookups
 from nodeagent.exec.session import Session
 from nodeagent.exec.store import AttemptStore, Unsettled
 from nodeagent.exec.tree import remove_tree
@@ -108,6 +109,10 @@ class Executor:
 
     def probe_gpus_soon(self) -> None:
         self._gpus.refresh_soon()
+
+    @property
+    def lookups(self) -> Lookups:
+        return self._context.lookups
 
     @property
     def notices(self) -> tuple[Reason, ...]:

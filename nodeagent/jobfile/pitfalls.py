@@ -50,7 +50,7 @@ def pitfalls(
     if (spec.nodes or 1) > 1:
         for cause in _trains_alone(" ".join(command)):
             yield KeyProblem("command", cause)
-    for name, script in _scripts(spec, folder, read):
+    for name, script in scripts_of(spec, folder, read):
         if unmet := unmet_directives(script, document, spec.launch.env, as_flags):
             yield KeyProblem("command", f"{name} {unmet}")
 
@@ -73,7 +73,7 @@ def lacks_gpus(document: Mapping[str, object], spec: JobSpec, environ: Mapping[s
     return "gpus" not in document and bool(meant)
 
 
-def _scripts(
+def scripts_of(
     spec: JobSpec, folder: Path | None, read: Callable[[str, Path | None], str]
 ) -> Iterator[tuple[str, str]]:
     """The text of the command, and of each file that it names, since wrappers are countless."""

@@ -13,6 +13,7 @@ from nodeagent.jobfile.keys import ALIASES, KEYS, to_spec
 from nodeagent.jobfile.options import MAX_NAME_LENGTH
 from nodeagent.jobfile.pitfalls import pitfalls
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem, located, problems_in
+from nodeagent.jobfile.remote import HostAccount, RemotePaths
 from nodeagent.jobfile.schema import is_unset
 from nodeagent.model.spec import JobSpec
 from nodeagent.textfile import InvalidFile
@@ -30,8 +31,13 @@ class JobFile:
     warnings: list[str]
 
 
-def job_file_from(parsed: Document, path: Path, environ: Mapping[str, str] = os.environ) -> JobFile:
-    """Raises InvalidFile."""
+def job_file_from(
+    parsed: Document,
+    path: Path,
+    environ: Mapping[str, str] = os.environ,
+    account: HostAccount | None = None,
+) -> JobFile:
+    """`account` is given where the hosts do not have this machine's files. Raises InvalidFile."""
     if not isinstance(parsed.value, dict):
         found = "is empty" if parsed.value is None else "is not a map of keys"
         advice = "a job file has lines such as 'command: python train.py'"
@@ -40,12 +46,14 @@ def job_file_from(parsed: Document, path: Path, environ: Mapping[str, str] = os.
     # A pipe has no folder, and no name worth giving to a job.
     regular = path.is_file() and path.parent != Path("/dev")
     base = path.absolute().parent if regular else Path.cwd()
+    remote = RemotePaths(account, base, environ) if account else None
     try:
-        document, upload = resolve(parsed.value, base, environ)
+        document, upload = resolve(parsed.value, base, environ, remote)
         if regular and "name" not in document:
             document["name"] = "".join(filter(str.isprintable, path.stem))[:MAX_NAME_LENGTH]
         spec = draft_spec(document, upload)
-        if problems := list(pitfalls(document, spec, local_folder(spec, upload), as_flags=False)):
+        folder = local_folder(spec, upload, remote)
+        if problems := list(pitfalls(document, spec, folder, as_flags=False)):
             raise InvalidJob(problems)
     except InvalidJob as error:
         raise InvalidFile(located(error.problems, parsed, path)) from None
@@ -61,19 +69,22 @@ def draft_spec(document: Mapping[str, object], upload: Path | None) -> JobSpec:
     return replace(spec, launch=replace(spec.launch, upload=None))
 
 
-def local_folder(spec: JobSpec, upload: Path | None) -> Path | None:
-    """The folder on this host that a task's working folder is, or is a copy of."""
+def local_folder(spec: JobSpec, upload: Path | None, remote: RemotePaths | None) -> Path | None:
+    """The folder on this machine that a task's working folder is, or is a copy of."""
     workdir = spec.launch.workdir or ""
     if upload:
         return upload if os.path.isabs(workdir) else upload / workdir
-    return Path(workdir) if workdir and not spec.launch.image else None
+    return Path(workdir) if workdir and not (spec.launch.image or remote) else None
 
 
 def resolve(
-    document: Mapping[str, object], base: Path, environ: Mapping[str, str]
+    document: Mapping[str, object],
+    base: Path,
+    environ: Mapping[str, str],
+    remote: RemotePaths | None = None,
 ) -> tuple[dict[str, object], Path | None]:
     """The document as the agent takes it, and the folder to upload. Raises InvalidJob."""
-    paths = _Paths(base, environ)
+    paths = _Paths(base, environ, remote)
     resolved: dict[str, object] = {}
     from_files: dict[str, str] = {}
     own: dict[str, str] = {}
@@ -94,7 +105,7 @@ def resolve(
             elif key in ("volumes", "volume"):
                 resolved[key] = [paths.volume(entry) for entry in values.as_list(value)]
             elif key == "workdir" and not (document.get("image") or document.get("upload")):
-                resolved[key] = str(paths.absolute(value))
+                resolved[key] = paths.on_hosts(value)
             else:
                 resolved[key] = list(value) if isinstance(value, tuple) else value
         except BadValue as error:
@@ -107,6 +118,8 @@ def resolve(
         except InvalidJob as error:
             problems += error.problems
         raise InvalidJob(problems)
+    if remote:
+        remote.settle_command(resolved, draft_spec(resolved, upload).launch, upload is not None)
     return resolved, upload
 
 
@@ -114,9 +127,13 @@ def resolve(
 class _Paths:
     base: Path
     environ: Mapping[str, str] = field(repr=False)
+    remote: RemotePaths | None
+
+    def on_hosts(self, value: object) -> str:
+        return self.remote.on_hosts(_typed(value)) if self.remote else str(self.absolute(value))
 
     def absolute(self, value: object) -> Path:
-        text = values.line(os.fspath(value) if isinstance(value, Path) else value)
+        text = _typed(value)
         if text.partition("/")[0] == "~" and self.environ.get("HOME"):
             text = self.environ["HOME"] + text[1:]
         return Path(os.path.abspath(self.base / os.path.expanduser(text)))
@@ -133,9 +150,13 @@ class _Paths:
             return entry
         source, colon, rest = entry.strip().partition(":")
         is_path = source.startswith((".", "~")) or "/" in source
-        if not colon or not is_path or source.startswith(("/", "$")):
+        if not colon or not is_path or source.startswith("$" if self.remote else ("/", "$")):
             return entry
-        return f"{self.absolute(source)}:{rest}"
+        return f"{self.on_hosts(source)}:{rest}"
+
+
+def _typed(path: object) -> str:
+    return values.line(os.fspath(path) if isinstance(path, Path) else path)
 
 
 def _read_env_files(value: object, paths: _Paths, into: dict[str, str]) -> Iterator[KeyProblem]:

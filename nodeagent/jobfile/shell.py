@@ -6,7 +6,7 @@ import os
 import re
 import resource
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from nodeagent.files import current_umask
@@ -30,6 +30,9 @@ _OF_AN_OUTER_JOB = {
     "TORCHELASTIC_RUN_ID": "TORCHELASTIC_* RANK LOCAL_RANK GROUP_RANK ROLE_RANK *WORLD_SIZE",
 }
 """By the variable that shows that `run` is called from such a job."""
+_OF_EACH_MACHINE = "PATH SHELL LANG LC_ALL TMPDIR LD_LIBRARY_PATH VIRTUAL_ENV CONDA_PREFIX"
+_ENVIRONMENTS = ("VIRTUAL_ENV", "CONDA_PREFIX")
+_VARIABLE = re.compile(r"""(?:\$\{?|\benv:|["'](?=\w+["']))(\w+)""")
 _PASSWORD_NAME = re.compile(r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|WEBHOOK|_PWD$", re.IGNORECASE)
 _TOKEN_NAME = re.compile(r"(TOKEN|KEY|AUTH|COOKIE)(_|$)|(^|_)(PASS|PAT)$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
@@ -37,7 +40,7 @@ _SECRET_VALUE = re.compile(
     r"|^(hf_|sk-|gh[opsu]_|glpat-|xox.-)[\w-]{16}"
 )
 _PIECE_OF_A_WORD = re.compile(r"""[^\s=;&|<>()'"]+""")
-_SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/", "/snap/", "/etc/")
+SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/", "/snap/", "/etc/")
 """Where each host has files of its own."""
 
 
@@ -70,6 +73,20 @@ def mentioned(names: list[str], launch: Launch, inherited: Inherited) -> list[st
     files = (_start_of(each.path) for each in inherited.named if each.digest and names)
     text = b"\n".join([*map(os.fsencode, launch.command), *files])
     return [name for name in names if name.encode() in text]
+
+
+def read_in(texts: Iterable[str], environ: Mapping[str, str]) -> list[str]:
+    """The variables that these scripts read, as `$NAME` or "NAME", less those that a host sets."""
+    words = {word for text in texts for word in _VARIABLE.findall(text)}
+    exported = {name: environ[name] for name in words if name in environ}
+    return sorted(set(_passable(exported)) - set(_OF_EACH_MACHINE.split()))
+
+
+def is_from_active_environment(program: str, environ: Mapping[str, str]) -> bool:
+    """Whether the shell would take it from a venv or a conda environment."""
+    roots = tuple(f"{environ[name]}/" for name in _ENVIRONMENTS if environ.get(name))
+    found = None if "/" in program else shutil.which(program, path=environ.get("PATH", ""))
+    return bool(found and found.startswith(roots))
 
 
 def possible_paths(command: tuple[str, ...]) -> Iterator[str]:
@@ -107,10 +124,10 @@ def _is_secret(name: str, environ: Mapping[str, str]) -> bool:
 
 def _programs(program: str, environ: Mapping[str, str]) -> tuple[str, ...]:
     """The active environment's Python, and the program if it is the submitter's own."""
-    roots = [environ[name] for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if environ.get(name)]
+    roots = [environ[name] for name in _ENVIRONMENTS if environ.get(name)]
     pythons = [path for root in roots if os.path.exists(path := f"{root}/bin/python")]
     found = None if "/" in program else shutil.which(program, path=environ.get("PATH", ""))
-    own = [found] if found and not found.startswith(_SYSTEM_FOLDERS) else []
+    own = [found] if found and not found.startswith(SYSTEM_FOLDERS) else []
     return tuple(path for path in dict.fromkeys([*pythons[:1], *own]) if path.startswith("/"))
 
 
@@ -130,7 +147,7 @@ def _is_own(path: str, folder: str | None) -> bool:
     if not os.path.isabs(path):
         return folder is not None and os.path.exists(path)
     is_code = path.endswith((".py", ".sh")) or (folder and path.startswith(f"{folder}/"))
-    return bool(is_code) and not path.startswith(_SYSTEM_FOLDERS) and os.path.isfile(path)
+    return bool(is_code) and not path.startswith(SYSTEM_FOLDERS) and os.path.isfile(path)
 
 
 def _named_path(path: str) -> NamedPath:

@@ -24,6 +24,7 @@ OPEN_TO_ANYONE = {
     "GET /v1/jobs/{job}",
     "GET /v1/jobs/{job}/grid",
     "GET /v1/jobs/{job}/tasks",
+    "GET /v1/me",
     "GET /v1/nodes/{node}",
     "GET /v1/policy",
     "GET /v1/pools/{pool}",
@@ -115,7 +116,7 @@ def test_each_route_for_admins_refuses_anyone_else_and_changes_nothing(cluster):
 
     assert routes_for(Who.ADMIN)
     for name in sorted(routes_for(Who.ADMIN)):
-        method, path = name.format(node=agent.name, pool=POOL["name"], gpu=0).split()
+        method, path = name.format(node=agent.name, pool=POOL["name"], gpu=0, user="a").split()
         status, answer = call_as_nobody(agent, method, path, BODIES.get(name))
         assert (name, status, answer["error"]["code"]) == (name, 403, "forbidden")
         assert answer["error"]["message"].startswith("Only an admin may ")

@@ -111,7 +111,10 @@ def test_many_jobs_share_one_upload_and_one_reading_of_the_shell(client, agent, 
     Path("input").write_text("data")
     monkeypatch.setenv("COLOUR", "red")
     said = []
-    preparer, sender = JobPreparer(said.append), JobSender(agent.client, said.append, said.append)
+    preparer, sender = (
+        JobPreparer(agent.client, said.append),
+        JobSender(agent.client, said.append, said.append),
+    )
     bodies = []
     for word in ("nvidia-smi", "torchrun"):
         bodies.append(sender.attach(*preparer.prepare({"command": [word], "upload": "."})))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from nodeagent.client.connection import AgentConnection
 from nodeagent.client.preparation import JobPreparer
 from nodeagent.document.reader import read_document
 from nodeagent.jobfile.arrays import index_list
@@ -125,7 +126,7 @@ def test_check_shows_the_indexes_and_the_limit():
 
 
 def test_a_program_may_give_a_range_but_not_an_empty_one():
-    prepare = JobPreparer(print).prepare
+    prepare = JobPreparer(AgentConnection(""), print).prepare
     assert prepare({"command": ["true"], "array": range(5, 50_000, 5)})[0]["array"] == "5-49995:5"
     with pytest.raises(InvalidJob, match="lists no index"):
         prepare({"command": ["true"], "array": range(0)})
