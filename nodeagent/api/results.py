@@ -72,7 +72,8 @@ class ResultRoutes:
         framed, path = requests.switch(request.query, "framed"), _path_of(request)
         access, job, no_quorum = await self._find_job(request)
         if rank is None:
-            rank = job.tasks[0].rank if job and job.array else 0
+            tasks = job.tasks if job and (job.array or job.service) else ()
+            rank = min(tasks, key=lambda task: task.replaces is not None).rank if tasks else 0
         found, misses = await self._locate(access, job, no_quorum, rank)
         if job and not job.has_every_task:
             only = TaskFilter(among=(IndexRange(rank, rank),))

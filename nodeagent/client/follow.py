@@ -108,7 +108,7 @@ def follow(
                 threads.release()
 
     def catch_up(task: TaskInfo, tag: bool, is_first_look: bool) -> None:
-        start = first_attempt or (max(task.attempt, 1) if is_first_look else 1)
+        start = first_attempt or max(task.attempt if is_first_look else 1, task.first_attempt)
         last_begun = task.attempt - 1 if task.state == "starting" else task.attempt
         for attempt in range(next_attempts.setdefault(task.rank, start), last_begun + 1):
             log = open_log(job.id, task.rank, attempt, tag, lines if is_first_look else None)

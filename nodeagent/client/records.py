@@ -56,9 +56,13 @@ class TaskInfo(_Record):
     node: str | None = None
     attempt: int = 0
     """From 1, and 0 until the task is first placed."""
+    first_attempt: int = 1
+    """Earlier attempts were those of another copy of its service, which had this rank before."""
     exit_code: int | None = None
     gpus: tuple[str, ...] = ()
     ready: bool = False
+    replaces: int | None = None
+    """The rank of the copy that it takes over from, once it is ready."""
     reason: ReasonInfo | None = None
     restarted: ReasonInfo | None = None
     """How the attempt before this one ended."""
@@ -139,6 +143,8 @@ class JobInfo(_Record):
     image: str | None = None
     service: bool = False
     updating: bool = False
+    update_note: str | None = None
+    """Whether its latest update started new copies first, if it was meant to, or why not."""
     priority: int = 0
     erased: bool = False
     preemptible: bool = False

@@ -20,6 +20,7 @@ from nodeagent.exec.reconciler import Orders
 from nodeagent.model.launch import AttemptKey, Stamp
 from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Ending, Phase
 from nodeagent.model.task import Attempt
+from nodeagent.schedule.fallback import Fallback
 from nodeagent.schedule.scheduler import Scheduler
 from nodeagent.state import lifecycle
 from nodeagent.state.adoption import may_adopt
@@ -49,6 +50,7 @@ class Dispatch:
     def __init__(self, term: Term, rng: random.Random, now: float) -> None:
         self._term, self._state = term, term.state
         self.scheduler = Scheduler(term.state, rng, now, term.wall_clock)
+        self._fallback = Fallback(self.scheduler)
         self._offers: dict[int, _OpenOffer] = {}
         self._ids = itertools.count(1)
         self._begin_at = now + SETTLE_FOR
@@ -81,6 +83,8 @@ class Dispatch:
                 self._offer(place, now)
             for order in self.scheduler.preemptions.take_orders():
                 self._term.propose(("stop", order.key), order)
+            for stop_first in self._fallback.due(now):
+                self._term.propose(("stop first", stop_first.key), stop_first)
 
     def _record_rests(self, now: float) -> None:
         state, rests = self._state, self.scheduler.rests

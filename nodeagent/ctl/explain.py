@@ -104,6 +104,8 @@ def _explain_job(client: AgentConnection, task: int | None, answer: Json) -> Non
 
 
 def _terms(job: JobInfo) -> Iterator[str]:
+    if job.update_note:
+        yield f"{'This' if job.updating else 'The last'} update: {job.update_note}"
     if job.held:
         yield f"It is held until `nodeagentctl release {job.id}`."
     if job.after:

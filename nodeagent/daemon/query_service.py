@@ -124,7 +124,7 @@ class QueryService:
         state = self._node(query).replica.state
         job = await find(state, self._history, query.job, query.caller, query.log_from is not None)
         LOOK_INSIDE.require_on(job.id, job.owner.name, query.caller)
-        rank = job.tasks.ranks[0] if query.first and job.spec.indexes else query.rank
+        rank = job.first_rank if query.first else query.rank
         place = find_attempt(job, rank, query.number)
         # A host that was reset has a new id, and still has its logs.
         if place.node not in state.hosts and (host := state.host_named(place.host)):

@@ -63,8 +63,10 @@ def _shape(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]
         yield "replicas", "is for a service; add service, or use array for tasks that finish"
     if "update" in given and "service" not in given:
         yield "update", "is for a service, since no other job can be updated; add service"
-    if job.get("update") == "rolling" and "nodes" in many:
-        yield "update", "cannot be rolling for a gang, which is replaced as a whole"
+    if (update := job.get("update", "at-once")) != "at-once" and "nodes" in many:
+        yield "update", f"cannot be {update} for a gang, which is replaced as a whole"
+    elif update == "start-first" and "nodes" in job:
+        yield "update", "cannot be start-first with nodes, since a gang is replaced as a whole"
     if "array" in many and job.get("service"):
         yield "array", "is for tasks that finish; a service has replicas"
     if "same" in given and "nodes" not in given:
@@ -73,6 +75,8 @@ def _shape(job: Mapping[str, Any], given: set[str]) -> Iterator[tuple[str, str]]
     if placement is not Placement.ANY:
         for key in many:
             yield key, f"cannot go with placement {placement}, which sets the number of tasks"
+        if update == "start-first":
+            yield "update", f"cannot be start-first with placement {placement}: a host has one copy"
     if placement is Placement.HEAD and "node" in given:
         yield "node", "cannot go with placement head, which follows the head from host to host"
     if "nodes" in many:

@@ -38,6 +38,17 @@ _LINUX_SIGNALS = """
     CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS
 """
 """From 1. A job may be read on macOS, which has other names and numbers."""
+_UPDATES: dict[str, dict[str, object]] = {
+    "rolling": {},
+    "start-first": {"start_first": True},
+    "stop-first": {"start_first": False},
+    "at-once": {"update_at_once": True},
+}
+_UPDATE_TEXTS = {
+    "start-first": "each new copy starts before the old one stops, if there is room",
+    "stop-first": "each old copy stops before the new one starts",
+    "at-once": "all tasks are replaced at once",
+}
 
 _url_path = values.matching("/[!-~]*", "the path of a URL, such as /health", 1024)
 _name = partial(values.phrase, longest=MAX_NAME_LENGTH)
@@ -95,6 +106,12 @@ def _stall_timeout(value: object) -> float:
         return values.duration(value, least=SHORTEST_STALL_TIMEOUT)
     except BadValue as error:
         raise BadValue(f"{error}; or write off") from None
+
+
+def _update_of(spec: JobSpec) -> str:
+    if spec.start_first is not None:
+        return "start-first" if spec.start_first else "stop-first"
+    return "at-once" if spec.update_at_once else "rolling"
 
 
 def _digest(value: object) -> str:
@@ -237,11 +254,10 @@ _DECLARED = (
            conflict=_not_with_the_head, admin=_slow_to_give_way),
     Option("service", JobSpec, values.switch, None, "Restart it whenever it ends."),
     Option("replicas", JobSpec, _between(1, MAX_TASKS), "N", "Copies of a service."),
-    Option("update", JobSpec, partial(values.choice, choices=("rolling", "at-once")),
-           "rolling|at-once", "How an update replaces a service's copies.",
-           store=lambda update: {"update_at_once": update == "at-once"},
-           show=lambda spec: "at-once" if spec.update_at_once else "rolling",
-           heading="On an update", text=lambda _: "all tasks are replaced at once"),
+    Option("update", JobSpec, partial(values.choice, choices=tuple(_UPDATES)),
+           "|".join(_UPDATES), "How an update replaces a service's copies.",
+           store=lambda update: dict(_UPDATES[update]), show=_update_of,
+           heading="On an update", text=_UPDATE_TEXTS.__getitem__),
     Option("expose", Launch, container.exposed_ports,
            "PORT:TASK_PORT", "For a service: PORT on every host leads to a ready copy's TASK_PORT.",
            repeatable=True, heading="Exposed on every host",

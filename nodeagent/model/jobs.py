@@ -56,6 +56,8 @@ class Job:
     """What an admin has given it since it was submitted."""
     default_timeout: float | None = field(default=None, metadata=levels.since(2))
     """The cluster's when it was submitted, if it has no `timeout` of its own."""
+    update_note: Reason | None = field(default=None, metadata=levels.since(2))
+    """Whether its latest update started new copies first, if it was meant to, or why not."""
 
     @property
     def priority(self) -> int:
@@ -85,6 +87,14 @@ class Job:
         """Of every version that it still has."""
         specs = (self.spec, *self.earlier.values())
         return {exposed.port for spec in specs for exposed in spec.launch.expose}
+
+    @property
+    def first_rank(self) -> int:
+        """The task that is meant when none is named. A service's ranks change as it is updated."""
+        if self.spec.indexes:
+            return self.tasks.ranks[0]
+        copies = [it for it in self.tasks if not it.retired] if self.spec.service else []
+        return min(copies, key=lambda it: it.replaces is not None).rank if copies else 0
 
     def spec_of(self, version: int) -> JobSpec:
         return self.earlier.get(version, self.spec)

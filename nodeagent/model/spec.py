@@ -97,6 +97,8 @@ class JobSpec:
     """The most tasks of an array that are placed at once."""
     array_total: int | None = field(default=None, metadata=since(2))
     """For a rerun of some tasks, how many the first array had. It is their NODEAGENT_TASKS."""
+    start_first: bool | None = field(default=None, metadata=since(2))
+    """The order of a rolling update, if its owner has chosen one."""
 
     @property
     def is_array(self) -> bool:
@@ -115,6 +117,15 @@ class JobSpec:
     @property
     def task_count(self) -> int:
         return max(self.nodes or 1, self.array, self.replicas)
+
+    @property
+    def starts_first(self) -> bool:
+        """A copy's successor may run beside it. Only a service with `expose` is taken to agree."""
+        if self.gang or self.update_at_once or self.placement is not Placement.ANY:
+            return False
+        if self.start_first is not None:
+            return self.start_first
+        return self.service and bool(self.launch.expose) and self.on_lost is not OnLost.WAIT
 
     @property
     def replaces_lost(self) -> bool:

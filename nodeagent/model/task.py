@@ -112,6 +112,10 @@ class Task:
     """In brief, the attempts before those of `attempts`."""
     cancelled: Reason | None = field(default=None, metadata=levels.since(2))
     """Set if it was cancelled apart from the rest of its array."""
+    replaces: int | None = field(default=None, metadata=levels.since(2))
+    """Set for a copy beyond `replicas`: the rank that is retired once this one is ready."""
+    first_number: int = field(default=1, metadata=levels.since(2))
+    """Attempts below it were another copy's, which had this rank before."""
 
     @property
     def current(self) -> Attempt | None:
@@ -129,6 +133,15 @@ class Task:
     def ready(self) -> bool:
         attempt = self.current
         return attempt is not None and attempt.report.ready and attempt.stop is None
+
+    @property
+    def vacant(self) -> bool:
+        return self.retired and not self.open
+
+    def reused(self, version: int, at: float) -> "Task":
+        """A new copy under this rank. It keeps the attempts, so that their numbers go on rising."""
+        new = Task(self.rank, at, attempts=self.attempts, version=version)
+        return replace(new, past=self.past, passed_over=self.passed_over)
 
     def with_attempt(self, attempt: Attempt) -> "Task":
         attempts = tuple(attempt if old.key == attempt.key else old for old in self.attempts)

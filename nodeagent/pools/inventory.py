@@ -113,7 +113,7 @@ class Inventory:
             job = self._state.jobs.get(ticket.job) if ticket else None
             if job is None or line.preemptible:
                 return False  # Preemptible work takes what is idle, and has no host switched on.
-            return not (line.need.head or runs_everywhere(job.spec))
+            return not (line.need.head or line.is_successor or runs_everywhere(job.spec))
 
         def want(line: Line) -> JobWant:
             kept = held[line].nodes if line in held else frozenset[str]()

@@ -37,12 +37,15 @@ def choose(
     aversion: Aversion,
 ) -> Choice | None:
     """`reserved` are those of `options` that it can have only as backfill."""
-    homes = _preempted_on(job, first_rank)
+    homes, replaced = _preempted_on(job, first_rank), job.tasks[first_rank].replaces
+    leaving = None if replaced is None else job.tasks[replaced].current
 
     def rank(room: Room) -> placement.Rank:
         node = room.host.id
         _, victims, loss = options[node]
         copies = rooms.tasks_of(job.id, node) if job.spec.replicas > 1 else 0
+        if copies and leaving and leaving.node == node:
+            copies -= 1
         # The hosts of one gang of victims are best taken together.
         gangs = [victim.key.job for victim in victims if victim.spec.gang]
         cost = (loss.tasks, loss.gpus, bool(victims), gangs, node in reserved)

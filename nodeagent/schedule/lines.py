@@ -1,13 +1,14 @@
 """A waiting task's ticket, and the line that it shares with the tasks that are like it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nodeagent.model.jobs import Job
 from nodeagent.model.task import Task
 from nodeagent.state.fit import Need
 from nodeagent.state.services import is_being_updated
+from nodeagent.state.successors import hosts_to_avoid
 
 UPDATE_PRIORITY = 2**31
 """The priority of a copy that an update has stopped, so that no waiting job takes its room."""
@@ -52,6 +53,8 @@ class Line:
     """Among the owner's lines of that `priority`."""
     longest_run: float = math.inf
     preemptible: bool = False
+    is_successor: bool = False
+    """It is one copy more than its service needs, and has only the room that is not reserved."""
     # A pass is mostly look-ups by line, and hashing a need takes ten times as long as the rest.
     _hash: int = field(init=False, repr=False, compare=False)
 
@@ -64,7 +67,10 @@ class Line:
         elif keeps_its_room(job, task):
             priority = UPDATE_PRIORITY
         need, longest = Need.of(spec, task), longest_run(job, task.version)
-        return cls(priority, job.owner.name, need, job.priority, longest, spec.preemptible)
+        if is_successor := task.replaces is not None:
+            need = replace(need, avoided=hosts_to_avoid(job, task))
+        owner = job.owner.name
+        return cls(priority, owner, need, job.priority, longest, spec.preemptible, is_successor)
 
     def __post_init__(self) -> None:
         key = (self.priority, self.owner, self.need, self.own_priority, self.longest_run)

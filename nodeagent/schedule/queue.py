@@ -67,6 +67,8 @@ class Queue:
         """Lines that may fit somewhere. The others did not, and sleep until something changes."""
         self.wide: set[Line] = set()
         self.narrow: set[Line] = set()
+        self.successors: set[Line] = set()
+        """They are in neither of those, since no room is ever kept for them."""
         self.reordered = False
         """Set when a ticket leaves a line, or comes to its front."""
 
@@ -91,7 +93,7 @@ class Queue:
         self._keep_limit(window)
 
     def wake_all(self) -> None:
-        self.awake = self.wide | self.narrow
+        self.awake = self.wide | self.narrow | self.successors
 
     def track(self, job_id: str, job: Job | None, now: float) -> int:
         """Makes the queue hold the job's waiting tasks. Returns how many tasks it had to read."""
@@ -133,7 +135,8 @@ class Queue:
         job = window.job
         if task.stage is not Stage.WAITING or task.suspended:
             return
-        kind = (task.version, task.pinned, task.shunned, task.host_gpus, keeps_its_room(job, task))
+        needs = (task.version, task.pinned, task.shunned, task.host_gpus)
+        kind = (needs, keeps_its_room(job, task), task.replaces is None)
         if (line := lines.get(kind)) is None:
             line = Line.of(job, task)
             if line in self._members:
@@ -265,7 +268,8 @@ class Queue:
         ticket, line, _ = waiting
         if (members := self._members.get(line)) is None:
             members = self._members[line] = _Members(line)
-            (self.wide if line.need.wide else self.narrow).add(line)
+            by_size = self.wide if line.need.wide else self.narrow
+            (self.successors if line.is_successor else by_size).add(line)
         members.tickets.add(ticket)
         heapq.heappush(members.heap, ticket)
         if members.heap[0] == ticket:
@@ -281,7 +285,7 @@ class Queue:
         self.reordered = True
         if not members.tickets:
             del self._members[line]
-            for lines in (self.awake, self.wide, self.narrow):
+            for lines in (self.awake, self.wide, self.narrow, self.successors):
                 lines.discard(line)
             return
         if len(members.heap) > 2 * len(members.tickets):

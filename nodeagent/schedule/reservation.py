@@ -5,6 +5,7 @@
   reservation was made. That never falls, so the overtaking ends.
 - A task with fewer GPUs would undo the wait. So it must have been waiting by then, and what its
   owner held then counts too.
+- A service's successor never may, since the old copy can stop first instead.
 """
 
 import math
@@ -62,6 +63,8 @@ class Reservation:
         holder = self.line
         if line.preemptible and not holder.preemptible:
             return True
+        if line.is_successor and line.preemptible == holder.preemptible:
+            return False
         if line.priority != holder.priority:
             return line.priority > holder.priority
         if line.owner == holder.owner:

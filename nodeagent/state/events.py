@@ -173,7 +173,7 @@ class EventLog:
             why = how_it_ended(same).message
             text = f"{_title(job, after)} was lost on {same.host}: {why}"
             self.note("task_lost", text, same.host, job.id)
-        if was is None and now is not None and before.attempts:
+        if was is None and now is not None and before.attempts and not _is_first(after, now):
             last = before.attempts[-1]
             if last.host != now.host and (last.stop is not None or _is_lost(last)):
                 why = how_it_ended(last).message
@@ -192,6 +192,10 @@ def _why_gone(head: Host | None, lease: Lease, resigned: bool) -> str:
     if lease.move.heir is None and head.draining:
         return "is draining"
     return "was asked to hand over" if head.facts.head_priority else "now has head_priority 0"
+
+
+def _is_first(task: Task, attempt: Attempt) -> bool:
+    return attempt.key.number == task.first_number
 
 
 def _is_lost(attempt: Attempt) -> bool:

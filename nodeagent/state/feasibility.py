@@ -79,8 +79,18 @@ def tally(need: Need, verdicts: Verdicts, reserved_for: str | None = None) -> st
         part = f"{who} {plural if len(hosts) > 1 else singular}"
         if verdict is Obstacle.GPUS_TAKEN and len(_wants(need)) > 1:
             part += " GPUs"
+        if verdict is Obstacle.PORT_TAKEN and len({port for port, _ in need.ports}) > 1:
+            part = part.replace("that port", _ports_taken(need, verdicts))
         parts.append(f"{part} for job {reserved_for}" if verdict is Obstacle.RESERVED else part)
     return ", ".join(parts) or _no_candidate(need, verdicts)
+
+
+def _ports_taken(need: Need, verdicts: Verdicts) -> str:
+    rooms = (room for room, verdict in verdicts if verdict is Obstacle.PORT_TAKEN)
+    ports = sorted({port for room in rooms for port, _ in need.ports & room.ports})
+    if not ports:  # Only preemptible tasks have them, and are in the way of their like.
+        return "one of those ports"
+    return f"{'ports' if len(ports) > 1 else 'port'} {listed(map(str, ports), NAMED_ENTRIES)}"
 
 
 def _no_candidate(need: Need, verdicts: Verdicts) -> str:

@@ -40,6 +40,8 @@ class Need:
     """`gpus` is its host's count, which means nothing while that host's driver is at fault."""
     kind: str | None = None
     """Set by the scheduler for a task that a rest may keep from some place."""
+    avoided: frozenset[str] = frozenset()
+    """For a successor, the hosts where it could be mistaken for another copy of its service."""
 
     @classmethod
     def of(cls, spec: JobSpec, task: Task | None = None) -> "Need":
@@ -107,6 +109,8 @@ def ports_of(spec: JobSpec) -> frozenset[tuple[int, str]]:
     health = spec.launch.health
     if health is not None and health.port is not None:
         ports.add((health.port, "tcp"))
+    if spec.launch.expose and spec.launch.network_mode == "host":
+        ports.update((each.task_port, "tcp") for each in spec.launch.expose)
     return frozenset(ports)
 
 
@@ -198,6 +202,10 @@ class Obstacle(enum.Enum):
     CPUS_TAKEN = ("has too few free CPUs", "have too few free CPUs")
     MEMORY_TAKEN = ("has too little free memory", "have too little free memory")
     PORT_TAKEN = ("has that port taken", "have that port taken")
+    HAS_A_COPY = (
+        "runs a copy that could answer its health check",
+        "run copies that could answer its health check",
+    )
     CROWDED = (f"runs {MAX_TASKS_ON_A_HOST} tasks", f"run {MAX_TASKS_ON_A_HOST} tasks each")
     RESERVED = ("is reserved", "are reserved")
 
@@ -280,6 +288,8 @@ def obstacle(need: Need, room: Room) -> Obstacle | None:
         return Obstacle.MEMORY_TAKEN
     if need.ports & room.ports:
         return Obstacle.PORT_TAKEN
+    if need.avoided and host.name in need.avoided:
+        return Obstacle.HAS_A_COPY
     return Obstacle.CROWDED if room.tasks >= MAX_TASKS_ON_A_HOST else None
 
 

@@ -11,7 +11,7 @@ from nodeagent.model.permissions import LEADER_ONLY, admins
 from nodeagent.model.reports import Resources
 from nodeagent.model.spec import Placement
 from nodeagent.model.task import NOWHERE, Stage
-from nodeagent.state import dependencies, lifecycle, services, story
+from nodeagent.state import dependencies, lifecycle, services, story, successors
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
 from nodeagent.state.faults import follow_faults
@@ -57,11 +57,12 @@ class Drain(HostCommand):
     """Also stop and requeue the jobs that would otherwise run to their end."""
 
     def change(self, state: ClusterState, host: Host, at: float) -> None:
-        reason = Reason("drained", f"stopped because {host.name} is draining")
+        reason = lifecycle.drained(host.name)
         for key in sorted(state.live_on(host.id)):
             job, attempt = state.jobs[key.job], state.live_on(host.id)[key]
             if (self.evict or job.spec.service) and not attempt.abandoned:
-                state.put_job(lifecycle.evict(job, key.rank, reason))
+                moving = None if self.evict else successors.move_off(job, job.tasks[key.rank], at)
+                state.put_job(moving or lifecycle.evict(job, key.rank, reason))
         put_host(state, host if host.draining else replace(host, draining_since=at), at)
 
 

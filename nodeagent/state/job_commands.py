@@ -16,7 +16,15 @@ from nodeagent.model.permissions import ANYONE, LEADER_ONLY, owners
 from nodeagent.model.reports import TOO_LITTLE_DISK, AttemptReport, Phase
 from nodeagent.model.spec import JobSpec, level_of
 from nodeagent.model.task import BACKFILL_MISSED, Attempt, Rendezvous, Stage, Task
-from nodeagent.state import dependencies, failed_starts, lifecycle, services, story, time_limits
+from nodeagent.state import (
+    dependencies,
+    failed_starts,
+    lifecycle,
+    services,
+    story,
+    successors,
+    time_limits,
+)
 from nodeagent.state.adoption import adopt, may_adopt
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
@@ -276,7 +284,10 @@ def put_rolled(state: ClusterState, job: Job) -> None:
         return task.pinned is not None and (host is None or not host.in_service)
 
     # A held service could not start again the copy that the step would stop.
-    state.put_job(job if job.hold else services.roll(job, is_silent, is_parked))
+    if job.spec.service and job.hold is None and job.cancelled is None:
+        now = state.event_log.now
+        job = services.roll(successors.settle(job, state.hosts, now), is_silent, is_parked, now)
+    state.put_job(job)
 
 
 def _can_pause(state: ClusterState, host: Host) -> bool:

@@ -121,6 +121,15 @@ def withdraw(task: Task, reason: Reason, at: float) -> Task:
     return stop_task(task, reason)
 
 
+def retire(task: Task, reason: Reason, at: float) -> Task:
+    """For a copy that its service no longer wants."""
+    return replace(withdraw(task, reason, at), retired=True, replaces=None)
+
+
+def drained(host: str) -> Reason:
+    return Reason("drained", f"stopped because {host} is draining")
+
+
 def acts_on_silence(job: Job, attempt: Attempt) -> bool:
     """Whether `give_up` would change anything."""
     if attempt.abandoned:

@@ -2,7 +2,8 @@
 
 An update replaces one task at a time, and goes on only while every updated task is ready. An
 updated task that ends before it was ever ready halts it, and the rest keep their version. With
-`update_at_once` it replaces them all together, and nothing halts it.
+`update_at_once` it replaces them all together, and nothing halts it. `successors.py` has the rules
+for a new copy that starts before the old one stops.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +16,7 @@ from nodeagent.model.reports import Ending
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.model.task import NOWHERE, Stage, Task
 from nodeagent.model.task_table import Tasks
-from nodeagent.state import lifecycle
+from nodeagent.state import lifecycle, successors
 from nodeagent.state.fit import Need, could_ever_run
 
 _UPDATED = Reason("updated", "stopped for an update")
@@ -43,19 +44,22 @@ def resize(job: Job, hosts: Iterable[Host], at: float) -> Job:
     tasks = list(job.tasks)
     # When there are too many copies, those that serve are the ones to keep.
     for task in sorted(job.tasks, key=lambda task: (not task.ready, task.current is None)):
-        if task.retired:
+        if task.retired or task.replaces is not None:
             continue
         if task.pinned in missing:
             missing.remove(task.pinned)
         else:
-            tasks[task.rank] = replace(lifecycle.withdraw(task, _RETIRED, at), retired=True)
-    vacant = [task for task in tasks if task.retired and not task.open]
+            tasks[task.rank] = lifecycle.retire(task, _RETIRED, at)
+    for task in job.tasks:
+        if task.replaces is not None and tasks[task.replaces].retired:
+            tasks[task.rank] = lifecycle.retire(task, _RETIRED, at)
+    vacant = [task for task in tasks if task.vacant]
     for pinned in missing:
-        # A rank is used again with its attempts, so that their numbers go on rising.
         old = vacant.pop(0) if vacant else Task(len(tasks), at)
-        new = Task(old.rank, at, attempts=old.attempts, version=job.version, pinned=pinned)
-        new = replace(new, past=old.past)
-        tasks[old.rank : old.rank + 1] = [replace(new, passed_over=old.passed_over)]
+        new = replace(old.reused(job.version, at), pinned=pinned)
+        if job.spec.starts_first:
+            new = replace(new, first_number=new.next_number)
+        tasks[old.rank : old.rank + 1] = [new]
     if any(spec.all_gpus for spec in (job.spec, *job.earlier.values())):
         tasks = _count_gpus(tasks, hosts)
     return job if tasks == list(job.tasks) else replace(job, tasks=Tasks(tasks))
@@ -105,36 +109,55 @@ def update(job: Job, spec: JobSpec) -> Job:
             f"The placement and nodes of the service {spec.name} cannot change while it runs; "
             "cancel it and apply the file again.",
         )
-    # These three are the service's and not a version's, so they hold for the old tasks as well.
+    # These are the service's and not a version's, so they hold for the old tasks as well.
     versions = {
-        n: replace(old, hosts=spec.hosts, exclude=spec.exclude, update_at_once=spec.update_at_once)
+        n: replace(
+            old, hosts=spec.hosts, exclude=spec.exclude, update_at_once=spec.update_at_once,
+            start_first=spec.start_first,
+        )
         for n, old in {**job.earlier, job.version: job.spec}.items()
-    }
+    }  # fmt: skip
     if (spec.hosts, spec.exclude) != (job.spec.hosts, job.spec.exclude):
         job = replace(job, tasks=job.tasks.with_open(_requeued))
     # Going back to a version that tasks still run, or changing only the count, restarts none.
     same = (n for n, old in versions.items() if replace(old, replicas=spec.replicas) == spec)
     version = next(same, max(versions) + 1)
     versions.pop(version, None)
-    return replace(job, spec=spec, version=version, earlier=versions, halted=None)
+    note = job.update_note if version == job.version else None
+    job = replace(job, spec=spec, version=version, earlier=versions, halted=None, update_note=note)
+    return successors.resumed(job)
 
 
 def note_failure(job: Job, rank: int) -> Job:
     """Call it when an attempt of this rank has just ended."""
     if job.spec.update_at_once:
         return job
-    attempt = job.tasks[rank].attempts[-1]
+    task = job.tasks[rank]
+    attempt = task.attempts[-1]
     is_over = not attempt.live or attempt.stuck is not None
-    failed = is_over and attempt.stop is None and not attempt.report.ready
+    has_served = attempt.report.ready and task.replaces is None
+    failed = is_over and attempt.stop is None and not has_served
     # A host's reboot says nothing about the version.
     failed = failed and attempt.report.ending is not Ending.LOST
     if not (failed and job.earlier and attempt.version == job.version and job.halted is None):
         return job
-    cause = lifecycle.how_it_ended(attempt).message
-    return replace(job, halted=Reason("update_halted", f"the new version failed: {cause}"))
+    return halt(job, lifecycle.how_it_ended(attempt))
 
 
-def roll(job: Job, is_silent: Callable[[Task], bool], is_parked: Callable[[Task], bool]) -> Job:
+def halt(job: Job, cause: Reason) -> Job:
+    return replace(job, halted=Reason("update_halted", f"the new version failed: {cause.message}"))
+
+
+def restart(job: Job, rank: int) -> Job:
+    """Stops a copy, which then starts again as the service's present version."""
+    # The back-off was earned by another version.
+    job = job.with_task(replace(job.tasks[rank], version=job.version, streak=0))
+    return lifecycle.evict(job, rank, _UPDATED)
+
+
+def roll(
+    job: Job, is_silent: Callable[[Task], bool], is_parked: Callable[[Task], bool], at: float
+) -> Job:
     """Takes an update's next step. A parked task waits for a host that cannot take it now."""
     if not job.earlier or job.cancelled is not None:
         return job
@@ -142,15 +165,19 @@ def roll(job: Job, is_silent: Callable[[Task], bool], is_parked: Callable[[Task]
     behind = [task for task in wanted if task.version != job.version]
     updated = [task for task in wanted if task.version == job.version]
     steady = job.spec.update_at_once or all(task.ready or is_parked(task) for task in updated)
+    paired = {rank for it in wanted if it.replaces is not None for rank in (it.rank, it.replaces)}
+    steady = steady and not paired
     if job.halted is None:
-        reachable = [task for task in behind if not is_silent(task)]
+        reachable = [task for task in behind if not (is_silent(task) or task.rank in paired)]
         # A task that serves nothing loses nothing by a restart, so it need not wait its turn.
         idle = [task for task in reachable if task.stage is Stage.WAITING]
         due = idle or sorted(reachable, key=lambda task: task.ready)[: int(steady)]
         for task in behind if job.spec.gang or job.spec.update_at_once else due:
-            # The back-off was earned by another version.
-            job = job.with_task(replace(job.tasks[task.rank], version=job.version, streak=0))
-            job = lifecycle.evict(job, task.rank, _UPDATED)
+            if not successors.may_start_first(job, task, job.version):
+                job = restart(job, task.rank)
+            # A copy that is on its way out may hold the room that the next successor needs.
+            elif not any(it.retired and it.open and not is_silent(it) for it in job.tasks):
+                job = successors.add(job, task, job.version, at)
     if steady and not behind and all(a.version == job.version for a in job.live_attempts()):
         return replace(job, earlier={}, halted=None)
     return _drop_unused_versions(job)
@@ -165,4 +192,5 @@ def _drop_unused_versions(job: Job) -> Job:
 
 
 def is_being_updated(task: Task) -> bool:
-    return bool(task.attempts) and task.attempts[-1].stop == _UPDATED
+    has_run = bool(task.attempts) and task.attempts[-1].key.number >= task.first_number
+    return has_run and task.attempts[-1].stop == _UPDATED

@@ -61,6 +61,10 @@ class TaskView:
     """What its last attempt has left on `node`."""
     stacks: str = ""
     """Where its Python processes stood when it last stalled. Only for its owner and admins."""
+    first_attempt: int = 1
+    """Earlier attempts were those of another copy of its service, which had this rank before."""
+    replaces: int | None = None
+    """The rank of the copy that it takes over from, once it is ready."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +119,8 @@ class JobView:
     nodes: tuple[str, ...] = ()
     """A few of its `node_count` hosts, in a view that has no tasks."""
     node_count: int = 0
+    update_note: str | None = None
+    """Whether its latest update started new copies first, if it was meant to, or why not."""
 
     def __post_init__(self) -> None:
         """An agent of feature level 1 sends every task, and no counts."""
@@ -199,6 +205,7 @@ class Viewer:
             counts=counts,
             gpus=_gpus(job),
             order=job.order,
+            update_note=job.update_note.message if job.update_note and not job.cancelled else None,
         )
 
     def tasks_of(self, job: Job) -> Callable[[Task], TaskView]:
@@ -213,17 +220,22 @@ class Viewer:
         number = last.key.number if last else 0
         if task.stage is Stage.WAITING:
             why = task.suspended or kept_out or self.why_waiting(job, task)
-            return TaskView(task.rank, State.PENDING, task.since, attempt=number, reason=why)
+            return TaskView(
+                task.rank, State.PENDING, task.since, attempt=number, reason=why,
+                first_attempt=task.first_number, replaces=task.replaces,
+            )  # fmt: skip
         if last is None:
             gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")
             why_not = gone if task.stage is Stage.FAILED else task.cancelled or job.cancelled
             return TaskView(task.rank, State(task.stage.value), task.since, reason=why_not)
         state, reason, since = self._state_and_reason(job, task, last)
         report = last.report
-        restarted = how_it_ended(task.attempts[-2]) if len(task.attempts) > 1 else None
+        has_restarted = len(task.attempts) > 1 and number > task.first_number
+        restarted = how_it_ended(task.attempts[-2]) if has_restarted else None
         return TaskView(
             task.rank, state, since, last.host, number, report.exit_code, report.gpus,
-            task.ready, reason, restarted, report.results,
+            task.ready, reason, restarted, report.results, first_attempt=task.first_number,
+            replaces=task.replaces,
         )  # fmt: skip
 
     def _state_and_reason(

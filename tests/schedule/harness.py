@@ -8,6 +8,7 @@ from nodeagent.model.hosts import Facts
 from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.reports import Ending, Gpu, Phase, Resources
 from nodeagent.model.spec import JobSpec
+from nodeagent.schedule.fallback import Fallback
 from nodeagent.schedule.forecast import StartForecast
 from nodeagent.schedule.prospects import Prospects
 from nodeagent.schedule.reasons import Explainer
@@ -59,7 +60,7 @@ class Cluster:
 
     def elect(self):
         self.scheduler = Scheduler(self.state, random.Random(self.seed), self.now, lambda: self.now)
-        self.forecast = StartForecast(self.scheduler)
+        self.forecast, self.fallback = StartForecast(self.scheduler), Fallback(self.scheduler)
         self.offers.clear()
 
     def commit(self, command):
@@ -83,6 +84,8 @@ class Cluster:
         self.offers += self.scheduler.run(self.now)
         late = self.scheduler.late_backfills(self.now)
         for order in (*self.scheduler.preemptions.take_orders(), *late):
+            self.commit(order)
+        for order in self.fallback.due(self.now):
             self.commit(order)
         rests = self.scheduler.rests
         while state.level >= 2 and rests.unrecorded:

@@ -40,6 +40,7 @@ function jobHeading(job, asOf) {
     el("h2.title", job.name ?? job.id, jobTags(job)),
     el("p", el("b", stateLabel(job.state, asOf)), job.updating && ", and being updated", el("span.dim", " · ", joined(facts))),
     job.reason && el(`p.${isInTrouble(job) ? "bad" : ""}`, job.ended_at || asOf === 0 ? job.reason.message : withAge(job.reason, asOf)),
+    job.update_note && el("p.dim", `${job.updating ? "This" : "The last"} update: ${job.update_note}`),
     job.queue_position && el("p", { id: "prospect" }, `Place ${figure(job.queue_position)} in the queue`,
       job.expected_start && asOf === null && ["; expected to start ", expectedStart(job, asOf)]),
     waitsFor(job),
