@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import WSMsgType, web
 
-from nodeagent import frames, values
+from nodeagent import clock, frames, values
 from nodeagent.api import requests
 from nodeagent.api.output import attempt_query
 from nodeagent.api.routes import Route
@@ -76,7 +76,10 @@ class _Relay:
         self._request, self._host = request, host
         self._held = held
         """The command has a holder, so that it takes a hang-up to end it."""
+        self._roaming = requests.switch(request.query, "roaming")
+        """The client is behind sshd, which closes the connection when the link drops."""
         self._client = web.WebSocketResponse()
+        self._heard_at = clock.now()
         self._said_goodbye = False
         self.is_websocket = self._client.can_prepare(request).ok
 
@@ -93,8 +96,9 @@ class _Relay:
                 return self._client
             try:
                 with contextlib.suppress(ConnectionError):
-                    await first_of(self._inwards(stream), self._outwards(stream))
-                if self._held and (self._said_goodbye or _peer_has_closed(connection)):
+                    await first_of(self._inwards(stream), self._outwards(stream), self._silence())
+                has_gone = not self._roaming and _peer_has_closed(connection)
+                if self._held and (self._said_goodbye or has_gone):
                     with contextlib.suppress(LinkError, TimeoutError):
                         async with asyncio.timeout(FROZEN_AFTER):
                             await stream.send(frames.HANG_UP)
@@ -106,11 +110,22 @@ class _Relay:
 
     async def _inwards(self, stream: Stream) -> None:
         while (message := await self._client.receive()).type in (WSMsgType.BINARY, WSMsgType.TEXT):
+            self._heard_at = clock.now()
+            if message.data == frames.HANG_UP:
+                self._said_goodbye = True
+                return
             if message.type is WSMsgType.BINARY:
                 # What came before the stream's end is still to be passed outwards.
                 with contextlib.suppress(LinkError):
                     await stream.send(message.data)
         self._said_goodbye = message.type is WSMsgType.CLOSE
+
+    async def _silence(self) -> None:
+        """sshd may keep a dead link for hours, and a holder's wait for its client begins after."""
+        heard_at = None
+        while not (self._roaming and self._held and heard_at == self._heard_at):
+            heard_at = self._heard_at if self._held else None
+            await asyncio.sleep(FROZEN_AFTER)
 
     async def _outwards(self, stream: Stream) -> None:
         try:

@@ -54,4 +54,4 @@ def exec(
     if len(target) > MAX_ROUTE_BYTES:
         raise Refusal("bad_request", "The command is too long; pipe it to `exec -i JOB -- sh`.")
     client.get(target)
-    sys.exit(asyncio.run(run_session(client.path, target, interactive, tty)))
+    sys.exit(asyncio.run(run_session(client, target, interactive, tty)))

@@ -1,45 +1,57 @@
 """Joining this terminal to a command that runs elsewhere, through any restarts of the agents.
 
-An agent takes a connection that the client closes for a hang-up, and ends the command. So while the
-session is wanted, only the agent ends a connection, however long it has been silent.
+On a host, the agent takes a connection that the client closes for a hang-up, and ends the command.
+So while the session is wanted, only the agent ends a connection, however long it has been silent.
+
+From another machine a close proves nothing, since sshd closes the connection when the link drops.
+Such a client is *roaming*: it says HANG_UP when it has done, and leaves a silent connection for a
+new one, which may lead through another host.
 """
 
 import asyncio
 import contextlib
 import os
 import signal
+import sys
 
 import aiohttp
-import yarl
 
 from nodeagent import clock, frames
-from nodeagent.client.connection import route
+from nodeagent.client.connection import AgentConnection, AgentGone, route
+from nodeagent.client.websocket import locate, open_websocket
 from nodeagent.ctl import terminal
 from nodeagent.ctl.screen import plain
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session_channel import RESUME_WITHIN_SECONDS, BadFrame, SessionChannel
 from nodeagent.exec.threads import Threads
-from nodeagent.socket_path import short_path
 
 SILENT_AFTER = 5
+_LEAVE_AFTER = 10
+_GOODBYE_WITHIN = 3.0
 _RETRY_EVERY = 0.2
 _AGENT_GONE = "The connection broke."
+_SILENT = "The command's host, or the way to it, is silent."
 _CTRL_C = b"\x03"
 _LAST = (frames.EXIT, frames.ERROR)
 _FOR_THE_CHANNEL = (frames.STDOUT, frames.STDERR, frames.NEXT, frames.ACK)
 _MINUTES = f"{RESUME_WITHIN_SECONDS / 60:g} minutes"
 
 
-async def run_session(socket_path: str, target: str, with_input: bool, with_terminal: bool) -> int:
+async def run_session(
+    client: AgentConnection, target: str, with_input: bool, with_terminal: bool
+) -> int:
+    """`target` is a route to `exec`, with its query. Gives the command's exit code."""
     raw = with_input and with_terminal and os.isatty(terminal.STDIN)
     with terminal.raw_mode() if raw else contextlib.nullcontext():
-        return await _Session(socket_path, with_input, with_terminal, raw).run(target)
+        return await _Session(client, with_input, with_terminal, raw).run(target)
 
 
 class _Session:
-    def __init__(self, socket_path: str, with_input: bool, with_terminal: bool, raw: bool) -> None:
-        self._socket_path = socket_path
+    def __init__(
+        self, client: AgentConnection, with_input: bool, with_terminal: bool, raw: bool
+    ) -> None:
+        self._client, self._roaming = client, client.is_remote
         self._with_input, self._with_terminal, self._raw = with_input, with_terminal, raw
         self._channel = SessionChannel()
         # Threads, since these may be files, which the event loop cannot watch. Output that nobody
@@ -51,6 +63,8 @@ class _Session:
         self._resized = asyncio.Event()
         self._heard_at = clock.now()
         self._reconnecting = False
+        self._leaving = False
+        """The connection is being left for another, so the session is still wanted."""
         self._last: bytes | None = None
         self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
@@ -117,7 +131,7 @@ class _Session:
         self._reconnecting = False
         await self._channel.await_all_used()
         if self._last is None:
-            raise Refusal("link_lost", "The connection to the command was lost.")
+            raise Refusal("link_lost", f"The connection to the command was lost. {cause}")
         if self._last[:1] == frames.ERROR:
             raise Refusal("exec_failed", self._last[1:].decode(errors="replace"))
         self._end(int(self._last[1:]))
@@ -125,19 +139,37 @@ class _Session:
 
     async def _connect(self, target: str) -> str:
         """Serves one connection, and returns why it ended."""
-        url, cause = yarl.URL(f"http://agent{target}", encoded=True), _AGENT_GONE
-        with (
-            contextlib.suppress(aiohttp.ClientError, OSError),
-            short_path(self._socket_path) as name,
-        ):
-            connector, timeout = aiohttp.UnixConnector(name), aiohttp.ClientTimeout()
-            # Closing this closes the WebSocket, with no wait for an agent that may be frozen.
-            async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
-                socket = await client.ws_connect(url)
+        try:
+            path = await locate(self._client)
+        except AgentGone as gone:
+            return gone.message
+        if self._roaming:
+            target += f"{'&' if '?' in target else '?'}roaming=1"
+        self._leaving = False
+        talking = asyncio.ensure_future(self._talk(path, target))
+        if await first_of(talking, self._leave_when_silent()):
+            return _SILENT
+        return talking.result()
+
+    async def _talk(self, path: str, target: str) -> str:
+        cause = _AGENT_GONE
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with open_websocket(path, target) as socket:
                 receiving = asyncio.ensure_future(self._receive(socket))
-                await first_of(receiving, self._send(socket))
-                cause = receiving.result()
+                try:
+                    await first_of(receiving, self._send(socket))
+                    self._leaving = self._last is None
+                    cause = receiving.result()
+                finally:
+                    # Any failure of the connection itself is one to come back from.
+                    broke = isinstance(sys.exception(), aiohttp.ClientError | OSError)
+                    if self._roaming and self._token and not (self._leaving or broke):
+                        await _say_goodbye(socket)
         return cause
+
+    async def _leave_when_silent(self) -> None:
+        await (self._silence(_LEAVE_AFTER) if self._roaming else for_ever())
+        self._leaving = True
 
     async def _receive(self, socket: aiohttp.ClientWebSocketResponse) -> str:
         cause = _AGENT_GONE
@@ -186,15 +218,19 @@ class _Session:
             self._reconnecting = False
             self._say("Reconnected.")
 
-    async def _notice_silence(self) -> None:
-        """Counts turns, not seconds: after Ctrl-Z, what came meanwhile has yet to be read."""
+    async def _silence(self, seconds: int) -> None:
+        """Counts turns, not time: after Ctrl-Z, what came meanwhile has yet to be read."""
         heard_at, turns = self._heard_at, 0
-        while True:
+        while turns < seconds or not self._token:
             await asyncio.sleep(1)
             turns = turns + 1 if self._heard_at == heard_at else 0
             heard_at = self._heard_at
-            if turns >= SILENT_AFTER and self._token and not (self._reconnecting or self._last):
-                self._begin_reconnecting("The command's host, or the agent here, is silent.")
+
+    async def _notice_silence(self) -> None:
+        while True:
+            await self._silence(SILENT_AFTER)
+            if not (self._reconnecting or self._last):
+                self._begin_reconnecting(_SILENT)
 
     def _begin_reconnecting(self, cause: str) -> None:
         self._reconnecting = True
@@ -210,3 +246,12 @@ class _Session:
                 terminal.write_all(terminal.STDERR, line.encode())
 
         return self._writing.start(write)
+
+
+async def _say_goodbye(socket: aiohttp.ClientWebSocketResponse) -> None:
+    """Reads to the end, or the agent's next write could fail before it had read this."""
+    with contextlib.suppress(aiohttp.ClientError, OSError):
+        async with asyncio.timeout(_GOODBYE_WITHIN):
+            await socket.send_bytes(frames.HANG_UP)
+            async for _ in socket:
+                pass

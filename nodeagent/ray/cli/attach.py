@@ -72,4 +72,4 @@ def _join(client: AgentConnection, job: str, command: list[str]) -> int:
         command=command, stdin=1, rows=rows, columns=columns, term=term, resumable=1,
     )  # fmt: skip
     client.retrying(lambda: client.get(target), remark)
-    return asyncio.run(run_session(client.path, target, True, tty))
+    return asyncio.run(run_session(client, target, True, tty))
