@@ -2,6 +2,8 @@
 PYTHON ?= python3
 SEEDS ?= 300
 BIN := .venv/bin
+ON_A_LAPTOP := nodeagent/nodeagentctl.py nodeagent/*/cli.py \
+	$(addprefix nodeagent/,client ctl ssh ray/cli ray/launcher)
 
 # Tests and the demo start hundreds of Python processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,6 +34,7 @@ lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/mypy --strict --platform darwin --cache-dir .mypy_cache/darwin $(ON_A_LAPTOP)
 	$(BIN)/lint-imports
 
 clean:
