@@ -6,6 +6,7 @@ from nodeagent.daemon.feature import Feature
 from nodeagent.doctor.feature import DoctorFeature
 from nodeagent.doctor.routes import DoctorRoutes
 from nodeagent.exec.executor import Executor
+from nodeagent.expose.feature import ExposeFeature
 from nodeagent.notify.feature import NotifyFeature
 from nodeagent.notify.routes import NotifyRoutes
 from nodeagent.pools.feature import PoolsFeature
@@ -23,6 +24,7 @@ def features(settings: Settings) -> list[Feature]:
         PoolsFeature(workload=Scaling),
         RayFeature(settings),
         DoctorFeature(settings),
+        ExposeFeature(settings),
         NotifyFeature(settings),
         UsageFeature(),
     ]

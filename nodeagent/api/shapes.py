@@ -15,6 +15,7 @@ from nodeagent.model.reports import GpuUse, Written
 from nodeagent.model.story import AttemptSummary
 from nodeagent.net.address import Address
 from nodeagent.state.events import Event
+from nodeagent.state.exposed_ports import ExposedView
 from nodeagent.state.story import Story
 from nodeagent.state.views import JobView, State, TaskView
 
@@ -106,11 +107,22 @@ def job(view: JobView, with_revision: bool = False) -> JsonObject:
         "task_count": view.task_count,
         "counts": dict.fromkeys(_STATES, 0) | view.counts,
         "gpus": view.gpus,
+        "expose": list(map(_exposed, view.expose)),
         "tasks": list(map(task, view.tasks)),
     }
     if view.story is not None:
         shape["story"] = _story(view.story)
     return shape | {"revision": revision(view)} if with_revision else shape
+
+
+def _exposed(view: ExposedView) -> JsonObject:
+    faults = (Problem(it.code, it.message, node=host) for host, it in view.faults.items())
+    return {
+        "port": view.port,
+        "task_port": view.task_port,
+        "addresses": view.addresses,
+        "faults": list(map(_problem, faults)),
+    }
 
 
 def task(view: TaskView) -> JsonObject:

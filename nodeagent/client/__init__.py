@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         AttemptInfo,
         CancelledInfo,
         ClusterStatus,
+        ExposedInfo,
         GpuInfo,
         HeadInfo,
         JobInfo,
@@ -35,7 +36,7 @@ else:
 
 
 __all__ = [
-    "AttemptInfo", "CancelledInfo", "Client", "ClusterStatus", "GpuInfo", "HeadInfo", "JobHandle",
-    "JobInfo", "LastLinesInfo", "NodeInfo", "PartlySubmitted", "ReasonInfo", "Refusal",
+    "AttemptInfo", "CancelledInfo", "Client", "ClusterStatus", "ExposedInfo", "GpuInfo", "HeadInfo",
+    "JobHandle", "JobInfo", "LastLinesInfo", "NodeInfo", "PartlySubmitted", "ReasonInfo", "Refusal",
     "ResultsInfo", "StoryInfo", "TaskInfo", "TaskStoryInfo", "UsageInfo",
 ]  # fmt: skip

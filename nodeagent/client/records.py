@@ -127,6 +127,17 @@ class StoryInfo(_Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExposedInfo(_Record):
+    """A service's port on every host."""
+
+    port: int = 0
+    task_port: int = 0
+    addresses: tuple[str, ...] = ()
+    """Each is `IP:PORT`."""
+    faults: tuple[ReasonInfo, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobInfo(_Record):
     """A job as it stood at one moment."""
 
@@ -165,6 +176,7 @@ class JobInfo(_Record):
     """Without quorum, up to when this is known to be true."""
     nodes: tuple[str, ...] = ()
     node_count: int = 0
+    expose: tuple[ExposedInfo, ...] = ()
     tasks: tuple[TaskInfo, ...] = ()
     """Of an array of more than 1,000, only some. `JobHandle.tasks` has all."""
     story: StoryInfo | None = None

@@ -34,6 +34,7 @@ from nodeagent.errors import Reason
 from nodeagent.levels import LEVEL
 from nodeagent.model.jobs import Job
 from nodeagent.model.permissions import LEADER_ONLY
+from nodeagent.model.reports import PortFault
 from nodeagent.model.task import Attempt, Task
 from nodeagent.schedule.forecast import StartForecast
 from nodeagent.schedule.prospects import Prospects
@@ -57,7 +58,7 @@ _DISKS_FULL = Reason(
     "The voters' disks are full, so no job is taken until there is room; `nodeagentctl status` "
     "says what fills them, and `cancel` and `rm` still work.",
 )
-_URGENT = attrgetter("voters", "lease", "resign", "recovering")
+_URGENT = attrgetter("voters", "lease", "resign", "recovering", "exposing_changes")
 """What of the summary cannot wait for the next beat."""
 
 
@@ -96,7 +97,12 @@ class Leader:
             self._why_starting,
             lambda node: self.losses.evidence.is_up(node, STALLED_AFTER, now),
             Prospects(self.dispatch.scheduler, self._forecast).of,
+            self._port_faults,
         )
+
+    def _port_faults(self, node: str) -> tuple[PortFault, ...]:
+        contact = self.term.contacts.get(node)
+        return contact.report.condition.port_faults if contact and contact.report else ()
 
     def _why_starting(self, attempt: Attempt) -> Reason | None:
         contact = self.term.contacts.get(attempt.node)
@@ -242,6 +248,7 @@ class Leader:
                 hosts=sum(1 for _ in term.state.members()),
                 whole_history=whole,
                 reclaims_idle=term.state.policy.reclaim_idle_after is not None,
+                exposing_changes=term.state.exposing_changes if term.state.exposing else 0,
             )
             urgent = _URGENT(new) != _URGENT(old)
         audience = term.state.changed_hosts & term.state.hosts.keys()

@@ -13,7 +13,7 @@ from nodeagent.model.hosts import Facts
 from nodeagent.model.idle_gpus import GpuReading
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.quiet import Quiet
-from nodeagent.model.reports import AttemptReport, GpuUse, Progress
+from nodeagent.model.reports import AttemptReport, GpuUse, PortFault, Progress
 from nodeagent.model.stuck import StuckAttempt
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.views import JobView
@@ -38,6 +38,8 @@ class Summary:
     """A finished job that the leader does not know is known to no one."""
     reclaims_idle: bool = False
     """Idle GPUs are taken back, so hosts are to probe them closely."""
+    exposing_changes: int = 0
+    """0 if no port is exposed. Otherwise it changes when the routes of those ports may have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,7 @@ class Condition:
     quiet: tuple[Quiet, ...] | None = None
     """Its other tasks are at work. None if it cannot tell."""
     gpu_readings: tuple[GpuReading, ...] = ()
+    port_faults: tuple[PortFault, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.records import JobInfo, TaskInfo
+from nodeagent.ctl.exposed import exposed_ports, port_faults
 from nodeagent.ctl.follow import results_of
 from nodeagent.ctl.jobs import job_table
 from nodeagent.ctl.prospect import prospect_text
@@ -75,6 +76,10 @@ def _explain_job(client: AgentConnection, task: int | None, answer: Json) -> Non
         paragraph(f"{'It' if job.state == 'pending' else 'Its next task'} {prospect}.{unknown}")
     if terms := " ".join(_terms(job)):
         paragraph(terms)
+    for line in exposed_ports(job):
+        paragraph(line)
+    for line in port_faults(job):
+        paragraph(f"! {line}", 2, fg="red")
     if job.erased:
         paragraph("Its results and logs were deleted with `rm`.")
     elif results := results_of(job):

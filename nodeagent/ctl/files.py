@@ -12,6 +12,7 @@ from click.decorators import pass_meta_key
 
 from nodeagent.client.connection import AgentConnection
 from nodeagent.client.remote_account import remote_account
+from nodeagent.ctl.exposed import exposed_ports, port_faults
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 from nodeagent.ctl.submit import submit
 from nodeagent.document.reader import read_document, read_source
@@ -118,6 +119,8 @@ def _apply_job(client: AgentConnection, file: GivenFile, as_json: bool, yes: boo
         return show_json(job.raw)
     title = " ".join(filter(None, ["Service" if job.service else "Job", job.name]))
     say(f"{title} ({job.id}) {job.raw['action']}.")
+    for line in exposed_ports(job) + port_faults(job):
+        say(line)
 
 
 _JOB_FILES = FileKind(lambda file: True, _check_job, _apply_job)

@@ -10,6 +10,7 @@ from typing import NoReturn
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.follow import follow
 from nodeagent.client.records import JobInfo, ResultsInfo, TaskInfo
+from nodeagent.ctl.exposed import exposed_ports
 from nodeagent.ctl.log_copy import LogCopy
 from nodeagent.ctl.prospect import ProspectNews
 from nodeagent.ctl.screen import remark, say, show_json
@@ -98,6 +99,8 @@ def show_until_end(
 
 def attend(client: AgentConnection, job: JobInfo, detach: bool, as_json: bool) -> None:
     """Follows a job that was just submitted, and exits with its code."""
+    for line in () if as_json else exposed_ports(job):
+        remark(line)
     if detach:
         return show_json(job.raw) if as_json else say(job.id)
     try:

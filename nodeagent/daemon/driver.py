@@ -177,7 +177,8 @@ class Driver:
             return None
         summary = beat.summary
         told = (summary.voters, summary.lease, summary.hosts_version, summary.recovering)
-        return (self.leader, told, beat.admitted, beat.refusal, beat.draining, self.node.may_stop)
+        own = (beat.admitted, beat.refusal, beat.draining, self.node.may_stop)
+        return (self.leader, told, summary.exposing_changes, own)
 
     def _send(self, messages: list[tuple[str, Envelope]]) -> None:
         bundles: dict[str, list[bytes]] = {}

@@ -5,6 +5,7 @@ The identity is written last and removed first, so a crash leaves a whole member
 
 import fcntl
 import os
+import shutil
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ _OWN_NAMES = (
     "peers",
     "overview",
     "progress",
+    "proxy",
     "history",
     "uploads",
     "exec",
@@ -118,6 +120,7 @@ class StateFolder:
         Store.delete(self.ledger)
         self.peers.unlink(missing_ok=True)
         self.overview.unlink(missing_ok=True)
+        shutil.rmtree(self.path / "proxy", ignore_errors=True)  # That ends the proxy.
 
 
 def _refuse_if_crowded(path: Path) -> None:

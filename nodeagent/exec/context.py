@@ -13,6 +13,7 @@ from nodeagent.exec.lookups import Lookups
 from nodeagent.exec.progress import ProgressFiles
 from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
+from nodeagent.model.launch import AttemptKey
 
 
 @dataclass
@@ -39,6 +40,10 @@ class ExecContext:
     container_starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
     """Apart from `starts`, which a frozen engine would otherwise use up."""
     progress: ProgressFiles = field(init=False)
+    on_copies_changed: Callable[[], None] | None = None
+    """For whoever routes callers to the attempts' `offered_endpoints`."""
+    drain: Callable[[AttemptKey], Awaitable[None]] | None = None
+    """Returns when an attempt that is no longer offered has no request under way."""
 
     def __post_init__(self) -> None:
         self.lookups = Lookups(self.host.name)

@@ -1,4 +1,4 @@
-"""Starting a program of ours that outlives the agent: a guard, a tap or a session's holder."""
+"""Starting a program of ours that outlives the agent: a guard, a tap, a holder or a proxy."""
 
 import asyncio
 import os
@@ -20,14 +20,14 @@ def bare_environment() -> dict[str, str]:
 
 
 async def start_detached(
-    context: ExecContext, unit: str, launch: Launch, command: list[str]
+    context: ExecContext, unit: str, launch: Launch, command: list[str], restart: bool = False
 ) -> None:
     """As a unit, or else with `--fork`, for which it leaves the agent once it is ready.
 
-    Raises Refusal or OSError.
+    With `restart`, a unit that fails is started again. Raises Refusal or OSError.
     """
     if context.under_systemd:
-        await systemd.start_unit(unit, launch, command, context.host.name)
+        await systemd.start_unit(unit, launch, command, context.host.name, restart)
         return
     starter = await asyncio.create_subprocess_exec(
         *command,

@@ -22,6 +22,7 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.archive import Archive
 from nodeagent.exec.attempt import RETRY_SECONDS, LocalAttempt, lost_record
 from nodeagent.exec.context import ExecContext
+from nodeagent.exec.detached import start_detached
 from nodeagent.exec.docker.engine import Engine
 from nodeagent.exec.docker.images import Images
 from nodeagent.exec.docker.labels import list_own_containers
@@ -41,7 +42,7 @@ from nodeagent.exec.session import Session
 from nodeagent.exec.store import AttemptStore, Unsettled
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.work import WorkFolders
-from nodeagent.model.launch import Assignment, AttemptKey, Stamp
+from nodeagent.model.launch import Assignment, AttemptKey, Launch, Stamp
 from nodeagent.model.reports import AttemptReport, GpuUse, Phase, Resources
 from nodeagent.model.stuck import StuckAttempt
 
@@ -263,6 +264,17 @@ class Executor:
 
     def running_attempts(self) -> list[LocalAttempt]:
         return [it for it in self._attempts.values() if it.report.phase is Phase.RUNNING]
+
+    def route_copies(
+        self,
+        on_change: Callable[[], None] | None,
+        drain: Callable[[AttemptKey], Awaitable[None]] | None,
+    ) -> None:
+        self._context.on_copies_changed, self._context.drain = on_change, drain
+
+    async def start_helper(self, name: str, command: list[str]) -> None:
+        """A program of the host's that outlives the agent. Raises Refusal or OSError."""
+        await start_detached(self._context, name, Launch(), command, restart=True)
 
     def stuck_attempts(self) -> tuple[StuckAttempt, ...]:
         return tuple(it.stuck for it in self._attempts.values() if it.stuck)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,12 +10,14 @@ from urllib.parse import quote
 
 from nodeagent import clock
 from nodeagent.errors import Reason, Refusal
+from nodeagent.exec.endpoints import CopyEndpoint
 from nodeagent.exec.session import Session
 from nodeagent.model.launch import HealthCheck, Launch
 
 READY_AFTER_SECONDS = 5.0
 """For a service with no check."""
 _FIRST_PAUSE_SECONDS = 0.1
+_PORTS_EVERY_SECONDS = 0.25
 _OUTPUT_BYTES = 400
 _SHORTEST_HIDDEN = 4
 """Hiding every `1` or `on` would leave nothing to read."""
@@ -24,8 +27,29 @@ OpenExec = Callable[
 ]
 
 
+async def await_ports(
+    launch: Launch,
+    host: str,
+    started: float,
+    find: Callable[[], Awaitable[tuple[CopyEndpoint, ...]]],
+    on_not_ready: Callable[[Reason], None],
+) -> tuple[CopyEndpoint, ...] | Reason:
+    """Or why the service must stop. With no health check, it may take as long as it likes."""
+    check, pause = launch.health, _FIRST_PAUSE_SECONDS / 2
+    patience = check.start_period + (check.failures - 1) * check.interval if check else math.inf
+    while True:
+        try:
+            return await find()
+        except Refusal as refusal:
+            if refusal.code == "not_ready" and clock.now() - started >= patience:
+                return Reason("unhealthy", f"The health check on {host} failed: {refusal.message}.")
+            on_not_ready(Reason("not_ready", f"is not ready on {host}: {refusal.message}"))
+        await asyncio.sleep(pause := min(1.5 * pause, _PORTS_EVERY_SECONDS))
+
+
 async def watch(
     launch: Launch,
+    endpoints: tuple[CopyEndpoint, ...],
     host: str,
     started: float,
     ready: bool,
@@ -44,7 +68,7 @@ async def watch(
     while True:
         counts = ready or clock.now() - started >= check.start_period
         try:
-            complaint = await _probe(check, launch, open_exec)
+            complaint = await _probe(check, launch, endpoints, open_exec)
         except Refusal:
             # The check could not be made, as when Docker is down. That is not the service's fault.
             await asyncio.sleep(max(check.interval, _FIRST_PAUSE_SECONDS))
@@ -69,11 +93,17 @@ async def watch(
         await asyncio.sleep(pause)
 
 
-async def _probe(check: HealthCheck, launch: Launch, open_exec: OpenExec) -> str | None:
+async def _probe(
+    check: HealthCheck, launch: Launch, endpoints: tuple[CopyEndpoint, ...], open_exec: OpenExec
+) -> str | None:
     """What is wrong, if anything."""
     if check.command:
         return await _run(check, await open_exec(check.command, None, False, {}), launch.env)
     addresses, port = ["127.0.0.1", "::1"], check.port or 0
+    is_published = any(port in (it.host_port, it.container_port) for it in launch.ports)
+    for endpoint in () if is_published else endpoints:
+        if endpoint.exposed.task_port == port or launch.network_mode != "host":
+            addresses = [endpoint.ip]
     for published in launch.ports:
         if published.protocol == "tcp" and check.port in (
             published.host_port,

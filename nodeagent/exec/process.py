@@ -15,6 +15,7 @@ from nodeagent.exec.attempt import CalledOff
 from nodeagent.exec.distributed import set_in_nccl_conf
 from nodeagent.exec.dying import Remains
 from nodeagent.exec.endings import Termination
+from nodeagent.exec.endpoints import CopyEndpoint, on_the_host
 from nodeagent.exec.gpu_confinement import plan_confinement
 from nodeagent.exec.inherited import require_named, require_programs, working_folder
 from nodeagent.exec.keeper import logfile, processes, records
@@ -103,6 +104,17 @@ class ProcessAttempt(WatchedAttempt):
     ) -> Session:
         link = await self.context.disk(connect_to_keeper, self.folder.path, self.host)
         return open_process_session(link, command, terminal, stdin, env, self.host)
+
+    async def find_endpoints(self) -> tuple[CopyEndpoint, ...]:
+        def pids() -> list[int]:
+            status = self.folder.read_status() or records.KeeperStatus()
+            if not dying.still_there(status.pid, status.ticks):
+                return []
+            # The keeper adopts whatever the command leaves behind.
+            below = processes.descendants({status.pid}, processes.living())
+            return [status.pid, *(process.pid for process in below)]
+
+        return await self.context.leftovers(on_the_host, self.assignment, pids)
 
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
         if self.assignment.serves_host:

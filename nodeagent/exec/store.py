@@ -14,6 +14,7 @@ import structlog
 from nodeagent.codec import Codec, Malformed
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
+from nodeagent.exec.endpoints import ENDPOINTS, CopyEndpoint
 from nodeagent.exec.folder import (
     AttemptFolder,
     AttemptRecord,
@@ -43,6 +44,7 @@ class Unsettled:
     stop: StopOrder | None = None
     result: AttemptReport | None = None
     ready: bool = False
+    endpoints: tuple[CopyEndpoint, ...] = ()
 
 
 class AttemptStore:
@@ -110,7 +112,9 @@ class AttemptStore:
         record = folder.read_record()
         if record is None:
             return None
-        return Unsettled(record, folder.read_stop(), folder.read_result(), folder.has("ready"))
+        stop, result, ready = folder.read_stop(), folder.read_result(), folder.has("ready")
+        endpoints = folder.read("ready", ENDPOINTS) if record.assignment.launch.expose else None
+        return Unsettled(record, stop, result, ready, endpoints or ())
 
     def settled_result(self, name: str) -> tuple[bool, AttemptReport | None]:
         """Whether the attempt is settled, and its result unless that was lost."""

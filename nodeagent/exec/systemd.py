@@ -68,9 +68,13 @@ def unit_properties(name: str, launch: Launch, keeper: list[str]) -> dict[str, t
     }
 
 
-async def start_unit(name: str, launch: Launch, keeper: list[str], host: str) -> None:
+async def start_unit(
+    name: str, launch: Launch, keeper: list[str], host: str, restart: bool = False
+) -> None:
     """Returns once systemd has queued the start. `systemd-run` would cost a process more."""
     properties = list(unit_properties(name, launch, keeper).items())
+    if restart:
+        properties += [("Restart", ("s", "on-failure")), ("StartLimitIntervalUSec", ("t", 0))]
     try:
         await systemd_bus.call(
             "StartTransientUnit", "ssa(sv)a(sa(sv))", _unit(name), "fail", properties, []

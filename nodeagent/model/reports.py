@@ -119,6 +119,14 @@ class AttemptReport:
 
 
 @dataclass(frozen=True, slots=True)
+class PortFault:
+    """Why a host's proxy does not listen on a port."""
+
+    port: int
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     """What a running task says of itself."""
 

@@ -40,6 +40,7 @@ class Transport:
         self.port = port
         self.cluster_id = cluster_id
         self.node_id = node_id
+        self.keys = keys
         self.on_datagram: Callable[[bytes, Address], None] = lambda payload, source: None
         self.on_message: Callable[[str, bytes], None] = lambda node_id, payload: None
         self.on_link_closed: Callable[[str], None] = lambda node_id: None
@@ -83,6 +84,7 @@ class Transport:
 
     def use_keys(self, keys: KeyRing) -> None:
         """Applies to datagrams and new connections. Open connections stay."""
+        self.keys = keys
         self._sealer.use_keys(keys)
         self._handshakes.use_keys(keys)
 

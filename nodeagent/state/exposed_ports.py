@@ -1,17 +1,51 @@
-"""Who may expose which port. An exposed port is taken on every host, so it has one holder.
+"""Who may expose which port, and where that port is open.
 
-A service holds the ports of all its versions until its update is over, and none once cancelled.
+An exposed port is taken on every host, so it has one holder. A service holds the ports of all its
+versions until its update is over, and none once it is cancelled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from nodeagent.errors import Refusal
+from nodeagent.errors import Reason, Refusal
 from nodeagent.model.jobs import Job, ServiceController
 from nodeagent.model.launch import Launch
+from nodeagent.model.reports import PortFault
+from nodeagent.net.address import Address
 from nodeagent.state.cluster_state import ClusterState
 
 RAY_PORTS = (range(6379, 6384), range(8265, 8266), range(10001, 10002), range(31000, 32280))
 """Those that a Ray cluster gets unless its file asks for others, also one that comes later."""
+
+
+@dataclass(frozen=True, slots=True)
+class ExposedView:
+    port: int
+    task_port: int
+    addresses: tuple[str, ...]
+    """Of the hosts that answer, and are not known to lack the port."""
+    faults: dict[str, Reason]
+    """By the host's name."""
+
+
+def exposed_views(
+    state: ClusterState, job: Job, faults_of: Callable[[str], tuple[PortFault, ...]]
+) -> tuple[ExposedView, ...]:
+    views = []
+    for exposed in job.spec.launch.expose:
+        addresses, faults, port = [], {}, exposed.port
+        hosts = state.members() if job.cancelled is None and not job.ended else ()
+        for host in sorted((it for it in hosts if not it.silent), key=lambda it: it.name):
+            closed = {each.port: each.reason for each in faults_of(host.id)}
+            if host.facts.level < 2:
+                message = f"The agent on {host.name} is too old to open port {port}; upgrade it."
+                closed[port] = Reason("agent_too_old", message)
+            if fault := closed.get(port) or closed.get(host.facts.proxy_port):
+                faults[host.name] = fault
+            if port not in closed:
+                addresses.append(str(Address(host.facts.ip, port)))
+        views.append(ExposedView(port, exposed.task_port, tuple(addresses), faults))
+    return tuple(views)
 
 
 def require_free(state: ClusterState, launch: Launch, job: str) -> None:

@@ -10,11 +10,12 @@ from itertools import islice
 from nodeagent.errors import Reason
 from nodeagent.model.indexes import array_text
 from nodeagent.model.jobs import Job
-from nodeagent.model.reports import GPU_ERROR, SAVING_RESULTS, Phase, Written
+from nodeagent.model.reports import GPU_ERROR, SAVING_RESULTS, Phase, PortFault, Written
 from nodeagent.model.spec import OnLost
 from nodeagent.model.task import NOWHERE, Attempt, Stage, Task
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.culprit import GANG_STOPPED, failed_by_itself, was_cut_short
+from nodeagent.state.exposed_ports import ExposedView, exposed_views
 from nodeagent.state.lifecycle import how_it_ended, succeeded
 from nodeagent.state.story import Story
 from nodeagent.state.waits import why_not_queued
@@ -119,6 +120,7 @@ class JobView:
     nodes: tuple[str, ...] = ()
     """A few of its `node_count` hosts, in a view that has no tasks."""
     node_count: int = 0
+    expose: tuple[ExposedView, ...] = ()
     update_note: str | None = None
     """Whether its latest update started new copies first, if it was meant to, or why not."""
 
@@ -147,6 +149,7 @@ class Viewer:
     is_up: Callable[[str], bool] = lambda node: False
     """Whether a silent host's kernel is known to answer."""
     prospect: Callable[[Job], Prospect] = lambda job: Prospect()
+    port_faults: Callable[[str], tuple[PortFault, ...]] = lambda node: ()
 
     def job(self, job: Job, with_rank: int | None = None, brief: bool = False) -> JobView:
         """The task `with_rank` is among its tasks. With `brief`, any array has only some."""
@@ -205,6 +208,7 @@ class Viewer:
             counts=counts,
             gpus=_gpus(job),
             order=job.order,
+            expose=exposed_views(self.state, job, self.port_faults),
             update_note=job.update_note.message if job.update_note and not job.cancelled else None,
         )
 
@@ -269,9 +273,11 @@ class Viewer:
             return State.RUNNING, last.stall.reason, last.stall.since
         if trouble := last.fault or (why if why and why.code == GPU_ERROR else None):
             return State.RUNNING, trouble, task.since
-        if job.spec.launch.health is not None and not last.report.ready:
+        launch = job.spec_of(last.version).launch
+        if (launch.health or launch.expose) and not last.report.ready:
             if why is None or why.code != "not_ready":
-                why = Reason("not_ready", "has yet to pass its health check")
+                awaited = "pass its health check" if launch.health else "open its port"
+                why = Reason("not_ready", f"has yet to {awaited}")
             return State.RUNNING, why, task.since
         note = last.report.reason
         left_behind = note is not None and note.code == "results_left_behind"

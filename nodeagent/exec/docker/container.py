@@ -12,6 +12,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -38,7 +39,9 @@ from nodeagent.exec.docker.unfinished import start_tap
 from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.dying import Remains
 from nodeagent.exec.endings import Termination
+from nodeagent.exec.endpoints import CopyEndpoint, in_a_container, on_the_host
 from nodeagent.exec.keeper import records
+from nodeagent.exec.keeper.container import members
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session
 from nodeagent.exec.store import Unsettled
@@ -82,6 +85,7 @@ class ContainerAttempt(WatchedAttempt):
         self._dies_with_engine: int | None = None
         """With live-restore off, `engine.restarts` when it was last seen running."""
         self._id: str | None = None
+        self._running: ContainerState | None = None
         self._processes: ContainerProcesses | None = None
 
     async def run_to_end(self) -> Termination:
@@ -122,6 +126,22 @@ class ContainerAttempt(WatchedAttempt):
             raise Refusal(fault.code, fault.message)
         return await open_container_session(
             self.engine, self.container, command, terminal, stdin, env, self.host
+        )
+
+    async def find_endpoints(self) -> tuple[CopyEndpoint, ...]:
+        with contextlib.suppress(EngineDown, EngineError):
+            self._running = self._running or await self.inspect()
+        if (state := self._running) is None:
+            raise Refusal("docker_down", "Docker has yet to say how the container stands")
+
+        def pids() -> list[int]:
+            by_age = sorted(members(state.id), key=lambda process: (process.ticks, process.pid))
+            return [process.pid for process in by_age]
+
+        if self.launch.network_mode == "host":
+            return await self.context.leftovers(on_the_host, self.assignment, pids)
+        return await in_a_container(
+            self.assignment, state.ip, partial(self.context.leftovers, pids)
         )
 
     async def looked_up(self) -> None:

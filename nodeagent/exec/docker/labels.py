@@ -38,6 +38,8 @@ class ContainerState:
     exit_code: int
     out_of_memory: bool
     stop_signal: int
+    ip: str = ""
+    """In a network of its own."""
 
 
 def container_name(key: AttemptKey, host: HostSettings) -> str:
@@ -73,6 +75,8 @@ async def inspect(engine: Engine, name: str, host: HostSettings) -> ContainerSta
     if (entry := await engine.find(f"/containers/{name}/json")) is None:
         return None
     state = entry["State"]
+    networks = ((entry.get("NetworkSettings") or {}).get("Networks") or {}).values()
+    ips = (it.get("IPAddress") or it.get("GlobalIPv6Address") for it in networks)
     return ContainerState(
         entry["Id"],
         (entry["Config"].get("Labels") or {}).get(_AGENT) == host.identity,
@@ -82,6 +86,7 @@ async def inspect(engine: Engine, name: str, host: HostSettings) -> ContainerSta
         state["ExitCode"],
         state["OOMKilled"],
         _signal_number(entry["Config"].get("StopSignal") or "SIGTERM"),
+        next(filter(None, ips), ""),
     )
 
 

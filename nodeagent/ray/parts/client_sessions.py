@@ -13,11 +13,11 @@ from typing import NoReturn
 
 from nodeagent import clock
 from nodeagent.exec.racing import first_of, readable
+from nodeagent.forwarding.streams import Connect, StreamPair, splice
 from nodeagent.ray.config import LOOPBACK
 from nodeagent.ray.parts.context import LOOK_EVERY, PartContext
 from nodeagent.ray.parts.driver_socket import RAYS_PYTHON, connect, request_pipe
 from nodeagent.ray.parts.programs import OutputPipe
-from nodeagent.ray.parts.proxy import Connect, StreamPair, splice
 
 KEPT_FOR = 35.0
 """After its last caller has left. Ray gives a client 30 s to come back."""

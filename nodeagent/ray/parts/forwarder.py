@@ -6,20 +6,20 @@ A new epoch closes every connection to the head, or Ray would wait on a silent o
 import asyncio
 import contextlib
 import functools
-import resource
 from collections.abc import AsyncIterator
 from typing import NoReturn
 
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of, for_ever
+from nodeagent.forwarding.listening import allow_most_connections
+from nodeagent.forwarding.streams import CONNECT_WITHIN, StreamPair, splice
 from nodeagent.ray.config import FORWARDER_IP, LOOPBACK, Part
 from nodeagent.ray.parts.client_sessions import LocalClientServer
 from nodeagent.ray.parts.context import PartContext, PartFailure
 from nodeagent.ray.parts.jobs_api import carry_to_dashboard
-from nodeagent.ray.parts.listeners import Listener, listeners
+from nodeagent.ray.parts.listeners import Listener, listen, listeners
 from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.log_subscriptions import LogSubscriptions
-from nodeagent.ray.parts.proxy import CONNECT_WITHIN, StreamPair, listen, splice
 from nodeagent.ray.parts.serve_router import route_to_serve
 from nodeagent.ray.parts.tunnel import authenticate
 
@@ -27,9 +27,7 @@ _LISTEN_AGAIN_AFTER = 1.0
 
 
 async def serve(context: PartContext) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # Each of Ray's worker processes has a connection of its own.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_most_connections()  # Each of Ray's worker processes has one of its own.
     await first_of(Forwarder(context).run(), route_to_serve(context), _no_longer_needed(context))
 
 

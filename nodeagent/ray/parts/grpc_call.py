@@ -1,6 +1,6 @@
 """One small gRPC call on a new connection, from a process that has neither Ray nor grpcio."""
 
-from nodeagent.ray.parts.proxy import StreamPair
+from nodeagent.forwarding.streams import StreamPair
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RESET, _SETTINGS = 0, 1, 3, 4

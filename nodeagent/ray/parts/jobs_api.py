@@ -21,15 +21,15 @@ from typing import Any
 
 from nodeagent import clock
 from nodeagent.exec.racing import first_of
-from nodeagent.ray.parts.http_messages import (
+from nodeagent.forwarding.http_messages import (
     HttpMessage,
     Opcode,
     read_frame,
     read_head,
     server_frame,
 )
+from nodeagent.forwarding.streams import Connect, StreamPair, copy, splice
 from nodeagent.ray.parts.log_position import LogPosition
-from nodeagent.ray.parts.proxy import Connect, StreamPair, copy, splice
 
 HOLD_FOR = 120.0
 """A log that is already being followed is held for as long as it takes."""

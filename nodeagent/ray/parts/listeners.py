@@ -1,11 +1,16 @@
 """Where a host's forwarder listens: on no wider an address than Ray's own head would."""
 
+import asyncio
 import contextlib
+import errno
 import ipaddress
 import socket
 from dataclasses import dataclass
 
+from nodeagent.forwarding.listening import BACKLOG, cause_of
+from nodeagent.forwarding.streams import ConnectionHandler
 from nodeagent.ray.config import FORWARDER_IP, LOOPBACK, RayCluster
+from nodeagent.ray.parts.context import PartFailure
 
 _EVERYWHERE = "0.0.0.0"
 
@@ -16,6 +21,17 @@ class Listener:
     port: int
     target: int
     """The head's own port."""
+
+
+async def listen(handler: ConnectionHandler, host: str, port: int) -> asyncio.Server:
+    try:
+        return await asyncio.start_server(handler, host, port, backlog=BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            remedy = "stop what listens there, such as a Ray that was started by hand"
+            raise PartFailure("port_in_use", f"port {port} is in use; {remedy}") from None
+        message = f"cannot listen on {host}:{port}: {cause_of(error)}"
+        raise PartFailure("cannot_listen", message) from None
 
 
 def listeners(cluster: RayCluster, own_ip: str) -> list[Listener]:

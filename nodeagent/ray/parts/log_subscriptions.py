@@ -13,8 +13,8 @@ import re
 from collections.abc import Iterator
 from typing import NoReturn
 
+from nodeagent.forwarding.streams import Connect, Tap
 from nodeagent.ray.parts.grpc_call import call
-from nodeagent.ray.parts.proxy import Connect, Tap
 
 KEPT = 4096
 _ON_ONE_CONNECTION = 64

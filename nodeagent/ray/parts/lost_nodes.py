@@ -11,13 +11,13 @@ import subprocess
 from typing import NoReturn
 
 from nodeagent import clock
+from nodeagent.exec.tcp_sockets import CONNECTED_OR_CONNECTING, inodes_held_by, tcp_sockets
 from nodeagent.ray.loss_notice import posted_losses
 from nodeagent.ray.parts import programs
 from nodeagent.ray.parts.context import PartContext
 from nodeagent.ray.parts.driver_socket import request_pipe
 from nodeagent.ray.parts.redis_client import NoAnswer, RedisClient
 from nodeagent.ray.parts.sandbox import Sandbox
-from nodeagent.ray.parts.tcp_sockets import CONNECTED_OR_CONNECTING, inodes_held_by, tcp_sockets
 
 _SIGNED_OFF = "nodeagent:signed-off"
 """Addresses, with spaces between. The head renews it for as long as they are lost."""

@@ -5,7 +5,7 @@ import contextlib
 import enum
 
 from nodeagent.exec.keeper.processes import read_proc
-from nodeagent.ray.parts.tcp_sockets import inodes_held_by
+from nodeagent.exec.tcp_sockets import inodes_held_by
 
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 _LISTENING = b"0A"

@@ -11,7 +11,7 @@ import ssl
 from dataclasses import dataclass
 
 from nodeagent.exec.keeper.processes import all_pids, read_proc
-from nodeagent.ray.parts.tcp_sockets import LISTENING, IpAddress, inodes_held_by, tcp_sockets
+from nodeagent.exec.tcp_sockets import LISTENING, IpAddress, inodes_held_by, tcp_sockets
 
 _PROXY_TITLE = b"ray::ProxyActor\n"
 _HEALTH_CHECK = b"GET /-/healthz HTTP/1.0\r\n\r\n"

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import ipaddress
 import json
-import os
 import random
 from typing import NoReturn
 
@@ -16,10 +15,12 @@ from nodeagent import clock
 from nodeagent.errors import Reason
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of
+from nodeagent.forwarding.holding import hold_until_found
+from nodeagent.forwarding.listening import ListeningPorts, cause_of
+from nodeagent.forwarding.streams import ConnectionHandler, StreamPair, splice
 from nodeagent.ray.config import LOOPBACK
 from nodeagent.ray.parts import serve_link
 from nodeagent.ray.parts.context import PartContext
-from nodeagent.ray.parts.proxy import ConnectionHandler, StreamPair, splice
 from nodeagent.ray.parts.serve_directory import ROUND, OfferBoard, ProxyDirectory
 from nodeagent.ray.parts.serve_link import Purpose
 from nodeagent.ray.parts.serve_proxies import LocalProxies
@@ -44,14 +45,13 @@ class ServeRouter:
         self._context, self._cluster, self._notice = context, context.cluster, notice
         self._local = LocalProxies(self._cluster.token)
         self._board, self._directory = OfferBoard(), ProxyDirectory(random.Random())
-        self._servers: dict[tuple[str, int], asyncio.Server] = {}
+        self._ports = ListeningPorts()
 
     async def run(self) -> None:
         try:
             await first_of(self._keep_looking(), self._keep_exchanging())
         finally:
-            for server in self._servers.values():
-                server.close()
+            self._ports.close()
 
     async def _keep_looking(self) -> NoReturn:
         while True:
@@ -70,26 +70,18 @@ class ServeRouter:
 
     async def _open_ports(self) -> Reason | None:
         """A port that is taken must not stop the forwarder, which all of Ray needs."""
-        port, failure = serve_port(self._cluster), None
+        port = serve_port(self._cluster)
         wanted: dict[tuple[str, int], ConnectionHandler] = {
             (LOOPBACK, port): self._take_client,
             (self._notice.ip, router_port(self._cluster)): self._take_router,
         }
         if self._directory.is_public or self._local.is_public:
             wanted[_EVERYWHERE, port] = self._take_client
-        for address in self._servers.keys() - wanted.keys():
-            self._servers.pop(address).close()
-        for address in wanted.keys() - self._servers.keys():
-            try:
-                # Without SO_REUSEPORT, loopback would have to close before every address opens.
-                self._servers[address] = await asyncio.start_server(
-                    wanted[address], *address, backlog=1024, reuse_port=address[1] == port
-                )
-            except OSError as error:
-                cause = os.strerror(error.errno) if error.errno else error
-                message = f"Serve's address does not work, for want of port {address[1]}: {cause}"
-                failure = Reason("no_serve_port", message)
-        return failure
+        # Without SO_REUSEPORT, loopback would have to close before every address opens.
+        for (_, closed), error in (await self._ports.keep(wanted, shared=[port])).items():
+            message = f"Serve's address does not work, for want of port {closed}: {cause_of(error)}"
+            return Reason("no_serve_port", message)
+        return None
 
     # Which hosts have a proxy
 
@@ -132,22 +124,20 @@ class ServeRouter:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         is_local = ipaddress.ip_address(writer.get_extra_info("sockname")[0]).is_loopback
+        purpose = Purpose.ANY_PROXY if is_local else Purpose.PUBLIC_PROXY
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            if proxy := await self._find(Purpose.ANY_PROXY if is_local else Purpose.PUBLIC_PROXY):
+            if proxy := await hold_until_found(lambda: self._find(purpose), PROXY_FOUND_WITHIN):
                 with contextlib.closing(proxy[1]):
                     await splice((reader, writer), proxy)
             else:
                 writer.write(_NO_PROXY)
 
     async def _find(self, purpose: Purpose) -> StreamPair | None:
-        give_up_at = clock.now() + PROXY_FOUND_WITHIN
-        while clock.now() < give_up_at:
-            own_ip = self._notice.ip
-            for ip in self._directory.order(own_ip, self._notice.head_ip, clock.now()):
-                found = self._local_proxy(purpose) if ip == own_ip else self._proxy_at(ip, purpose)
-                if proxy := await found:
-                    return proxy
-            await asyncio.sleep(0.25)
+        own_ip = self._notice.ip
+        for ip in self._directory.order(own_ip, self._notice.head_ip, clock.now()):
+            found = self._local_proxy(purpose) if ip == own_ip else self._proxy_at(ip, purpose)
+            if proxy := await found:
+                return proxy
         return None
 
     async def _local_proxy(self, purpose: Purpose) -> StreamPair | None:

@@ -10,8 +10,9 @@ import hmac
 import secrets
 from collections.abc import AsyncIterator
 
+from nodeagent.forwarding.streams import CONNECT_WITHIN, StreamPair, splice
 from nodeagent.ray.config import LOOPBACK, RayCluster
-from nodeagent.ray.parts.proxy import CONNECT_WITHIN, StreamPair, listen, splice
+from nodeagent.ray.parts.listeners import listen
 
 _CHALLENGE_BYTES = 32
 

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from nodeagent.forwarding.http_messages import HELD_BYTES
 from nodeagent.ray.parts import jobs_api
-from nodeagent.ray.parts.http_messages import HELD_BYTES
 from nodeagent.ray.parts.log_position import LogPosition
 
 TOKEN = {"Authorization": "Bearer right"}

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from nodeagent.ray.parts.tcp_sockets import (
+from nodeagent.exec.tcp_sockets import (
     CONNECTED_OR_CONNECTING,
     LISTENING,
     inodes_held_by,

@@ -1,6 +1,6 @@
-"""The little of HTTP and of websockets that a forwarder reads, to be able to repeat a request.
+"""The little of HTTP and of websockets that a forwarder reads, to route or to repeat a request.
 
-aiohttp would add 10 MB to a process that every host keeps for every cluster.
+aiohttp would add 10 MB to a process that every host keeps.
 """
 
 import asyncio
@@ -55,12 +55,17 @@ class HttpMessage:
     def values(self, name: bytes) -> list[bytes]:
         return [line.partition(b":")[2].strip() for line in self.headers if _name_in(line) == name]
 
+    def tokens(self, name: bytes) -> list[bytes]:
+        """Of a header that is a list, in lower case."""
+        return [it.strip().lower() for value in self.values(name) for it in value.split(b",")]
+
     def without(self, *beginnings: bytes) -> "HttpMessage":
         kept = (line for line in self.headers if not _name_in(line).startswith(beginnings))
         return replace(self, headers=tuple(kept))
 
     def with_header(self, name: bytes, value: bytes) -> "HttpMessage":
-        return replace(self, headers=(*self.without(name).headers, name + b": " + value))
+        others = (line for line in self.headers if _name_in(line) != name)
+        return replace(self, headers=(*others, name + b": " + value))
 
     def having(self, body: bytes) -> "HttpMessage":
         return replace(self.with_header(b"content-length", b"%d" % len(body)), body=body)

@@ -16,8 +16,10 @@ _NETLINK_SOCK_DIAG, _LIST, _DESTROY = 4, 20, 21
 _REQUEST, _ACKNOWLEDGE, _DUMP = 0x1, 0x4, 0x300
 _HEADER = struct.Struct("=IHHII")
 _QUESTION = struct.Struct("=BBxxI48s")
-_ANSWER = struct.Struct("=Bxxx48s16xI")
+_ANSWER = struct.Struct("=Bxxx48s12xII")
 _ENDS = struct.Struct("!HH16s16s")
+_ANY_SOCKET = bytes(4) + b"\xff" * 8
+"""The rest of a kernel id: no interface, and no cookie."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class TcpSocket:
     port: int
     peer_ip: IpAddress
     inode: int
+    uid: int
     family: int = field(repr=False)
     kernel_id: bytes = field(repr=False)
 
@@ -36,9 +39,14 @@ class TcpSocket:
 
 def tcp_sockets(states: int) -> Iterator[TcpSocket]:
     for asked in (socket.AF_INET, socket.AF_INET6):
-        for family, kernel_id, inode in _ask(_LIST, _DUMP, asked, states, b""):
-            port, _, ip, peer_ip = _ENDS.unpack_from(kernel_id)
-            yield TcpSocket(_ip(family, ip), port, _ip(family, peer_ip), inode, family, kernel_id)
+        yield from _ask(_LIST, _DUMP, asked, states, b"")
+
+
+def listener_at(ip: str, port: int) -> TcpSocket | None:
+    """The socket that the kernel would hand a connection to this address of the host."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    kernel_id = _ENDS.pack(port, 0, socket.inet_pton(family, ip), b"") + _ANY_SOCKET
+    return next(iter(_ask(_LIST, _ACKNOWLEDGE, family, LISTENING, kernel_id)), None)
 
 
 def inodes_held_by(pids: Iterable[int]) -> set[int]:
@@ -59,13 +67,16 @@ def _ip(family: int, packed: bytes) -> IpAddress:
     return address.ipv4_mapped or address
 
 
-def _ask(
-    kind: int, flags: int, family: int, states: int, kernel_id: bytes
-) -> list[tuple[int, bytes, int]]:
+def _socket_of(family: int, kernel_id: bytes, uid: int, inode: int) -> TcpSocket:
+    port, _, ip, peer_ip = _ENDS.unpack_from(kernel_id)
+    return TcpSocket(_ip(family, ip), port, _ip(family, peer_ip), inode, uid, family, kernel_id)
+
+
+def _ask(kind: int, flags: int, family: int, states: int, kernel_id: bytes) -> list[TcpSocket]:
     """The sockets in the answer, which an acknowledgement or an error ends."""
     question = _QUESTION.pack(family, socket.IPPROTO_TCP, states, kernel_id)
     header = _HEADER.pack(_HEADER.size + len(question), kind, _REQUEST | flags, 0, 0)
-    found: list[tuple[int, bytes, int]] = []
+    found: list[TcpSocket] = []
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         kernel.send(header + question)
         while True:
@@ -74,5 +85,5 @@ def _ask(
                 size, answer_kind, *_ = _HEADER.unpack_from(data, at)
                 if answer_kind != _LIST:
                     return found
-                found.append(_ANSWER.unpack_from(data, at + _HEADER.size))
+                found.append(_socket_of(*_ANSWER.unpack_from(data, at + _HEADER.size)))
                 at += (size + 3) & ~3
