@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from nodeagent import __version__
-from nodeagent.client.connection import AgentConnection, default_socket
+from nodeagent.client.choice import choose_connection, local_connection
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # A command imports only its own module, in which it is the function of the same name.
 _COMMANDS_BY_MODULE = {
     "ctl.cancel": ("cancel",),
+    "ctl.connect": ("connect", "disconnect"),
     "ctl.dashboard": ("dashboard",),
     "ctl.enrolment": ("init", "token", "join", "leave", "key"),
     "ctl.events": ("events",),
@@ -90,7 +91,7 @@ class _Commands(click.Group):
         for name in names:
             if name not in self.commands:
                 module = importlib.import_module(f"nodeagent.{_MODULES[name]}")
-                self.add_command(_taking_socket(getattr(module, name)))
+                self.add_command(_taking_agent(getattr(module, name)))
 
     def invoke(self, ctx: click.Context) -> object:
         def own_failure() -> int:
@@ -125,27 +126,37 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="nodeagentctl")
 @click.option(
     "--socket",
-    envvar="NODEAGENT_SOCKET",
     metavar="PATH",
     help="The agent's socket. The default is NODEAGENT_SOCKET, or /run/nodeagent/agent.sock.",
 )
+@click.option(
+    "--ssh",
+    metavar="[USER@]HOST[,HOST...]",
+    help="Use the agent on the first of these that answers. The default is NODEAGENT_SSH, "
+    "or the cluster of `connect`.",
+)
 @click.pass_context
-def cli(ctx: click.Context, socket: str | None) -> None:
-    """Run and watch work on a nodeagent cluster. Every command works from any node."""
-    ctx.obj = AgentConnection(socket or default_socket())
+def cli(ctx: click.Context, socket: str | None, ssh: str | None) -> None:
+    """Run and watch work on a nodeagent cluster, from any node, or over SSH from anywhere."""
+    # `up` logs in to a host to reach the agent there, whatever cluster its user is connected to.
+    is_relay = ctx.invoked_subcommand == "relay"
+    ctx.obj = local_connection(socket) if is_relay else choose_connection(socket, ssh)
     # The commands take these with `pass_meta_key`. As functions, they import only what is used.
     ctx.meta.update(feature_rows=_status_rows, file_kinds=_file_kinds, explainers=_explainers)
 
 
-def _use_socket(ctx: click.Context, _parameter: click.Parameter, path: str | None) -> None:
-    if path is not None:
-        ctx.obj = AgentConnection(path)
+def _use_agent(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        given = ctx.meta.setdefault("agent_options", dict(ctx.find_root().params))
+        given[parameter.name] = value
+        ctx.obj = choose_connection(given["socket"], given["ssh"])
 
 
-def _taking_socket(command: click.Command) -> click.Command:
-    """`--socket` is as welcome after a command's name as before it."""
+def _taking_agent(command: click.Command) -> click.Command:
+    """`--socket` and `--ssh` are as welcome after a command's name as before it."""
     for leaf in command.commands.values() if isinstance(command, click.Group) else [command]:
-        click.option("--socket", hidden=True, expose_value=False, callback=_use_socket)(leaf)
+        for flag in ("--socket", "--ssh"):
+            click.option(flag, hidden=True, expose_value=False, callback=_use_agent)(leaf)
     return command
 
 

@@ -18,6 +18,7 @@ from nodeagent.api.cluster import ClusterRoutes
 from nodeagent.api.dashboard import dashboard_routes
 from nodeagent.api.gate import RequestHandler, serving
 from nodeagent.api.jobs import JobRoutes
+from nodeagent.api.members import MemberRoutes
 from nodeagent.api.output import OutputRoutes
 from nodeagent.api.policy import PolicyRoutes
 from nodeagent.api.queue import QueueRoutes
@@ -99,6 +100,7 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
         *QueueRoutes(enrolment).routes(),
         *PolicyRoutes(enrolment).routes(),
         *ClusterRoutes(enrolment, background).routes(),
+        *MemberRoutes(enrolment).routes(),
         *OutputRoutes(enrolment).routes(),
         *RecoveryRoutes(enrolment, background).routes(),
         *ResultRoutes(enrolment).routes(),

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self
 
-from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, default_socket, route
+from nodeagent.client.choice import choose_connection
+from nodeagent.client.connection import CHANGE_PASSING, route
 from nodeagent.client.handle import JobHandle, log
 from nodeagent.client.job_lists import PARTIAL, filters, get_jobs
 from nodeagent.client.moments import as_duration_or_moment
@@ -30,16 +31,26 @@ class PartlySubmitted(Refusal):
 
 
 class Client:
-    """Talks to this host's agent, as the user who runs the program.
+    """Talks to this host's agent as the program's user, or over SSH as the user who logs in.
 
     Threads may share one, and it still works after a fork. Its calls carry on through an election
     or the agent's restart, and every failure is a `Refusal`.
     """
 
-    def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
-        """The default is NODEAGENT_SOCKET, or else the socket that `nodeagentctl` would find."""
-        path = socket or os.environ.get("NODEAGENT_SOCKET") or default_socket()
-        self._connection = AgentConnection(os.path.abspath(os.path.expanduser(path)))
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        *,
+        ssh: str | Sequence[str] | None = None,
+    ) -> None:
+        """`ssh` is "[USER@]HOST", or several hosts of one cluster. It logs in when first used.
+
+        With neither argument, it uses the agent that `nodeagentctl` would.
+        """
+        hosts = ssh if ssh is None or isinstance(ssh, str) else ",".join(ssh)
+        self._connection = choose_connection(socket and os.fspath(socket), hosts)
+        if not self._connection.is_remote:
+            self._connection.path = os.path.abspath(os.path.expanduser(self._connection.path))
 
     def submit(self, /, **keys: object) -> JobHandle:
         """Takes a job file's keys, and returns once the job is on a majority of voters' disks.

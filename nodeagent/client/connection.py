@@ -1,4 +1,4 @@
-"""Talking to the local agent. It uses only the standard library, so that commands start quickly."""
+"""Talking to an agent's socket. It uses only the standard library, so commands start quickly."""
 
 import contextlib
 import grp
@@ -53,6 +53,11 @@ def route(*parts: str, **query: object) -> str:
     return "/".join(["/v1", *quoted]) + (f"?{urlencode(given, doseq=True)}" if given else "")
 
 
+def is_repeatable(method: str, headers: Mapping[str, str] | None) -> bool:
+    """Whether the request does no harm if it arrives twice."""
+    return method == "GET" or "Idempotency-Key" in (headers or {})
+
+
 class AgentConnection:
     """It keeps its sockets between requests. A request has one to itself, so threads may share it.
 
@@ -62,6 +67,7 @@ class AgentConnection:
 
     is_remote = False
     """Whether the agent is on another machine, whose files, users and ports are not ours."""
+    _socket_class = socket.socket
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -129,7 +135,7 @@ class AgentConnection:
         def send(connection: HTTPConnection) -> None:
             connection.request(method, target, body, dict(headers or {}))
 
-        repeatable = method == "GET" or "Idempotency-Key" in (headers or {})
+        repeatable = is_repeatable(method, headers)
         try:
             with contextlib.ExitStack() as stack:
                 response = self._request(stack, send, repeatable, timeout)
@@ -180,13 +186,15 @@ class AgentConnection:
             except Refusal as refusal:
                 now = time.monotonic()
                 give_up_at = min(give_up_at, now + within)
-                if refusal.code not in ("no_agent", "agent_silent"):
+                # Our own network may be down for any time, as while a laptop is carried about.
+                offline = self._reached and "offline" in refusal.details
+                if offline or refusal.code not in ("no_agent", "agent_silent"):
                     last_contact = now
                 too_long = now > give_up_at or now - last_contact > AGENT_RETURNS_WITHIN
                 if too_long or not passes(refusal):
                     raise
                 self._require_open()
-                gone = isinstance(refusal, AgentGone)
+                gone = isinstance(refusal, AgentGone) and not self.is_remote
                 text = "waiting for the agent to come back" if gone else refusal.message
                 if text != said:
                     remark(text)
@@ -254,7 +262,7 @@ class AgentConnection:
         return None
 
     def _connect(self, timeout: float | None) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
+        connection = self._socket_class(socket.AF_UNIX)
         # With `settimeout`, a Unix socket does not wait at all for a place in the agent's queue.
         timeval = struct.pack("ll", math.ceil(timeout or 0), 0)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
@@ -268,6 +276,8 @@ class AgentConnection:
             if isinstance(error, PermissionError):
                 raise Refusal("forbidden", self._who_may()) from None
             remedy = "start it with `systemctl start nodeagent` or `nodeagent run`, or use --socket"
+            if self.path == SYSTEM_SOCKET:
+                remedy += ". For a cluster elsewhere, run `nodeagentctl connect USER@HOST`"
             raise AgentGone(
                 "no_agent", f"No agent is listening at {self.path}; {remedy}."
             ) from None

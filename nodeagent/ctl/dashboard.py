@@ -69,7 +69,8 @@ def dashboard(client: AgentConnection, port: int | None) -> None:
         port = proxy.server_address[1]
         say(f"http://127.0.0.1:{port}/?token={proxy.token}")
         tunnel = f"ssh -NL {port}:127.0.0.1:{port} {socket.gethostname()}"
-        remark(f"Open that in a browser. From another machine, first run `{tunnel}`.")
+        hint = "" if client.is_remote else f" From another machine, first run `{tunnel}`."
+        remark(f"Open that in a browser.{hint}")
         remark("Ctrl-C closes it.")
         proxy.serve_forever()
 

@@ -33,6 +33,7 @@ from nodeagent.daemon.recovery_service import RecoveryService
 from nodeagent.daemon.results import Results
 from nodeagent.daemon.services import Services
 from nodeagent.daemon.sessions import Sessions
+from nodeagent.daemon.ssh_keys import SSH_KEYS, own_ssh_keys
 from nodeagent.daemon.status import StatusReader
 from nodeagent.daemon.superseded import keep_after_recovery
 from nodeagent.daemon.sweep_queries import SweepQueries
@@ -124,6 +125,7 @@ class Runtime:
         SweepQueries(driver, history).serve(calls)
         recovery = RecoveryService(cluster, folder.path, driver)
         recovery.serve(calls)
+        calls.serve(SSH_KEYS, own_ssh_keys)
         uploads = Uploads(folder.uploads, cluster, driver)
         self.services = Services(
             cluster,

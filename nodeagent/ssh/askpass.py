@@ -72,6 +72,14 @@ class Askpass:
         self.unanswered: list[str] = []
         self._folder, self._answers, self._may_ask = folder, answers, may_ask
         self._attempts: Counter[tuple[str, str]] = Counter()
+        (script := folder / "askpass").write_text(SCRIPT)
+        script.chmod(0o700)
+        self.environment = os.environ | {
+            "SSH_ASKPASS": str(script),
+            "SSH_ASKPASS_REQUIRE": "force",
+            "NODEAGENT_ASKPASS": str(folder),
+        }
+        """For `ssh`."""
         os.mkfifo(folder / "question")
         os.mkfifo(folder / "answer")
         self._questions = os.open(folder / "question", os.O_RDWR | os.O_NONBLOCK)

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.ssh.askpass import SCRIPT, Answers, Askpass, Prompter
+from nodeagent.ssh.askpass import Answers, Askpass, Prompter
 from nodeagent.ssh.config import SshConfig, SshTarget, literal, read_config
 from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, diagnose
 from nodeagent.ssh.errors import HostError
@@ -32,8 +32,7 @@ class ControlMaster:
 
     def command(self, *options: str) -> list[str]:
         """An `ssh` that uses this login, and fails without it. A command may follow."""
-        shared = ["-S", literal(self.socket), "-oProxyCommand=false"]
-        return ["ssh", "-F", os.devnull, "-T", *shared, *options, "--", "host"]
+        return over_master(self.socket, *options)
 
 
 class SshClient:
@@ -44,9 +43,6 @@ class SshClient:
         self._answers = Answers(prompter, accept_new_hosts)
         self._jump_locks: dict[_Route, threading.Lock] = {}
         self._jumps: dict[_Route, ControlMaster | HostError] = {}
-        self._askpass = self.processes.folder / "askpass"
-        self._askpass.write_text(SCRIPT)
-        self._askpass.chmod(0o700)
 
     def close(self) -> None:
         self.processes.close()
@@ -83,9 +79,8 @@ class SshClient:
     def _log_in(self, config: SshConfig, jump: ControlMaster | None) -> ControlMaster:
         options = ["-oStrictHostKeyChecking=accept-new"] if self._answers.accept_new_hosts else []
         if jump is not None:
-            tunnel = shlex.join(jump.command("-W", f"[{config.hostname}]:{config.port}"))
-            options.append(f"-oProxyCommand={literal(tunnel)}")
-        _end_last_line(config.known_hosts)
+            options.append(through(jump.socket, config))
+        end_last_line(config.known_hosts)
         try:
             return self._start_master(config, options)
         except HostError as error:
@@ -98,18 +93,14 @@ class SshClient:
         folder = Path(tempfile.mkdtemp(dir=self.processes.folder))
         socket, log_file, output = folder / "s", folder / "log", folder / "output"
         command = ["ssh", "-N", "-M", "-S", literal(socket), "-E", str(log_file)]
-        command += ["-oLogLevel=DEBUG1", "-oBatchMode=no", *options, *config.arguments]
-        environment = os.environ | {
-            "SSH_ASKPASS": str(self._askpass),
-            "SSH_ASKPASS_REQUIRE": "force",
-            "NODEAGENT_ASKPASS": str(folder),
-        }
+        command += ["-oLogLevel=DEBUG1", "-oBatchMode=no", "-oControlPersist=no"]
+        command += ["-oPreferredAuthentications=publickey", *options, *config.arguments]
         prompter = self._answers.prompter
         askpass = Askpass(folder, self._answers, may_ask=prompter.can_ask and not config.batch)
         log_file.touch()
         with contextlib.closing(askpass), output.open("wb") as file:
             process = self.processes.start_master(
-                command, stdout=file, stderr=file, env=environment
+                command, stdout=file, stderr=file, env=askpass.environment
             )
             asked_at, limit = time.monotonic(), config.connect_within + LOG_IN_WITHIN
             while not socket.exists() and process.poll() is None:
@@ -128,7 +119,19 @@ class SshClient:
         return ControlMaster(process, socket)
 
 
-def _end_last_line(known_hosts: Path) -> None:
+def over_master(socket: Path, *options: str) -> list[str]:
+    """An `ssh` that uses the login with that control socket, and fails without it."""
+    shared = ["-S", literal(socket), "-oProxyCommand=false"]
+    return ["ssh", "-F", os.devnull, "-T", *shared, *options, "--", "host"]
+
+
+def through(jump_socket: Path, config: SshConfig) -> str:
+    """The option by which `ssh` reaches a host over the login to a jump host."""
+    tunnel = shlex.join(over_master(jump_socket, "-W", f"[{config.hostname}]:{config.port}"))
+    return f"-oProxyCommand={literal(tunnel)}"
+
+
+def end_last_line(known_hosts: Path) -> None:
     """`ssh` 9.2 would join a new key to a last line that has no newline, and so spoil both."""
     with contextlib.suppress(OSError):  # `ssh` then says that it cannot add the key.
         if known_hosts.read_bytes()[-1:] not in (b"", b"\n"):

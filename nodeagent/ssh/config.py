@@ -3,7 +3,8 @@
 import os
 import re
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nodeagent.ssh.errors import HostError
@@ -13,6 +14,8 @@ _READ_WITHIN = 30.0
 # `ssh` puts both names, unquoted, into the shell commands of ProxyCommand and `Match exec`.
 _HOST = re.compile(r"[\w:][\w.:%-]*")
 _USER = re.compile(r"\w[\w.@\\-]*\$?")
+_ANY_HOST = "any-host"
+_WAY_TO_A_HOST = ("hostname", "port", "user", "identityfile", "proxyjump", "proxycommand")
 # A login carries our commands and nothing else, whatever the user's own sessions do.
 _OVERRIDES = {
     "ForwardAgent": "no",
@@ -21,9 +24,7 @@ _OVERRIDES = {
     "Tunnel": "no",
     "PermitLocalCommand": "no",
     "RemoteCommand": "none",
-    "ControlPersist": "no",
     "UpdateHostKeys": "no",
-    "PreferredAuthentications": "publickey",
     "ServerAliveInterval": "4",
     "ServerAliveCountMax": "4",
 }
@@ -38,6 +39,13 @@ class SshTarget:
     port: int | None = None
     key: Path | None = None
     proxy_command: str | None = None
+    hostname: str | None = None
+    """Where to connect, with all else that the configuration says of `host`."""
+    host_keys: tuple[str, ...] = ()
+    """Each is `TYPE KEY`. A shared login trusts them for this host, and then takes no new key."""
+
+    def __str__(self) -> str:
+        return (f"{self.user}@" if self.user else "") + (self.hostname or self.host)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +60,21 @@ class SshConfig:
     connect_within: int
     arguments: tuple[str, ...]
     """For `ssh`. They end with the host."""
+    options: Mapping[str, str]
+    """As the user has them, by lower-case name. The values of a repeated one are on lines."""
+
+
+def parse_targets(text: str) -> list[SshTarget]:
+    """From `[USER@]HOST[:PORT][,…]`. A host with no user has that of the one before it."""
+    targets: list[SshTarget] = []
+    for word in text.split(","):
+        target = _parse(word.strip())
+        if targets and target.user is None:
+            target = replace(target, user=targets[-1].user)
+        if fault := _fault_in(target):
+            raise HostError("bad_request", f"{fault} Write it as [USER@]HOST[:PORT].")
+        targets.append(target)
+    return list(dict.fromkeys(targets))
 
 
 def read_config(target: SshTarget) -> SshConfig:
@@ -74,12 +97,22 @@ def read_config(target: SshTarget) -> SshConfig:
         hostname=options["hostname"],
         port=int(options["port"]),
         user=options["user"],
-        jumps=tuple(_jump(hop) for hop in options.get("proxyjump", "").split(",") if hop),
+        jumps=tuple(_parse(hop) for hop in options.get("proxyjump", "").split(",") if hop),
         known_hosts=Path(os.devnull if known_hosts == ["none"] else known_hosts[0]),
         batch=options["batchmode"] == "yes",
         connect_within=connect_within,
         arguments=(*(f"-o{name}={value}" for name, value in overrides.items()), *arguments),
+        options=options,
     )
+
+
+def is_configured(host: str) -> bool:
+    """Whether the user's configuration gives a way to this host that it does not give to all."""
+    if _fault_in(SshTarget(host)):
+        return False
+    own, anyones = (_effective_options(["--", name]) for name in (host, _ANY_HOST))
+    anyones["hostname"] = anyones["hostname"].replace(_ANY_HOST, host.lower())
+    return any(own.get(name) != anyones.get(name) for name in _WAY_TO_A_HOST)
 
 
 def literal(text: object) -> str:
@@ -87,12 +120,22 @@ def literal(text: object) -> str:
     return str(text).replace("%", "%%")
 
 
-def _arguments(target: SshTarget) -> list[str]:
-    if not _HOST.fullmatch(target.host):
-        raise HostError("ssh_config", f"{target.host!r} is not a host's name or address.")
+def _fault_in(target: SshTarget) -> str | None:
+    for host in (target.host, target.hostname):
+        if host is not None and not _HOST.fullmatch(host):
+            return f"{host!r} is not a host's name or address."
     if target.user is not None and not _USER.fullmatch(target.user):
-        raise HostError("ssh_config", f"{target.user!r} is not a user's name.")
+        return f"{target.user!r} is not a user's name."
+    if target.port is not None and not 0 < target.port < 65536:
+        return f"{target.port} is not a port."
+    return None
+
+
+def _arguments(target: SshTarget) -> list[str]:
+    if fault := _fault_in(target):
+        raise HostError("ssh_config", fault)
     given = {"-l": target.user, "-p": target.port, "-oProxyCommand=": target.proxy_command}
+    given["-oHostName="] = target.hostname and literal(target.hostname)
     if target.key:
         given["-oIdentityFile="] = '"' + re.sub(r'["\\]', r"\\\g<0>", literal(target.key)) + '"'
     return ["-T", *(f"{flag}{value}" for flag, value in given.items() if value), "--", target.host]
@@ -109,14 +152,17 @@ def _effective_options(arguments: list[str]) -> dict[str, str]:
     if result.returncode:
         message = "`ssh` refuses this name, or your SSH configuration."
         raise HostError("ssh_config", message, result.stderr)
-    lines = (line.partition(" ") for line in os.fsdecode(result.stdout).splitlines())
-    return {name: value for name, _, value in lines}
+    options: dict[str, str] = {}
+    for line in os.fsdecode(result.stdout).splitlines():
+        name, _, value = line.partition(" ")
+        options[name] = f"{options[name]}\n{value}" if name in options else value
+    return options
 
 
-def _jump(hop: str) -> SshTarget:
-    """From `[USER@]HOST[:PORT]`."""
-    user, _, address = hop.removeprefix("ssh://").rpartition("@")
+def _parse(word: str) -> SshTarget:
+    """From `[USER@]HOST[:PORT]`. An IPv6 address with a port is in brackets."""
+    user, at, address = word.removeprefix("ssh://").rpartition("@")
     host, _, port = address.rpartition(":")
-    if not port.isdecimal():
+    if not (port.isdecimal() and host) or (":" in host and not host.endswith("]")):
         host, port = address, ""
-    return SshTarget(host.strip("[]"), user or None, int(port) if port else None)
+    return SshTarget(host.strip("[]"), user if at else None, int(port[:9]) if port else None)

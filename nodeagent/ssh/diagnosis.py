@@ -18,7 +18,9 @@ _CODES = {
 }
 
 
-def diagnose(log: str, stderr: bytes, unanswered: list[str]) -> HostError:
+def diagnose(
+    log: str, stderr: bytes, unanswered: list[str], accept_by: str = "--accept-new-host-keys"
+) -> HostError:
     """The message is the last line of `ssh`, and what came before it is the output."""
     code = next((code for code, sign in _CODES.items() if re.search(sign, log)), "no_route")
     *earlier, message = re.findall(r"^(?!debug1:|OpenSSH_).+", log, re.M) or ["`ssh` ended."]
@@ -28,7 +30,7 @@ def diagnose(log: str, stderr: bytes, unanswered: list[str]) -> HostError:
             message += f" {path} is encrypted, so load it with `ssh-add`."
     elif code == "host_key_unknown":
         key = "".join(re.findall(r"Server host (?:key|certificate): (\S+ [^\s,]+)", log))
-        message += f" Check {key} by connecting once with `ssh`, or use --accept-new-host-keys."
+        message += f" Check {key} by connecting once with `ssh`, or use {accept_by}."
     return HostError(code, message, stderr + "\n".join(earlier).encode())
 
 

@@ -1,0 +1,213 @@
+"""A login that outlives the command that made it: an `ssh` master with ControlPersist.
+
+- It is named for all that the user's configuration says of the host, so an edit gets a new one.
+- One process at a time makes it. The others wait, and then use it.
+- It has a session of its own and none of the caller's streams, so that neither Ctrl-C nor a pipe
+  ties it to that command. Its questions reach the terminal through us.
+- A jump host has a shared login too, so reaching a second host asks nothing of it again.
+"""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nodeagent.ssh.askpass import Answers, Askpass
+from nodeagent.ssh.client import LOG_IN_WITHIN, MAX_JUMPS, end_last_line, over_master, through
+from nodeagent.ssh.config import SshTarget, literal, read_config
+from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, diagnose
+from nodeagent.ssh.errors import HostError
+from nodeagent.ssh.login_folder import locked, login_folder, name_for
+from nodeagent.ssh.tty import TtyPrompter
+
+IDLE_FOR = "1h"
+"""Unless the user has set a time for ControlPersist."""
+MAX_LOG_BYTES = 2**20
+_MASTER_ANSWERS_WITHIN = 10.0
+_LOOK_EVERY = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class LoginRules:
+    may_ask: bool = False
+    """For a password, a code or trust in a host's key."""
+    accept_new_hosts: bool = False
+    connect_within: int | None = None
+    """Unless the user has set ConnectTimeout."""
+
+
+class SharedLogin:
+    """Every method raises HostError."""
+
+    def __init__(self, target: SshTarget, before: Sequence[SshTarget] = (), depth: int = 0) -> None:
+        """`before` are the jump hosts that lead to it, in place of those that it has itself."""
+        if depth > MAX_JUMPS:
+            raise HostError("ssh_config", f"ProxyJump leads in a circle, through {target.host}.")
+        self.target, self.config = target, read_config(target)
+        self._jumps, self._depth = tuple(before) or self.config.jumps, depth
+        identity = (sorted(self.config.options.items()), self._jumps, target.host_keys)
+        self.folder = login_folder() / name_for(*identity)
+        """It is emptied for each new login, so what callers put there lasts as long as one."""
+        self._control = self.folder / "c"
+
+    def is_up(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self._control)) == 0
+
+    @contextlib.contextmanager
+    def held(self, rules: LoginRules) -> Iterator[None]:
+        """Logs in if need be. Within it, no other command sets this login up."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.folder.with_suffix(".lock"), LOG_IN_WITHIN))
+            except TimeoutError:
+                raise HostError("ssh_failed", "Another command is still logging in.") from None
+            if not self.is_up():
+                self._log_in(rules)
+            yield
+
+    def forward(self, local: Path, remote: str) -> None:
+        """sshd connects to the remote socket as the user. It is asked only once that is tried."""
+        escaped = "".join("\\" + char if char in ":\\[" else char for char in remote)
+        done = _run(over_master(self._control, "-Oforward", f"-L{local}:{escaped}"))
+        if done.returncode:
+            raise HostError("ssh_failed", f"`ssh` cannot forward to {remote}.", done.stderr)
+
+    def run(self, command: Sequence[str], data: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        return _run([*over_master(self._control), shlex.join(command)], data)
+
+    def session(self, command: Sequence[str]) -> list[str]:
+        """An `ssh` that runs it. Beyond the host's MaxSessions, that logs in by itself."""
+        own = ["-S", literal(self._control), "-oControlMaster=no", "-oBatchMode=yes"]
+        return ["ssh", *own, *self._key_options(), *self.config.arguments, shlex.join(command)]
+
+    def trim_log(self) -> None:
+        """The log tells why a login failed, but `ssh` goes on to add lines for each connection."""
+        with contextlib.suppress(OSError):
+            if (self.folder / "log").stat().st_size > MAX_LOG_BYTES:
+                os.truncate(self.folder / "log", 0)
+
+    def end(self) -> None:
+        _end(self._control)
+
+    def _log_in(self, rules: LoginRules) -> None:
+        options = self._options(rules)
+        if self._jumps:
+            *before, last = self._jumps
+            try:
+                with (jump := SharedLogin(last, before, self._depth + 1)).held(rules):
+                    options.append(through(jump._control, self.config))
+            except HostError as error:
+                message = f"The jump host {last.host} failed. {error.message}"
+                raise HostError(error.code, message, error.output) from None
+        end_last_line(self.config.known_hosts)
+        try:
+            self._start_master(options, rules)
+        except HostError as error:
+            if TOO_MANY_KEYS.encode() not in error.output:
+                raise
+            # The SSH agent's keys go first, and the host hung up before the named ones.
+            self._start_master([*options, "-oIdentitiesOnly=yes"], rules)
+
+    def _options(self, rules: LoginRules) -> list[str]:
+        own = self.config.options
+        idle = own["controlpersist"] if own["controlpersist"].isdecimal() else IDLE_FOR
+        options = [f"-oControlPersist={idle}", "-oStreamLocalBindUnlink=yes", *self._key_options()]
+        if rules.accept_new_hosts:
+            options.append("-oStrictHostKeyChecking=accept-new")
+        if own["connecttimeout"] == "none":
+            # The time counts from before a proxy command starts, which may have questions too.
+            is_patient = rules.may_ask and "proxycommand" in own
+            if within := int(LOG_IN_WITHIN) if is_patient else rules.connect_within:
+                options.append(f"-oConnectTimeout={within}")
+        return options
+
+    def _key_options(self) -> list[str]:
+        if not self.target.host_keys:
+            return []
+        files = f"{self.folder / 'keys'} {self.config.options['globalknownhostsfile']}"
+        return [
+            f"-oGlobalKnownHostsFile={files.removesuffix(' none')}",
+            "-oStrictHostKeyChecking=yes",
+        ]
+
+    def _start_master(self, options: list[str], rules: LoginRules) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(0o700)
+        (self.folder / "keys").write_text("".join(f"* {key}\n" for key in self.target.host_keys))
+        (log := self.folder / "log").touch()
+        prompter = TtyPrompter()
+        may_ask = rules.may_ask and not self.config.batch
+        on_terminal = may_ask and prompter.can_ask
+        # As with `ssh` alone, the user's own program asks if it is preferred or the only way.
+        prefers_own = os.environ.get("SSH_ASKPASS_REQUIRE") in ("prefer", "force")
+        by_own = may_ask and "SSH_ASKPASS" in os.environ and (prefers_own or not on_terminal)
+        askpass = Askpass(self.folder, Answers(prompter, rules.accept_new_hosts), on_terminal)
+        command = ["ssh", "-N", "-M", "-S", literal(self._control), "-E", str(log)]
+        # In batch mode it tries no empty password, which could get the account locked.
+        command += ["-oLogLevel=DEBUG1", f"-oBatchMode={'no' if on_terminal or by_own else 'yes'}"]
+        with contextlib.closing(askpass), (self.folder / "output").open("wb") as output:
+            process = subprocess.Popen(
+                [*command, *options, *self.config.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=None if by_own else askpass.environment,
+                start_new_session=True,
+            )
+            _await_login(process, askpass, self.config.connect_within + LOG_IN_WITHIN)
+        if not self.is_up():
+            said, accept_by = (
+                (self.folder / "output").read_bytes(),
+                "`connect --accept-new-host-keys`",
+            )
+            raise diagnose(log.read_text(errors="replace"), said, askpass.unanswered, accept_by)
+
+
+def end_all_logins() -> int:
+    """Gives how many there were."""
+    folder = login_folder()
+    controls = list(folder.glob("*/c"))
+    ended = sum(map(_end, controls))
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        elif path.suffix != ".lock":
+            path.unlink(missing_ok=True)
+    return ended
+
+
+def _end(control: Path) -> bool:
+    return _run(over_master(control, "-Oexit")).returncode == 0
+
+
+def _await_login(process: subprocess.Popen[bytes], askpass: Askpass, within: float) -> None:
+    """The process ends when it has failed, or has left a master in the background."""
+    try:
+        asked_at = time.monotonic()
+        while process.poll() is None:
+            if askpass.answer_one():
+                asked_at = time.monotonic()
+            elif time.monotonic() > asked_at + within:
+                raise HostError("ssh_failed", f"The login did not finish within {within:g} s.")
+            time.sleep(_LOOK_EVERY)
+    finally:
+        if process.poll() != 0:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _run(command: list[str], data: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    within = _MASTER_ANSWERS_WITHIN
+    try:
+        return subprocess.run(command, input=data, capture_output=True, timeout=within)
+    except subprocess.TimeoutExpired:
+        raise HostError("ssh_lost", f"The host did not answer within {within:g} s.") from None

@@ -1,0 +1,1 @@
+"""Work from a machine with no agent, through real sshd."""
