@@ -22,7 +22,7 @@ IMPORT_ALL = """
 import importlib, pkgutil, sys
 from nodeagent import nodeagentctl
 nodeagentctl.cli.list_commands(None)
-for package in map(importlib.import_module, sys.argv[1:]):
+for package in (importlib.import_module(f"nodeagent.{name}") for name in sys.argv[1:]):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         if module.name != "nodeagent.ray.file.job_options":  # Only the agent reads those.
             importlib.import_module(module.name)
@@ -37,7 +37,7 @@ def off_linux(*words, **options):
 
 
 def test_every_module_of_the_client_imports():
-    done = off_linux("-c", IMPORT_ALL, *(f"nodeagent.{name}" for name in CLIENT_PACKAGES))
+    done = off_linux("-c", IMPORT_ALL, *CLIENT_PACKAGES)
     assert done.returncode == 0, done.stderr
 
 

@@ -1,4 +1,4 @@
-"""Installing with pip. It needs no root, but it downloads, so it is kept out of `make test`."""
+"""Installing with pip and pipx. It needs no root, but it downloads, so it is kept out of `make test`."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.agents.rig import ROOT
+from tests.test_portability import CLIENT_PACKAGES, IMPORT_ALL
 
 
 def run(*command, **options):
@@ -47,3 +48,19 @@ def test_the_installed_commands_work_without_the_checkout(checkout, tmp_path, so
     (tmp_path / "job.yaml").write_text("command: echo hello\ngpus: 2\n")
     assert "2 GPUs" in run(programs / "nodeagentctl", "check", "job.yaml", cwd=tmp_path)
     assert "went on as the same process" in run(programs / "nodeagent", "demo", cwd=tmp_path)
+
+
+@pytest.mark.timeout(600)
+def test_pipx_installs_a_client_that_needs_none_of_the_agents_libraries(checkout, tmp_path):
+    """The markers are read as on macOS, by a copy in which they name another platform."""
+    project = checkout / "pyproject.toml"
+    project.write_text(project.read_text().replace("== 'linux'", "== 'elsewhere'"))
+    places = (f"PIPX_HOME={tmp_path}/pipx", f"PIPX_BIN_DIR={tmp_path}/bin")
+    run("env", *places, "pipx", "install", "--python", sys.executable, checkout)
+    shutil.rmtree(checkout)
+
+    python = tmp_path / "pipx/venvs/nodeagent/bin/python"
+    assert not list(python.parents[1].glob("lib/*/site-packages/pyroute2"))
+    run(python, "-c", IMPORT_ALL, *CLIENT_PACKAGES, cwd=tmp_path)
+    (tmp_path / "job.yaml").write_text("command: echo hello\ngpus: 2\n")
+    assert "2 GPUs" in run(tmp_path / "bin/nodeagentctl", "check", "job.yaml", cwd=tmp_path)
