@@ -6,7 +6,6 @@ import json
 import math
 import os
 import pwd
-import select
 import socket
 import struct
 import time
@@ -83,6 +82,11 @@ class AgentConnection:
     def __del__(self) -> None:
         for _, idle in self._idle:
             idle.close()
+
+    @property
+    def names_one_host(self) -> bool:
+        """Whether the user has said which host is to answer."""
+        return True
 
     def close(self) -> None:
         """Also ends the requests that other threads have open."""
@@ -253,10 +257,7 @@ class AgentConnection:
         with contextlib.suppress(IndexError):
             while True:
                 opener, idle = self._idle.pop()
-                poll = select.poll()
-                poll.register(idle, select.POLLIN)
-                # An idle socket is readable only once the agent has closed it.
-                if opener == _caller() and not poll.poll(0):
+                if opener == _caller() and _is_open(idle):
                     return idle
                 idle.close()
         return None
@@ -297,6 +298,16 @@ class AgentConnection:
             f"You may not use {self.path}; it is for root, the agent's own user and, if it existed "
             "when the agent started, the group nodeagent."
         )
+
+
+def _is_open(idle: socket.socket) -> bool:
+    """An idle socket is readable only once the agent has closed it."""
+    idle.setblocking(False)
+    try:
+        idle.recv(1, socket.MSG_PEEK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _caller() -> tuple[int, int]:
