@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from nodeagent.errors import Reason
+from nodeagent.model.launch import ExposedPort
 from nodeagent.model.reports import Phase
 from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
 from nodeagent.model.task import PREEMPTED, Stage
@@ -23,6 +24,7 @@ from nodeagent.state.command import Outcome
 from nodeagent.state.host_commands import Drain, Forget, Leave, Resume
 from nodeagent.state.lifecycle import back_off
 from nodeagent.state.queue_commands import HoldJob, ReleaseJob, SetPriority
+from nodeagent.state.update_commands import StopFirst
 from tests.schedule.harness import GIB, ROOT, Cluster, cards
 
 OWNERS = ("alice", "bob", "carol")
@@ -30,6 +32,10 @@ OWNERS = ("alice", "bob", "carol")
 
 def is_listed(spec, host):
     return not spec.hosts or bool({host.name, host.facts.ip} & set(spec.hosts))
+
+
+def task_ports(spec):
+    return {each.task_port for each in spec.launch.expose}
 
 
 class Occupant(NamedTuple):
@@ -87,8 +93,10 @@ class Reference:
 
     def fits(self, spec, pinned, host, occupants, kept=None):
         gpus, cpus, memory = self.left_on(host, occupants)
+        ports = {port for it in occupants if it.node == host.id for port in task_ports(it.spec)}
         if kept is not None:
             need = kept.line.need
+            ports |= {port for port, _ in need.ports}
             wanted = [gpu for gpu in gpus if (need.gpu_model or "") in gpu.model][: need.gpus]
             gpus = [gpu for gpu in gpus if gpu not in wanted]
             cpus, memory = cpus - need.cpus, memory - need.memory
@@ -97,6 +105,7 @@ class Reference:
             presence.answers
             and not host.draining
             and is_listed(spec, host)
+            and ports.isdisjoint(task_ports(spec))
             and not ((spec.gpus or spec.all_gpus) and host.facts.resources.gpu_fault)
             and (pinned or spec.node or host.name) == host.name
             and (spec.placement is not Placement.HEAD or presence.head_epoch is not None)
@@ -158,6 +167,7 @@ class Reference:
                 assert not job.spec.update_at_once or attempt.version == job.version
             assert not (job.spec.update_at_once and job.halted)
             assert job.tasks.count(Stage.PLACED) <= (job.spec.array_limit or math.inf)
+        self.check_copies()
         queued = self.queued()
         for job, task in queued:
             assert not self.could_start(job, task) or self.rests(job), (job.id, task.rank)
@@ -168,11 +178,22 @@ class Reference:
             assert len(kept.nodes) == kept.line.need.nodes
             self.check_due_time(kept, *holder)
 
+    def check_copies(self):
+        """A successor is the only copy too many, and waits only for a host that may answer soon."""
+        services = (job for job in self.state.services.values() if job.cancelled is None)
+        for job in (job for job in services if job.spec.placement is Placement.ANY):
+            copies = [task for task in job.tasks if not task.retired]
+            replaced = [task.replaces for task in copies if task.replaces is not None]
+            assert len(copies) - len(replaced) == job.spec.task_count
+            assert sorted(replaced) == [it.rank for it in copies if it.rank in replaced]
+        assert all(task.replaces is None for _, task in self.queued())
+
     def check_nothing_is_overbooked(self):
         """Neither now, nor once the victims have left and those who wait for that have come."""
         for occupants in (self.present, self.staying):
             gpus = Counter((each.node, gpu) for each in occupants for gpu in each.gpus)
-            assert max(gpus.values(), default=1) == 1
+            ports = Counter((it.node, port) for it in occupants for port in task_ports(it.spec))
+            assert max((gpus + ports).values(), default=1) == 1
             for host in self.state.members():
                 assert min(self.left_on(host, occupants)[1:]) >= 0
 
@@ -213,6 +234,7 @@ class Reference:
         for job in self.state.unfinished.values():
             tasks = [job.tasks[0]] if job.spec.gang else job.tasks
             waiting = [task for task in tasks if task.stage is Stage.WAITING]
+            waiting = [task for task in waiting if not task.suspended]
             left = [task for task in waiting if (job.id, task.rank) not in promised]
             at_once = job.tasks.count(Stage.PLACED) + len(waiting) - len(left)
             if job.hold or job.awaited or at_once >= (job.spec.array_limit or math.inf):
@@ -433,6 +455,44 @@ class SharingStorm(Storm):
         return super().events() | more | {self.submit_one: 24, lambda: self.wait(7): 3}
 
 
+class ServingStorm(SharingStorm):
+    """With two services that start new copies first, and that share a task port now and then."""
+
+    def commit(self, command):
+        before = dict(self.state.exposing)
+        if isinstance(command, StopFirst):
+            job = before[command.key.job]
+            assert not Reference(self).could_start(job, job.tasks[command.key.rank])
+            self.seen["stopped first"] += 1
+        outcome = super().commit(command)
+        for job in () if isinstance(command, StopFirst) else before.values():
+            self.check_no_gap(job, self.state.jobs[job.id])
+        return outcome
+
+    def check_no_gap(self, before, job):
+        ready = [task.current for task in before.tasks if task.ready]
+        stops = (job.attempt(attempt.key).stop for attempt in ready)
+        if any(stop and stop.code in ("updated", "retired") for stop in stops):
+            left = sum(task.ready for task in job.tasks)
+            assert left >= min(len(ready), job.spec.replicas)
+            self.seen["started first"] += left == len(ready)
+
+    def update_service(self):
+        pick = self.rng.choice
+        name, port = pick([("web", 80), ("api", 81)])
+        keys = {"expose": (ExposedPort(port, pick([8000, 8000 + port])),)}
+        self.apply_service(name=name, replicas=pick([1, 1, 2]), gpus=pick([0, 1]), **keys)
+
+    def become_ready(self):
+        for attempt in self.live():
+            if attempt.key.job in self.state.exposing and not attempt.report.ready:
+                self.report(attempt, phase=Phase.RUNNING, ready=True)
+
+    def events(self):
+        more = {self.update_service: 12, self.become_ready: 24, self.obey_stops: 18}
+        return super().events() | more
+
+
 def weather(storm):
     for step in range(250):
         storm.step()
@@ -458,6 +518,16 @@ def test_nor_is_a_task_that_could_backfill_preempt_or_use_what_is_idle(seed, mon
         if storm.seen[PREEMPTED]:
             return
     pytest.fail("the storm preempted nothing")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_update_costs_a_ready_copy_only_if_there_is_no_room_for_another(seed):
+    storm = ServingStorm(seed)
+    for _ in range(4):
+        weather(storm)
+        if storm.seen["started first"] and storm.seen["stopped first"]:
+            return
+    pytest.fail(f"the storm had only {storm.seen}")
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ class History:
         self._world.promises.ledger_changed(self.replica.state)
         if record is not None:
             self._world.sharing.committed(record)
+            self._world.updates.committed(record)
         if entry.roster is not None:
             self.roster = entry.roster
             self._world.tally["roster changes"] += 1

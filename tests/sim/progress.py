@@ -150,6 +150,8 @@ def _services_missing(world):
             everywhere = job.spec.placement is Placement.EVERY_NODE
             wanted = len(living(world)) if everywhere else job.spec.task_count
             wanted *= (job.spec.nodes or 1) <= len(living(world))
+            if job.spec.launch.expose:
+                wanted = min(wanted, len(living(world)))  # A host has its task port once.
             running = [run for run in world.promises.runs[job.id] if run.running]
             if len(running) != wanted:
                 return f"{job.id} has {len(running)} processes, and should have {wanted}"

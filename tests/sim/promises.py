@@ -108,8 +108,10 @@ class Promises:
 
     def process_told_to_stop(self, process):
         job = self._world.users.jobs[process.key.job]
-        # A ledger from before a host joined gives out an every-node service's ranks anew.
-        reranked = job.id in self.before_recovery and job.spec.placement is Placement.EVERY_NODE
+        # A ledger from before a host joined gives out an every-node service's ranks anew. One from
+        # before a drain has the rank that an exposed service's copy had until it moved.
+        has_new_ranks = job.spec.placement is Placement.EVERY_NODE or job.spec.launch.expose
+        reranked = job.id in self.before_recovery and has_new_ranks
         # It may also have lost the success of a job that this one came after.
         doomed = job.id in self.before_recovery and job.spec.after
         self._world.sharing.process_told_to_stop(process)

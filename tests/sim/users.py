@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from nodeagent.election.lease import Move
 from nodeagent.model.indexes import indexes_in
-from nodeagent.model.launch import Owner
+from nodeagent.model.launch import ExposedPort, Owner
 from nodeagent.model.spec import IndexRange, JobSpec, OnLost, Placement
 from nodeagent.state.cancellations import CancelTasks
 from nodeagent.state.cluster_commands import SetGpuCap, SetPolicy
@@ -153,6 +153,8 @@ class Users:
             spec = self._as_service(
                 spec, rng.choice((Placement.ANY,) * 3 + (Placement.EVERY_NODE,))
             )
+            if spec.placement is Placement.ANY and len(self.jobs) % 3:
+                spec = self._exposed(spec)
         elif kind == "head":
             spec = replace(spec, placement=Placement.HEAD, gpus=0)
             spec = self._as_service(spec, Placement.HEAD) if rng.random() < 0.6 else spec
@@ -196,6 +198,14 @@ class Users:
             gpus=int(free and self._rng.random() < 0.25),
         )
 
+    def _exposed(self, spec):
+        """For the next job, which is soon updated, and often again before that is done."""
+        number = len(self.jobs) + 1
+        for delay in (1.5, 2.0 + number % 4):
+            self._timeline.after(delay, self._update, f"j{number}")
+        ports = (ExposedPort(2000 + number, 4000 + number),)
+        return replace(spec, launch=replace(spec.launch, expose=ports))
+
     def _cancel_any(self):
         if self.jobs:
             self.cancel(self._recent_job())
@@ -229,7 +239,12 @@ class Users:
 
     def _update_any(self):
         services = [job for job in self.jobs.values() if job.spec.service and job.accepted]
-        if not services or (job := self._rng.choice(services)).cancelled:
+        if services:
+            self._update(self._rng.choice(services).id)
+
+    def _update(self, job_id):
+        job = self.jobs[job_id]
+        if job.cancelled or not job.accepted or self._timeline.now > self._world.scenario.seconds:
             return
         job.updated = True
         launch = replace(job.spec.launch, env={"RELEASE": str(next(self._ids))})

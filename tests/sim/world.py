@@ -23,6 +23,7 @@ from tests.sim.scenario import Scenario
 from tests.sim.sharing import Sharing
 from tests.sim.silences import Silences
 from tests.sim.timeline import Timeline, Violation
+from tests.sim.updates import Updates
 from tests.sim.users import Users
 
 
@@ -35,6 +36,7 @@ class World:
         self.history, self.silences = History(self), Silences(self)
         self.promises, self.users, self.faults = Promises(self), Users(self), Faults(self)
         self.sharing, self.reservations, self.crowd = Sharing(self), Reservations(self), Crowd(self)
+        self.updates = Updates(self)
         for number, joins_at in enumerate(scenario.joins_at):
             host = Host(number, scenario.gpus[number], scenario.head_priorities[number], self)
             self.hosts.append(host)
