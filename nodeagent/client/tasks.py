@@ -20,10 +20,14 @@ def tasks_of(
     started: bool = False,
 ) -> Iterator[TaskInfo]:
     """All of them or one, in order. With `started`, only those that have had an attempt."""
+    asking = partial(connection.retrying, remark=remark)
+    if job.service and rank is not None and all(task.rank != rank for task in job.tasks):
+        # A copy that has been replaced is listed only for those who ask for it.
+        target = route("jobs", job.id, story=1, task=rank)
+        job = JobInfo.from_json(asking(partial(connection.get, target)))
     if job.has_every_task:
         wanted = (task for task in job.tasks if rank in (None, task.rank))
         return (task for task in wanted if task.attempt or not started)
-    asking = partial(connection.retrying, remark=remark)
     return _pages(connection, job.id, asking, task=rank, started=int(started))
 
 

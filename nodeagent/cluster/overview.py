@@ -200,7 +200,7 @@ def _job_problems(state: ClusterState, leader: Leader | None) -> list[Problem]:
     for job in state.services.values():
         title = f"The service {job.spec.name or job.id}"
         looping = [t for t in job.tasks if t.streak >= CRASH_LOOP_STREAK and t.open and not t.ready]
-        ended = [a for task in looping for a in task.attempts if not a.live]
+        ended = [a for task in looping for a in task.own_attempts if not a.live]
         if job.halted is not None and job.cancelled is None:
             message = f"{title} has halted its update, since {job.halted.message.rstrip('.')}."
             problems.append(Problem(job.halted.code, message, max(t.since for t in job.tasks)))

@@ -135,6 +135,10 @@ class Task:
         return attempt is not None and attempt.report.ready and attempt.stop is None
 
     @property
+    def own_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.key.number >= self.first_number]
+
+    @property
     def vacant(self) -> bool:
         return self.retired and not self.open
 

@@ -116,7 +116,7 @@ def _with(job: Job, attempt: Attempt) -> Job:
 def tell(job: Job, rank: int | None, private: bool, now: float) -> Story:
     """Of several tasks, and with no `rank`, only those that had trouble, and only the latest."""
     chosen = _chosen(job, rank)
-    if job.spec.gang or (len(chosen) == 1 and (rank is not None or len(job.tasks) == 1)):
+    if job.spec.gang or (len(chosen) == 1 and (rank is not None or not job.tasks.large)):
         stories = [_task_story(job, job.tasks[0] if job.spec.gang else chosen[0], now)]
     else:
         troubled = (task for task in chosen if _had_trouble(task))
@@ -129,7 +129,7 @@ def _chosen(job: Job, rank: int | None) -> list[Task]:
     if rank is not None:
         return [task] if (task := job.tasks.get(rank)) else []
     if not job.tasks.large:
-        return list(job.tasks)
+        return [task for task in job.tasks if not (job.spec.service and task.vacant)]
     failed = islice(job.tasks.in_stage(Stage.FAILED), TOLD_OF_A_LARGE_ARRAY)
     troubled = islice(filter(_had_trouble, job.tasks.unsettled()), TOLD_OF_A_LARGE_ARRAY)
     return sorted(
@@ -138,9 +138,9 @@ def _chosen(job: Job, rank: int | None) -> list[Task]:
 
 
 def _had_trouble(task: Task) -> bool:
-    if len(task.attempts) != 1:
-        return bool(task.attempts)
-    return task.stage in (Stage.WAITING, Stage.FAILED) or task.attempts[0].stall is not None
+    if len(attempts := task.own_attempts) != 1:
+        return bool(attempts)
+    return task.stage in (Stage.WAITING, Stage.FAILED) or attempts[0].stall is not None
 
 
 def _latest_only(story: TaskStory) -> TaskStory:
@@ -150,7 +150,11 @@ def _latest_only(story: TaskStory) -> TaskStory:
 
 def _task_story(job: Job, task: Task, now: float) -> TaskStory:
     summaries = (*task.past.summaries, *_summaries(job, task, now))
-    rank, totals = None if job.spec.gang else task.rank, task.past.dropped.plus(*summaries)
+    dropped = task.past.dropped
+    if task.first_number > 1 and summaries and summaries[0].number <= task.first_number:
+        summaries = tuple(each for each in summaries if each.number >= task.first_number)
+        dropped = AttemptTotals()
+    rank, totals = None if job.spec.gang else task.rank, dropped.plus(*summaries)
     if job.spec.service:
         return TaskStory(rank, summaries, totals)
     used = min(task.failures, job.spec.retries)
@@ -279,7 +283,7 @@ def _attempt_to_show(job: Job, rank: int | None) -> Attempt | None:
             return failure
         return job.attempt(replace(failure.key, rank=rank))
     tasks = [task for task in chosen if task.stage is Stage.FAILED][:1] or chosen
-    failures = (each for task in tasks for each in task.attempts if _went_wrong(each))
+    failures = (each for task in tasks for each in task.own_attempts if _went_wrong(each))
     return max(failures, key=lambda each: each.placed_at, default=None)
 
 

@@ -30,8 +30,7 @@ class StopFirst(Command):
         wanted = (Stage.WAITING, self.key.number, self.version)
         if (new.stage, new.next_number, new.version) != wanted:
             return
-        own = (it for it in reversed(new.attempts) if it.key.number >= new.first_number)
-        fault = next(filter(None, map(failed_starts.hosts_fault, own)), None)
+        fault = next(filter(None, map(failed_starts.hosts_fault, reversed(new.own_attempts))), None)
         if not successors.is_for_update(job, new):
             job = successors.call_off(job, new, state.hosts, at)
         elif fault is not None and new.shunned:

@@ -152,10 +152,13 @@ class Viewer:
     port_faults: Callable[[str], tuple[PortFault, ...]] = lambda node: ()
 
     def job(self, job: Job, with_rank: int | None = None, brief: bool = False) -> JobView:
-        """The task `with_rank` is among its tasks. With `brief`, any array has only some."""
+        """The task `with_rank` is among its tasks, even a copy that its service has retired.
+
+        With `brief`, any array has only some.
+        """
         view_of, some = self.tasks_of(job), job.tasks.large or (brief and job.spec.is_array)
         shown = _shown(job, with_rank) if some else job.tasks
-        tasks = [view_of(task) for task in shown if task.open or not task.retired]
+        tasks = [view_of(task) for task in shown if not task.vacant]
         state, counts = _state_of(job, tasks), _counts(job, tasks, some)
         # A suspended task is where it should be, so it speaks for the job only if no other can.
         may_sleep = job.spec.service and not job.ended
@@ -180,6 +183,9 @@ class Viewer:
         if exit_code == 0 and state is not State.SUCCEEDED:
             # It left politely when it was stopped. A script must not take that for success.
             exit_code = None
+        asked = None if with_rank is None else job.tasks.get(with_rank)
+        if asked is not None and asked.vacant and asked.attempts:
+            tasks.append(view_of(asked))
         return JobView(
             id=job.id,
             name=job.spec.name,
@@ -249,6 +255,8 @@ class Viewer:
         if not last.live or last.abandoned:
             if succeeded(last) and task.stage is not Stage.CANCELLED:
                 return State.SUCCEEDED, None, task.since
+            if task.vacant:
+                return State.CANCELLED, how_it_ended(last), task.since
             if cancelled is None or task.stage is Stage.FAILED:
                 return State.FAILED, how_it_ended(last), task.since
             return State.CANCELLED, cancelled, task.since

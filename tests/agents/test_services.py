@@ -98,6 +98,39 @@ def test_an_update_rolls_one_copy_at_a_time_halts_on_failure_and_can_be_undone(t
     cancel(agent, "web")
 
 
+def test_a_new_copy_starts_first_and_logs_exec_and_explain_follow_it(trio, tmp_path):
+    agent, events = trio[0], tmp_path / "events"
+
+    def apply(version):
+        script = f"""
+            say() {{ echo $1 $VERSION | tee -a {events}; }}
+            [ $VERSION = broken ] && echo no model && exit 9
+            trap 'say down; exit' TERM; say up; touch up-$VERSION; sleep 600 & wait"""
+        keys = {"name": "first", "service": True, "update": "start-first"}
+        keys |= {"command": script, "env": {"VERSION": version}, "workdir": str(tmp_path)}
+        agent.client.post(route("apply"), keys | {"health_cmd": "test -e up-$VERSION"})
+
+    def update(version):
+        apply(version)
+        agent.await_job("first", lambda it: all_ready(it) and len(it["tasks"]) == 1)
+
+    update("1")
+    with agent.spawn_ctl("logs", "-f", "first") as follower:
+        assert follower.stdout.readline() == "up 1\n"
+        update("2")
+        assert agent.ctl("exec", "first", "--", "printenv", "VERSION") == "2"
+        assert agent.output("first", task=0) == "up 1\ndown 1\n"
+        update("3")
+        assert agent.ctl("logs", "--task", 1, "first") == "up 2\ndown 2"
+        apply("broken")
+        agent.await_job("first", lambda it: (it["reason"] or {}).get("code") == "update_halted")
+        assert "no model" in agent.ctl("explain", "first")
+        cancel(agent, "first")
+        followed = [line.rpartition("] ")[2] for line in follower.stdout.read().splitlines()]
+    assert lines_of(events) == ["up 1", "up 2", "down 1", "up 3", "down 2", "down 3"]
+    assert sorted(followed) == sorted([*lines_of(events)[1:], "no model"])
+
+
 def test_head_move_stops_a_head_job_in_good_order_and_starts_it_on_the_new_head(trio, tmp_path):
     agent, events, old = trio[2], tmp_path / "events", trio[2].await_head()
     new = next(each.name for each in trio if each.name != old["name"])

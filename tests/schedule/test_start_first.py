@@ -9,6 +9,7 @@ from nodeagent.model.launch import ExposedPort, HealthCheck, PublishedPort
 from nodeagent.model.reports import Ending
 from nodeagent.model.spec import OnLost, Placement
 from nodeagent.schedule.fallback import AWAIT_A_HOST_FOR
+from nodeagent.state import story
 from nodeagent.state.cluster_commands import SetGpuCap
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.host_commands import Drain, Forget
@@ -87,6 +88,8 @@ def test_a_rank_that_is_used_again_is_a_new_copy_and_no_restart():
         assert service.finish() == (1, 2)
     (task,) = service.view.tasks
     assert (task.rank, task.attempt, task.first_attempt, task.restarted) == (0, 2, 2, None)
+    (told,) = story.tell(service.job, None, True, service.cluster.now).tasks
+    assert (told.rank, [attempt.number for attempt in told.attempts]) == (0, [2])
 
 
 @pytest.mark.parametrize(("hosts", "keys"), [(4, {}), (3, {"network": "bridge", "gpus": 1})])

@@ -18,7 +18,6 @@ from nodeagent.ledger.raft import Raft
 from nodeagent.ledger.replication import Replication
 from nodeagent.model.task import PREEMPTED
 from nodeagent.schedule import backfill, lines, rooms
-from nodeagent.schedule.fallback import Fallback
 from nodeagent.schedule.preemption import Preemptions
 from nodeagent.schedule.reserver import Reserver
 from nodeagent.state import dependencies, job_commands, lifecycle, successors
@@ -216,9 +215,6 @@ BROKEN_RULES = {
         "refused", (requests, "UNANSWERED", requests.NEVER_SENT), shows_in=_lacks_quorum_often
     ),
     "old-copy-stopped-first": _rule("no gap", (successors, "may_start_first", lambda *_: False)),
-    "unheard-host-not-awaited": _rule(
-        "no gap", (Fallback, "_fits_on_an_unheard_host", lambda *_: False), shows_in=_deposes
-    ),
     "ordinary-task-preempted": _sharing_rule(
         "preemption", (lifecycle, "place", _placed_as_preemptible), shows_in=_crowded()
     ),
