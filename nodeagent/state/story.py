@@ -177,7 +177,9 @@ def _summaries(job: Job, task: Task, now: float) -> list[AttemptSummary]:
     starts = [_start(each) for each in rounds]
     if task.stage is Stage.PLACED and any(_is_starting(attempt) for attempt in rounds[-1]):
         starts[-1] = max(starts[-1], now)
-    resumed: list[float | None] = [*starts[1:], now if task.stage is Stage.WAITING else None]
+    # While a successor waits, the old copy serves.
+    is_missed = task.stage is Stage.WAITING and task.replaces is None
+    resumed: list[float | None] = [*starts[1:], now if is_missed else None]
     summaries = [
         _ended(job, attempts, start, until)
         for attempts, start, until in zip(rounds, starts, resumed, strict=True)

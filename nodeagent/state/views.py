@@ -162,7 +162,7 @@ class Viewer:
         state, counts = _state_of(job, tasks), _counts(job, tasks, some)
         # A suspended task is where it should be, so it speaks for the job only if no other can.
         may_sleep = job.spec.service and not job.ended
-        awake = [view for view in tasks if may_sleep and not job.tasks[view.rank].suspended]
+        awake = [view for view in tasks if may_sleep and not _sleeps(job.tasks[view.rank])]
         telling = _telling(job, awake or tasks)
         reason = telling.reason if telling else None
         is_one_of_many = len(tasks) > 1 or job.spec.is_array
@@ -290,6 +290,10 @@ class Viewer:
         note = last.report.reason
         left_behind = note is not None and note.code == "results_left_behind"
         return State.RUNNING, note if left_behind else None, task.since
+
+
+def _sleeps(task: Task) -> bool:
+    return task.suspended is not None and task.replaces is None
 
 
 def _shown(job: Job, rank: int | None) -> Iterable[Task]:

@@ -195,6 +195,7 @@ def test_preemptible_work_gives_way_to_it_while_the_old_copy_serves():
 
 def halted():
     service = Service(4, replicas=3, gpus=1)
+    service.cluster.wait(10)
     service.apply("bad")
     service.cluster.end(service.id, 3, code=1)
     service.cluster.wait(120)
@@ -207,6 +208,9 @@ def test_a_new_copy_that_fails_halts_the_update_and_holds_nothing():
     message = "the new version failed: exited with code 1 on gpu-04"
     assert service.cluster.why(service.id) == ("update_halted", message)
     assert service.view.tasks[3].attempt == 1, "its log is still to be had"
+    (told,) = story.tell(service.job, None, True, service.cluster.now).tasks
+    assert (told.rank, told.totals.lost) == (3, 0)
+    assert service.view.since == service.cluster.now - 120
 
 
 @pytest.mark.parametrize("image", ["bad", "v1", "v3"])
