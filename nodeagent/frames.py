@@ -1,4 +1,4 @@
-"""The frames of `exec` and of framed logs. A frame's first byte is its kind."""
+"""The frames of `exec`, of `forward` and of framed logs. A frame's first byte is its kind."""
 
 import struct
 
@@ -29,6 +29,10 @@ LOST = b"L"
 HANG_UP = b"H"
 """The client has gone for good."""
 
+# Only in a connection to a port, with STARTING, END and ERROR. See `nodeagent/exec/port_frames.py`.
+OPEN = b"o"
+DATA = b"d"
+
 SIZE = struct.Struct("!HH")
 """The body of RESIZE: rows and columns."""
 LOG_HEADER = struct.Struct("!cQI")
@@ -42,6 +46,11 @@ FILTERS_HEADER = "Nodeagent-Filters"
 NEXT_HEADER, TOTAL_HEADER, AS_OF_HEADER = "Nodeagent-Next", "Nodeagent-Total", "Nodeagent-As-Of"
 PLACED_HEADER, WAITING_HEADER = "Nodeagent-Placed", "Nodeagent-Waiting"
 PARTIAL_HEADER = "Nodeagent-Partial"
+
+
+def refusal(code: str, sentence: str) -> bytes:
+    """In place of OPEN."""
+    return ERROR + f"{code} {sentence}".encode(errors="replace")
 
 
 def gap_line(sentence: str) -> bytes:

@@ -29,6 +29,7 @@ _COMMANDS_BY_MODULE = {
     "ctl.execute": ("exec",),
     "ctl.explain": ("explain",),
     "ctl.files": ("check", "apply"),
+    "ctl.forward": ("forward",),
     "ctl.jobs": ("jobs",),
     "ctl.logs": ("logs", "wait"),
     "ctl.maintenance": ("node", "gpu", "head", "cap"),

@@ -21,6 +21,7 @@ from nodeagent.api.jobs import JobRoutes
 from nodeagent.api.members import MemberRoutes
 from nodeagent.api.output import OutputRoutes
 from nodeagent.api.policy import PolicyRoutes
+from nodeagent.api.ports import PortRoutes
 from nodeagent.api.queue import QueueRoutes
 from nodeagent.api.recovery import RecoveryRoutes
 from nodeagent.api.requests import MAX_BODY_BYTES
@@ -105,6 +106,7 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
         *RecoveryRoutes(enrolment, background).routes(),
         *ResultRoutes(enrolment).routes(),
         *SessionRoutes(enrolment).routes(),
+        *PortRoutes(enrolment).routes(),
         *TaskRoutes(enrolment).routes(),
         *RerunRoutes(enrolment).routes(),
         *CancellationRoutes(enrolment).routes(),

@@ -32,6 +32,7 @@ from nodeagent.daemon.reachability import Permits, Prober
 from nodeagent.daemon.recovery_service import RecoveryService
 from nodeagent.daemon.results import Results
 from nodeagent.daemon.services import Services
+from nodeagent.daemon.ports import PortStreams
 from nodeagent.daemon.sessions import Sessions
 from nodeagent.daemon.ssh_keys import SSH_KEYS, own_ssh_keys
 from nodeagent.daemon.status import StatusReader
@@ -134,6 +135,7 @@ class Runtime:
             Logs(executor, cluster),
             Results(worker, cluster),
             Sessions(executor, transport, calls, background),
+            PortStreams(executor, transport, calls, background),
             uploads,
             HostFaults(executor, calls),
         )

@@ -6,6 +6,7 @@ from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.host_faults import HostFaults
 from nodeagent.daemon.key_store import KeyStore
 from nodeagent.daemon.logs import Logs
+from nodeagent.daemon.ports import PortStreams
 from nodeagent.daemon.results import Results
 from nodeagent.daemon.sessions import Sessions
 from nodeagent.daemon.status import StatusReader
@@ -20,5 +21,6 @@ class Services:
     logs: Logs
     results: Results
     sessions: Sessions
+    ports: PortStreams
     uploads: Uploads
     faults: HostFaults
