@@ -20,7 +20,7 @@ test: .venv/has-test
 test-sim: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal tests/sim $(ARGS)
 
-test-system: .venv/has-test .venv-ray/has-ray
+test-system: .venv/has-test .venv-ray/has-ray .venv-jupyter/has-jupyter
 	tests/system/install-needs
 	$(BIN)/python -m pytest -n 2 --dist loadgroup tests/system $(ARGS)
 

@@ -1,4 +1,4 @@
-"""Routes for `exec`: a command run beside a task, and taking it up again after a break."""
+"""Routes for `exec` and `run -it`: joining a command, and taking it up again after a break."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from nodeagent.api.output import attempt_query
 from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.queries import ATTEMPT
-from nodeagent.daemon.sessions import Opening, node_of
+from nodeagent.daemon.sessions import Attaching, Opening, node_of
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
 from nodeagent.model.permissions import LOOK_INSIDE
@@ -32,6 +32,7 @@ class SessionRoutes:
     def routes(self) -> list[Route]:
         return [
             Route("GET", requests.JOB_PATH + "/exec", LOOK_INSIDE, self._exec, streams=True),
+            Route("GET", requests.JOB_PATH + "/attach", LOOK_INSIDE, self._attach, streams=True),
             Route("GET", "/v1/sessions/{token}", LOOK_INSIDE, self._resume, streams=True),
         ]
 
@@ -59,6 +60,15 @@ class SessionRoutes:
             # A plain GET tells the caller whether the WebSocket would be accepted.
             return web.json_response({"job": key.job, "rank": key.rank, "node": place.host})
         return await relay.run(lambda: services.sessions.open(place.node, opening))
+
+    async def _attach(self, request: web.Request) -> web.StreamResponse:
+        services = self._services()
+        (place,) = await services.cluster.query(ATTEMPT, attempt_query(request))
+        attaching = Attaching(place.report.key, requests.caller(request).name)
+        relay = _Relay(request, place.host, held=True)
+        if not relay.is_websocket:
+            raise Refusal("bad_request", "This is a WebSocket, for a job that has a session.")
+        return await relay.run(lambda: services.sessions.attach(place.node, attaching))
 
     async def _resume(self, request: web.Request) -> web.StreamResponse:
         services, token = self._services(), request.match_info["token"]

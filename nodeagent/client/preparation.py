@@ -5,7 +5,7 @@ import numbers
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from nodeagent.client.connection import AgentConnection, Remark
 from nodeagent.client.handle import JobHandle
 from nodeagent.client.remote_account import remote_account
 from nodeagent.errors import Refusal
-from nodeagent.jobfile import inherit, shell
+from nodeagent.jobfile import inherit, session, shell
 from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at, scripts_of
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
 from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
 from nodeagent.jobfile.remote import RemotePaths
 from nodeagent.model.indexes import array_text
-from nodeagent.model.launch import Inherited, Launch
+from nodeagent.model.launch import Inherited, Launch, TaskSession
 from nodeagent.model.spec import JobSpec
 from nodeagent.wording import listed
 
@@ -45,7 +45,9 @@ class JobPreparer:
         except FileNotFoundError:
             raise Refusal("no_folder", "The current folder no longer exists.") from None
 
-    def prepare(self, keys: Mapping[str, object]) -> tuple[dict[str, object], Path | None]:
+    def prepare(
+        self, keys: Mapping[str, object], joined: TaskSession | None = None
+    ) -> tuple[dict[str, object], Path | None]:
         """The body for POST /v1/jobs, and the folder to upload for it. Raises InvalidJob.
 
         `keys` are a job file's, and `inherit`, which is false for `run --no-inherit`.
@@ -53,9 +55,14 @@ class JobPreparer:
         given = {key: _as_json(key, value) for key, value in keys.items()}
         if not isinstance(inherits := given.pop("inherit", True), bool):
             raise InvalidJob([KeyProblem("inherit", "must be True or False")])
+        if joined and (problems := list(session.clashes(given))):
+            raise InvalidJob(problems)
         remote = self._remote_paths(inherits)
         body, upload = resolve(given, self._here, self._environ, remote)
         spec = draft_spec(body, upload)
+        if joined:
+            spec = replace(spec, launch=replace(spec.launch, session=joined))
+            body[session.KEY] = asdict(joined)
         if isinstance(body.get("array"), list):
             body["array"] = array_text(spec)  # A request may have only so many values.
         # Another user's process must not get the submitter's PATH and settings.

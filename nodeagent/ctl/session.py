@@ -13,6 +13,7 @@ import contextlib
 import os
 import signal
 import sys
+from dataclasses import dataclass
 
 import aiohttp
 
@@ -38,21 +39,35 @@ _FOR_THE_CHANNEL = (frames.STDOUT, frames.STDERR, frames.NEXT, frames.ACK)
 _MINUTES = f"{RESUME_WITHIN_SECONDS / 60:g} minutes"
 
 
+@dataclass(frozen=True, slots=True)
+class SessionEnd:
+    code: int
+    started: bool
+    by_command: bool
+    """Or else by a signal here."""
+
+
 async def run_session(
     client: AgentConnection, target: str, with_input: bool, with_terminal: bool
 ) -> int:
     """`target` is a route to `exec`, with its query. Gives the command's exit code."""
-    raw = with_input and with_terminal and os.isatty(terminal.STDIN)
-    with terminal.raw_mode() if raw else contextlib.nullcontext():
-        return await _Session(client, with_input, with_terminal, raw).run(target)
+    return (await _Session(client, with_input, with_terminal).run(target, awaits_start=False)).code
+
+
+async def attach_session(
+    client: AgentConnection, target: str, with_input: bool, with_terminal: bool
+) -> SessionEnd:
+    """To a task's own command. Raises `not_started`, with no input taken, if that did not start."""
+    return await _Session(client, with_input, with_terminal).run(target, awaits_start=True)
 
 
 class _Session:
-    def __init__(
-        self, client: AgentConnection, with_input: bool, with_terminal: bool, raw: bool
-    ) -> None:
+    def __init__(self, client: AgentConnection, with_input: bool, with_terminal: bool) -> None:
         self._client, self._roaming = client, client.is_remote
-        self._with_input, self._with_terminal, self._raw = with_input, with_terminal, raw
+        self._with_input, self._with_terminal = with_input, with_terminal
+        self._raw = False
+        self._modes = contextlib.ExitStack()
+        self._started = asyncio.Event()
         self._channel = SessionChannel()
         # Threads, since these may be files, which the event loop cannot watch. Output that nobody
         # reads, as in a pager, must not keep the session from being resumed.
@@ -68,7 +83,21 @@ class _Session:
         self._last: bytes | None = None
         self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
-    async def run(self, target: str) -> int:
+    async def run(self, target: str, awaits_start: bool) -> SessionEnd:
+        with self._modes:
+            if not awaits_start:
+                self._start()
+            code = await self._run(target)
+        return SessionEnd(code, self._started.is_set(), self._last == frames.EXIT + b"%d" % code)
+
+    def _start(self) -> None:
+        """From now on, what is typed is the command's."""
+        self._raw = self._with_input and self._with_terminal and os.isatty(terminal.STDIN)
+        if self._raw:
+            self._modes.enter_context(terminal.raw_mode())
+        self._started.set()
+
+    async def _run(self, target: str) -> int:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGWINCH, self._resized.set)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -93,6 +122,7 @@ class _Session:
             self._code.set_result(code)
 
     async def _pass_input(self) -> None:
+        await self._started.wait()
         while self._with_input:
             try:
                 data = await self._reading(terminal.read_input)
@@ -110,6 +140,8 @@ class _Session:
     async def _pass_output(self) -> None:
         while True:
             frame = await self._channel.peek()
+            if not self._started.is_set():
+                self._start()
             stream = terminal.STDOUT if frame[:1] == frames.STDOUT else terminal.STDERR
             if len(frame) > 1:
                 await self._writing(terminal.write_all, stream, frame[1:])
@@ -130,6 +162,8 @@ class _Session:
             await asyncio.sleep(_RETRY_EVERY)
         self._reconnecting = False
         await self._channel.await_all_used()
+        if not self._started.is_set() and (self._token or self._last is None):
+            raise Refusal("not_started", cause)
         if self._last is None:
             raise Refusal("link_lost", f"The connection to the command was lost. {cause}")
         if self._last[:1] == frames.ERROR:

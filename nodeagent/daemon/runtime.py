@@ -26,13 +26,13 @@ from nodeagent.daemon.key_store import KeyStore
 from nodeagent.daemon.logs import Logs
 from nodeagent.daemon.overview_cache import OverviewCache
 from nodeagent.daemon.peers import UP, Peers
+from nodeagent.daemon.ports import PortStreams
 from nodeagent.daemon.queries import LedgerReader
 from nodeagent.daemon.query_service import QueryService
 from nodeagent.daemon.reachability import Permits, Prober
 from nodeagent.daemon.recovery_service import RecoveryService
 from nodeagent.daemon.results import Results
 from nodeagent.daemon.services import Services
-from nodeagent.daemon.ports import PortStreams
 from nodeagent.daemon.sessions import Sessions
 from nodeagent.daemon.ssh_keys import SSH_KEYS, own_ssh_keys
 from nodeagent.daemon.status import StatusReader

@@ -17,6 +17,7 @@ from nodeagent.background import Background
 from nodeagent.codec import Codec
 from nodeagent.daemon.calls import Calls, kept_alive, receive_promptly
 from nodeagent.errors import Refusal
+from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.executor import Executor
 from nodeagent.exec.holder.link import NotHeld
 from nodeagent.exec.holder.wire import HolderLink, SessionRequest
@@ -28,6 +29,7 @@ from nodeagent.net.transport import Transport
 
 SERVICE = "exec"
 RESUME_SERVICE = "exec-resume"
+ATTACH_SERVICE = "exec-attach"
 _HANG_UP_WITHIN = 10.0
 _NO_SESSION = (
     "You have no such session on the task's host: it was left for too long, its holder was killed, "
@@ -49,6 +51,10 @@ class Opening:
     resumable_by: str | None = None
     """A user's name. It is granted if a SESSION frame comes before any output."""
 
+    @property
+    def request(self) -> SessionRequest:
+        return SessionRequest(list(self.command), self.stdin, self.rows, self.columns, self.env)
+
 
 @dataclass(frozen=True, slots=True)
 class Resuming:
@@ -56,6 +62,15 @@ class Resuming:
     secret: str = field(repr=False)
 
 
+@dataclass(frozen=True, slots=True)
+class Attaching:
+    """For the session of `run -it`, whose command is the task's own."""
+
+    key: AttemptKey
+    user: str
+
+
+_ATTACHING: Codec[Attaching] = Codec(Attaching)
 _OPENING: Codec[Opening] = Codec(Opening)
 _RESUMING: Codec[Resuming] = Codec(Resuming)
 
@@ -72,10 +87,16 @@ class Sessions:
         self._node = transport.node_id
         transport.serve(SERVICE, self._serve)
         transport.serve(RESUME_SERVICE, self._serve_again)
+        transport.serve(ATTACH_SERVICE, self._serve_task)
 
     async def open(self, node: str, opening: Opening) -> Stream:
         stream = await self._calls.open(node, SERVICE)
         await stream.send(_OPENING.encode(opening))
+        return stream
+
+    async def attach(self, node: str, attaching: Attaching) -> Stream:
+        stream = await self._calls.open(node, ATTACH_SERVICE)
+        await stream.send(_ATTACHING.encode(attaching))
         return stream
 
     async def resume(self, token: str, user: str) -> Stream:
@@ -89,7 +110,8 @@ class Sessions:
         try:
             if opening.resumable_by is not None:
                 try:
-                    return await self._hold(stream, opening, opening.resumable_by)
+                    attempt = self._executor.running(opening.key)
+                    return await self._hold(stream, attempt, opening.request, opening.resumable_by)
                 except NotHeld as cause:
                     # As on a full disk, where `exec` may be the very way to make room.
                     log.warning("session_not_resumable", attempt=str(opening.key), cause=str(cause))
@@ -102,11 +124,25 @@ class Sessions:
         except Refusal as refusal:
             await stream.send(frames.ERROR + refusal.message.encode())
 
-    async def _hold(self, stream: Stream, opening: Opening, user: str) -> None:
-        attempt, secret = self._executor.running(opening.key), secrets.token_hex(16)
-        request = SessionRequest(
-            list(opening.command), opening.stdin, opening.rows, opening.columns, opening.env
-        )
+    async def _serve_task(self, stream: Stream) -> None:
+        attaching = _ATTACHING.decode(await receive_promptly(stream))
+        attempt = self._executor.awaiting_client(attaching.key)
+        if attempt is None or (session := attempt.launch.session) is None:
+            return await stream.send(frames.LOST + b"The task is not waiting for a client.")
+        request = SessionRequest([], session.stdin, session.rows, session.columns, is_the_task=True)
+        try:
+            await self._hold(stream, attempt, request, attaching.user)
+        except LinkError:
+            raise
+        except NotHeld as cause:
+            await stream.send(frames.ERROR + f"{attempt.host} holds no session: {cause}.".encode())
+        except Refusal as refusal:
+            await stream.send(frames.LOST + refusal.message.encode())
+
+    async def _hold(
+        self, stream: Stream, attempt: LocalAttempt, request: SessionRequest, user: str
+    ) -> None:
+        secret = secrets.token_hex(16)
         with kept_alive(stream, frames.STARTING, self._background):
             link = await self._executor.holders.start(attempt, request, user, secret)
         with contextlib.closing(link):

@@ -29,6 +29,7 @@ class Account:
     gid: int
     groups: tuple[int, ...] = ()
     home: str | None = None
+    shell: str = "/bin/sh"
 
 
 def owner_account(owner: Owner, host: str) -> Account:
@@ -186,4 +187,5 @@ def _by_uid(uid: int) -> Account | None:
 
 def _account(entry: pwd.struct_passwd) -> Account:
     groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
-    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir or None)
+    home, shell = entry.pw_dir or None, entry.pw_shell or "/bin/sh"
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, home, shell)

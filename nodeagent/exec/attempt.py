@@ -21,6 +21,7 @@ from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import endings, health
+from nodeagent.exec.attached import note_end
 from nodeagent.exec.context import ExecContext
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.endpoints import ENDPOINTS, CopyEndpoint, ports_to_serve
@@ -29,7 +30,7 @@ from nodeagent.exec.handover import Handover, HandoverPeers
 from nodeagent.exec.keeper.lease import KILL_AHEAD_SECONDS
 from nodeagent.exec.keeper.records import replace_file
 from nodeagent.exec.racing import first_of
-from nodeagent.exec.session import Session
+from nodeagent.exec.session import Session, known_terminal
 from nodeagent.exec.store import Unsettled
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.work import WorkFolders
@@ -161,6 +162,8 @@ class LocalAttempt(abc.ABC):
         outcome = await self._despite_errors(self.carry_out)
         if self._health:
             self._health.cancel()
+        if self.launch.session:
+            outcome = await self.context.disk(note_end, outcome, self.folder, self.host)
         if self.assignment.gpus and outcome.ending is Ending.EXITED and outcome.exit_code:
             outcome = await self._with_gpu_error(outcome)
         result = self._result(outcome)
@@ -312,6 +315,8 @@ class LocalAttempt(abc.ABC):
         assignment, key = self.assignment, self.assignment.key
         env = {name: it for name, it in assignment.defaults.items() if name not in set_elsewhere}
         env |= {"PYTHONUNBUFFERED": "1", **defaults}
+        if (session := self.launch.session) and session.term:
+            env["TERM"] = known_terminal(session.term) if self.launch.image else session.term
         env |= self.context.host.env | self.launch.env | assignment.env
         env |= {
             "NODEAGENT_JOB_ID": key.job,

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from nodeagent.errors import Reason
 from nodeagent.exec.folder import StopOrder
 from nodeagent.exec.keeper import records
-from nodeagent.model.launch import Launch
+from nodeagent.exec.session_channel import RESUME_WITHIN_SECONDS
+from nodeagent.model.launch import ATTACH_WITHIN_SECONDS, Launch
 from nodeagent.model.reports import Ending
 
 
@@ -54,6 +55,16 @@ def timed_out(launch: Launch, host: str) -> Reason:
     )
 
 
+def not_attached(host: str) -> Reason:
+    limit = f"{ATTACH_WITHIN_SECONDS:g} s"
+    return Reason("not_attached", f"No client attached to the task on {host} within {limit}.")
+
+
+def session_ended(host: str, deserted: bool = False) -> Reason:
+    why = f"had no client for {RESUME_WITHIN_SECONDS / 60:g} minutes" if deserted else "was closed"
+    return Reason("session_ended", f"The task was ended on {host}, since its session {why}.")
+
+
 def out_of_memory(launch: Launch, code: int | None, host: str) -> Termination:
     if launch.memory:
         message = (
@@ -91,6 +102,10 @@ def of_keeper(
             return stopped(stop, code, host)
         case records.STOPPED:
             return never_started(host)
+        case records.NOT_ATTACHED:
+            return Termination(Ending.NOT_STARTED, not_attached(host))
+        case records.HUNG_UP:
+            return Termination(Ending.KILLED, session_ended(host), code)
         case records.NO_COMMAND:
             program = launch.command[0][:200] if launch.command else ""
             return cannot_run(program, status.detail, code or 127, f"on {host}")

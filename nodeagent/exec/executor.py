@@ -43,7 +43,7 @@ from nodeagent.exec.store import AttemptStore, Unsettled
 from nodeagent.exec.tree import remove_tree
 from nodeagent.exec.work import WorkFolders
 from nodeagent.model.launch import Assignment, AttemptKey, Launch, Stamp
-from nodeagent.model.reports import AttemptReport, GpuUse, Phase, Resources
+from nodeagent.model.reports import AWAITING_CLIENT, AttemptReport, GpuUse, Phase, Resources
 from nodeagent.model.stuck import StuckAttempt
 
 RECOVERY_SECONDS = 2.0
@@ -303,6 +303,11 @@ class Executor:
             why = "This task runs with more rights than its owner has, so it takes no commands"
             raise Refusal("forbidden", f"{why}; for a shell in Ray, use `nodeagentctl ray attach`.")
         return attempt
+
+    def awaiting_client(self, key: AttemptKey) -> LocalAttempt | None:
+        attempt = self._attempts.get(key)
+        reason = attempt.report.reason if attempt else None
+        return attempt if reason and reason.code == AWAITING_CLIENT else None
 
     async def close(self) -> None:
         await self._background.close()

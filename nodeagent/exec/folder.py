@@ -156,7 +156,7 @@ class AttemptFolder:
         # The folder is missing if it was wiped under a running agent.
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         records.write_slot(str(self.path / "result"), _RESULT.encode(report), sync=True)
-        self.remove("plan", "bell", "control")
+        self.remove("plan", "bell", "control", "session")
         return self.with_tail(report)
 
     def read_result(self) -> AttemptReport | None:

@@ -11,6 +11,7 @@ from typing import TypeVar, TypeVarTuple
 from nodeagent.errors import Reason, Refusal
 from nodeagent.exec import dying, endings, systemd
 from nodeagent.exec.accounts import Account, is_folder, process_account, read_file
+from nodeagent.exec.attached import awaiting_client
 from nodeagent.exec.attempt import CalledOff
 from nodeagent.exec.distributed import set_in_nccl_conf
 from nodeagent.exec.dying import Remains
@@ -18,7 +19,7 @@ from nodeagent.exec.endings import Termination
 from nodeagent.exec.endpoints import CopyEndpoint, on_the_host
 from nodeagent.exec.gpu_confinement import plan_confinement
 from nodeagent.exec.inherited import require_named, require_programs, working_folder
-from nodeagent.exec.keeper import logfile, processes, records
+from nodeagent.exec.keeper import attachment, logfile, processes, records
 from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE
 from nodeagent.exec.keeper_link import KeeperLink
 from nodeagent.exec.lookups import OVERDUE_SECONDS, Hung
@@ -27,7 +28,7 @@ from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session
 from nodeagent.exec.stuck import WatchedAttempt
 from nodeagent.exec.work import WorkFolders
-from nodeagent.model.launch import Inherited
+from nodeagent.model.launch import ATTACH_WITHIN_SECONDS, Inherited
 from nodeagent.model.reports import Written
 
 _MARK = "NODEAGENT_KEEPER"
@@ -63,7 +64,7 @@ class ProcessAttempt(WatchedAttempt):
                 if await keeper.withdraw():
                     return called_off.outcome
         following = asyncio.ensure_future(keeper.follow())
-        await first_of(following, self._explain_slow_start())
+        await first_of(following, self._explain_slow_start(), self._invite_client())
         status = following.result()
         await self.context.disk(logfile.release_reserve, str(self.folder.path))
         if status.started_at is not None:
@@ -164,6 +165,8 @@ class ProcessAttempt(WatchedAttempt):
         plan.stop_gently, plan.may_restart = launch.stop_gently, self.assignment.serves_host
         plan.takes_commands = not self.assignment.outranks_owner
         plan.stop_signal = signal.Signals[launch.stop_signal or "SIGTERM"].value
+        if launch.session:
+            plan.attach_within, plan.terminal = ATTACH_WITHIN_SECONDS, bool(launch.session.rows)
         if not os.geteuid():
             plan.user = (account.uid, account.gid, account.groups)
         return plan
@@ -196,6 +199,8 @@ class ProcessAttempt(WatchedAttempt):
             del defaults["TMPDIR"]
         defaults |= {"PATH": path or systemd.DEFAULT_PATH, "PWD": workdir, "HOME": home}
         defaults |= {"USER": account.name, "LOGNAME": account.name}
+        if self.launch.session:
+            defaults.setdefault("SHELL", account.shell)
         configured: set[str] = set()
         for conf in ("/etc/nccl.conf", f"{home}/.nccl.conf") if self.assignment.gpus else ():
             content = await self._look_up(read_file, conf, account)
@@ -205,6 +210,14 @@ class ProcessAttempt(WatchedAttempt):
             folders = f"{inherited.env['PATH']}:{env['PATH']}".split(":")
             env["PATH"] = ":".join(dict.fromkeys(folders))
         return env
+
+    async def _invite_client(self) -> None:
+        """Never returns."""
+        if self.launch.session:
+            while not await self.context.disk(self.folder.has, attachment.SOCKET):
+                await asyncio.sleep(0.02)
+            self.waiting(awaiting_client(self.host))
+        await for_ever()
 
     async def _explain_slow_start(self) -> None:
         """Never returns. The keeper's child may hang on its way to the folder or the program."""

@@ -23,7 +23,7 @@ _IUTF8 = 0o40000
 """Python names it only from 3.13."""
 
 
-def connect_to_keeper(folder: Path, host: str) -> socket.socket:
+def connect_to_keeper(folder: Path, host: str, name: str = "control") -> socket.socket:
     """Blocks, since the socket is on the state folder's disk."""
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as closing:
         try:
@@ -32,7 +32,7 @@ def connect_to_keeper(folder: Path, host: str) -> socket.socket:
             # The folder's own path may be too long for a socket's address.
             place = os.open(folder, os.O_PATH)
             closing.callback(os.close, place)
-            link.connect(f"/proc/self/fd/{place}/control")
+            link.connect(f"/proc/self/fd/{place}/{name}")
         except OSError as error:
             raise _takes_no_command(host, error) from error
         undo.pop_all()

@@ -10,6 +10,16 @@ STDOUT = 1
 STDERR = 2
 HANG_UP_SECONDS = 2.0
 """For a shell to save its history, and an editor its text."""
+_COMMON_TERMINALS = (
+    "ansi", "dumb", "linux", "screen", "screen-256color", "vt100", "vt102", "vt220", "xterm",
+    "xterm-256color", "xterm-color",
+)  # fmt: skip
+"""Those that an image describes if it describes any."""
+
+
+def known_terminal(term: str) -> str:
+    """What TERM is to be in a container."""
+    return term if term in _COMMON_TERMINALS else "xterm-256color"
 
 
 class Session(Protocol):

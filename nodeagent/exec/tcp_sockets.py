@@ -49,6 +49,15 @@ def listener_at(ip: str, port: int) -> TcpSocket | None:
     return next(iter(_ask(_LIST, _ACKNOWLEDGE, family, LISTENING, kernel_id)), None)
 
 
+def other_end(connection: socket.socket) -> TcpSocket | None:
+    """Of a connection within this host."""
+    family, ours, theirs = connection.family, connection.getsockname(), connection.getpeername()
+    ips = (socket.inet_pton(family, end[0]) for end in (theirs, ours))
+    found = _ask(_LIST, _ACKNOWLEDGE, family, 0, _ENDS.pack(theirs[1], ours[1], *ips) + _ANY_SOCKET)
+    # If that end has gone, the kernel gives whatever listens on its port.
+    return next((each for each in found if not each.peer_ip.is_unspecified), None)
+
+
 def inodes_held_by(pids: Iterable[int]) -> set[int]:
     inodes = set()
     for pid in pids:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nodeagent.codec import Codec
-from nodeagent.jobfile import inherit
+from nodeagent.jobfile import inherit, session
 from nodeagent.jobfile.conflicts import conflicts
 from nodeagent.jobfile.options import OPTIONS
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
@@ -46,7 +46,9 @@ _SCHEMA = Schema(KEYS, ALIASES, _SYNONYMS, _misplaced)
 
 
 def submitted_spec(body: Mapping[str, object]) -> JobSpec:
-    """`to_spec` for the API, where a process may come with what it inherits."""
+    """`to_spec` for the API, where a process may come with what it inherits, and a session."""
+    if isinstance(body, Mapping) and session.KEY in body:
+        return _with_session(body)
     if not isinstance(body, Mapping) or inherit.KEY not in body:
         return to_spec(body)
     spec = to_spec({key: value for key, value in body.items() if key != inherit.KEY})
@@ -57,6 +59,17 @@ def submitted_spec(body: Mapping[str, object]) -> JobSpec:
     except BadValue as error:
         raise InvalidJob([KeyProblem(inherit.KEY, error.message)]) from None
     return _within_limit(dataclasses.replace(spec, launch=launch))
+
+
+def _with_session(body: Mapping[str, object]) -> JobSpec:
+    if problems := list(session.clashes(body)):
+        raise InvalidJob(problems)
+    spec = submitted_spec({key: value for key, value in body.items() if key != session.KEY})
+    try:
+        launch = dataclasses.replace(spec.launch, session=session.read(body[session.KEY]))
+    except BadValue as error:
+        raise InvalidJob([KeyProblem(session.KEY, error.message)]) from None
+    return dataclasses.replace(spec, launch=launch)
 
 
 def to_spec(document: Mapping[str, object]) -> JobSpec:

@@ -42,7 +42,8 @@ def pitfalls(
         return
     program = os.path.basename(command[0])
     is_whole = not spec.launch.image  # Else the words may be an entry point's arguments.
-    if is_whole and _INTERPRETER.fullmatch(program) and set(command[1:]) <= _NO_PROGRAM:
+    reads_input = _INTERPRETER.fullmatch(program) and set(command[1:]) <= _NO_PROGRAM
+    if is_whole and reads_input and not spec.launch.session:
         cause = f"{program} would read its program from standard input, and a job has none"
         yield KeyProblem("command", f"{cause}; name a file, or use -c")
     if is_whole and (assigned := re.match(r"([A-Za-z_]\w*)=", command[0])):

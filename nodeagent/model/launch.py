@@ -8,6 +8,8 @@ from nodeagent.model.stalls import STALL_TIMEOUT
 
 MAX_UPLOAD_BYTES = 100 << 20
 DIGESTED_BYTES = 1 << 20
+ATTACH_WITHIN_SECONDS = 60.0
+"""How long a task that has a session holds its place for a client."""
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -150,6 +152,17 @@ class Inherited:
     """A relative one is in `folder`."""
 
 
+@dataclass(frozen=True, slots=True)
+class TaskSession:
+    """The command's input and output are a client's, as with `run -it`, and not a log."""
+
+    stdin: bool = False
+    rows: int = 0
+    """With `columns`, asks for a terminal of that size."""
+    columns: int = 0
+    term: str = ""
+
+
 class Pull(enum.StrEnum):
     MISSING = "missing"
     ALWAYS = "always"
@@ -185,6 +198,7 @@ class Launch:
     """`USER[:GROUP]` to run as, in place of the owner."""
     health: HealthCheck | None = None
     expose: tuple[ExposedPort, ...] = field(default=(), metadata=since(2))
+    session: TaskSession | None = field(default=None, metadata=since(2))
     # The rest apply to containers only.
     entrypoint: str | None = None
     mounts: tuple[Mount, ...] = ()

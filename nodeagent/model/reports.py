@@ -17,8 +17,10 @@ SAVING_RESULTS = "saving_results"
 """The reason of an attempt whose command is gone, and whose end waits for its files."""
 GPU_ERROR = "gpu_error"
 """The reason of an attempt whose own program has caused an error on its GPU."""
+AWAITING_CLIENT = "awaiting_client"
+"""The reason of a task that starts as soon as its session has a client."""
 JOBS_OWN_REFUSALS = (
-    "stopped", "bad_image", "bad_env", "bad_ulimit", "no_command", "upload_lost",
+    "stopped", "bad_image", "bad_env", "bad_ulimit", "no_command", "upload_lost", "not_attached",
     "port_not_allowed",
 )  # fmt: skip
 """Reasons of a failed start that no other host would mend."""

@@ -45,6 +45,8 @@ def rerun_of(
     if job.spec.launch.stop_gently:
         remedy = "start it again with the command that made it"
         raise Refusal("cannot_rerun", f"Job {job.id} belongs to a Ray cluster; {remedy}.")
+    if job.spec.launch.session:
+        raise Refusal("cannot_rerun", f"Job {job.id} had a session; use `run -it` again.")
     found = found or {}
     spec = with_unmet_conditions(_part_of(job, stages) if stages else job.spec, job, found)
     owner = caller if caller.name == job.owner.name else job.owner

@@ -3,6 +3,7 @@ TORCH := torch==2.13.0
 CUDA_TORCH := torch==2.10.0
 TRAINERS := transformers==5.27.* accelerate==1.16.* lightning==2.6.*
 RAY := ray[default]==2.61.*
+JUPYTER := jupyterlab==4.*
 RAY_LIBRARIES := ray[serve,train,tune]==2.61.*
 
 .PHONY: test-torch test-gpu test-trainers test-ray-libraries test-browser browser-needs chaos soak
@@ -46,6 +47,11 @@ soak: .venv/has-test .venv-ray/has-ray
 .venv-ray/has-ray: tests/system/targets.mk
 	@scripts/make-venv $(PYTHON) .venv-ray
 	.venv-ray/bin/python -m pip install --quiet '$(RAY)'
+	@touch $@
+
+.venv-jupyter/has-jupyter: tests/system/targets.mk
+	@scripts/make-venv $(PYTHON) .venv-jupyter
+	.venv-jupyter/bin/python -m pip install --quiet '$(JUPYTER)'
 	@touch $@
 
 # Apart from test-system, since it needs torch.

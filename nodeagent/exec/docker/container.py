@@ -20,7 +20,7 @@ import structlog
 from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
-from nodeagent.exec import endings
+from nodeagent.exec import attached, endings
 from nodeagent.exec.accounts import Account, owner_account
 from nodeagent.exec.attempt import CalledOff
 from nodeagent.exec.context import ExecContext
@@ -195,7 +195,10 @@ class ContainerAttempt(WatchedAttempt):
             state = await self._results.resume(self._make_anew)
         elif state is None or not (state.started_at or await self._is_prepared(state)):
             state = await self._make_anew()
-        if state.started_at is None:
+        if state.started_at is None and self.launch.session:
+            self.waiting(attached.awaiting_client(self.host))
+            await attached.await_holder(self.folder, state.id, self.context.disk, self.host)
+        elif state.started_at is None:
             has_keeper = self.assignment.epoch is not None
             number = 0 if has_keeper else state.stop_signal
             await start_tap(self, self.engine, state.id, number)
@@ -203,6 +206,11 @@ class ContainerAttempt(WatchedAttempt):
 
     async def follow_output(self, container: str) -> None:
         """Never returns. What it misses is copied when the container has ended."""
+        if self.launch.session:
+            # The output is its holder's, and the task is to last no longer than that.
+            await attached.await_holders_end(self.folder, self.context.disk)
+            self.stop(endings.session_ended(self.host))
+            await for_ever()
         while True:
             with contextlib.suppress(EngineDown, EngineError, OSError):
                 await copy_output(
@@ -211,6 +219,8 @@ class ContainerAttempt(WatchedAttempt):
             await asyncio.sleep(2 * _RETRY_SECONDS)
 
     async def store_output(self, container: str) -> None:
+        if self.launch.session:
+            return
         # A log that the engine cannot read must not keep the attempt from ending.
         with contextlib.suppress(EngineError, FileNotFoundError):
             await copy_output(self.engine, container, self.folder, self.context.disk, follow=False)

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from nodeagent import clock
 from nodeagent.errors import Refusal
 from nodeagent.exec.keeper import processes
-from nodeagent.exec.session import HANG_UP_SECONDS, STDERR, STDOUT
+from nodeagent.exec.session import HANG_UP_SECONDS, STDERR, STDOUT, known_terminal
 
 _READ_BYTES = 64 * 1024
 _LATE_BYTES = 4 * 1024 * 1024
@@ -29,11 +29,6 @@ _CLOSE_SECONDS = 5.0
 _KILLED = 128 + signal.SIGKILL
 _NOT_STARTED = b"OCI runtime exec failed"
 _NOT_FOUND = (b"executable file not found", b"no such file or directory")
-_COMMON_TERMINALS = (
-    "ansi", "dumb", "linux", "screen", "screen-256color", "vt100", "vt102", "vt220", "xterm",
-    "xterm-256color", "xterm-color",
-)  # fmt: skip
-"""Those that an image describes if it describes any."""
 
 
 class EngineAddress(Protocol):
@@ -41,14 +36,14 @@ class EngineAddress(Protocol):
     version: str
 
 
-class _ExecApi:
+class ExecApi:
     """Raises Refusal: `docker_down`, or `exec_failed` for an error that the engine answers with."""
 
     def __init__(self, engine: EngineAddress, host: str) -> None:
         self._socket, self._version, self._host = engine.socket, engine.version, host
 
     async def call(self, method: str, path: str, body: object = None) -> Any:
-        with self._reaching(), socket.socket(socket.AF_UNIX) as link:
+        with self.reaching(), socket.socket(socket.AF_UNIX) as link:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 answer = await self._ask(link, method, path, body)
                 while data := await asyncio.get_running_loop().sock_recv(link, _READ_BYTES):
@@ -57,7 +52,7 @@ class _ExecApi:
 
     async def upgrade(self, path: str, body: object) -> tuple[socket.socket, bytes]:
         """The connection that carries a command's input and output, and the first of the output."""
-        with self._reaching(), contextlib.ExitStack() as undo:
+        with self.reaching(), contextlib.ExitStack() as undo:
             link = undo.enter_context(socket.socket(socket.AF_UNIX))
             async with asyncio.timeout(_ANSWER_SECONDS):
                 headers = "Connection: Upgrade\r\nUpgrade: tcp\r\n"
@@ -87,7 +82,7 @@ class _ExecApi:
         return answer.partition(b"\r\n\r\n")[2]
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def reaching(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, KeyError) as error:
@@ -104,8 +99,8 @@ async def open_container_session(
     env: dict[str, str],
     host: str,
 ) -> "ContainerSession":
-    if env.get("TERM", "xterm") not in _COMMON_TERMINALS:
-        env = env | {"TERM": "xterm-256color"}
+    if "TERM" in env:
+        env = env | {"TERM": known_terminal(env["TERM"])}
     request: dict[str, Any] = {
         "Cmd": list(command),
         "Env": [f"{name}={value}" for name, value in env.items()],
@@ -116,10 +111,10 @@ async def open_container_session(
     }
     if terminal is not None:
         request["ConsoleSize"] = list(terminal)
-    api = _ExecApi(engine, host)
+    api = ExecApi(engine, host)
     name = (await api.call("POST", f"/containers/{container}/exec", request))["Id"]
     link, early = await api.upgrade(f"/exec/{name}/start", {"Tty": request["Tty"]})
-    session = ContainerSession(api, name, link, early, terminal is not None)
+    session = ContainerSession(api, f"/exec/{name}", link, early, terminal is not None)
     if terminal is not None:
         # Engines before 23 ignore ConsoleSize.
         await session.resize(*terminal)
@@ -128,11 +123,11 @@ async def open_container_session(
 
 class ContainerSession:
     def __init__(
-        self, api: _ExecApi, name: str, link: socket.socket, early: bytes, terminal: bool
+        self, api: ExecApi, path: str, link: socket.socket, early: bytes, terminal: bool
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._api = api
-        self._name = name
+        self._path = path
         self._link = link
         self._received = early
         self._terminal = terminal
@@ -177,7 +172,7 @@ class ContainerSession:
         if self._terminal:
             with contextlib.suppress(Refusal, TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
-                    await self._api.call("POST", f"/exec/{self._name}/resize?h={rows}&w={columns}")
+                    await self._api.call("POST", f"{self._path}/resize?h={rows}&w={columns}")
 
     async def wait(self) -> int:
         await asyncio.wait([self._following])
@@ -262,8 +257,11 @@ class ContainerSession:
             self._looked_at = clock.now()
         return self._seems_over
 
+    async def _describe(self) -> Any:
+        return await self._api.call("GET", f"{self._path}/json")
+
     async def _inspect(self) -> Any:
-        state = await self._api.call("GET", f"/exec/{self._name}/json")
+        state = await self._describe()
         if self._process is None and state["Running"] and state["Pid"]:
             process, container = processes.find(state["Pid"]), state["ContainerID"].encode()
             # The engine may count pids in another namespace.

@@ -96,6 +96,10 @@ async def create_request(
     }
     if launch.command:
         request["Cmd"] = list(launch.command)
+    if session := launch.session:
+        request |= {"Tty": bool(session.rows), "OpenStdin": True, "StdinOnce": True}
+        size = [session.rows, session.columns]
+        request["HostConfig"] |= {"LogConfig": {"Type": "none"}, "ConsoleSize": size}
     if launch.stop_signal:
         request["StopSignal"] = launch.stop_signal
     if launch.entrypoint is not None:

@@ -19,11 +19,13 @@ from pathlib import Path
 from nodeagent import frames
 from nodeagent.errors import Refusal
 from nodeagent.exec.docker.exec_session import open_container_session
+from nodeagent.exec.holder.task_session import open_task_session
 from nodeagent.exec.holder.wire import RESUME, START, HolderLink, SessionRequest
 from nodeagent.exec.process_session import connect_to_keeper, open_process_session
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session, feed, output_frames, size_in
 from nodeagent.exec.session_channel import MAX_FRAME_BYTES, BadFrame, SessionChannel
+from nodeagent.exec.session_marks import note_hang_up
 from nodeagent.socket_path import short_path
 
 _LAST_WORD_SECONDS = 2.0
@@ -56,6 +58,7 @@ class SessionHolder:
         self._session: Session | None = None
         self._link: HolderLink | None = None
         self._expiry: asyncio.TimerHandle | None = None
+        self._exited = self._deserted = False
         self._acknowledged, self._over = asyncio.Event(), asyncio.Event()
 
     async def run(self, listener: socket.socket) -> None:
@@ -72,19 +75,25 @@ class SessionHolder:
                 await first_of(self._over.wait(), self._pass_output(), self._pass_input())
         finally:
             if self._session is not None:
+                if self._request.is_the_task and not self._exited:
+                    note_hang_up(Path(self._request.folder), self._deserted)
                 await self._session.close()
 
     async def _start(self) -> Session | None:
         request = self._request
         terminal = (request.rows, request.columns) if request.rows else None
         what = (tuple(request.command), terminal, request.stdin, request.env, request.host)
+        engine = _Engine(request.engine_socket, request.engine_version)
         try:
-            if not request.container:
+            if request.is_the_task:
+                session = await open_task_session(request, engine)
+                await self._channel.put(frames.STDOUT)  # It has started.
+            elif not request.container:
                 return open_process_session(
                     connect_to_keeper(Path(request.folder), request.host), *what
                 )
-            engine = _Engine(request.engine_socket, request.engine_version)
-            session = await open_container_session(engine, request.container, *what)
+            else:
+                session = await open_container_session(engine, request.container, *what)
         except Refusal as refusal:
             await self._channel.put(frames.ERROR + refusal.message.encode())
             return None
@@ -96,6 +105,7 @@ class SessionHolder:
     async def _pass_output(self) -> None:
         if self._session is not None:
             async for frame in output_frames(self._session):
+                self._exited = frame[:1] == frames.EXIT
                 await self._channel.put(frame)
         await for_ever()
 
@@ -134,7 +144,11 @@ class SessionHolder:
         self._link = link
         if link is None:
             seconds = self._request.resume_within
-            self._expiry = asyncio.get_running_loop().call_later(seconds, self._over.set)
+            self._expiry = asyncio.get_running_loop().call_later(seconds, self._expire)
+
+    def _expire(self) -> None:
+        self._deserted = True
+        self._over.set()
 
     async def _speak(self, link: HolderLink) -> None:
         with contextlib.suppress(OSError):

@@ -30,6 +30,8 @@ class SessionRequest:
     container: str = ""
     engine_socket: str = ""
     engine_version: str = ""
+    is_the_task: bool = False
+    """The command is the task's own, which waits for this session."""
     resume_within: float = RESUME_WITHIN_SECONDS
 
     def encode(self) -> bytes:

@@ -8,6 +8,7 @@
 - A task that may be replaced starts only under a permit, and is paused while it has none.
 - It restarts a command that asks for it, at once or after a back-off that SIGHUP ends. The
   attempt goes on, so it keeps its GPUs, log and daemons, and needs neither the agent nor a quorum.
+- A task that has a session starts only once that is attached, and is stopped when it hangs up.
 - It writes a byte to the `bell` pipe when `status` has changed.
 """
 
@@ -19,6 +20,7 @@ import time
 
 from nodeagent import clock
 from nodeagent.exec.keeper import devices, processes, records, spawn
+from nodeagent.exec.keeper.attachment import Attachment
 from nodeagent.exec.keeper.container import Container
 from nodeagent.exec.keeper.lease import Guard
 from nodeagent.exec.keeper.logfile import LogWriter
@@ -90,6 +92,7 @@ class Keeper:
             self._pauser = Pauser(
                 plan, lambda: stop_all(self._tree), lambda: continue_all(self._tree())
             )
+        self._attachment: Attachment | None = None
         self._output: int | None = None
         self._sink = -1
         self._outcome: int | None = None
@@ -110,7 +113,7 @@ class Keeper:
             status.cause = records.STOPPED
         elif self._guard and self._guard.expired:
             status.cause = records.LEASE_ENDED
-        elif cause := self._await_permit():
+        elif cause := self._await_permit() or self._await_session():
             status.cause = cause
         else:
             self._start()
@@ -128,15 +131,41 @@ class Keeper:
     def _await_permit(self) -> str:
         """Returns why the task is not to start after all, if it is not."""
         while self._pauser and not self._pauser.is_permitted():
-            if select.select([self._signals], [], [], _KILL_EVERY_SECONDS)[0]:
-                numbers = os.read(self._signals, 4096)
-                if signal.SIGUSR2 in numbers:
-                    self._restore()
-                if signal.SIGUSR1 in numbers:
-                    return records.STOPPED
-                if signal.SIGTERM in numbers:
-                    return records.SHUTDOWN
+            if select.select([self._signals], [], [], _KILL_EVERY_SECONDS)[0] and (
+                cause := self._called_off()
+            ):
+                return cause
         return ""
+
+    def _await_session(self) -> str:
+        """As `_await_permit`."""
+        if self._plan.attach_within is None:
+            return ""
+        give_up_at = clock.now() + self._plan.attach_within
+        try:
+            self._attachment = attachment = Attachment(self._folder)
+        except OSError as error:
+            self._status.detail = error.strerror or ""
+            return records.NO_START
+        while not attachment.stdio:
+            if (left := give_up_at - clock.now()) <= 0:
+                return records.NOT_ATTACHED
+            awaited = filter(None, (self._signals, attachment.descriptor()))
+            ready = select.select(list(awaited), [], [], left)[0]
+            if self._signals in ready:
+                if cause := self._called_off():
+                    return cause
+            elif ready:
+                attachment.receive()
+        return ""
+
+    def _called_off(self) -> str:
+        numbers = os.read(self._signals, 4096)
+        if signal.SIGUSR2 in numbers:
+            self._restore()
+        if signal.SIGUSR1 in numbers:
+            return records.STOPPED
+        return records.SHUTDOWN if signal.SIGTERM in numbers else ""
 
     def _pause_as_needed(self, pauser: Pauser) -> None:
         """In a thread of its own, since the keeper's can block on the disk."""
@@ -185,8 +214,11 @@ class Keeper:
 
     def _spawn(self) -> None:
         with open(os.devnull, "rb") as nothing:
-            stdio = [nothing.fileno(), self._sink, self._sink]
+            logged = [nothing.fileno(), self._sink, self._sink]
+            stdio = self._attachment.stdio if self._attachment else logged
             pid, self._outcome = spawn.spawn(self._plan, self._plan, stdio)
+        if self._attachment:
+            self._attachment.close_stdio()
         self._status.task_pid, self._status.task_ticks = pid, _ticks(pid)
         self._spawned_at = clock.now()
         if not self._plan.may_restart:
@@ -228,7 +260,8 @@ class Keeper:
     def _turn(self) -> None:
         init = self._container.init if self._container else None
         poll = select.poll()
-        own = (self._signals, self._output, self._outcome, init)
+        holder = self._attachment.descriptor() if self._attachment else None
+        own = (self._signals, self._output, self._outcome, init, holder)
         for descriptor in (*own, *self._side_processes.descriptors()):
             if descriptor is not None:
                 poll.register(descriptor, select.POLLIN)
@@ -245,6 +278,9 @@ class Keeper:
             elif descriptor == init:
                 self._task_ended()
                 self._all_gone = True
+            elif descriptor == holder and self._attachment:
+                self._attachment.drop()
+                self._stop(records.HUNG_UP)
             elif descriptor != self._signals:
                 self._side_processes.serve(descriptor)
         if self._signals in ready:
@@ -291,6 +327,8 @@ class Keeper:
             if pid == self._status.task_pid and not self._task_over:
                 self._status.exit_code = code
                 self._read_outcome()
+                if self._attachment:
+                    self._attachment.exited(code)
                 asked = code in (records.RESTART_NOW, records.RESTART_AFTER_BACK_OFF)
                 if asked and self._plan.may_restart:
                     self._schedule_restart(code)

@@ -23,6 +23,8 @@ TIMEOUT = "timeout"
 SHUTDOWN = "shutdown"
 LEASE_ENDED = "lease_ended"
 WITHDRAWN = "withdrawn"
+NOT_ATTACHED = "not_attached"
+HUNG_UP = "hung_up"
 NO_COMMAND = "no_command"
 NO_WORKDIR = "no_workdir"
 NO_START = "no_start"
@@ -72,6 +74,8 @@ class KeeperPlan(Program):
     may_restart: bool = False
     takes_commands: bool = True
     """The keeper holds this itself, since an agent that has adopted it may not know."""
+    attach_within: float | None = None
+    """Set if the command is to wait for the terminal or pipes of a session."""
     log_segment_bytes: int = 0
     log_segments: int = 0
     own_cgroup: bool = False

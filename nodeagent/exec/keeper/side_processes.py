@@ -19,6 +19,35 @@ _MOST_AT_ONCE = 64
 OUTLAST_SECONDS = 2.0
 
 
+def listen_in(folder: str, name: str) -> _socket.socket:
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    try:
+        # The folder's own path may be too long for a socket's address.
+        os.chdir(folder)
+        listener.bind(name)
+        listener.listen(_MOST_AT_ONCE)
+        listener.setblocking(False)
+    except OSError:
+        listener.close()
+        raise
+    finally:
+        os.chdir("/")
+    return listener
+
+
+def receive_command(link: _socket.socket) -> tuple[bytes, list[int]]:
+    """A Program, and its three descriptors. Raises OSError or EOFError."""
+    flags = _socket.MSG_CMSG_CLOEXEC | _socket.MSG_DONTWAIT
+    data, extras, _, _ = link.recvmsg(records.COMMAND_BYTES, _socket.CMSG_SPACE(12), flags)
+    raw = b"".join(extra[2] for extra in extras)
+    stdio = [int.from_bytes(raw[at : at + 4], sys.byteorder) for at in range(0, len(raw), 4)]
+    if len(stdio) != 3:
+        for received in stdio:
+            os.close(received)
+        raise EOFError
+    return data, stdio
+
+
 class SideProcesses:
     def __init__(self, plan: records.KeeperPlan) -> None:
         self._plan = plan
@@ -32,18 +61,10 @@ class SideProcesses:
         self.shut()
         if not self._plan.takes_commands:
             return
-        listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         try:
-            # The folder's own path may be too long for a socket's address.
-            os.chdir(folder)
-            listener.bind("control")
-            listener.listen(_MOST_AT_ONCE)
-            listener.setblocking(False)
-            self._listener = listener
+            self._listener = listen_in(folder, "control")
         except OSError:
-            # The task can run without.
-            listener.close()
-        os.chdir("/")
+            return  # The task can run without.
 
     def shut(self) -> None:
         if self._listener is not None:
@@ -88,15 +109,9 @@ class SideProcesses:
                 self._drop(descriptor)
 
     def _start(self, descriptor: int) -> None:
-        data, extras, _, _ = self._links[descriptor].recvmsg(
-            records.COMMAND_BYTES,
-            _socket.CMSG_SPACE(12),
-            _socket.MSG_CMSG_CLOEXEC | _socket.MSG_DONTWAIT,
-        )
-        raw = b"".join(extra[2] for extra in extras)
-        stdio = [int.from_bytes(raw[at : at + 4], sys.byteorder) for at in range(0, len(raw), 4)]
+        data, stdio = receive_command(self._links[descriptor])
         try:
-            if len(stdio) != 3 or self._listener is None:
+            if self._listener is None:
                 raise EOFError
             command = records.Program()
             command.load(data)

@@ -101,7 +101,8 @@ def _become(
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for target, descriptor in enumerate(stdio):
         os.dup2(descriptor, target)
-    if command is plan:
+    is_logged = command is plan and plan.attach_within is None
+    if is_logged:
         # It stays in the keeper's session, by which it is found if the keeper is killed.
         os.setpgid(0, 0)
     else:
@@ -119,7 +120,7 @@ def _become(
     if plan.user:
         uid, gid, groups = plan.user
         # Opening /dev/stdout opens the pipe or terminal anew, which only its owner may do.
-        for descriptor in (1, 2) if command is plan else (0, 1, 2):
+        for descriptor in (1, 2) if is_logged else (0, 1, 2):
             os.fchown(descriptor, uid, -1)
         login.set_login_uid(uid)
         os.setgroups(groups)

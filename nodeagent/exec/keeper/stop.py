@@ -209,7 +209,9 @@ def _signal_for_wrapper(process: Process, number: int) -> int:
     """A shell goes on after SIGINT if its program caught that, and after SIGTERM if interactive."""
     option = _words(process)[1]
     is_short_options = option.startswith(b"-") and not option.startswith(b"--")
-    if _name(process) in _SHELLS and is_short_options and b"i" in option:
+    has_no_script = all(word.startswith(b"-") or not word for word in _words(process)[1:])
+    is_at_a_terminal = has_no_script and _descriptor(process, 0).startswith("/dev/pts/")
+    if _name(process) in _SHELLS and (is_at_a_terminal or (is_short_options and b"i" in option)):
         return signal.SIGHUP
     return signal.SIGTERM if number == signal.SIGINT else number
 

@@ -117,6 +117,7 @@ class StallWatch:
             or _Watched(each, Activity(each.assignment, clock.now()))
             for each in self._executor.running_attempts()
             if not (each.assignment.service or each.assignment.serves_host or each.stop_order)
+            and not each.launch.session  # A shell may well stand idle.
         }
         watched = list(self._watched.values())
         await self._find_containers(watched)

@@ -1,0 +1,125 @@
+"""`forward`, between two agents on loopback."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shlex
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from nodeagent.client.connection import route
+from nodeagent.client.local_port import LocalPort
+from nodeagent.errors import Refusal
+from tests.agents.rig import Cluster, assert_refused, free_port
+from tests.waiting import wait_for
+
+SERVER = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("port_server.py"))])
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, forked):
+    cluster = Cluster(tmp_path_factory.mktemp("pair"), forked)
+    try:
+        yield cluster.form(2)
+    finally:
+        cluster.close()
+
+
+@contextlib.contextmanager
+def forwarding(agent, *words):
+    with agent.spawn_ctl("forward", "--json", *words) as user:
+        try:
+            yield user
+        finally:
+            user.kill()
+
+
+def ask(port, request, host="127.0.0.1"):
+    with socket.create_connection((host, port), 60) as connection:
+        connection.sendall(request)
+        connection.shutdown(socket.SHUT_WR)
+        return connection.makefile("rb").read()
+
+
+def fill(connection):
+    """How much it takes before a second goes by in which it takes no more."""
+    connection.settimeout(1)
+    sent = 0
+    with contextlib.suppress(TimeoutError):
+        while sent < 2**30:
+            sent += connection.send(bytes(2**16))
+    connection.settimeout(60)
+    return sent
+
+
+def test_a_port_is_followed_from_the_queue_to_the_jobs_end(pair, tmp_path):
+    port, go = free_port("127.0.0.1"), tmp_path / "go"
+    script = f"until [ -e {go} ]; do sleep .05; done; exec {SERVER} 127.0.0.1 {port}"
+    earlier, _ = pair[0].start_sleeper()
+    job = pair[0].submit(script, node="n2", retries=1, after_any=[earlier])
+    with forwarding(pair[0], job, port) as user:
+        assert earlier in user.stderr.readline()
+        pair[0].client.post(route("jobs", earlier, "cancel"))
+        assert any(f"not listening on port {port} on n2" in line for line in user.stderr)
+        go.touch()
+        shown = json.loads(user.stdout.readline())
+        # The task has that very port on this machine.
+        here = shown.pop("local_port")
+        assert here != port
+        assert shown == {"port": port, "job": job, "rank": 0, "node": "n2"}
+        assert ask(here, b"who\n") == b"n2 1"
+
+        blocks = [os.urandom(50_000) for _ in range(20)]
+        with ThreadPoolExecutor(len(blocks)) as pool:
+            digests = list(pool.map(lambda block: ask(here, b"digest\n" + block), blocks))
+        assert digests == [hashlib.sha256(block).digest() for block in blocks]
+
+        with socket.create_connection(("127.0.0.1", here)) as unread:
+            unread.sendall(b"echo\n")
+            sent = fill(unread)
+            assert sent < 2**27
+            unread.shutdown(socket.SHUT_WR)
+            assert unread.makefile("rb").read() == bytes(sent)
+
+        with pytest.raises(ConnectionResetError):
+            ask(here, b"reset\n")
+        ask(here, b"exit 1\n")
+        assert ask(here, b"who\n") == b"n2 2"
+        ask(here, b"exit 0\n")
+        assert user.wait(60) == 0 and "has ended (succeeded)" in user.stderr.read()
+    assert_refused(pair[0].try_ctl("forward", job, port), "has ended")
+
+
+def test_only_the_tasks_own_sockets_are_reached(pair):
+    port = free_port("127.0.0.1")
+    job = pair[0].submit(f"exec {SERVER} 127.0.0.2 {port}", node="n2")
+    other, _ = pair[0].start_sleeper(node="n2")
+
+    def refusal(job, port):
+        try:
+            pair[0].client.get(route("jobs", job, "ports", str(port)))
+        except Refusal as refusal:
+            return refusal.code
+
+    wait_for(lambda: refusal(job, port) is None, "a server on one address to be found")
+    assert refusal(other, port) == "foreign_port"
+    assert refusal(other, 65536) == "bad_request"
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        assert refusal(job, stranger.getsockname()[1]) == "foreign_port"
+        stranger.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            stranger.accept()
+
+
+def test_a_local_port_is_refused_if_localhost_might_lead_elsewhere():
+    try:
+        squatter = socket.create_server(("::1", 0), family=socket.AF_INET6)
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    with squatter, pytest.raises(Refusal, match="Address already in use"):
+        LocalPort(squatter.getsockname()[1])

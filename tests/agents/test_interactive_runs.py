@@ -1,0 +1,94 @@
+"""`run -it` and `run -i`, for processes."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from nodeagent.client.connection import route
+from nodeagent.errors import Refusal
+from tests.agents.broken_sessions import holders
+from tests.agents.rig import Cluster
+from tests.agents.terminal import in_terminal
+from tests.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory, forked):
+    cluster = Cluster(tmp_path_factory.mktemp("one"), forked)
+    try:
+        yield cluster.form(1, gpus=1)[0]
+    finally:
+        cluster.close()
+
+
+def ended(agent, name):
+    return agent.await_job(name, lambda job: job["ended_at"], "the job's end")
+
+
+def test_a_shell_waits_for_its_gpu_outlives_the_agent_and_gives_its_code(agent, tmp_path):
+    first, _ = agent.start_sleeper(gpus=1)
+    (tmp_path / "given").write_text("uploaded")
+    words = ("run", "-it", "--gpus", 1, "--name", "shell", "--upload", tmp_path)
+    with in_terminal(agent, *words, env={"SHELL": "/bin/sh", "TERM": "vt220"}) as (screen, user):
+        screen.expect("in the queue")
+        agent.client.post(route("jobs", first, "cancel"))
+        screen.type("word=kept; echo $(cat given) $TERM $(stty size) ${NODEAGENT_GPUS%%-*}\r")
+        screen.expect("uploaded vt220 30 100 GPU")
+        agent.kill()
+        screen.expect("Reconnecting")
+        screen.type("echo $word > made; exit 7\r")
+        agent.launch()
+        screen.expect("has results")
+        assert user.wait(60) == 7
+    job = agent.job("shell")
+    assert (job["state"], job["exit_code"], job["tasks"][0]["results"]["files"]) == ("failed", 7, 1)
+    assert agent.node("n1")["gpus"][0]["job"] is None
+    with pytest.raises(Refusal, match="had a session"):
+        agent.client.post(route("jobs", "shell", "rerun"))
+
+
+def test_ctrl_c_in_the_queue_cancels_the_job(agent):
+    with in_terminal(agent, "run", "-it", "--gpus", 2, "--name", "big", "sh") as (screen, user):
+        screen.expect("GPU")
+        screen.type("\x03")
+        screen.expect("Cancelled job")
+        assert user.wait(60) == 130
+    assert agent.job("big")["state"] == "cancelled"
+
+
+@pytest.mark.parametrize("how", ["client", "holder", "cancel"])
+def test_the_job_ends_with_its_session(agent, how):
+    words = ("run", "-it", "--name", how, "--stop-grace", "1h", "--", "sh")
+    with in_terminal(agent, *words) as (screen, user):
+        screen.type("echo pid=$$.\r")
+        wait_for(lambda: screen.expect("pid=") or screen.screen.count(b"pid=") > 1, "its pid")
+        if how == "client":
+            user.send_signal(signal.SIGHUP)
+        elif how == "holder":
+            os.kill(max(holders(agent), key=lambda it: it.ticks).pid, signal.SIGKILL)
+        else:
+            agent.client.post(route("jobs", how, "cancel"))
+        job = ended(agent, how)
+        assert user.wait(60) == (125 if how == "holder" else 129)
+    if how == "client":
+        assert job["reason"]["code"] == "session_ended"
+
+
+def test_input_is_piped_whole_and_stays_out_of_the_log(agent):
+    data, pipes = os.urandom(2_000_000), {"stdin": subprocess.PIPE, "text": False}
+    with agent.spawn_ctl("run", "-i", "--name", "cat", "cat", **pipes) as user:
+        assert (*user.communicate(data, 60), user.returncode) == (data, b"", 0)
+    assert agent.output("cat") == ""
+
+
+def test_a_command_that_does_not_exist_is_named(agent):
+    result = agent.try_ctl("run", "-i", "no-such-program", input="")
+    assert result.returncode == 127 and "no-such-program was not found" in result.stderr
+
+
+@pytest.mark.parametrize("key", ["array", "retries", "service", "nodes", "health_port"])
+def test_what_makes_no_sense_is_refused_by_name(agent, key):
+    with pytest.raises(Refusal, match=f"^{key}: cannot go with -i or -t"):
+        agent.client.post(route("jobs"), {"command": "sh", "session": {}, key: 2})
