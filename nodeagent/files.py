@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -60,3 +61,8 @@ def current_umask() -> int:
     with _umask_turn:
         os.umask(umask := os.umask(0o077))
     return umask
+
+
+def folded(name: str) -> str:
+    """The same for names that macOS takes for one, by their case or their form of accents."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())

@@ -15,6 +15,8 @@ REMARK = b"r"
 TIME = b"t"
 """When the output in the next frame was written, in RFC 3339. Empty if that is not known."""
 END = b"z"
+KEPT = b"k"
+"""In a copy that goes on: the receiver has the file's next bytes. The offset is their number."""
 
 # Only in an `exec` session that can be resumed. See `nodeagent/exec/session_channel.py`.
 SESSION = b"S"
@@ -25,7 +27,7 @@ ACK = b"A"
 """How many numbered frames have been used, in decimal."""
 STARTING = b"."
 LOST = b"L"
-"""A sentence: why this connection ends, though the command may go on."""
+"""A sentence: why this connection ends, though the command, or a copy, may go on."""
 HANG_UP = b"H"
 """The client has gone for good."""
 
@@ -46,6 +48,8 @@ FILTERS_HEADER = "Nodeagent-Filters"
 NEXT_HEADER, TOTAL_HEADER, AS_OF_HEADER = "Nodeagent-Next", "Nodeagent-Total", "Nodeagent-As-Of"
 PLACED_HEADER, WAITING_HEADER = "Nodeagent-Placed", "Nodeagent-Waiting"
 PARTIAL_HEADER = "Nodeagent-Partial"
+KEEP_ALIVE_HEADER = "Nodeagent-Keep-Alive"
+"""In an upload's request: asks for interim answers for as long as it makes progress."""
 
 
 def refusal(code: str, sentence: str) -> bytes:

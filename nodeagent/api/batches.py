@@ -69,7 +69,7 @@ class BatchRoutes:
         services, shape = self._services(), {"jobs": [job.id for job in batch.jobs]}
         if key and await made_earlier(services.cluster, next(batch.submits())):
             return web.json_response(shape | {"action": "unchanged", "warnings": [], "notes": []})
-        await asyncio.gather(*(services.uploads.spread(each, owner.name) for each in uploads))
+        await asyncio.gather(*(services.uploads.accept(each, owner) for each in uploads))
         answer, notes = await submit_with_dependencies(services.cluster, batch, others)
         notes += await _notes(services.cluster, batch, answer.job)
         action, reason = answer.outcome.action, answer.job.reason if answer.job else None

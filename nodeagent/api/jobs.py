@@ -17,7 +17,6 @@ from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.queries import JOB, REPEAT, FindRepeat, GetJob
 from nodeagent.daemon.services import Services
-from nodeagent.daemon.upload_folder import CHUNK_BYTES
 from nodeagent.errors import Reason, Refusal
 from nodeagent.jobfile.keys import submitted_spec
 from nodeagent.model.dependency import dependency_words
@@ -43,7 +42,6 @@ class JobRoutes:
             Route("GET", "/v1/jobs", ANYONE, self._list),
             Route("POST", "/v1/jobs", Submit.PERMISSION, self._submit),
             Route("POST", "/v1/apply", Submit.PERMISSION, self._submit),
-            Route("POST", "/v1/uploads", ANYONE, self._upload),
             Route("GET", requests.JOB_PATH, ANYONE, self._show),
             Route("POST", requests.JOB_PATH + "/cancel", Cancel.PERMISSION, self._cancel),
         ]
@@ -76,11 +74,6 @@ class JobRoutes:
         warning = "until every host is upgraded, a job does not get your umask or variables"
         return await submitted(self._services(), request, spec, by_name, [warning])
 
-    async def _upload(self, request: web.Request) -> web.Response:
-        chunks = request.content.iter_chunked(CHUNK_BYTES)
-        digest = await self._services().uploads.store(chunks, requests.caller(request).name)
-        return web.json_response({"upload": digest}, status=201)
-
     async def _cancel(self, request: web.Request) -> web.Response:
         cluster, caller = self._services().cluster, requests.caller(request)
         (view,) = await cluster.query(JOB, GetJob(request.match_info["job"], caller))
@@ -105,7 +98,7 @@ async def submitted(
         shape = shapes.job(earlier, with_revision=True)
         return web.json_response(shape | {"action": "unchanged", "warnings": [], "notes": []})
     if spec.launch.upload is not None:
-        await services.uploads.spread(spec.launch.upload, owner.name)
+        await services.uploads.accept(spec.launch.upload, owner)
     submit = Submit(job_id, owner, spec, by_name)
     answer, notes = await submit_with_dependencies(cluster, submit, dependency_words(spec))
     view, action = answer.job, answer.outcome.action

@@ -6,6 +6,7 @@ import json
 import os
 import stat
 import tarfile
+from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from urllib.parse import parse_qs
@@ -14,10 +15,10 @@ from aiohttp import web
 
 from nodeagent import frames
 from nodeagent.api import requests, shapes
+from nodeagent.api.resumed_copy import HeldBlocks, batch_frame, frames_without, held_blocks
 from nodeagent.api.routes import Route
 from nodeagent.api.streaming import Parts, frame, send_parts
 from nodeagent.api.tasks import tasks_of
-from nodeagent.codec import Codec
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
 from nodeagent.errors import Refusal
@@ -30,13 +31,15 @@ from nodeagent.state.views import JobView, TaskView
 from nodeagent.wording import listed
 
 SHORTEST_ID = 4
-_BATCH: Codec[Batch] = Codec(Batch)
+MAX_RESUMED_COPIES = 8
+"""Of one user at a time. Each holds a block in memory."""
 Batches = AsyncGenerator[Batch, None]
 
 
 class ResultRoutes:
     def __init__(self, enrolment: Enrolment) -> None:
         self._services = enrolment.services
+        self._resumed: Counter[str] = Counter()
 
     def routes(self) -> list[Route]:
         return [
@@ -44,6 +47,7 @@ class ResultRoutes:
             Route("GET", requests.JOB_PATH + "/results", COPY_RESULTS, self._list),
             Route("DELETE", requests.JOB_PATH + "/results", Erase.PERMISSION, self._remove),
             Route("GET", requests.JOB_PATH + "/files", COPY_RESULTS, self._files, streams=True),
+            Route("POST", requests.JOB_PATH + "/files", COPY_RESULTS, self._rest_of_files),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
@@ -66,10 +70,24 @@ class ResultRoutes:
         body = f'"results": [{",".join(rows)}], "silent": {unheard}, "in_containers": {kept}'
         return web.json_response(text=f"{{{body}}}")
 
-    async def _files(self, request: web.Request) -> web.StreamResponse:
+    async def _rest_of_files(self, request: web.Request) -> web.StreamResponse:
+        user = requests.caller(request).name
+        if self._resumed[user] >= MAX_RESUMED_COPIES:
+            raise Refusal("too_busy", "Too many of your copies are being resumed; try again.")
+        self._resumed[user] += 1
+        try:
+            return await self._files(request, await held_blocks(request))
+        finally:
+            self._resumed[user] -= 1
+
+    async def _files(
+        self, request: web.Request, held: HeldBlocks | None = None
+    ) -> web.StreamResponse:
         rank = requests.number(request.query, "task")
         number = requests.number(request.query, "attempt")
-        framed, path = requests.switch(request.query, "framed"), _path_of(request)
+        framed, path = bool(held) or requests.switch(request.query, "framed"), _path_of(request)
+        resumable = requests.switch(request.query, "resumable")
+        with_total = requests.switch(request.query, "total")
         access, job, no_quorum = await self._find_job(request)
         if rank is None:
             tasks = job.tasks if job and (job.array or job.service) else ()
@@ -84,8 +102,9 @@ class ResultRoutes:
         task = _task_of(job, rank)
         whole_of_latest = task and not path and place.folder.key.number == task.attempt
         kept = _kept(task) if whole_of_latest else None
-        async with contextlib.aclosing(self._read(access, place, path, kept)) as batches:
-            parts = _framed(batches) if framed else _tar(batches, path)
+        batches = self._read(access, place, path, kept, with_total)
+        async with contextlib.aclosing(batches):
+            parts = _framed(batches, held, resumable) if framed else _tar(batches, path)
             await send_parts(request, response, parts, framed)
         return response
 
@@ -95,11 +114,13 @@ class ResultRoutes:
         cluster, caller = self._services().cluster, requests.caller(request)
         return await tasks_of(cluster, job, caller, wanted, 0, MAX_ARRAY_TASKS)
 
-    async def _read(self, access: Access, place: Located, path: bytes, kept: str | None) -> Batches:
+    async def _read(
+        self, access: Access, place: Located, path: bytes, kept: str | None, with_total: bool
+    ) -> Batches:
         """`kept` says where the files are that the folder lacks."""
-        results = self._services().results
+        batches = self._services().results.read(access, place, path or None, with_total)
         try:
-            async with contextlib.aclosing(results.read(access, place, path or None)) as batches:
+            async with contextlib.aclosing(batches):
                 async for batch in batches:
                     yield batch
         except Refusal as refusal:
@@ -256,10 +277,18 @@ def _about(place: Located, refusal: Refusal) -> Refusal:
     return refusal
 
 
-async def _framed(batches: Batches) -> Parts:
-    async for batch in batches:
-        yield frame(frames.STDOUT, _BATCH.encode(batch))
-    yield frame(frames.END)
+async def _framed(batches: Batches, held: HeldBlocks | None, resumable: bool) -> Parts:
+    parts = frames_without(held, batches) if held else (batch_frame(it) async for it in batches)
+    try:
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                yield part
+    except Refusal as refusal:
+        if not resumable or refusal.code != "host_silent":
+            raise
+        yield frame(frames.LOST, refusal.message.encode())
+    else:
+        yield frame(frames.END)
 
 
 async def _tar(batches: Batches, path: bytes) -> Parts:

@@ -30,6 +30,7 @@ from nodeagent.api.results import ResultRoutes
 from nodeagent.api.routes import Route
 from nodeagent.api.sessions import SessionRoutes
 from nodeagent.api.tasks import TaskRoutes
+from nodeagent.api.uploads import UploadRoutes
 from nodeagent.background import Background
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.errors import Refusal
@@ -41,6 +42,7 @@ _STATUSES = {
     400: (
         "bad_request",
         "bad_path",
+        "bad_delta",
         "bad_token",
         "bad_run_options",
         "wrong_key",
@@ -97,6 +99,7 @@ async def errors(request: web.Request, handler: RequestHandler) -> web.StreamRes
 def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
     return [
         *JobRoutes(enrolment).routes(),
+        *UploadRoutes(enrolment).routes(),
         *BatchRoutes(enrolment).routes(),
         *QueueRoutes(enrolment).routes(),
         *PolicyRoutes(enrolment).routes(),

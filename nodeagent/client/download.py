@@ -1,28 +1,40 @@
 """Receiving files from an agent, and putting them in place as `cp -r` would.
 
 Everything arrives in a hidden folder first, so a copy that is cut leaves nothing, and what was
-there before is unchanged. No link below the destination is followed.
+there before is unchanged. After a lost connection it goes on, without the blocks that it has.
 """
 
-import contextlib
-import errno
-import itertools
 import os
 import stat
-import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 
 from nodeagent import frames
-from nodeagent.client.connection import AgentConnection, AgentGone, route
+from nodeagent.client.connection import READ_PASSING, AgentConnection, AgentGone, Remark, route
 from nodeagent.client.logs import read_frames
+from nodeagent.client.meter import NO_METER, TransferMeter
+from nodeagent.client.perseverance import persevere
+from nodeagent.client.staging import Staging
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
-from nodeagent.exec.transfer import Batch, Caveat, FileEntry, TreeWriter
-from nodeagent.files import current_umask
+from nodeagent.exec.transfer import Batch, Caveat, Data, FileEntry
 
+HOLDER_RETURNS_WITHIN = 20.0
+"""The host that has the files. That is time for its agent's restart; a reboot takes too long."""
 _BATCH: Codec[Batch] = Codec(Batch)
+
+
+@dataclass(frozen=True, slots=True)
+class Copied:
+    caveats: list[Caveat]
+    files: int
+    size: int
+    received: int
+    """More than `size` by what had to be sent again."""
 
 
 def download(
@@ -33,32 +45,19 @@ def download(
     path: str,
     destination: str,
     timeout: float | None = None,
-) -> list[Caveat]:
-    """Copies `path` from a task's folder."""
-    target = route(
-        "jobs", job, "files", task=rank, attempt=attempt, framed=1, path=os.fsencode(path)
-    )
-    with client.open("GET", target, timeout=timeout) as response:
-        batches = _batches(client, response)
-        first = next(batches)
-        top = first.pieces[0]
-        is_folder = isinstance(top, FileEntry) and stat.S_ISDIR(top.mode)
-        place = _place(path, destination, is_folder)
-        beside = place if place.is_dir() and not place.is_symlink() else place.parent
-        try:
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as staging:
-                draft = Path(staging, "copy")
-                with contextlib.closing(TreeWriter(draft, current_umask())) as writer:
-                    for batch in itertools.chain([first], batches):
-                        writer.take(batch)
-                    writer.finish()
-                for new, old in list(_moves(draft, place)):
-                    new.replace(old)
-        except (ConnectionError, TimeoutError):
-            raise
-        except OSError as error:
-            raise Refusal("cannot_write", f"Cannot write {place}: {error.strerror}.") from None
-    return writer.caveats
+    *,
+    remark: Remark = lambda text: None,
+    passing: Collection[str] = (),
+    meter: TransferMeter = NO_METER,
+) -> Copied:
+    """Copies `path` from a task's folder.
+
+    `passing` are the codes after which it tries again although it has yet to receive anything.
+    """
+    query = {"task": rank, "attempt": attempt, "framed": 1, "path": os.fsencode(path)}
+    query |= {"resumable": 1, "total": 1 if meter.is_shown else None}
+    source = partial(route, "jobs", job, "files", **query)
+    return _Download(client, source, path, destination, timeout, passing, meter).run(remark)
 
 
 def task_folder(destination: str, rank: int) -> str:
@@ -73,14 +72,115 @@ def task_folder(destination: str, rank: int) -> str:
     return folder
 
 
-def _batches(client: AgentConnection, response: HTTPResponse) -> Iterator[Batch]:
-    for kind, _, body in read_frames(response):
-        if kind == frames.END:
-            return
-        if kind == frames.ERROR:
-            raise Refusal("bad_copy", f"{body.decode(errors='replace')} Nothing was copied.")
-        yield _BATCH.decode(body)
-    raise AgentGone("agent_lost", f"The agent at {client.path} went away. Nothing was copied.")
+class _Download:
+    def __init__(
+        self,
+        client: AgentConnection,
+        source: "partial[str]",
+        path: str,
+        destination: str,
+        timeout: float | None,
+        passing: Collection[str],
+        meter: TransferMeter,
+    ) -> None:
+        self._client, self._source, self._timeout, self._meter = client, source, timeout, meter
+        self._path, self._destination, self._passing = path, destination, set(passing)
+        self._staging: Staging | None = None
+        self._is_folder = self._has_begun = False
+        self._held = 0, b""
+        self._done = self._furthest = self._received = 0
+        self._total: int | None = None
+        self._silent_since: float | None = None
+
+    def run(self, remark: Remark) -> Copied:
+        retrying = partial(self._client.retrying, remark=remark, passing=self._passing)
+        try:
+            return persevere(retrying, self._try, lambda: self._furthest, self._passing)
+        except Refusal as refusal:
+            if not self._furthest or refusal.code not in self._passing:
+                raise
+            kind = AgentGone if isinstance(refusal, AgentGone) else Refusal
+            raise kind(refusal.code, f"{refusal.message} Nothing was copied.") from None
+        except OSError as error:
+            place = self._staging.place if self._staging else self._destination
+            raise Refusal("cannot_write", f"Cannot write {place}: {error.strerror}.") from None
+        finally:
+            if self._staging:
+                self._staging.close()
+
+    def _try(self) -> Copied:
+        self._done, self._has_begun = 0, False
+        try:
+            return self._request()
+        except Refusal as refusal:
+            if refusal.code == "host_silent" and self._furthest:
+                self._silent_since = self._silent_since or time.monotonic()
+                if time.monotonic() - self._silent_since > HOLDER_RETURNS_WITHIN:
+                    raise Refusal("bad_copy", f"{refusal.message} Nothing was copied.") from None
+            if refusal.code in self._passing and self._staging and self._has_begun:
+                self._staging.start_over()
+                self._held, self._silent_since = self._staging.held_blocks(), None
+            raise
+        finally:
+            self._meter.clear()
+
+    def _request(self) -> Copied:
+        size, hashes = self._held
+        if hashes:
+            try:
+                target = self._source(block=size)
+                with self._client.open("POST", target, hashes, timeout=self._timeout) as response:
+                    return self._receive(response)
+            except Refusal as refusal:
+                if refusal.code != "method_not_allowed":  # An agent of the last release.
+                    raise
+        with self._client.open("GET", self._source(), timeout=self._timeout) as response:
+            return self._receive(response)
+
+    def _receive(self, response: HTTPResponse) -> Copied:
+        for kind, offset, body in read_frames(response):
+            if kind == frames.ERROR:
+                raise Refusal("bad_copy", f"{body.decode(errors='replace')} Nothing was copied.")
+            if kind == frames.LOST:
+                raise Refusal("host_silent", body.decode(errors="replace"))
+            if kind == frames.STDOUT:
+                self._take(_BATCH.decode(body))
+            elif self._staging is None:
+                break
+            elif kind == frames.KEPT:
+                self._staging.keep(offset)
+                self._done += offset
+            elif kind == frames.END:
+                caveats = self._staging.put_in_place()
+                return Copied(caveats, self._staging.files, self._done, self._received)
+            if self._done > self._furthest:
+                self._furthest = self._done
+                self._passing.update(READ_PASSING, ["host_silent"])
+            self._meter.show(self._done, self._total)
+        raise self._client.lost()
+
+    def _take(self, batch: Batch) -> None:
+        if not self._has_begun:
+            top = batch.pieces[0]
+            is_file = isinstance(top, FileEntry) and stat.S_ISREG(top.mode)
+            self._total = top.size if isinstance(top, FileEntry) and is_file else batch.total
+            self._stage(isinstance(top, FileEntry) and stat.S_ISDIR(top.mode))
+            self._has_begun = True
+        assert self._staging is not None
+        for piece in batch.pieces:
+            self._staging.take(piece)
+            if isinstance(piece, Data):
+                self._done += len(piece.data)
+                self._received += len(piece.data)
+
+    def _stage(self, is_folder: bool) -> None:
+        if self._staging is None:
+            place = _place(self._path, self._destination, is_folder)
+            self._staging, self._is_folder = Staging(place), is_folder
+            if place != Path(os.path.realpath(self._destination)):
+                self._staging.require_own_name()
+        elif is_folder != self._is_folder:
+            raise Refusal("bad_copy", f"{self._path} was replaced meanwhile. Nothing was copied.")
 
 
 def _place(path: str, destination: str, is_folder: bool) -> Path:
@@ -95,17 +195,3 @@ def _place(path: str, destination: str, is_folder: bool) -> Path:
         wanted = "a folder" if is_folder else "a plain file or a folder"
         raise Refusal("cannot_write", f"{destination} is not {wanted}.")
     return place
-
-
-def _moves(new: Path, old: Path) -> Iterator[tuple[Path, Path]]:
-    """The renames that merge `new` into `old`."""
-    if os.path.lexists(old):
-        are_folders = [stat.S_ISDIR(path.lstat().st_mode) for path in (new, old)]
-        if all(are_folders):
-            for name in os.listdir(new):
-                yield from _moves(new / name, old / name)
-            return
-        if any(are_folders):
-            kind = "a folder" if are_folders[1] else "not a folder"
-            raise OSError(errno.EEXIST, f"{old} is there already, and is {kind}")
-    yield new, old

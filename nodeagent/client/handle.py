@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from nodeagent.client.connection import CHANGE_PASSING, AgentConnection, route
+from nodeagent.client.connection import CHANGE_PASSING, READ_PASSING, AgentConnection, route
 from nodeagent.client.follow import changes, follow
 from nodeagent.client.logs import LogReader, require_logs
 from nodeagent.client.records import JobInfo, TaskInfo
@@ -153,7 +153,7 @@ class JobHandle:
 
         paths = os.fspath(path), os.fspath(destination)
         fetch = partial(download, self._connection, self.id, task, None, *paths, COPY_STALLED_AFTER)
-        caveats = self._connection.retrying(fetch, log.warning)
+        caveats = fetch(remark=log.warning, passing=READ_PASSING).caveats
         for caveat in caveats:
             log.warning(f"{caveat.message}.")
         if missing := [f"{caveat.message}." for caveat in caveats if caveat.missing]:

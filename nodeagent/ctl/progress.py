@@ -43,6 +43,11 @@ class HostRow:
     since: float = field(default_factory=time.monotonic, compare=False)
 
 
+def is_live() -> bool:
+    """Whether standard error is a terminal on which a line can be redrawn."""
+    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
 def layout(
     rows: Mapping[str, HostRow], height: int, now: float
 ) -> list[tuple[StepState | None, str]]:
@@ -68,7 +73,7 @@ class ProgressDisplay:
     """A context manager. Once it has ended, it shows nothing more."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._live = is_live()
         self._rows: dict[str, HostRow] = {}
         self._lock = threading.Lock()
         self._ended = threading.Event()

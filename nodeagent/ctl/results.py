@@ -3,17 +3,23 @@
 import json
 import signal
 import sys
+import time
+from functools import partial
+from typing import NoReturn
 
 import click
 
 from nodeagent.client.connection import AgentConnection, route
-from nodeagent.client.download import download, task_folder
+from nodeagent.client.download import Copied, download, task_folder
 from nodeagent.ctl.job_names import pick_id
-from nodeagent.ctl.screen import Json, json_option, remark, say, show_json, span
+from nodeagent.ctl.screen import Json, duration, json_option, remark, say, show_json, span
 from nodeagent.ctl.table import table
+from nodeagent.ctl.transfer_bar import TransferBar
 from nodeagent.errors import Refusal
 from nodeagent.sizes import rounded
 from nodeagent.wording import count, listed
+
+_AGENT_GONE = ("no_agent", "agent_lost", "agent_silent")
 
 
 @click.command()
@@ -80,15 +86,24 @@ def cp(
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
+    bar, began, copies = TransferBar(), time.monotonic(), list[Copied]()
+    fetch = partial(download, client, job, remark=remark, passing=_AGENT_GONE, meter=bar)
+
     def copy(rank: int | None, to: str) -> bool:
-        caveats = download(client, job, rank, attempt, path, to)
-        for caveat in caveats:
+        copies.append(copied := fetch(rank, attempt, path, to))
+        for caveat in copied.caveats:
             remark(f"{caveat.message}.")
-        return not any(caveat.missing for caveat in caveats)
+        return not any(caveat.missing for caveat in copied.caveats)
+
+    def end(whole: bool) -> NoReturn:
+        if copies and (bar.is_shown or client.is_remote):
+            remark(_summary(copies, time.monotonic() - began))
+        sys.exit(int(not whole))
 
     if task is not None:
-        sys.exit(int(not copy(task, destination)))
-    found = client.get(route("jobs", job, "results"))
+        end(copy(task, destination))
+    list_results = partial(client.get, route("jobs", job, "results"))
+    found = client.retrying(list_results, remark, _AGENT_GONE)
     ranks = sorted({it["task"] for it in found["results"]} | set(found["in_containers"]))
     if not all_tasks or not ranks:
         whole = copy(None, destination)
@@ -106,7 +121,14 @@ def cp(
                 whole = False
     if found["silent"]:
         remark(f"{listed(found['silent'], 20)} did not answer, and may have more of this job's.")
-    sys.exit(int(not whole))
+    end(whole)
+
+
+def _summary(copies: list[Copied], seconds: float) -> str:
+    files, size = sum(it.files for it in copies), sum(it.size for it in copies)
+    again = sum(it.received for it in copies) - size
+    extra = f" {rounded(again)} had to be sent again." if again > 0 else ""
+    return f"Copied {count(files, 'file')} ({rounded(size)}) in {duration(seconds)}.{extra}"
 
 
 @click.command()

@@ -6,6 +6,7 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.records import JobInfo
 from nodeagent.client.submission import DOUBT, JobSender
 from nodeagent.ctl.screen import remark
+from nodeagent.ctl.transfer_bar import TransferBar
 
 
 def submit(
@@ -15,7 +16,7 @@ def submit(
     upload: Path | None,
     **query: str | None,
 ) -> JobInfo:
-    sender = JobSender(client, remark, remark, passing=("agent_lost", "no_agent"))
+    sender = JobSender(client, remark, remark, ("agent_lost", "no_agent"), TransferBar())
     body = sender.attach(document, upload)
     try:
         return sender.send(route(*target.split("/"), **query), body)

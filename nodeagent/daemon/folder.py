@@ -26,6 +26,7 @@ _OWN_NAMES = (
     "proxy",
     "history",
     "uploads",
+    "upload-records",
     "exec",
     "work",
     "ray",
@@ -58,6 +59,7 @@ class StateFolder:
         self.path = path
         self.ledger, self.peers = path / "ledger.db", path / "peers"
         self.overview, self.uploads = path / "overview", path / "uploads"
+        self.upload_records = path / "upload-records"
         self.superseded = path / "superseded.backup"
         self._identity, self._left = path / "identity", path / "left"
         try:

@@ -70,6 +70,7 @@ class ReadFolder:
     name: str
     path: bytes | None = None
     """None for all that the task wrote."""
+    with_total: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,8 +138,11 @@ class Results:
         found = (Located(peer, folder) for peer, page in pages for folder in page.folders)
         return await asyncio.to_thread(sorted, found, key=_in_order), misses
 
-    def read(self, access: Access, at: Located, path: bytes | None) -> AsyncGenerator[Batch, None]:
-        return self._calls.call(at.peer.node, READ, ReadFolder(access, at.folder.name, path))
+    def read(
+        self, access: Access, at: Located, path: bytes | None, with_total: bool
+    ) -> AsyncGenerator[Batch, None]:
+        question = ReadFolder(access, at.folder.name, path, with_total)
+        return self._calls.call(at.peer.node, READ, question)
 
     async def remove(
         self, access: Access, job: JobView | None
@@ -256,7 +260,8 @@ class _OwnResults:
         if folder is None or folder.key.job != question.access.job:
             raise self._gone()
         _require_rights(question.access, {folder.owner.name}, COPY_RESULTS)
-        async with contextlib.aclosing(self._work.export(folder, question.path)) as batches:
+        batches = self._work.export(folder, question.path, question.with_total)
+        async with contextlib.aclosing(batches):
             async for batch in batches:
                 yield batch
 

@@ -127,7 +127,7 @@ class Runtime:
         recovery = RecoveryService(cluster, folder.path, driver)
         recovery.serve(calls)
         calls.serve(SSH_KEYS, own_ssh_keys)
-        uploads = Uploads(folder.uploads, cluster, driver)
+        uploads = Uploads(folder.uploads, folder.upload_records, cluster, driver)
         self.services = Services(
             cluster,
             StatusReader(cluster, driver, transport, features),

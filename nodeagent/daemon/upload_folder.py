@@ -4,9 +4,9 @@
 - New uploads take at most a quarter of the disk, though there is always room for one of the largest
   size. One user's take at most half of that room.
 - A file's time is that of its last use.
-- A spare is one that no job needs, kept for a `rerun`. It counts against no one, and gives way to
-  whatever else wants the room, the largest first. Its next use makes it an ordinary copy again,
-  within the same bounds as a new upload.
+- A spare is one that no job needs, kept for a `rerun` or as the base of a delta. It counts against
+  no one, and gives way to whatever else wants the room, the largest first. A job's use makes it an
+  ordinary copy again, within the same bounds as a new upload.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import os
 import re
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -53,7 +53,11 @@ class Sender:
 @dataclass(eq=False, slots=True)
 class _Draft:
     sender: str
+    file: IO[bytes]
+    room: int
+    """For all uploads."""
     size: int = 0
+    digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
 
 
 class UploadFolder:
@@ -61,6 +65,8 @@ class UploadFolder:
         self._path = path
         self._drafts: set[_Draft] = set()
         self.short_of_room = False
+        self.steps = 0
+        """It grows while uploads are written or read, and so not while the disk hangs."""
 
     def path_of(self, digest: str) -> Path:
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
@@ -69,13 +75,19 @@ class UploadFolder:
 
     async def copies(self) -> dict[str, UploadCopy]:
         """Drafts too, under their own names, but no spares."""
-        with self._refusing("list the uploads"):
+        with self.refusing("list the uploads"):
             return await _THREADS(self._list)
+
+    async def digests(self) -> set[str]:
+        """Of the copies and the spares."""
+        with self.refusing("list the uploads"):
+            names = await _THREADS(self._names)
+        return {name.removeprefix(_SPARE) for name in names if not is_draft(name)}
 
     async def use(self, digest: str, sender: Sender | None = None) -> bool:
         """Whether it is here. `sender` is as for `store`."""
         path = self.path_of(digest)
-        with self._refusing("reach the upload"):
+        with self.refusing("reach the upload"):
             if sender and (size := await _THREADS(_size_of_spare, path)) is not None:
                 room = _room_on(await _THREADS(Space.of, self._path))
                 self._require_room(size, sender, await _THREADS(self._list), room)
@@ -83,7 +95,7 @@ class UploadFolder:
 
     async def read(self, digest: str) -> AsyncGenerator[bytes, None]:
         offset, path = 0, self.path_of(digest)
-        with self._refusing("read the upload"):
+        with self.refusing("read the upload"):
             try:
                 while data := await _THREADS(_read, path, offset):
                     offset += len(data)
@@ -92,40 +104,73 @@ class UploadFolder:
                 raise Refusal("no_upload", "That upload is not here.") from None
 
     async def drop(self, name: str, unused_since: float, keep_spare: bool = False) -> bool:
-        with self._refusing("clean up uploads"):
+        with self.refusing("clean up uploads"):
             return await _THREADS(_drop, self._path / name, unused_since, keep_spare)
 
     async def trim_spares(self, unused_since: float) -> None:
-        with self._refusing("clean up uploads"):
+        with self.refusing("clean up uploads"):
             await _THREADS(self._trim_spares, unused_since)
 
-    async def store(self, chunks: AsyncIterator[bytes], sender: Sender | None) -> str:
-        """With no `sender` it is a job's, which was admitted, and only the reserve bounds it."""
-        draft, digest = _Draft(sender.name if sender else ""), hashlib.sha256()
-        with self._refusing("store the upload"):
-            file, room = await _THREADS(self._begin)
-            self._drafts.add(draft)
-            try:
-                async for chunk in chunks:
-                    draft.size += len(chunk)
-                    if draft.size > MAX_UPLOAD_BYTES:
-                        limit = MAX_UPLOAD_BYTES >> 20
-                        raise Refusal("too_large", f"An upload may be at most {limit} MiB.")
-                    if sender:
-                        self._require_share_of_drafts(draft, room)
-                    await _THREADS(self._write, file, chunk, digest)
-                name = digest.hexdigest()
-                if sender and name not in (copies := await _THREADS(self._list)):
-                    self._require_room(draft.size, sender, copies, room)
-                await _THREADS(self._commit, file, self._path / name)
-            finally:
-                self._drafts.remove(draft)
-                _THREADS.start(_discard, file)
+    async def store(
+        self, chunks: AsyncIterator[bytes], sender: Sender | None, is_assembled: bool = False
+    ) -> str:
+        """With no `sender` it is a job's, which was admitted, and only the reserve bounds it.
+
+        One that `is_assembled` is its sender's only such draft, and its delta has been counted.
+        """
+        with self.refusing("store the upload"):
+            async with self._drafted(chunks, None if is_assembled else sender) as draft:
+                name = draft.digest.hexdigest()
+                if sender:
+                    copies = await _THREADS(self._list)
+                    # Were another's copy let off, a refusal would tell who has which content.
+                    if name not in copies or name not in sender.digests:
+                        self._require_room(draft.size, sender, copies, draft.room)
+                await _THREADS(self._commit, draft.file, self._path / name)
         return name
 
-    def _require_share_of_drafts(self, draft: _Draft, room: int) -> None:
+    async def store_spare(self, chunks: AsyncIterator[bytes], digest: str) -> bool:
+        """Whether they were that upload."""
+        with self.refusing("store the upload"):
+            async with self._drafted(chunks, None) as draft:
+                if is_right := draft.digest.hexdigest() == digest:
+                    await _THREADS(self._commit, draft.file, _spare_of(self.path_of(digest)))
+        return is_right
+
+    @contextlib.asynccontextmanager
+    async def received(
+        self, chunks: AsyncIterator[bytes], sender: Sender
+    ) -> AsyncIterator[IO[bytes]]:
+        """A file that is not kept, within the bounds on a draft."""
+        with self.refusing("store the upload"):
+            async with self._drafted(chunks, sender) as draft:
+                await _THREADS(draft.file.seek, 0)
+                yield draft.file
+
+    @contextlib.asynccontextmanager
+    async def _drafted(
+        self, chunks: AsyncIterator[bytes], sender: Sender | None
+    ) -> AsyncIterator[_Draft]:
+        draft = _Draft(sender.name if sender else "", *await _THREADS(self._begin))
+        self._drafts.add(draft)
+        try:
+            async for chunk in chunks:
+                draft.size += len(chunk)
+                if draft.size > MAX_UPLOAD_BYTES:
+                    limit = MAX_UPLOAD_BYTES >> 20
+                    raise Refusal("too_large", f"An upload may be at most {limit} MiB.")
+                if sender:
+                    self._require_share_of_drafts(draft)
+                await _THREADS(self._write, draft.file, chunk, draft.digest)
+                self.steps += 1
+            yield draft
+        finally:
+            self._drafts.remove(draft)
+            _THREADS.start(_discard, draft.file)
+
+    def _require_share_of_drafts(self, draft: _Draft) -> None:
         own = sum(each.size for each in self._drafts if each.sender == draft.sender)
-        if own > max(room // 2, draft.size):
+        if own > max(draft.room // 2, draft.size):
             raise Refusal("too_busy", "Too many uploads are being sent at once; try again.")
 
     def _require_room(
@@ -143,21 +188,31 @@ class UploadFolder:
             self.short_of_room = True
             raise OSError(0, f"uploads may take {room >> 20} MiB there")
 
-    @contextlib.contextmanager
-    def _refusing(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except ConnectionError:
-            raise
-        except OSError as error:
-            message = f"Cannot {action} in {self._path} ({error.strerror or error})."
-            raise Refusal("disk_fault", message) from None
+    def refusing(self, action: str) -> contextlib.AbstractContextManager[None]:
+        return refusing_disk_faults(action, self._path)
 
     # These block.
 
+    def open(self, digest: str) -> IO[bytes]:
+        """A spare too, which stays one."""
+        for path in (self.path_of(digest), _spare_of(self.path_of(digest))):
+            with contextlib.suppress(FileNotFoundError):
+                return path.open("rb")
+        raise Refusal("no_upload", "That upload is not here.")
+
+    def scratch(self, size: int) -> IO[bytes]:
+        """A file with no name, if that many bytes leave the disk as much as spares must."""
+        disk = Space.of(self._path)
+        if size > min(_room_on(disk), disk.free - RESERVES_BESIDE_SPARES * disk.reserve):
+            raise Refusal("no_room", "This host has no room to apply a delta; send it all.")
+        return tempfile.TemporaryFile(dir=self._path)
+
+    def _names(self) -> list[str]:
+        return os.listdir(self._path) if self._path.exists() else []
+
     def _list(self, spares: bool = False) -> dict[str, UploadCopy]:
         found = {}
-        for name in os.listdir(self._path) if self._path.exists() else ():
+        for name in self._names():
             if name.startswith(_SPARE) == spares:
                 with contextlib.suppress(FileNotFoundError):
                     status = os.stat(self._path / name)
@@ -203,6 +258,17 @@ class UploadFolder:
         os.replace(file.name, path)
         _spare_of(path).unlink(missing_ok=True)
         sync_folder(self._path)
+
+
+@contextlib.contextmanager
+def refusing_disk_faults(action: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError:
+        raise
+    except OSError as error:
+        message = f"Cannot {action} in {folder} ({error.strerror or error})."
+        raise Refusal("disk_fault", message) from None
 
 
 def is_draft(name: str) -> bool:

@@ -5,6 +5,7 @@
 - No node drops one of those, nor any upload while it cannot tell which they are. Any other is
   dropped an hour after its last use, but for a spare on each node that holds the ledger, which
   stays for a week if there is room.
+- A user may name only an upload of their own. Another's is refused as if it were not there.
 - An upload is lost only when every host of the cluster has said that it does not have it.
 """
 
@@ -23,8 +24,13 @@ from nodeagent.daemon.calls import Service, next_within
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.driver import Driver
 from nodeagent.daemon.queries import LedgerQuery
+from nodeagent.daemon.upload_assembly import Assembler
 from nodeagent.daemon.upload_folder import Sender, UploadFolder, is_draft
+from nodeagent.daemon.upload_records import UploadRecords
+from nodeagent.daemon.upload_search import SimilarUpload, UploadSearch
 from nodeagent.errors import Refusal
+from nodeagent.jobfile.outline import ContentSummary
+from nodeagent.model.launch import Owner
 from nodeagent.wording import listed
 
 KEEP_UNUSED_FOR = 3600.0
@@ -47,6 +53,10 @@ class Wanted:
     source: str = ""
     """A node that has it."""
     sender: str = ""
+    """Whose share it takes of."""
+    owner: str = ""
+    """Who goes on its record."""
+    summary: ContentSummary | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +91,13 @@ class _NotSent(Refusal):
 
 
 class Uploads:
-    def __init__(self, folder: Path, cluster: Cluster, driver: Driver) -> None:
+    def __init__(self, folder: Path, records: Path, cluster: Cluster, driver: Driver) -> None:
         self._folder, self._cluster, self._node = UploadFolder(folder), cluster, driver.node
         self._me, self._calls, self._peers = cluster.node_id, cluster.calls, cluster.peers
+        self._records, self._assembler = UploadRecords(records), Assembler(self._folder)
+        self._search = UploadSearch(
+            self._folder, self._records, self._assembler, cluster, driver.node
+        )
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._charging = asyncio.Lock()
         """So that spares that are wanted at once each count against the next one's share."""
@@ -95,10 +109,48 @@ class Uploads:
         self._calls.serve(KEEP, self._keep)
         self._calls.serve(NEEDED, self._needed)
 
-    async def store(self, chunks: AsyncIterator[bytes], sender: str = "") -> str:
-        digest = await self._folder.store(chunks, self._share_of(sender))
-        self._senders[digest] = sender
-        return digest
+    @property
+    def steps(self) -> int:
+        return self._folder.steps
+
+    async def store(self, chunks: AsyncIterator[bytes], sender: str) -> str:
+        return await self._note(await self._folder.store(chunks, self._share_of(sender)), sender)
+
+    async def find(self, summary: ContentSummary, user: Owner) -> SimilarUpload | None:
+        """Their upload that is most like this one. It is then on this host."""
+        if (found := await self._search.most_similar(user, summary)) is None:
+            return None
+        if found.is_same:
+            try:
+                await self._obtain(found.digest, found.node, user.name)
+            except _NotFound:
+                return None
+            await self._records.note(found.digest, user.name, summary)
+        elif found.digest not in await self._folder.digests():
+            try:
+                async with contextlib.aclosing(self._read_from(found.node, found.digest)) as chunks:
+                    return found if await self._folder.store_spare(chunks, found.digest) else None
+            except Refusal:
+                return None
+        return found
+
+    async def offsets(self, base: str, hashes: list[bytes], user: Owner) -> list[int | None]:
+        await self._require_own(base, user)
+        return await self._assembler.offsets(base, hashes, user.name)
+
+    async def store_delta(
+        self, base: str, delta: AsyncIterator[bytes], content: str, user: Owner
+    ) -> str:
+        await self._require_own(base, user)
+        digest = await self._assembler.assemble(
+            base, delta, content, lambda: self._share_of(user.name)
+        )
+        return await self._note(digest, user.name)
+
+    async def accept(self, digest: str, user: Owner, charged: bool = True) -> None:
+        """As `spread`, for a digest that a user has named."""
+        await self._require_own(digest, user)
+        await self.spread(digest, user.name, charged)
 
     async def fetch(self, digest: str) -> Path:
         """For a task. The refusal `upload_lost` is final."""
@@ -108,14 +160,17 @@ class Uploads:
             raise await self._why_missing(digest, missing) from None
         return self._folder.path_of(digest)
 
-    async def spread(self, digest: str, sender: str = "") -> None:
+    async def spread(self, digest: str, owner: str, charged: bool = True) -> None:
         """Returns once a majority of voters have it, and also a second host if there is one."""
+        sender = owner if charged else ""
         await self._obtain(digest, sender=sender)
+        await self._record(digest, owner)
+        wanted = Wanted(digest, self._me, sender, owner, (await self._records.of(digest)).summary)
         refusals = []
 
         async def keeps(node: str) -> bool:
             try:
-                await self._calls.gather(node, KEEP, Wanted(digest, self._me, sender))
+                await self._calls.gather(node, KEEP, wanted)
             except Refusal as refusal:
                 refusals.append(refusal)
                 return False
@@ -160,6 +215,8 @@ class Uploads:
         current = holder and node.replica.applied >= summary.index - _MOST_ENTRIES_BEHIND
         self._owners = _owners_of_needed(node) if current else {}
         await self._folder.trim_spares(now - KEEP_SPARE_FOR)
+        recorded = set(await self._records.all())
+        await self._records.forget(recorded - await self._folder.digests())
         for digest in self._owners.keys() - copies.keys():
             with contextlib.suppress(Refusal):
                 await self._obtain(digest)
@@ -184,6 +241,23 @@ class Uploads:
                     await self._folder.use(name)
                 elif await self._folder.drop(name, now - kept_for(name), keep_spare):
                     self._senders.pop(name, None)
+
+    async def _require_own(self, digest: str, user: Owner) -> None:
+        self._folder.path_of(digest)
+        if not user.admin and not await self._search.is_of(user.name, digest):
+            message = f"No host that answers has an upload {digest[:12]} from {user.name}."
+            raise Refusal("no_upload", message)
+
+    async def _record(self, digest: str, owner: str) -> None:
+        summary = (await self._records.of(digest)).summary
+        if summary is None:
+            summary = await self._assembler.summary(digest, owner)
+        await self._records.note(digest, owner, summary)
+
+    async def _note(self, digest: str, sender: str) -> str:
+        self._senders[digest] = sender
+        await self._record(digest, sender)
+        return digest
 
     def _share_of(self, sender: str) -> Sender:
         known = (*self._senders.items(), *self._owners.items()) if sender else ()
@@ -250,6 +324,7 @@ class Uploads:
 
     async def _keep(self, wanted: Wanted) -> AsyncGenerator[UploadChunk, None]:
         await self._obtain(wanted.digest, wanted.source, wanted.sender)
+        await self._records.note(wanted.digest, wanted.owner or wanted.sender, wanted.summary)
         yield UploadChunk(b"")
 
     async def _needed(self, query: WhichNeeded) -> AsyncGenerator[Needed, None]:

@@ -28,24 +28,30 @@ class Export:
         """`user` is None for an admin's folder. `outside` has a container's other files."""
         self._work, self._user, self._outside = work, user, outside
 
-    def batches(self, path: bytes, without: Manifest | None) -> Generator[Batch, None, None]:
+    def batches(
+        self, path: bytes, without: Manifest | None, with_total: bool = False
+    ) -> Generator[Batch, None, None]:
         """All that is at `path`, less the untouched files of the manifest `without`."""
         pieces: list[TreeRecord] = []
         size = 0
         with contextlib.ExitStack() as held:
             top = held.enter_context(tree.opened(self._work))
             node = self._find(top, path, held)
+            total = None
+            if with_total:
+                entries = self._pieces(node, len(node.path), without, with_content=False)
+                total = sum(each.size for each in entries if isinstance(each, FileEntry))
             for piece in self._pieces(node, len(node.path), without):
                 pieces.append(piece)
                 size += _PIECE_COST + (len(piece.data) if isinstance(piece, Data) else 0)
                 if size >= BATCH_BYTES:
-                    yield Batch(tuple(pieces))
-                    pieces, size = [], 0
+                    yield Batch(tuple(pieces), total)
+                    pieces, size, total = [], 0, None
             # A folder is renamed before it is removed, so one that is still here has lost nothing.
             assert top.status is not None
             if not os.path.samestat(top.status, self._work.lstat()):
                 raise FileNotFoundError
-        yield Batch(tuple(pieces))
+        yield Batch(tuple(pieces), total)
 
     def _find(self, top: TreeEntry, path: bytes, held: contextlib.ExitStack) -> TreeEntry:
         """Links are followed while they stay inside the folder."""
@@ -133,7 +139,7 @@ class Export:
         return status.st_mode & wanted == wanted
 
     def _pieces(
-        self, node: TreeEntry, depth: int, without: Manifest | None
+        self, node: TreeEntry, depth: int, without: Manifest | None, with_content: bool = True
     ) -> Iterator[TreeRecord]:
         if cause := self._obstacle(node):
             # A socket or a pipe has no content, and a mount's content is not the task's.
@@ -147,7 +153,7 @@ class Export:
             # One of the upload's is sent only if something inside it is.
             entry = [FileEntry(path, status.st_mode, mtime_ns)]
             for child in node.children():
-                for piece in self._pieces(child, depth, without):
+                for piece in self._pieces(child, depth, without, with_content):
                     if entry:
                         yield entry.pop()
                     yield piece
@@ -159,7 +165,8 @@ class Export:
             yield FileEntry(path, status.st_mode, mtime_ns, target=node.link_target())
         else:
             yield FileEntry(path, status.st_mode, mtime_ns, status.st_size)
-            yield from _content(node, status)
+            if with_content:
+                yield from _content(node, status)
 
 
 def _content(node: TreeEntry, before: os.stat_result) -> Iterator[TreeRecord]:

@@ -47,6 +47,8 @@ TreeRecord = FileEntry | Data | Caveat
 @dataclass(frozen=True, slots=True)
 class Batch:
     pieces: tuple[TreeRecord, ...]
+    total: int | None = None
+    """The size of all the files, in the first batch of a copy that has asked for it."""
 
 
 class TreeWriter:
@@ -61,6 +63,8 @@ class TreeWriter:
         self._top, self._umask, self._user, self._sync = os.fsencode(top), umask, user, sync
         self._folders: dict[tuple[bytes, ...], FileEntry] = {}
         self._file: tuple[BinaryIO, FileEntry] | None = None
+        self._earlier_bytes = 0
+        """How much of that file an earlier copy has written."""
         self.caveats: list[Caveat] = []
         self.files = self.size = 0
 
@@ -73,10 +77,23 @@ class TreeWriter:
                 self.caveats.append(piece)
             elif self._file is None:
                 raise _damaged()
-            elif len(piece.data) >= 4096 and not piece.data.strip(b"\0"):
+            elif _is_hole(piece.data) and self._file[0].tell() >= self._earlier_bytes:
                 self._file[0].seek(len(piece.data), os.SEEK_CUR)  # A sparse file stays sparse.
             else:
                 self._file[0].write(piece.data)
+
+    def continue_in(self, earlier: Path) -> None:
+        """Right after a file's entry: moves a file there, of which `keep` may then leave parts."""
+        assert self._file is not None
+        entry = self._file[1]
+        self.close()
+        os.replace(earlier, place := self._place(entry))
+        self._file = open(place, "r+b"), entry  # noqa: SIM115
+        self._earlier_bytes = os.path.getsize(place)
+
+    def keep(self, size: int) -> None:
+        if self._file is None or self._file[0].seek(size, os.SEEK_CUR) > self._earlier_bytes:
+            raise _damaged()
 
     def finish(self) -> None:
         self._end_file()
@@ -88,7 +105,7 @@ class TreeWriter:
 
     def close(self) -> None:
         if self._file is not None:
-            (file, _), self._file = self._file, None
+            (file, _), self._file, self._earlier_bytes = self._file, None, 0
             file.close()
 
     def _place(self, entry: FileEntry) -> bytes:
@@ -130,6 +147,10 @@ class TreeWriter:
         os.utime(descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
         if self._sync:
             os.fsync(descriptor)
+
+
+def _is_hole(data: bytes) -> bool:
+    return len(data) >= 4096 and not data.strip(b"\0")
 
 
 def _damaged() -> Refusal:

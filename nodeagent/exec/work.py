@@ -169,14 +169,16 @@ class WorkFolders:
 
     # Copying and removing
 
-    async def export(self, folder: WorkFolder, path: bytes | None) -> AsyncGenerator[Batch, None]:
+    async def export(
+        self, folder: WorkFolder, path: bytes | None, with_total: bool = False
+    ) -> AsyncGenerator[Batch, None]:
         """With no path, all that the task wrote."""
         attempt = self._store.folder(name_of(folder.key))
         user = None if folder.owner.admin else (folder.uid, folder.gid)
         try:
             without = None if path is not None else await self.reads(attempt.read_manifest)
             export = Export(self._store.work / folder.name, user, outside_folder(folder.key))
-            batches = export.batches(path or b"", without)
+            batches = export.batches(path or b"", without, with_total)
             with contextlib.closing(batches):
                 while batch := await self._copies.finish(lambda: next(batches, None)):
                     yield batch

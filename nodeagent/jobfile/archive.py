@@ -1,4 +1,4 @@
-"""Packs a folder for upload. The same content always gives the same bytes."""
+"""Packs a folder for upload. The same content always gives the same tar archive."""
 
 import gzip
 import hashlib
@@ -9,7 +9,7 @@ import tarfile
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.selection import FoundFile, Selection
@@ -171,9 +171,14 @@ def _unreadable(error: OSError, what: str) -> Refusal:
     return Refusal("upload_unreadable", f"cannot pack {cause}")
 
 
+def compressing(into: IO[bytes] | _HashingWriter) -> gzip.GzipFile:
+    """With one build of zlib, the same input gives the same bytes."""
+    return gzip.GzipFile("", "wb", 6, into, mtime=0)
+
+
 def _write(members: list[ArchiveMember], writer: _HashingWriter) -> None:
     with (
-        gzip.GzipFile("", "wb", 6, writer, mtime=0) as zipped,
+        compressing(writer) as zipped,
         tarfile.TarFile(None, "w", zipped, tarfile.GNU_FORMAT) as archive,
     ):
         for each in members:

@@ -1,10 +1,13 @@
 """Asking git what it would add from a folder. Nothing in the repository is changed."""
 
+import contextlib
 import os
 import subprocess
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+
+from nodeagent.files import folded
 
 _SUBMODULE_MODE = "160000"
 # A hook sets these for its own repository, which need not be the one that is uploaded.
@@ -18,6 +21,27 @@ _DATA = ("index", "sharedindex.", "info", "objects", "refs")
 
 class GitFailed(Exception):
     """Why, in a few words."""
+
+
+class _Spellings:
+    """On macOS, git's name for a file may differ from the disk's in case, or in form of accents."""
+
+    def __init__(self, top: Path) -> None:
+        self._top = top
+        self._folders: dict[str, tuple[str, set[str]]] = {}
+        """By git's name: the disk's, and what is in it."""
+
+    def on_disk(self, name: str) -> str:
+        folder, slash, last = name.rpartition("/")
+        if folder not in self._folders:
+            self._folders[folder] = folder and self.on_disk(folder), set()
+            with contextlib.suppress(OSError):
+                self._folders[folder][1].update(os.listdir(self._top / folder))
+        folder, names = self._folders[folder]
+        if last and last not in names and os.path.lexists(self._top / name):
+            wanted = folded(last)
+            last = next((each for each in names if folded(each) == wanted), last)
+        return folder + slash + last
 
 
 class Git:
@@ -52,9 +76,10 @@ class Git:
         lines = {line.partition("\t")[2]: line for line in staged}
         submodules = (name for name, line in lines.items() if line.startswith(_SUBMODULE_MODE))
         nested = (name.removesuffix("/") for name in others if name.endswith("/"))
-        self.tracked, self.untracked = set(lines), set(others)
+        on_disk = _Spellings(self.folder).on_disk
+        self.tracked, self.untracked = set(map(on_disk, lines)), set(map(on_disk, others))
         # Git enters neither of these.
-        self.repositories = {*submodules, *nested}
+        self.repositories = set(map(on_disk, (*submodules, *nested)))
 
     def _ask(self, *words: str, stdin: str = "") -> tuple[list[str], tuple[str, ...]]:
         if not self._without_settings:

@@ -83,7 +83,7 @@ class RayChanges:
             host.facts.level >= command.LEVEL for host in awaited
         )
         if upload is not None:
-            await self._uploads.spread(upload, "" if self._caller.admin else self._caller.name)
+            await self._uploads.accept(upload, self._caller, charged=not self._caller.admin)
         preview = await self._preview(command, consent) if upgraded else EditPreview({})
         if preview.needs_trial:
             edit = RayEdit(secrets.token_hex(8), command, consent)

@@ -41,6 +41,9 @@ OPEN_TO_ANYONE = {
     "POST /v1/jobs",
     "POST /v1/ray/drivers",
     "POST /v1/uploads",
+    "POST /v1/uploads/search",
+    "POST /v1/uploads/{base}/delta",
+    "POST /v1/uploads/{base}/offsets",
     "PUT /v1/ray",
 }
 OPEN_TO_A_JOBS_OWNER = {
@@ -51,6 +54,7 @@ OPEN_TO_A_JOBS_OWNER = {
     "GET /v1/jobs/{job}/results",
     "GET /v1/sessions/{token}",
     "POST /v1/jobs/{job}/cancel",
+    "POST /v1/jobs/{job}/files",
     "POST /v1/jobs/{job}/hold",
     "POST /v1/jobs/{job}/priority",
     "POST /v1/jobs/{job}/release",

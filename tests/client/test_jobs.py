@@ -121,7 +121,7 @@ def test_many_jobs_share_one_upload_and_one_reading_of_the_shell(client, agent, 
         monkeypatch.setenv("COLOUR", "blue")
     assert [body["inherited"]["env"]["COLOUR"] for body in bodies] == ["red", "red"]
     assert bodies[0]["upload"] == bodies[1]["upload"]
-    assert [text.split()[0] for text in said] == ["This", "Uploading"]
+    assert [text.split()[0] for text in said] == ["This", "Uploading", "Sent"]
 
 
 @pytest.mark.parametrize(
