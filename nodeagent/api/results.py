@@ -86,7 +86,6 @@ class ResultRoutes:
         rank = requests.number(request.query, "task")
         number = requests.number(request.query, "attempt")
         framed, path = bool(held) or requests.switch(request.query, "framed"), _path_of(request)
-        resumable = requests.switch(request.query, "resumable")
         with_total = requests.switch(request.query, "total")
         access, job, no_quorum = await self._find_job(request)
         if rank is None:
@@ -104,7 +103,7 @@ class ResultRoutes:
         kept = _kept(task) if whole_of_latest else None
         batches = self._read(access, place, path, kept, with_total)
         async with contextlib.aclosing(batches):
-            parts = _framed(batches, held, resumable) if framed else _tar(batches, path)
+            parts = _framed(batches, held) if framed else _tar(batches, path)
             await send_parts(request, response, parts, framed)
         return response
 
@@ -277,14 +276,14 @@ def _about(place: Located, refusal: Refusal) -> Refusal:
     return refusal
 
 
-async def _framed(batches: Batches, held: HeldBlocks | None, resumable: bool) -> Parts:
+async def _framed(batches: Batches, held: HeldBlocks | None) -> Parts:
     parts = frames_without(held, batches) if held else (batch_frame(it) async for it in batches)
     try:
         async with contextlib.aclosing(parts):
             async for part in parts:
                 yield part
     except Refusal as refusal:
-        if not resumable or refusal.code != "host_silent":
+        if refusal.code != "host_silent":
             raise
         yield frame(frames.LOST, refusal.message.encode())
     else:

@@ -17,7 +17,7 @@ from nodeagent import frames
 from nodeagent.client.connection import READ_PASSING, AgentConnection, AgentGone, Remark, route
 from nodeagent.client.logs import read_frames
 from nodeagent.client.meter import NO_METER, TransferMeter
-from nodeagent.client.perseverance import persevere
+from nodeagent.client.perseverance import HARMLESS, persevere
 from nodeagent.client.staging import Staging
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
@@ -55,7 +55,7 @@ def download(
     `passing` are the codes after which it tries again although it has yet to receive anything.
     """
     query = {"task": rank, "attempt": attempt, "framed": 1, "path": os.fsencode(path)}
-    query |= {"resumable": 1, "total": 1 if meter.is_shown else None}
+    query["total"] = 1 if meter.is_shown else None
     source = partial(route, "jobs", job, "files", **query)
     return _Download(client, source, path, destination, timeout, passing, meter).run(remark)
 
@@ -126,15 +126,8 @@ class _Download:
 
     def _request(self) -> Copied:
         size, hashes = self._held
-        if hashes:
-            try:
-                target = self._source(block=size)
-                with self._client.open("POST", target, hashes, timeout=self._timeout) as response:
-                    return self._receive(response)
-            except Refusal as refusal:
-                if refusal.code != "method_not_allowed":  # An agent of the last release.
-                    raise
-        with self._client.open("GET", self._source(), timeout=self._timeout) as response:
+        method, target = ("POST", self._source(block=size)) if hashes else ("GET", self._source())
+        with self._client.open(method, target, hashes or None, HARMLESS, self._timeout) as response:
             return self._receive(response)
 
     def _receive(self, response: HTTPResponse) -> Copied:

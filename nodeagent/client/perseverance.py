@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from nodeagent.errors import Refusal
 
 T = TypeVar("T")
+HARMLESS = {"Idempotency-Key": "transfer"}
+"""Headers that tell a connection that it may cut the request off, and send it to another host."""
 
 
 def persevere(

@@ -133,8 +133,12 @@ class JobSender:
         from nodeagent.client.upload import UploadTransfer
 
         assert self._archive is not None
-        transfer = UploadTransfer(self._connection, self._archive, self._meter)
-        digest = persevere(self._retrying, transfer.run, lambda: transfer.furthest, self._passing)
+        connection, size = self._connection, self._archive.seek(0, os.SEEK_END)
+        transfer = UploadTransfer(connection, self._archive, size, self._meter)
+        # From another machine, a silent agent is a reason to ask the next.
+        passing = {*self._passing, "agent_silent"} if connection.is_remote else self._passing
+        retrying = partial(self._retrying, passing=passing)
+        digest = persevere(retrying, transfer.run, lambda: transfer.furthest, passing)
         self._progress(str(transfer))
         return digest
 
@@ -165,15 +169,8 @@ def _jobs_in(body: Any) -> Any:
     return body.get("jobs", [body])
 
 
-def send_upload(
-    connection: AgentConnection,
-    archive: IO[bytes],
-    size: int,
-    progress: Remark = lambda text: None,
-) -> str:
-    """One try, for a .tar.gz of `size` bytes. Gives its digest."""
+def send_upload(connection: AgentConnection, archive: IO[bytes], size: int) -> str:
+    """One try, with nothing shown. Gives its digest."""
     from nodeagent.client.upload import UploadTransfer
 
-    digest = (transfer := UploadTransfer(connection, archive, NO_METER)).run()
-    progress(str(transfer))
-    return digest
+    return UploadTransfer(connection, archive, size, NO_METER).run()

@@ -15,6 +15,7 @@ from typing import IO, Any
 from nodeagent import frames
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.meter import TransferMeter
+from nodeagent.client.perseverance import HARMLESS
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.archive import compressing
 from nodeagent.jobfile.delta import shared_ranges, write_delta
@@ -23,15 +24,17 @@ from nodeagent.sizes import rounded
 
 UNACKNOWLEDGED_FOR = 600.0
 """An agent of the last release says nothing until SSH's buffers have drained, some 2 MiB."""
+_KEEP_ALIVE = {frames.KEEP_ALIVE_HEADER: "1"}
 _BASE_HAS_GONE = "no_upload"
 _WHOLE_MAY_DO = ("bad_delta", "no_room", "too_large", "not_found")
 
 
 class UploadTransfer:
     def __init__(
-        self, connection: AgentConnection, archive: IO[bytes], meter: TransferMeter
+        self, connection: AgentConnection, archive: IO[bytes], size: int, meter: TransferMeter
     ) -> None:
         self._connection, self._archive, self._meter = connection, archive, meter
+        self._size = size
         self.sent = 0
         """The bytes of all its requests' bodies, also of those that were cut."""
         self.furthest = 0
@@ -95,7 +98,7 @@ class UploadTransfer:
             self._archive.seek(0)
             with gzip.GzipFile(fileobj=self._archive, mode="rb") as tar, compressing(delta) as into:
                 write_delta(tar, outline.size, shared, into)
-            if delta.tell() >= self._archive.seek(0, os.SEEK_END):
+            if delta.tell() >= self._size:
                 return None
             target = route("uploads", base, "delta", content=outline.summary.content)
             digest = self._send(target, delta, self._connection.call)
@@ -118,11 +121,11 @@ class UploadTransfer:
 
     def _ask(self, target: str, body: bytes) -> Any:
         self.sent += len(body)
-        return self._connection.call("POST", target, body, {frames.KEEP_ALIVE_HEADER: "1"})
+        return self._connection.call("POST", target, body, HARMLESS | _KEEP_ALIVE)
 
     def _send(self, target: str, file: IO[bytes], call: Callable[..., Any]) -> str:
         body = _MeteredBody(file, self._meter)
-        headers = {"Content-Length": str(body.size), frames.KEEP_ALIVE_HEADER: "1"}
+        headers = {"Content-Length": str(body.size)} | _KEEP_ALIVE
         try:
             return str(call("POST", target, body, headers)["upload"])
         finally:
