@@ -18,10 +18,11 @@ from dataclasses import dataclass
 import aiohttp
 
 from nodeagent import clock, frames
-from nodeagent.client.connection import AgentConnection, AgentGone, route
+from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.websocket import locate, open_websocket
 from nodeagent.ctl import terminal
 from nodeagent.ctl.screen import plain
+from nodeagent.ctl.session_watchdog import SessionWatchdog, say_goodbye
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session_channel import RESUME_WITHIN_SECONDS, BadFrame, SessionChannel
@@ -29,7 +30,6 @@ from nodeagent.exec.threads import Threads
 
 SILENT_AFTER = 5
 _LEAVE_AFTER = 10
-_GOODBYE_WITHIN = 3.0
 _RETRY_EVERY = 0.2
 _AGENT_GONE = "The connection broke."
 _SILENT = "The command's host, or the way to it, is silent."
@@ -65,6 +65,7 @@ class _Session:
     def __init__(self, client: AgentConnection, with_input: bool, with_terminal: bool) -> None:
         self._client, self._roaming = client, client.is_remote
         self._with_input, self._with_terminal = with_input, with_terminal
+        self._watchdog, self._path = SessionWatchdog(), ""
         self._raw = False
         self._modes = contextlib.ExitStack()
         self._started = asyncio.Event()
@@ -84,7 +85,7 @@ class _Session:
         self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self, target: str, awaits_start: bool) -> SessionEnd:
-        with self._modes:
+        with self._modes, contextlib.closing(self._watchdog):
             if not awaits_start:
                 self._start()
             code = await self._run(target)
@@ -175,8 +176,10 @@ class _Session:
         """Serves one connection, and returns why it ended."""
         try:
             path = await locate(self._client)
-        except AgentGone as gone:
-            return gone.message
+        except Refusal as refusal:
+            return refusal.message
+        self._path = path
+        self._arm_watchdog()
         if self._roaming:
             target += f"{'&' if '?' in target else '?'}roaming=1"
         self._leaving = False
@@ -198,8 +201,12 @@ class _Session:
                     # Any failure of the connection itself is one to come back from.
                     broke = isinstance(sys.exception(), aiohttp.ClientError | OSError)
                     if self._roaming and self._token and not (self._leaving or broke):
-                        await _say_goodbye(socket)
+                        await say_goodbye(socket)
         return cause
+
+    def _arm_watchdog(self) -> None:
+        if self._roaming and self._token:
+            self._watchdog.watch(self._path, self._token)
 
     async def _leave_when_silent(self) -> None:
         await (self._silence(_LEAVE_AFTER) if self._roaming else for_ever())
@@ -218,6 +225,7 @@ class _Session:
                 cause = frame[1:].decode(errors="replace")
             elif kind == frames.SESSION:
                 self._token = frame[1:].decode()
+                self._arm_watchdog()
                 self._heard()
             elif kind in _FOR_THE_CHANNEL:
                 self._heard()
@@ -280,12 +288,3 @@ class _Session:
                 terminal.write_all(terminal.STDERR, line.encode())
 
         return self._writing.start(write)
-
-
-async def _say_goodbye(socket: aiohttp.ClientWebSocketResponse) -> None:
-    """Reads to the end, or the agent's next write could fail before it had read this."""
-    with contextlib.suppress(aiohttp.ClientError, OSError):
-        async with asyncio.timeout(_GOODBYE_WITHIN):
-            await socket.send_bytes(frames.HANG_UP)
-            async for _ in socket:
-                pass
