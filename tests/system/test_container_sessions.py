@@ -1,9 +1,14 @@
 """`exec` beside a container."""
 
 import asyncio
+import json
 import os
 import pwd
+import signal
+import subprocess
 import time
+from unittest.mock import ANY
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -12,6 +17,7 @@ from nodeagent.client.connection import route
 from tests.agents import broken_sessions
 from tests.agents.broken_sessions import MIB, SLEEP, frame_of, piped, websocket
 from tests.agents.rig import Cluster
+from tests.agents.terminal import in_terminal
 from tests.system.conftest import require
 from tests.system.testbed import BUSYBOX, Network, start_engines
 from tests.waiting import wait_for
@@ -109,3 +115,53 @@ def test_a_reader_that_is_behind_when_the_command_ends_loses_nothing(pair, task,
 
 def test_sessions_outlive_restarts_of_either_agent_and_of_both(pair, task, folder):
     broken_sessions.come_through_restarts(*pair, task, folder)
+
+
+def test_run_it_gives_a_containers_own_command_a_terminal(pair):
+    words = ("run", "-it", "--name", "shell", "--image", BUSYBOX, "--", "sh")
+    with in_terminal(pair[0], *words, env={"TERM": "xterm-kitty"}) as (terminal, user):
+        terminal.expect("# ")  # Its first output, which ends in no newline.
+        terminal.type("word=kept; echo $TERM $(stty size)\r")
+        terminal.expect("xterm-256color 30 100")
+        pair[1].kill()
+        terminal.expect("Reconnecting")
+        pair[1].launch()
+        terminal.type("\x10\r")  # Docker would keep Ctrl-P for itself.
+        terminal.expect("xterm-256color 30 100", 2)
+        terminal.type("echo $word > /tmp/made; exit 7\r")
+        assert user.wait(60) == 7
+    assert pair[0].job("shell")["exit_code"] == 7
+
+
+def test_run_i_pipes_through_a_container(pair):
+    data, script = os.urandom(3 * MIB), "cat; echo aside >&2; exit 3"
+    words = ("run", "-i", "--image", BUSYBOX, "sh", "-c", script)
+    with pair[0].spawn_ctl(*words, stdin=subprocess.PIPE, text=False) as user:
+        assert (*user.communicate(data, 60), user.returncode) == (data, b"aside\n", 3)
+
+
+@pytest.mark.parametrize("killed", ["client", pytest.param("holder", marks=pytest.mark.variant)])
+def test_a_container_ends_with_its_session(pair, killed):
+    words = ("run", "-t", "--name", killed, "--image", BUSYBOX, "sh", "-c", "echo up; sleep 600")
+    with pair[0].spawn_ctl(*words) as user:
+        assert user.stdout.readline() == "up\n"
+        holder = max(broken_sessions.holders(pair[1]), key=lambda it: it.ticks)
+        os.kill(user.pid if killed == "client" else holder.pid, signal.SIGKILL)
+        ended = pair[0].await_job(killed, lambda job: job["ended_at"])
+    assert ended["reason"]["code"] == ("session_ended" if killed == "client" else ANY)
+
+
+@pytest.mark.parametrize("network", ["host", "inner"])
+def test_forward_reaches_a_containers_own_loopback(pair, network):
+    if network != "host":
+        subnet = {"Config": [{"Subnet": "198.19.201.0/24"}]}
+        pair[1].host.engine.request("POST", "/networks/create", {"Name": network, "IPAM": subnet})
+    script = "echo hello > /tmp/page; exec httpd -f -p 127.0.0.1:8000 -h /tmp"
+    job = pair[0].submit(script, image=BUSYBOX, network=network)
+    with pair[0].spawn_ctl("forward", "--json", job, "0:8000") as user:
+        try:
+            url = f"http://localhost:{json.loads(user.stdout.readline())['local_port']}/page"
+            assert build_opener(ProxyHandler({})).open(url, timeout=60).read() == b"hello\n"
+        finally:
+            pair[0].client.post(route("jobs", job, "cancel"))
+        assert user.wait(60) == 0
