@@ -106,6 +106,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except Refusal as refusal:
             remark(refusal.message)
+            if refusal.message.endswith("with sudo.") and _is_over_ssh(ctx):
+                remark("That means on a host. From here, log in as root, with --ssh root@HOST.")
             if refusal.code in _WRONG_USAGE:
                 sys.exit(2)
             sys.exit(own_failure())
@@ -144,6 +146,12 @@ def cli(ctx: click.Context, socket: str | None, ssh: str | None) -> None:
     ctx.obj = local_connection(socket) if is_relay else choose_connection(socket, ssh)
     # The commands take these with `pass_meta_key`. As functions, they import only what is used.
     ctx.meta.update(feature_rows=_status_rows, file_kinds=_file_kinds, explainers=_explainers)
+
+
+def _is_over_ssh(ctx: click.Context) -> bool:
+    if after_the_command := ctx.meta.get("agent_options"):
+        return after_the_command["ssh"] is not None
+    return bool(ctx.obj.is_remote)
 
 
 def _use_agent(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:

@@ -34,7 +34,10 @@ _DAEMON_SECTIONS = {
     "EXIT STATUS": {"0": "Stopped by a signal.", "1": "Failed.", "2": "A bad flag or setting."},
 }
 _CONTROL_SECTIONS = {
-    "ENVIRONMENT": {"NODEAGENT_SOCKET": "The agent's socket."},
+    "ENVIRONMENT": {
+        "NODEAGENT_SOCKET": "The agent's socket.",
+        "NODEAGENT_SHARED_STORAGE": "With 1, this machine has the hosts' files, though no agent.",
+    },
     "EXIT STATUS": {
         "0": "Done. But run, wait and exec exit with the code of the job or command.",
         "1": "Failed.",

@@ -56,7 +56,7 @@ def get_page(connection: AgentConnection, parameters: Mapping[str, object]) -> J
         if frames.FILTERS_HEADER not in headers and parameters.keys() & _NOT_TO_BE_IGNORED:
             raise Refusal(
                 "agent_too_old",
-                "This host's agent is of an earlier release, which cannot filter jobs; "
+                "The agent in use is of an earlier release, which cannot filter jobs; "
                 "upgrade and restart it, or ask from another host.",
             )
         jobs = json.load(response)

@@ -27,7 +27,7 @@ def require_log_options(response: HTTPResponse) -> None:
     if response.getheader(frames.LOG_OPTIONS_HEADER) is None:
         raise Refusal(
             "agent_too_old",
-            "This host's agent is of an earlier release, which has no --tail or --timestamps; "
+            "The agent in use is of an earlier release, which has no --tail or --timestamps; "
             "upgrade and restart it, or ask from another host.",
         )
 

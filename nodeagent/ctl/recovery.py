@@ -12,6 +12,7 @@ from typing import IO
 import click
 
 from nodeagent.client.connection import AgentConnection, route
+from nodeagent.ctl.one_host import require_one_host
 from nodeagent.ctl.screen import Json, json_option, remark, say, show_json, span
 from nodeagent.errors import Refusal
 from nodeagent.files import replacing
@@ -76,6 +77,7 @@ def _may_replace(file: Path) -> bool:
 @click.pass_obj
 def recover(client: AgentConnection, file: str | None, yes: bool, as_json: bool) -> None:
     """Rebuild a cluster whose quorum is gone for good. It first says what may be lost."""
+    require_one_host(client, "recover")
     source = None if file is None else _open_backup(file)
 
     def ask(confirm: str | None) -> Json:
