@@ -14,8 +14,8 @@ import socket
 import sys
 import time
 import tomllib
-import urllib.request  # noqa: F401 - on macOS it loads a module that is not here
 from pathlib import Path
+from types import SimpleNamespace
 
 LONGEST_SOCKET_PATH = 103
 LINUX_ONLY = {
@@ -55,9 +55,10 @@ def pretend():
     for module, patterns in LINUX_ONLY.items():
         for name in filter(re.compile("|".join(patterns.split())).fullmatch, dir(module)):
             delattr(module, name)
-    for name in ("selectors", "subprocess"):  # They have chosen among what has just gone.
+    for name in ("selectors", "subprocess", "tempfile"):  # They have chosen among what has just gone.
         sys.modules.pop(name, None)
     sys.modules.update(dict.fromkeys(libraries_for_linux()))
+    sys.modules["_scproxy"] = SimpleNamespace(_get_proxy_settings=dict, _get_proxies=dict)
     sys.platform = "darwin"
     sys.addaudithook(refuse_linux)
 

@@ -1,4 +1,4 @@
-"""Installing with pip and pipx. It needs no root, but it downloads, so it is kept out of `make test`."""
+"""Installing with pip and pipx. They download, so they are kept out of `make test`."""
 
 import os
 import shutil
