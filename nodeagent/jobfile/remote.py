@@ -138,7 +138,7 @@ class RemotePaths:
 
     @property
     def _own_home(self) -> str:
-        return self.environ.get("HOME", "").rstrip("/")
+        return (self.environ.get("HOME") or os.path.expanduser("~")).rstrip("/")
 
     def _in_own_home(self, path: str) -> bool:
         return _within(path, self._own_home)
@@ -168,6 +168,8 @@ def _within(path: str, folder: str) -> bool:
 
 def _has_content(path: str) -> bool:
     try:
-        return os.path.isfile(path) or bool(os.listdir(path))
+        with os.scandir(path) as entries:
+            return any(entries)
     except OSError:
-        return False
+        # A file, or a folder that may not be listed, as macOS has it for Documents.
+        return os.path.exists(path)

@@ -55,7 +55,7 @@ def pretend():
     for module, patterns in LINUX_ONLY.items():
         for name in filter(re.compile("|".join(patterns.split())).fullmatch, dir(module)):
             delattr(module, name)
-    for name in ("selectors", "subprocess", "tempfile"):  # They have chosen among what has just gone.
+    for name in ("selectors", "subprocess", "tempfile"):  # They chose among what has now gone.
         sys.modules.pop(name, None)
     sys.modules.update(dict.fromkeys(libraries_for_linux()))
     sys.modules["_scproxy"] = SimpleNamespace(_get_proxy_settings=dict, _get_proxies=dict)
