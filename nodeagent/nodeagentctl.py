@@ -39,6 +39,7 @@ _COMMANDS_BY_MODULE = {
     "ctl.rerun": ("rerun",),
     "ctl.results": ("results", "cp", "rm"),
     "ctl.run": ("run",),
+    "ctl.ssh_proxy": ("ssh-config", "ssh-proxy"),
     "ctl.status": ("status",),
     "doctor.cli": ("doctor",),
     "notify.cli": ("notify",),
@@ -92,7 +93,7 @@ class _Commands(click.Group):
         for name in names:
             if name not in self.commands:
                 module = importlib.import_module(f"nodeagent.{_MODULES[name]}")
-                self.add_command(_taking_agent(getattr(module, name)))
+                self.add_command(_taking_agent(getattr(module, name.replace("-", "_"))))
 
     def invoke(self, ctx: click.Context) -> object:
         def own_failure() -> int:

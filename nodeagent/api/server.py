@@ -29,6 +29,7 @@ from nodeagent.api.reruns import RerunRoutes
 from nodeagent.api.results import ResultRoutes
 from nodeagent.api.routes import Route
 from nodeagent.api.sessions import SessionRoutes
+from nodeagent.api.sshd import SshdRoutes
 from nodeagent.api.tasks import TaskRoutes
 from nodeagent.api.uploads import UploadRoutes
 from nodeagent.background import Background
@@ -110,6 +111,7 @@ def core_routes(enrolment: Enrolment, background: Background) -> list[Route]:
         *ResultRoutes(enrolment).routes(),
         *SessionRoutes(enrolment).routes(),
         *PortRoutes(enrolment).routes(),
+        *SshdRoutes(enrolment).routes(),
         *TaskRoutes(enrolment).routes(),
         *RerunRoutes(enrolment).routes(),
         *CancellationRoutes(enrolment).routes(),

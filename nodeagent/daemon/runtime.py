@@ -35,6 +35,7 @@ from nodeagent.daemon.results import Results
 from nodeagent.daemon.services import Services
 from nodeagent.daemon.sessions import Sessions
 from nodeagent.daemon.ssh_keys import SSH_KEYS, own_ssh_keys
+from nodeagent.daemon.sshd import SshdPreparer
 from nodeagent.daemon.status import StatusReader
 from nodeagent.daemon.superseded import keep_after_recovery
 from nodeagent.daemon.sweep_queries import SweepQueries
@@ -136,6 +137,7 @@ class Runtime:
             Results(worker, cluster),
             Sessions(executor, transport, calls, background),
             PortStreams(executor, transport, calls, background),
+            SshdPreparer(executor, calls),
             uploads,
             HostFaults(executor, calls),
         )

@@ -9,6 +9,7 @@ from nodeagent.daemon.logs import Logs
 from nodeagent.daemon.ports import PortStreams
 from nodeagent.daemon.results import Results
 from nodeagent.daemon.sessions import Sessions
+from nodeagent.daemon.sshd import SshdPreparer
 from nodeagent.daemon.status import StatusReader
 from nodeagent.daemon.uploads import Uploads
 
@@ -22,5 +23,6 @@ class Services:
     results: Results
     sessions: Sessions
     ports: PortStreams
+    sshd: SshdPreparer
     uploads: Uploads
     faults: HostFaults

@@ -59,6 +59,7 @@ OPEN_TO_A_JOBS_OWNER = {
     "POST /v1/jobs/{job}/priority",
     "POST /v1/jobs/{job}/release",
     "POST /v1/jobs/{job}/rerun",
+    "POST /v1/jobs/{job}/sshd",
     "POST /v1/jobs/{job}/tasks/cancel",
 }
 POOL = {"kind": "pool", "name": "rack", "hosts": ["gpu-01"], "start": "true", "stop": "true"}

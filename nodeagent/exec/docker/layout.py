@@ -12,8 +12,8 @@ from nodeagent.exec.docker.image_files import ROOT
 
 _SYSTEM = {"bin", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "tmp", "usr", "var"}
 """Docker and NVIDIA's hook write in these."""
-_CACHES = (".cache", ".local")
-"""Of a home. Models are downloaded and packages installed there."""
+_CACHES = (".cache", ".local", ".vscode-server")
+"""Of a home. Models are downloaded, and packages and an editor's server installed, there."""
 _INSTALLED = (
     "bin",
     "conda-meta",
