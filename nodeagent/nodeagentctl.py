@@ -144,7 +144,7 @@ def cli(ctx: click.Context, socket: str | None, ssh: str | None) -> None:
     """Run and watch work on a nodeagent cluster, from any node, or over SSH from anywhere."""
     # `up` logs in to a host to reach the agent there, whatever cluster its user is connected to.
     is_relay = ctx.invoked_subcommand == "relay"
-    ctx.obj = local_connection(socket) if is_relay else choose_connection(socket, ssh)
+    ctx.obj = local_connection(socket) if is_relay else choose_connection(socket, ssh, remark)
     # The commands take these with `pass_meta_key`. As functions, they import only what is used.
     ctx.meta.update(feature_rows=_status_rows, file_kinds=_file_kinds, explainers=_explainers)
 
@@ -159,7 +159,7 @@ def _use_agent(ctx: click.Context, parameter: click.Parameter, value: str | None
     if value is not None:
         given = ctx.meta.setdefault("agent_options", dict(ctx.find_root().params))
         given[parameter.name] = value
-        ctx.obj = choose_connection(given["socket"], given["ssh"])
+        ctx.obj = choose_connection(given["socket"], given["ssh"], remark)
 
 
 def _taking_agent(command: click.Command) -> click.Command:

@@ -29,8 +29,9 @@ class MemberRoutes:
         """From this agent's own knowledge, since clients ask every few seconds."""
         node = self._enrolment.settings.name
         if not self._enrolment.joined:
-            alone = {"cluster": None, "cluster_id": None, "quorum": False, "nodes": []}
-            return web.json_response({"node": node, **alone})
+            return web.json_response(
+                {"node": node, "cluster": None, "cluster_id": None, "quorum": False, "nodes": []}
+            )
         cluster = self._enrolment.services().cluster
         quorum = await cluster.watch(lambda: cluster.leader is not None, ELECTION_WITHIN)
         peers = cluster.peers

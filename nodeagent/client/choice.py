@@ -9,7 +9,7 @@
 import os
 import socket as sockets
 
-from nodeagent.client.connection import AgentConnection, default_socket
+from nodeagent.client.connection import AgentConnection, Remark, default_socket
 from nodeagent.errors import Refusal
 
 
@@ -23,43 +23,43 @@ def local_connection(socket: str | None = None) -> AgentConnection:
     return AgentConnection(socket or os.environ.get("NODEAGENT_SOCKET") or default_socket())
 
 
-def choose_connection(socket: str | None, ssh: str | None) -> AgentConnection:
+def choose_connection(socket: str | None, ssh: str | None, remark: Remark) -> AgentConnection:
     """A bad argument is refused at once, and a bad default only when it is used."""
     if socket and ssh is not None:
         raise Refusal("bad_request", "Give a socket or a host for SSH, not both.")
     if ssh is not None:
-        return _over_ssh(ssh)
+        return _over_ssh(ssh, remark)
     if socket:
         return AgentConnection(socket)
     try:
-        return _by_default()
+        return _by_default(remark)
     except Refusal as refusal:
         return _Unusable(refusal)
 
 
-def _by_default() -> AgentConnection:
+def _by_default(remark: Remark) -> AgentConnection:
     socket, ssh = os.environ.get("NODEAGENT_SOCKET"), os.environ.get("NODEAGENT_SSH")
     if socket and ssh:
         message = "Both NODEAGENT_SOCKET and NODEAGENT_SSH are set; unset one of them."
         raise Refusal("bad_request", message)
     if ssh:
         try:
-            return _over_ssh(ssh)
+            return _over_ssh(ssh, remark)
         except Refusal as refusal:
             raise Refusal(refusal.code, f"NODEAGENT_SSH: {refusal.message}") from None
     if socket or not os.path.exists(path := remembered_path()):
         return local_connection()
-    return _remembered(path) or local_connection()
+    return _remembered(path, remark) or local_connection()
 
 
-def _over_ssh(hosts: str) -> AgentConnection:
+def _over_ssh(hosts: str, remark: Remark) -> AgentConnection:
     from nodeagent.client.ssh_connection import SshConnection
     from nodeagent.ssh.config import parse_targets
 
-    return SshConnection(parse_targets(hosts))
+    return SshConnection(parse_targets(hosts), remark=remark)
 
 
-def _remembered(path: str) -> AgentConnection | None:
+def _remembered(path: str, remark: Remark) -> AgentConnection | None:
     from pathlib import Path
 
     from nodeagent.client.remembered import RememberedCluster, RememberedHosts
@@ -70,7 +70,7 @@ def _remembered(path: str) -> AgentConnection | None:
         return None
     if cluster.machine != sockets.gethostname() and os.path.exists(default_socket()):
         return None
-    return SshConnection(RememberedHosts(cluster, Path(path)))
+    return SshConnection(RememberedHosts(cluster, Path(path)), remark=remark)
 
 
 class _Unusable(AgentConnection):

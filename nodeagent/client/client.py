@@ -48,7 +48,7 @@ class Client:
         With neither argument, it uses the agent that `nodeagentctl` would.
         """
         hosts = ssh if ssh is None or isinstance(ssh, str) else ",".join(ssh)
-        self._connection = choose_connection(socket and os.fspath(socket), hosts)
+        self._connection = choose_connection(os.fspath(socket or ""), hosts, log.warning)
         if not self._connection.is_remote:
             self._connection.path = os.path.abspath(os.path.expanduser(self._connection.path))
 

@@ -198,8 +198,9 @@ class AgentConnection:
                 if too_long or not passes(refusal):
                     raise
                 self._require_open()
-                gone = isinstance(refusal, AgentGone) and not self.is_remote
-                text = "waiting for the agent to come back" if gone else refusal.message
+                gone = isinstance(refusal, AgentGone)
+                awaited = "the cluster to answer" if self.is_remote else "the agent to come back"
+                text = f"waiting for {awaited}" if gone else refusal.message
                 if text != said:
                     remark(text)
                     said = text

@@ -26,7 +26,10 @@ class ClusterMembers:
 
     @classmethod
     def from_json(cls, answer: Any) -> Self:
-        nodes = tuple(ClusterHost(n["id"], n["name"], n["ip"], n["up"]) for n in answer["nodes"])
+        nodes = tuple(
+            ClusterHost(str(node["id"]), str(node["name"]), str(node["ip"]), bool(node["up"]))
+            for node in answer["nodes"]
+        )
         return cls(answer["node"], answer["cluster"], answer["cluster_id"], answer["quorum"], nodes)
 
     @classmethod
@@ -40,13 +43,16 @@ class ClusterMembers:
         )
         return cls(status["node"], status["cluster"], None, status["quorum"], nodes)
 
-    def is_of(self, other: "ClusterMembers") -> bool:
-        """Names are no proof, as most clusters are called `default`. A shared host is."""
-        if self.cluster_id and other.cluster_id:
-            return self.cluster_id == other.cluster_id
-        ours, theirs = ({(n.name, n.ip) for n in each.nodes} for each in (self, other))
-        is_founder_of_another = len(ours) == 1 < len(theirs)
-        return self.cluster == other.cluster and bool(ours & theirs) and not is_founder_of_another
+    def is_of(self, known: "ClusterMembers") -> bool:
+        """Without ids, a name is no proof, as most clusters are called `default`.
+
+        Nor is the host that answers, which may have moved, so some other must be in both.
+        """
+        if self.cluster_id and known.cluster_id:
+            return self.cluster_id == known.cluster_id
+        others = [node for node in known.nodes if node.name != self.node] or known.nodes
+        here = {(node.name, node.ip) for node in self.nodes}
+        return self.cluster == known.cluster and any((it.name, it.ip) in here for it in others)
 
     def __str__(self) -> str:
         return f"{self.cluster} ({listed((node.name for node in self.nodes), 3)})"

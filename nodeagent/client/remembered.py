@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from nodeagent.client.connection import route
+from nodeagent.client.host_list import HostList, HostRoute, require_member
 from nodeagent.client.members import ClusterHost, ClusterMembers
-from nodeagent.client.ssh_choice import HostList, HostRoute, require_member
 from nodeagent.client.ssh_host import SshHost
 from nodeagent.errors import Refusal, newer_format
 from nodeagent.files import write_durably
@@ -55,13 +55,21 @@ class RememberedCluster:
             stored = json.loads(path.read_bytes())
             if (found := stored.pop("format")) > FORMAT:
                 raise newer_format(path, found, FORMAT)
-            first = SshTarget(*(stored["first"][key] for key in ("host", "user", "port")))
-            members = ClusterMembers.from_json(stored["members"])
-            keys = {node: _valid(keys) for node, keys in stored["host_keys"].items()}
-            words = (
-                str(stored[key]) for key in ("first_node", "first_hostname", "user", "machine")
+            first = stored["first"]
+            return cls(
+                SshTarget(
+                    str(first["host"]),
+                    first["user"] and str(first["user"]),
+                    first["port"] and int(first["port"]),
+                ),
+                str(stored["first_node"]),
+                str(stored["first_hostname"]),
+                str(stored["user"]),
+                str(stored["machine"]),
+                ClusterMembers.from_json(stored["members"]),
+                {node: _valid(keys) for node, keys in stored["host_keys"].items()},
+                float(stored["keys_asked_at"]),
             )
-            return cls(first, *words, members, keys, float(stored["keys_asked_at"]))  # type: ignore
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -103,9 +111,11 @@ class RememberedHosts(HostList):
             likely.append(HostRoute(cluster.first_node, cluster.first))
         for node in sorted(cluster.members.nodes, key=lambda node: not node.up):
             keys = tuple(cluster.host_keys.get(node.id, ()))
-            own = [SshTarget(it, cluster.user, host_keys=keys) for it in (node.name, node.ip)]
+            hostnames = self._hostnames(node)
+            names = dict.fromkeys([node.name, *hostnames])
+            own = [SshTarget(name, cluster.user, host_keys=keys) for name in names]
             like_first = replace(cluster.first, user=cluster.user, host_keys=keys)
-            best, *rest = (replace(like_first, hostname=it) for it in self._hostnames(node))
+            best, *rest = (replace(like_first, hostname=it) for it in hostnames)
             if node.name != cluster.first_node:
                 likely += [HostRoute(node.name, target, if_configured=True) for target in own]
                 likely.append(HostRoute(node.name, best))
@@ -142,15 +152,18 @@ class RememberedHosts(HostList):
 
     def _hostnames(self, node: ClusterHost) -> list[str]:
         """In the manner of the first host's. A cluster's own addresses may be out of our reach."""
-        first = self.cluster.first_hostname
+        cluster, first = self.cluster, self.cluster.first_hostname
+        if any(each.ip == first for each in cluster.members.nodes):
+            return [node.ip]
+        # A cluster on one machine has addresses that mean ourselves, or the jump host.
+        addresses = [] if node.ip.startswith("127.") or node.ip == "::1" else [node.ip]
         with contextlib.suppress(ValueError):
             ipaddress.ip_address(first)
-            is_inside = any(each.ip == first for each in self.cluster.members.nodes)
-            return [node.ip] if is_inside else [node.ip, node.name]
+            return [*addresses, node.name]
         label, dot, domain = first.partition(".")
         named = node.name if "." in node.name else node.name + dot + domain
-        is_alike = label == self.cluster.first_node.partition(".")[0].lower()
-        return [named, node.ip] if is_alike else [node.ip, named]
+        is_alike = label == cluster.first_node.partition(".")[0].lower()
+        return [named, *addresses] if is_alike else [*addresses, named]
 
 
 def _valid(keys: list[str]) -> list[str]:

@@ -1,9 +1,9 @@
 """A connection to a cluster from a machine with no agent, through whichever host will do.
 
 - A request goes only to a host that has just answered, so one that cannot be repeated is not
-  sent into a dead tunnel. It is never sent twice.
+  sent into a dead tunnel. A change is sent again only if it is known not to have been made.
 - While requests are open, the host is asked every few seconds, since a log may be silent for any
-  time. If another host is chosen, those that can be repeated are cut off, and go there.
+  time. If another host is chosen, those that can be repeated are cut off, to be sent there.
 """
 
 import contextlib
@@ -15,14 +15,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from http.client import HTTPResponse
 from typing import IO
 
-from nodeagent.client.connection import ANSWER_WITHIN, AgentConnection, AgentGone, is_repeatable
-from nodeagent.client.ssh_choice import HostChooser, HostList
+from nodeagent.client.connection import (
+    ANSWER_WITHIN,
+    AgentConnection,
+    AgentGone,
+    Remark,
+    is_repeatable,
+)
+from nodeagent.client.host_chooser import HostChooser
+from nodeagent.client.host_list import HostList
 from nodeagent.client.ssh_host import SshHost
 from nodeagent.errors import Refusal
 from nodeagent.ssh.config import SshTarget
 
 CHECK_EVERY = 2.0
 _TRIES = 3
+_CUT_OFF = ("no_quorum", "no_cluster")
+_DOUBTFUL = (*_CUT_OFF, "outcome_unknown")
 
 
 class _ProcessState:
@@ -41,16 +50,20 @@ class SshConnection(AgentConnection):
     is_remote = True
 
     def __init__(
-        self, targets: Sequence[SshTarget] | HostList, accept_new_hosts: bool = False
+        self,
+        targets: Sequence[SshTarget] | HostList,
+        accept_new_hosts: bool = False,
+        remark: Remark | None = None,
     ) -> None:
-        """It logs in when first used."""
+        """It logs in when first used. `remark` is told when it turns to another host."""
         self.hosts = targets if isinstance(targets, HostList) else HostList(targets)
         super().__init__(self.hosts.targets[0].host)
-        self._accept_new_hosts = accept_new_hosts
+        self._accept_new_hosts, self._remark = accept_new_hosts, remark
         self._states: dict[int, _ProcessState] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return SshConnection, (self.hosts, self._accept_new_hosts), {"_reached": self._reached}
+        arguments = (self.hosts, self._accept_new_hosts, self._remark)
+        return SshConnection, arguments, {"_reached": self._reached}
 
     @property
     def names_one_host(self) -> bool:
@@ -78,6 +91,9 @@ class SshConnection(AgentConnection):
                     self.path, state.failure = state.chooser.choose(may_ask).name, None
                 except Refusal as refusal:
                     state.failure = refusal
+                except OSError as error:
+                    message = f"Cannot keep an SSH login in {error.filename}: {error.strerror}."
+                    state.failure = Refusal("ssh_failed", message)
                 state.checked_at = time.time()
             if failure := state.failure:
                 raise type(failure)(failure.code, failure.message, **failure.details)
@@ -94,11 +110,10 @@ class SshConnection(AgentConnection):
         headers: Mapping[str, str] | None = None,
         timeout: float | None = ANSWER_WITHIN,
     ) -> Iterator[HTTPResponse]:
-        repeatable = is_repeatable(method, headers) and isinstance(body, bytes | None)
-        host = self.host()
         with self._watching(), contextlib.ExitStack() as stack:
-            for tries_left in reversed(range(_TRIES if repeatable else 1)):
-                tunnel = host.repeatable if repeatable else host.once
+            host = self.host()
+            for tries_left in reversed(range(_TRIES if isinstance(body, bytes | None) else 1)):
+                tunnel = host.repeatable if is_repeatable(method, headers) else host.once
                 try:
                     with contextlib.ExitStack() as attempt:
                         attempt.enter_context(self._doubting(host))
@@ -106,20 +121,27 @@ class SshConnection(AgentConnection):
                         response = attempt.enter_context(request)
                         stack.push(attempt.pop_all())
                         break
-                except AgentGone as gone:
-                    if not tries_left or gone.code == "agent_silent":
+                except Refusal as refusal:
+                    if not (tries_left and (instead := self._instead_of(host, method, refusal))):
                         raise
-                    try:
-                        host = self.host()
-                    except Refusal:
-                        # Whatever keeps this try from being sent, the last may have arrived.
-                        raise gone from None
+                    host = instead
             yield response
+
+    def _instead_of(self, host: SshHost, method: str, refusal: Refusal) -> SshHost | None:
+        """Where to send the request again. Of a change that may have arrived, its caller hears."""
+        if refusal.code == "no_agent" or (refusal.code == "agent_lost" and method == "GET"):
+            return self.host()
+        is_untouched = method == "GET" or refusal.code == "no_quorum"
+        if refusal.code in _CUT_OFF and is_untouched and not self.names_one_host:
+            return None if (other := self.host()) is host else other
+        return None
 
     @property
     def _state(self) -> _ProcessState:
         if (pid := os.getpid()) not in self._states:
-            chooser = HostChooser(self.hosts, self._accept_new_hosts)
+            chooser = HostChooser(
+                self.hosts, self._accept_new_hosts, self._remark or (lambda text: None)
+            )
             self._states.setdefault(pid, _ProcessState(chooser))
         return self._states[pid]
 
@@ -130,7 +152,7 @@ class SshConnection(AgentConnection):
             yield
         except Refusal as refusal:
             state = self._state
-            is_hosts = isinstance(refusal, AgentGone) or refusal.code in ("no_quorum", "no_cluster")
+            is_hosts = isinstance(refusal, AgentGone) or refusal.code in _DOUBTFUL
             if is_hosts and host is state.chooser.current and state.failure is None:
                 state.checked_at = -math.inf
             raise

@@ -29,6 +29,8 @@ from nodeagent.ssh.shared_login import LoginRules, SharedLogin
 if TYPE_CHECKING:
     from nodeagent.ssh.session_relay import SessionRelay
 
+_PART_OF_A_TRANSFER = 4096
+"""A request's head fits into the buffers of a dead tunnel too."""
 _MARK = "nodeagent-survey"
 _SURVEY = f"""
 path=${{NODEAGENT_SOCKET:-{SYSTEM_SOCKET}}} own=$HOME{USER_SOCKET.removeprefix("~")}
@@ -97,7 +99,7 @@ class SshHost:
             with self.login.held(rules):
                 return self._ask_as_set_up(within) or self._set_up(within)
         except HostError as error:
-            raise Refusal(error.code, f"{self.name}: {error.message}") from None
+            raise HostError(error.code, f"{self.name}: {error.message}") from None
 
     def _use(self, local: str) -> None:
         self.local = local
@@ -212,5 +214,10 @@ def _noting_traffic() -> Any:
             if size := super().recv_into(*arguments, **options):
                 NotingSocket.used_at = time.monotonic()
             return size
+
+        def sendall(self, *arguments: Any) -> None:
+            super().sendall(*arguments)
+            if len(arguments[0]) >= _PART_OF_A_TRANSFER:
+                NotingSocket.used_at = time.monotonic()
 
     return NotingSocket

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from nodeagent.client.choice import remembered_path
+from nodeagent.client.host_chooser import forget_failures
 from nodeagent.client.remembered import RememberedCluster, changing_it
-from nodeagent.client.ssh_choice import forget_failures
 from nodeagent.client.ssh_connection import SshConnection
 from nodeagent.ctl.screen import json_option, remark, say, show_json
 from nodeagent.errors import Refusal

@@ -16,7 +16,10 @@ def submit(
     upload: Path | None,
     **query: str | None,
 ) -> JobInfo:
-    sender = JobSender(client, remark, remark, ("agent_lost", "no_agent"), TransferBar())
+    passing = ["agent_lost", "no_agent"]
+    if not client.names_one_host:  # Another host may know what became of it.
+        passing += ["agent_silent", "outcome_unknown"]
+    sender = JobSender(client, remark, remark, passing, TransferBar())
     body = sender.attach(document, upload)
     try:
         return sender.send(route(*target.split("/"), **query), body)

@@ -25,7 +25,8 @@ _HOST_KEY = re.compile(r"The authenticity of host .*?key fingerprint is:? \S+", 
 class Prompter(Protocol):
     """The person who runs the command."""
 
-    can_ask: bool
+    @property
+    def can_ask(self) -> bool: ...
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         """Held around each question, by one thread at a time."""

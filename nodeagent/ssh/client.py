@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shlex
 import subprocess
 import tempfile
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from nodeagent.ssh.askpass import Answers, Askpass, Prompter
 from nodeagent.ssh.config import SshConfig, SshTarget, literal, read_config
-from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, diagnose
+from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, added_host_keys, diagnose
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.processes import SshProcesses
 
@@ -114,7 +113,7 @@ class SshClient:
         if not socket.exists():
             self.processes.stop(process)
             raise diagnose(log, output.read_bytes(), askpass.unanswered)
-        for line in re.findall(r"Permanently added .*|Failed to add the host .*", log):
+        for line in added_host_keys(log):
             prompter.remark(line)
         return ControlMaster(process, socket)
 

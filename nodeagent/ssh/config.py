@@ -1,5 +1,6 @@
 """Whom to log in to, and the little that we must know of the user's configuration (`ssh -G`)."""
 
+import functools
 import os
 import re
 import subprocess
@@ -106,6 +107,7 @@ def read_config(target: SshTarget) -> SshConfig:
     )
 
 
+@functools.cache
 def is_configured(host: str) -> bool:
     """Whether the user's configuration gives a way to this host that it does not give to all."""
     if _fault_in(SshTarget(host)):

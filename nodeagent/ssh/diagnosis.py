@@ -34,6 +34,11 @@ def diagnose(
     return HostError(code, message, stderr + "\n".join(earlier).encode())
 
 
+def added_host_keys(log: str) -> list[str]:
+    """The lines that the user should see although the login worked."""
+    return re.findall(r"Permanently added [^\r\n]*|Failed to add the host [^\r\n]*", log)
+
+
 def _keys_tried(log: str) -> list[str]:
     """A key of the SSH agent goes by its comment."""
     offered = re.findall(r"Offering public key: (.*?) ?\S+ ((?:SHA256|MD5):\S+)", log)

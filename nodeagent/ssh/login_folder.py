@@ -20,7 +20,7 @@ _LOOK_EVERY = 0.02
 def login_folder() -> Path:
     """Not in XDG_RUNTIME_DIR, which cron lacks and which goes at logout, under a `nohup`."""
     name = f"nodeagent-ssh-{os.geteuid()}"
-    places = [os.environ.get("TMPDIR", ""), "/tmp", os.path.expanduser("~/.cache")]
+    places = ["/tmp", os.environ.get("TMPDIR", ""), os.path.expanduser("~/.cache")]
     for path in (os.path.join(place, name) for place in places if place):
         if _USABLE.fullmatch(path) and _make_private(path):
             return Path(path)

@@ -22,7 +22,7 @@ from pathlib import Path
 from nodeagent.ssh.askpass import Answers, Askpass
 from nodeagent.ssh.client import LOG_IN_WITHIN, MAX_JUMPS, end_last_line, over_master, through
 from nodeagent.ssh.config import SshTarget, literal, read_config
-from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, diagnose
+from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, added_host_keys, diagnose
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.login_folder import locked, login_folder, name_for
 from nodeagent.ssh.tty import TtyPrompter
@@ -46,20 +46,27 @@ class LoginRules:
 class SharedLogin:
     """Every method raises HostError."""
 
-    def __init__(self, target: SshTarget, before: Sequence[SshTarget] = (), depth: int = 0) -> None:
-        """`before` are the jump hosts that lead to it, in place of those that it has itself."""
-        if depth > MAX_JUMPS:
+    def __init__(
+        self, target: SshTarget, before: Sequence[SshTarget] = (), beyond: Sequence[SshTarget] = ()
+    ) -> None:
+        """For a jump host, `before` lead to it in place of its own, and it leads to `beyond`."""
+        if target in beyond or len(beyond) > MAX_JUMPS:
             raise HostError("ssh_config", f"ProxyJump leads in a circle, through {target.host}.")
         self.target, self.config = target, read_config(target)
-        self._jumps, self._depth = tuple(before) or self.config.jumps, depth
+        self._jumps, self._beyond = tuple(before) or self.config.jumps, (*beyond, target)
         identity = (sorted(self.config.options.items()), self._jumps, target.host_keys)
         self.folder = login_folder() / name_for(*identity)
         """It is emptied for each new login, so what callers put there lasts as long as one."""
         self._control = self.folder / "c"
 
+    @property
+    def address(self) -> tuple[object, ...]:
+        """Logins that have the same one travel the same way."""
+        config = self.config
+        return config.hostname, config.port, self._jumps, config.options.get("proxycommand")
+
     def is_up(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(str(self._control)) == 0
+        return _listens(self._control)
 
     @contextlib.contextmanager
     def held(self, rules: LoginRules) -> Iterator[None]:
@@ -102,7 +109,7 @@ class SharedLogin:
         if self._jumps:
             *before, last = self._jumps
             try:
-                with (jump := SharedLogin(last, before, self._depth + 1)).held(rules):
+                with (jump := SharedLogin(last, before, self._beyond)).held(rules):
                     options.append(through(jump._control, self.config))
             except HostError as error:
                 message = f"The jump host {last.host} failed. {error.message}"
@@ -111,6 +118,10 @@ class SharedLogin:
         try:
             self._start_master(options, rules)
         except HostError as error:
+            if self._jumps and error.code == "no_route":  # `ssh` speaks of an UNKNOWN host.
+                place = f"{self.config.hostname} port {self.config.port}"
+                message = f"Nothing answers at {place} from the jump host {self._jumps[-1].host}."
+                raise HostError(error.code, message, error.output) from None
             if TOO_MANY_KEYS.encode() not in error.output:
                 raise
             # The SSH agent's keys go first, and the host hung up before the named ones.
@@ -163,29 +174,39 @@ class SharedLogin:
                 start_new_session=True,
             )
             _await_login(process, askpass, self.config.connect_within + LOG_IN_WITHIN)
+        logged = log.read_text(errors="replace")
         if not self.is_up():
-            said, accept_by = (
-                (self.folder / "output").read_bytes(),
-                "`connect --accept-new-host-keys`",
-            )
-            raise diagnose(log.read_text(errors="replace"), said, askpass.unanswered, accept_by)
+            printed = (self.folder / "output").read_bytes()
+            raise diagnose(logged, printed, askpass.unanswered, "`connect --accept-new-host-keys`")
+        for line in added_host_keys(logged):
+            prompter.remark(line)
+
+
+def can_ask() -> bool:
+    return "SSH_ASKPASS" in os.environ or TtyPrompter().can_ask
 
 
 def end_all_logins() -> int:
     """Gives how many there were."""
     folder = login_folder()
-    controls = list(folder.glob("*/c"))
-    ended = sum(map(_end, controls))
+    controls = list(filter(_listens, folder.glob("*/c")))
+    for control in controls:
+        _end(control)
     for path in folder.iterdir():
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
         elif path.suffix != ".lock":
             path.unlink(missing_ok=True)
-    return ended
+    return len(controls)
 
 
-def _end(control: Path) -> bool:
-    return _run(over_master(control, "-Oexit")).returncode == 0
+def _listens(control: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(control)) == 0
+
+
+def _end(control: Path) -> None:
+    _run(over_master(control, "-Oexit"))
 
 
 def _await_login(process: subprocess.Popen[bytes], askpass: Askpass, within: float) -> None:

@@ -13,8 +13,10 @@ In the fixture, alice and bob have run `connect gpu1`.
 
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.system.testbed.interior import ROOT
 from tests.system.testbed.sshd import Laptop, Server, make_key
 from tests.waiting import wait_for
 
@@ -86,6 +88,9 @@ class Person:
 
 class Lab:
     """Each of `servers` is a testbed Server, with `.agent`, `.host` and `.shell(script, user)`."""
+
+    python = ("env", f"PYTHONPATH={ROOT}", sys.executable)
+    """The words that start a Python with the client, on the laptop."""
 
     def __init__(self, network, cluster, shared=(), count=3):
         """Folders in `shared` have the same path on the laptop and on every host."""

@@ -1,12 +1,176 @@
 """Reaching a cluster over SSH: who gets in, and by which way."""
 
+import contextlib
 import json
+import pty
+import shutil
+
+import pytest
+
+from tests.agents.rig import assert_refused
+from tests.system.testbed.sshd import HOST_KEY, make_key
 
 
-def test_commands_run_as_the_user_who_logs_in(lab):
-    assert json.loads(lab.alice.out("status", "--json"))["node"] == "gpu1"
-    assert json.loads(lab.alice.out("--ssh", "gpu2", "status", "--json"))["node"] == "gpu2"
-    assert lab.alice.out("run", "--no-inherit", "--", "id", "-un") == "alice"
-    refused = lab.carol.ctl("connect", "gpu1")
-    assert refused.returncode == 1
-    assert "carol is not in the group nodeagent" in refused.stderr
+def node_of(done):
+    assert done.returncode == 0, done
+    return json.loads(done.stdout)["node"]
+
+
+def logins(server, user):
+    return (server.host.folder / "sshd.log").read_text().count(f"publickey for {user} ")
+
+
+@pytest.fixture
+def bob(lab):
+    """With no login and no cluster. His SSH configuration is undone afterwards."""
+    lab.bob.out("disconnect")
+    yield lab.bob
+    lab.bob.path(".ssh/config").unlink(missing_ok=True)
+    lab.restore()
+    lab.bob.out("disconnect")
+    lab.connect(lab.bob)
+
+
+@contextlib.contextmanager
+def sshd_with(server, *lines):
+    config = server.host.path("/etc/ssh/sshd_config")
+    usual = config.read_text()
+    config.write_text("\n".join([*lines, usual]))
+    try:
+        server.start_sshd()
+        yield
+    finally:
+        config.write_text(usual)
+        server.start_sshd()
+
+
+def test_a_user_outside_the_group_is_refused_with_its_name(lab):
+    assert_refused(lab.carol.ctl("connect", "gpu1"), "gpu1", "carol is not in the group nodeagent")
+    assert_refused(lab.carol.ctl("status"), "No agent", "nodeagentctl connect")
+
+
+def test_one_login_serves_commands_and_programs_that_start_at_once(lab):
+    program = """
+import multiprocessing, os
+from concurrent.futures import ThreadPoolExecutor
+from nodeagent.client import Client
+client = Client(ssh=["bob@gpu3"])
+with ThreadPoolExecutor(4) as threads:
+    nodes = set(threads.map(lambda _: client.status().node, range(8)))
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    nodes |= {status.node for status in pool.map(Client.status, [client] * 4)}
+if (child := os.fork()) == 0:
+    os._exit(client.status().node != "gpu3")
+print(*nodes, os.waitpid(child, 0)[1], client.submit(command=["id", "-un"]).wait())
+"""
+    before = logins(lab.gpu3, "bob")
+    python = lab.bob.spawn(*lab.python, "-c", program)
+    commands = [
+        lab.bob.spawn("nodeagentctl", "run", "--", "id", "-un", env={"NODEAGENT_SSH": "gpu3"})
+        for _ in range(2)
+    ]
+    # These would not end if the login had kept their pipes.
+    assert [command.communicate()[0] for command in commands] == ["bob\n"] * 2
+    assert python.communicate() == ("gpu3 0 0\n", "")
+    assert logins(lab.gpu3, "bob") == before + 1
+
+
+def test_hosts_behind_a_jump_host_are_reached_as_the_first_one_is(lab, bob):
+    """Only gpu3, as the jump host, is within reach, and only its key and gpu1's are known."""
+    gpu1, gpu2, gpu3 = lab.servers
+    bob.write(
+        ".ssh/config",
+        f"Host door\nHostName {gpu3.address}\n"
+        f"Host lab\nHostName {gpu1.address}\nProxyJump door\n"
+        "Host *\nGlobalKnownHostsFile /dev/null\nUserKnownHostsFile ~/.ssh/few\n",
+    )
+    bob.write(".ssh/few", f"{gpu3.address} {gpu3.host_key}\n")
+    lab.network.partition([lab.laptop.host], [gpu1.host, gpu2.host])
+    assert_refused(bob.ctl("connect", "lab"), "Host key verification failed", "SHA256:")
+    before = logins(gpu3, "bob")
+    assert "Permanently added" in bob.ctl("connect", "--accept-new-host-keys", "lab").stderr
+    gpu1.agent.kill()
+    turned = bob.ctl("status", "--json")
+    assert node_of(turned) == "gpu2"
+    assert turned.stderr.startswith("gpu1: No agent is listening at /run/nodeagent/agent.sock")
+    assert logins(gpu3, "bob") == before, "the jump host was logged in to again"
+    assert bob.out("disconnect") == "Forgot the cluster. Ended 3 logins."
+    assert_refused(bob.ctl("connect"), "No cluster is remembered")
+
+
+@pytest.mark.variant
+def test_a_host_whose_key_has_changed_is_passed_over(lab, bob):
+    lab.connect(bob)
+    make_key(lab.gpu2.host, f"{HOST_KEY}.new")
+    config = lab.gpu2.host.path("/etc/ssh/sshd_config")
+    usual = config.read_text()
+    config.write_text(usual.replace(HOST_KEY, f"{HOST_KEY}.new"))
+    bob.write(".ssh/config", "StrictHostKeyChecking no\n")
+    try:
+        lab.gpu2.start_sshd()
+        before = logins(lab.gpu2, "bob")
+        lab.gpu1.agent.kill()
+        assert node_of(bob.ctl("status", "--json")) == "gpu3"
+        assert logins(lab.gpu2, "bob") == before
+    finally:
+        config.write_text(usual)
+        lab.gpu2.start_sshd()
+
+
+@pytest.mark.variant
+def test_a_hosts_own_configuration_beats_the_first_hosts(lab, bob):
+    bob.write(".ssh/config", "Host gpu2\nPort 2222\n")
+    lab.connect(bob)
+    try:
+        lab.gpu2.start_sshd(2222)
+        lab.gpu1.agent.kill()
+        assert node_of(bob.ctl("status", "--json")) == "gpu2"
+    finally:
+        lab.gpu2.start_sshd()
+    bob.write(".ssh/config", "Host gpu2\nHostName gpu3\n")
+    assert node_of(bob.ctl("--ssh", "gpu2", "status", "--json")) == "gpu3"
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("setting", ["DisableForwarding yes", "AllowTcpForwarding no"])
+def test_an_sshd_that_forwards_nothing_is_used_through_sessions(lab, bob, setting):
+    bashrc = lab.gpu2.host.path("/home/bob/.bashrc")
+    usual = bashrc.read_text()
+    bashrc.write_text("echo Welcome\n")
+    try:
+        with sshd_with(lab.gpu2, setting, "MaxSessions 3"):
+            script = "sleep 1; echo done"
+            output = bob.out("--ssh", "gpu2", "run", "--array", "5", "--", "sh", "-c", script)
+            assert sorted(output.splitlines()) == [f"[{rank}] done" for rank in range(5)]
+            assert node_of(bob.ctl("--ssh", "gpu2", "status", "--json")) == "gpu2"
+    finally:
+        bashrc.write_text(usual)
+
+
+@pytest.mark.variant
+def test_the_socket_is_found_where_the_hosts_own_commands_find_it(lab, bob):
+    odd = lab.gpu2.host.path("/run/an: [odd] path")
+    odd.symlink_to(lab.gpu3.agent.socket)
+    with sshd_with(lab.gpu2, 'SetEnv "NODEAGENT_SOCKET=/run/an: [odd] path"'):
+        assert node_of(bob.ctl("--ssh", "gpu2", "status", "--json")) == "gpu3"
+    assert not list(lab.laptop.host.path("/tmp").glob("nodeagent-ssh-2002/*/relayed"))
+
+
+@pytest.mark.variant
+def test_a_password_is_asked_once_on_the_terminal_and_never_without_one(lab, bob):
+    bob.write(".ssh/config", "PubkeyAuthentication no\n")
+    lab.gpu2.host.run("chpasswd", input="bob:sesame\n")
+    with sshd_with(lab.gpu2, "PasswordAuthentication yes"):
+        assert_refused(bob.ctl("connect", "gpu2"), "gpu2", "Permission denied")
+        ours, theirs = pty.openpty()
+        words = (shutil.which("setsid"), "--ctty", "--wait", "nodeagentctl", "connect", "gpu2")
+        connecting = bob.spawn(*words, stdin=theirs, start_new_session=False)
+        with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb"):
+            shown = b""
+            while not shown.endswith(b"password: "):
+                shown += terminal.read(100)
+            terminal.write(b"sesame\n")
+            assert connecting.communicate()[0].startswith("Connected to lab as bob")
+            assert b"sesame" not in terminal.read(100)
+        assert node_of(bob.ctl("status", "--json")) == "gpu2"
+    assert "Failed password" not in (lab.gpu2.host.folder / "sshd.log").read_text()

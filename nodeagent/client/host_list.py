@@ -1,0 +1,57 @@
+"""The hosts through which a cluster may be reached."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from nodeagent.client.members import ClusterMembers
+from nodeagent.client.ssh_host import SshHost
+from nodeagent.errors import Refusal
+from nodeagent.ssh.config import SshTarget
+from nodeagent.ssh.login_folder import login_folder, name_for
+
+
+@dataclass(frozen=True, slots=True)
+class HostRoute:
+    """One way to one host."""
+
+    name: str
+    target: SshTarget
+    if_configured: bool = False
+    """It counts only if the user's configuration says something of this host."""
+
+
+class HostList:
+    """The hosts that the user has named. The first of them says which cluster is meant."""
+
+    def __init__(self, targets: Sequence[SshTarget]) -> None:
+        self.targets = tuple(targets)
+        self.members: ClusterMembers | None = None
+        """As last seen by this program."""
+
+    def routes(self) -> list[HostRoute]:
+        return [HostRoute(target.hostname or target.host, target) for target in self.targets]
+
+    def is_usable(self, route: HostRoute) -> bool:
+        return True
+
+    def admit(self, host: SshHost, members: ClusterMembers) -> None:
+        """Refuses a host of another cluster."""
+        if len(self.targets) > 1:
+            record = login_folder() / f"{name_for(self.targets)}.cluster"
+            known = self.members
+            if known is None and host.target != self.targets[0]:
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    known = ClusterMembers.from_json(json.loads(record.read_bytes()))
+            require_member(host, members, known)
+            if self.members is None:
+                record.write_text(json.dumps(asdict(members)))
+        self.members = members
+
+
+def require_member(host: SshHost, members: ClusterMembers, of: ClusterMembers | None) -> None:
+    if members.cluster is None:
+        raise Refusal("no_cluster", f"{host.name} is in no cluster.")
+    if of is not None and not members.is_of(of):
+        raise Refusal("other_cluster", f"{host.name} is in another cluster than {of}.")

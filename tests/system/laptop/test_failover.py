@@ -1,0 +1,217 @@
+"""Losing the host in use costs a pause."""
+
+import json
+import subprocess
+import time
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+from tests.waiting import wait_for
+
+# It counts until it is told to stop, and then saves what it has counted.
+_COUNTER = """
+import os, sys, time
+number = 0
+while not os.path.exists(sys.argv[1]):
+    print(number := number + 1, flush=True)
+    time.sleep(0.05)
+open("result.txt", "w").write(f"counted to {number}")
+"""
+
+
+def host_in_use(person):
+    return json.loads(person.out("status", "--json"))["node"]
+
+
+class Counting:
+    """A job on gpu3, and a command on the laptop that follows it."""
+
+    def __init__(self, lab):
+        self._stop = lab.network.folder / f"stop-{time.monotonic_ns()}"
+        lab.alice.write("project/count.py", _COUNTER)
+        self.words = ["--exclude=gpu1,gpu2", "--upload=.", "--", "python3", "count.py", self._stop]
+        self._lab, self._seen = lab, []
+
+    def follow(self, *words):
+        self.follower = self._lab.alice.spawn("nodeagentctl", *words, cwd="project")
+        self.await_lines(1)
+
+    def await_lines(self, beyond):
+        while len(self._seen) < beyond:
+            line = self.follower.stdout.readline()
+            assert line, self.follower.stderr.read()
+            self._seen.append(line)
+
+    def await_fresh_lines(self, job):
+        """Some that were written after this call."""
+        self.await_lines(len(self._lab.gpu3.agent.output(job).splitlines()) + 2)
+
+    def finish(self):
+        """Checks that each line came once. Gives their number, and the standard error."""
+        self._stop.touch()
+        lines = [*self._seen, *self.follower.stdout]
+        errors = self.follower.stderr.read()
+        assert self.follower.wait() == 0, errors
+        assert lines == [f"{number + 1}\n" for number in range(len(lines))]
+        return len(lines), errors
+
+
+def test_connect_upload_follow_through_a_power_cut_and_copy_the_result(lab):
+    alice, counting = lab.alice, Counting(lab)
+    assert alice.out("connect", "alice@gpu1").splitlines() == [
+        "Connected to lab as alice, through gpu1.",
+        "Its hosts: gpu1, gpu2 and gpu3.",
+    ]
+    job = alice.out("run", "-d", *counting.words, cwd="project")
+    counting.follow("logs", "-f", job)
+    waiter = alice.spawn("nodeagentctl", "wait", job)
+    dashboard = alice.spawn("nodeagentctl", "dashboard", "--port", "0")
+    address, _, token = dashboard.stdout.readline().strip().partition("/?token=")
+    request = Request(f"{address}/v1/status", headers={"Authorization": f"Bearer {token}"})
+
+    def dashboards_host():
+        with alice.host.call(build_opener(ProxyHandler({})).open, request) as response:
+            return json.load(response)["node"]
+
+    assert dashboards_host() == "gpu1"
+
+    lab.gpu1.host.power_cut()
+    counting.await_fresh_lines(job)
+    lines, errors = counting.finish()
+    assert "gpu1" in errors and "Using gpu2." in errors and "/tmp" not in errors
+    assert waiter.wait() == 0
+    assert dashboards_host() == "gpu2"
+    dashboard.terminate()
+    assert "ssh -" not in dashboard.stderr.read()
+
+    copied = alice.ctl("cp", f"{job}:result.txt", ".")
+    assert alice.path("result.txt").read_text() == f"counted to {lines}"
+    assert "gpu1" not in copied.stderr, "a later command tried the dead host"
+
+    for words in (("logs", job), ("cp", f"{job}:result.txt", ".")):
+        refused = lab.bob.ctl("--ssh", "gpu2", *words)
+        assert (refused.returncode, refused.stdout) == (1, "")
+        assert "alice" in refused.stderr
+    assert not lab.bob.path("result.txt").exists()
+
+
+def test_a_job_whose_answer_is_lost_is_made_once(lab):
+    program = """
+import sys
+from nodeagent.client import Client
+client = Client()
+client.status()
+print("ready", flush=True)
+sys.stdin.readline()
+connection, post = client._connection, client._connection.post
+
+def post_then_lose_the_host(*arguments):
+    del connection.post
+    post(*arguments)
+    print("taken", flush=True)
+    sys.stdin.readline()
+    raise connection.lost()
+
+connection.post = post_then_lose_the_host
+print(client.submit(command=["true"], name="once", exclude="gpu1").wait(), client.status().node)
+"""
+    python = lab.alice.spawn(*lab.python, "-c", program, stdin=subprocess.PIPE)
+    assert python.stdout.readline() == "ready\n", python.stderr.read()
+    print(file=python.stdin, flush=True)
+    assert python.stdout.readline() == "taken\n", python.stderr.read()
+    lab.gpu1.agent.kill()
+    output, errors = python.communicate("\n")
+    assert output == "0 gpu2\n", errors
+    assert [job["name"] for job in lab.gpu2.agent.jobs()].count("once") == 1
+
+
+@pytest.mark.variant
+def test_a_job_is_made_once_when_the_network_loses_the_answer(lab):
+    program = """
+import sys
+from nodeagent.client import Client
+client = Client()
+while sys.stdin.readline() == "look\\n":
+    print(client.status().node, flush=True)
+print(client.submit(command=["true"], name="unheard", inherit=False).wait(), client.status().node)
+"""
+    python = lab.alice.spawn(*lab.python, "-c", program, stdin=subprocess.PIPE)
+    print("look", file=python.stdin, flush=True)
+    assert python.stdout.readline() == "gpu1\n"
+    lab.laptop.host.drop_from(lab.gpu1.host)
+    output, errors = python.communicate("\n")
+    assert output == "0 gpu2\n", errors
+    assert [job["name"] for job in lab.gpu2.agent.jobs()].count("unheard") == 1
+
+
+def _freeze(lab):
+    lab.gpu1.agent.freeze()
+
+
+def _cut_off(lab):
+    lab.network.partition([lab.gpu1.host], [lab.gpu2.host, lab.gpu3.host])
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("fault", [_freeze, _cut_off])
+def test_run_leaves_a_host_that_is_up_but_of_no_use(lab, fault):
+    counting = Counting(lab)
+    counting.follow("run", *counting.words)
+    job = lab.gpu3.agent.jobs()[-1]["id"]
+    fault(lab)
+    assert lab.bob.out("run", "--exclude=gpu1", "--", "echo", "taken") == "taken"
+    counting.await_fresh_lines(job)
+    assert "Using gpu" in counting.finish()[1]
+
+
+@pytest.mark.variant
+@pytest.mark.timeout(400)
+def test_following_outlasts_minutes_without_a_network(lab):
+    counting = Counting(lab)
+    counting.follow("run", *counting.words)
+    job = lab.gpu3.agent.jobs()[-1]["id"]
+    lab.laptop.host.cut()
+    refused = lab.bob.ctl("status")
+    assert refused.returncode == 1
+    assert all(name in refused.stderr for name in ("gpu1", "gpu2", "gpu3"))
+    time.sleep(110)  # Beyond the login's keepalives, and the minute that an agent is given.
+    lab.laptop.host.reconnect()
+    counting.await_fresh_lines(job)
+    counting.finish()
+
+
+@pytest.mark.variant
+def test_hosts_are_learned_as_they_join_and_never_used_once_in_another_cluster(lab):
+    def remembered(person):
+        return [host["name"] for host in json.loads(person.out("connect", "--json"))["hosts"]]
+
+    def change(action, **body):
+        gpu4.agent.client.post(f"/v1/{action}", body)
+
+    alice, bob = lab.alice, lab.bob
+    (gpu4,) = lab.add_servers("gpu4")
+    try:
+        change("join", token=lab.token)
+        wait_for(lambda: host_in_use(alice) and "gpu4" in remembered(alice), "gpu4 to be learned")
+        assert json.loads(alice.out("connect", "--json"))["hosts"][3]["host_keys"] == [
+            gpu4.host_key
+        ]
+        bob.out("connect", "gpu4")
+        assert json.loads(bob.out("--ssh", "gpu1,gpu4", "status", "--json"))["node"] == "gpu1"
+
+        change("leave")
+        change("init", name="lab")
+        turned = bob.ctl("status", "--json")
+        assert json.loads(turned.stdout)["node"] == "gpu1"
+        assert "gpu4 is in another cluster" in turned.stderr
+        wait_for(lambda: host_in_use(alice) and "gpu4" not in remembered(alice), "gpu4 to go")
+
+        lab.gpu1.agent.kill()
+        refused = bob.ctl("--ssh", "gpu1,gpu4", "status")
+        assert refused.returncode == 1
+        assert "gpu4 is in another cluster" in refused.stderr
+    finally:
+        gpu4.host.power_cut()
+        lab.restore()
+        lab.connect(bob)
