@@ -11,6 +11,10 @@ bench: .venv/has-test
 	scripts/apt-needs iproute2 util-linux $$(packaging/deb/build-needs)
 	bench/install-peers slurm
 	$(BIN)/python -m bench sharing $(if $(ROUNDS),--rounds $(ROUNDS)) $(ARGS)
+else ifeq ($(ONLY),laptop)
+bench: .venv/has-test
+	scripts/apt-needs iproute2 nftables util-linux openssh-client openssh-server
+	$(BIN)/python -m bench laptop $(if $(ROUNDS),--rounds $(ROUNDS)) $(ARGS)
 else
 # make bench ONLY=submit,batch ROUNDS=1
 bench: .venv/has-test .venv-ray-libraries/has-libraries
