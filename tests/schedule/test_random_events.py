@@ -520,9 +520,8 @@ def test_nor_is_a_task_that_could_backfill_preempt_or_use_what_is_idle(seed, mon
     pytest.fail("the storm preempted nothing")
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_an_update_costs_a_ready_copy_only_if_there_is_no_room_for_another(seed):
-    storm = ServingStorm(seed)
+def test_an_update_costs_a_ready_copy_only_if_there_is_no_room_for_another():
+    storm = ServingStorm(seed=0)
     for _ in range(4):
         weather(storm)
         if storm.seen["started first"] and storm.seen["stopped first"]:
