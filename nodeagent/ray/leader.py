@@ -89,9 +89,10 @@ def _stopping(job: Job) -> tuple[str, RayService] | None:
 
 
 def _listed(job: Job, part: Part, instance: str) -> RayService:
-    spec, nodes = job.spec, tuple(attempt.node for attempt in job.live_attempts())
+    spec, live = job.spec, list(job.live_attempts())
+    nodes, keys = tuple(each.node for each in live), tuple(each.key for each in live)
     name, cancelled = spec.name or job.id, job.cancelled is not None
-    return RayService(job.id, name, job.owner, part, spec.hosts, cancelled, nodes, instance)
+    return RayService(job.id, name, job.owner, part, spec.hosts, cancelled, nodes, instance, keys)
 
 
 def _in_brief(host: Host) -> Host:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nodeagent.daemon.calls import Service
 from nodeagent.daemon.queries import LedgerQuery
 from nodeagent.model.hosts import Host
-from nodeagent.model.launch import Owner
+from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.pools.records import RayTerms
 from nodeagent.ray.config import Part, RayCluster
 from nodeagent.ray.load import Load
@@ -33,6 +33,8 @@ class RayService:
     nodes: tuple[str, ...] = ()
     """The ids of those that it runs on."""
     instance: str = ""
+    attempts: tuple[AttemptKey, ...] = ()
+    """One for each of `nodes`. A leader of the last release gives none."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,17 +8,21 @@ from aiohttp import web
 from nodeagent import values
 from nodeagent.api import requests
 from nodeagent.api.jobs import submitted
+from nodeagent.api.ports import relay_connection
 from nodeagent.api.routes import Route
 from nodeagent.api.ulimits import hard_limits
 from nodeagent.daemon.enrolment import Enrolment
+from nodeagent.daemon.ports import PortRequest
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.keys import to_spec
 from nodeagent.model.permissions import ANYONE, require_among
+from nodeagent.net.streams import Stream
 from nodeagent.ray.changes import RayChanges
 from nodeagent.ray.choice import chosen, is_owner
 from nodeagent.ray.commands import DropRayCluster, SetRayCluster
 from nodeagent.ray.config import RayCluster
 from nodeagent.ray.drivers import driver_spec
+from nodeagent.ray.entrance import entrance
 from nodeagent.ray.queries import RAY, GetRay, Ray
 from nodeagent.ray.record import Consent
 from nodeagent.ray.report import RayReport
@@ -38,6 +42,7 @@ class RayRoutes:
             Route("DELETE", "/v1/ray", DropRayCluster.PERMISSION, self._take_down),
             Route("GET", "/v1/ray/token", ANYONE, self._token),
             Route("POST", "/v1/ray/drivers", ANYONE, self._drive),
+            Route("GET", "/v1/ray/ports/{port:dashboard|client}", ANYONE, self._port, streams=True),
         ]
 
     async def _running(self, request: web.Request) -> tuple[Ray, RayCluster, RayReport]:
@@ -106,6 +111,28 @@ class RayRoutes:
         ):
             warnings.append(f"it runs in {cluster.name}, which is {cluster.owner.name}'s cluster")
         return await submitted(self._services(), request, spec, warnings=warnings)
+
+    async def _port(self, request: web.Request) -> web.StreamResponse:
+        """As a job's port: the agent there connects only if the forwarder itself holds it."""
+        services = self._services()
+
+        async def find() -> tuple[str, PortRequest]:
+            ray, cluster, report = await self._running(request)
+            _require_user(request, ray, "reach Ray's ports through the agents")
+            for_client = request.match_info["port"] == "client"
+            hosts = services.cluster.peers.hosts()
+            node, key = entrance(ray, report, hosts, services.cluster.node_id, for_client)
+            port = cluster.ports.client if for_client else cluster.ports.dashboard
+            return node, PortRequest(key, port)
+
+        async def connect() -> Stream:
+            return await services.ports.open(*await find())
+
+        if web.WebSocketResponse().can_prepare(request).ok:
+            return await relay_connection(request, connect)
+        node, wanted = await find()
+        await services.ports.check(node, wanted)
+        return web.json_response({"node": services.cluster.peers.name_of(node)})
 
 
 def _require_user(request: web.Request, ray: Ray, action: str) -> None:

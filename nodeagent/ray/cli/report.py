@@ -1,7 +1,6 @@
 """The Ray cluster in words: a host's step, why it failed, and how a launch or a take-down ended."""
 
 import re
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -86,6 +85,7 @@ def end_launch(
     as_json: bool,
     earlier: Sequence[Failure] = (),
     names: Mapping[str, str] | None = None,
+    advice: Sequence[str] = (),
 ) -> None:
     """Exits with 1 unless all is up or queued. `earlier` failed on the way to an agent."""
     off = [(names or {}).get(node, node) for node in ray.get("off", ())] if ray else []
@@ -114,9 +114,8 @@ def end_launch(
     elif ray and ray["head"] and (whole or queued or ray["workers"]["ready"]):
         verdict = "up" if whole else "partly up"
         say(f"{name} is {verdict}: {workers_of(ray)}, with the head on {ray['head']}.")
-        say(f"On any of its hosts, the dashboard is at {ray['dashboard']}, and this runs a driver:")
-        submit = f"nodeagentctl ray submit --cluster {shlex.quote(name)}"
-        say(f"  {submit} --upload . -- python script.py")
+        for line in advice:
+            say(line)
     if failures or not (whole or queued):
         hosts = list(dict.fromkeys(failure.host for failure in failures))
         verdict = f"{count(len(hosts), 'host')} failed ({listed(hosts)})"

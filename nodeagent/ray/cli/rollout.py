@@ -23,6 +23,7 @@ from nodeagent.ctl.progress import ProgressDisplay, StepState
 from nodeagent.ctl.screen import Json, plain, remark
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.archive import Packed
+from nodeagent.ray.cli.advice import after_apply
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import Failure, end_launch, failure_lines, state_of, step_of
 from nodeagent.ray.config import ENDS_WORK
@@ -198,7 +199,8 @@ def apply_to_joined(client: AgentConnection, path: Path, as_json: bool, yes: boo
     file = read_aloud(path)
     with packed_mounts(file) as mounts:
         status = client.get(route("status"))
-        nodes = match_nodes(hosts_of(file.plan), nodes_in(status), status["node"])
+        own_node = None if client.is_remote else status["node"]
+        nodes = match_nodes(hosts_of(file.plan), nodes_in(status), own_node)
         farewell = "\nThe file may have been applied; see `nodeagentctl ray status`."
         try:
             with ProgressDisplay() as display:
@@ -212,4 +214,4 @@ def apply_to_joined(client: AgentConnection, path: Path, as_json: bool, yes: boo
         except KeyboardInterrupt:
             remark(farewell)
             raise
-    end_launch(file.plan.name, ray, as_json)
+    end_launch(file.plan.name, ray, as_json, advice=after_apply(ray, client.is_remote))

@@ -10,6 +10,7 @@ from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.ray.cli.hosts import match_nodes
 from nodeagent.ray.cli.report import end_take_down
+from nodeagent.ray.cli.tunnel_files import end_tunnels
 from nodeagent.ray.file.reader import read_cluster_file
 from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
 from nodeagent.ray.launcher.installer import Installer
@@ -31,6 +32,7 @@ def take_down(path: Path, accept_new: bool, as_json: bool) -> None:
     except KeyboardInterrupt:
         remark("\nRay may be on its way down; run this again to be sure.")
         raise
+    end_tunnels(file.plan.name)
     end_take_down(answer, as_json)
 
 

@@ -3,19 +3,17 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from nodeagent.ctl.progress import ProgressDisplay, StepState
 from nodeagent.ctl.prompts import TerminalPrompter
 from nodeagent.errors import Refusal
+from nodeagent.ray.cli.file_connection import targets_of
 from nodeagent.ray.cli.hosts import addresses_of
 from nodeagent.ray.cli.report import LAST_LINES, Failure
 from nodeagent.ray.cli.rollout import hosts_of
-from nodeagent.ray.file.mounts import find_key
 from nodeagent.ray.file.reader import ClusterFile
 from nodeagent.ray.launcher.installer import Installer
 from nodeagent.ssh.client import SshClient
-from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.shell import RemoteShell
 
@@ -41,8 +39,7 @@ class HostGroup:
     ) -> None:
         self.hosts = hosts_of(file.plan)
         self.display, self.prompter, self._ssh = display, prompter, ssh
-        self._plan = file.plan
-        self._key: Path | None = find_key(file)
+        self._targets = {target.host: target for target in targets_of(file)}
         self._steps: dict[str, str] = {}
         self._failures: dict[str, Failure] = {}
         self._hostnames: dict[str, str] = {}
@@ -88,9 +85,7 @@ class HostGroup:
 
     def _run_on(self, host: str, work: Callable[[str, Installer], None]) -> None:
         try:
-            user, proxy_command = self._plan.user, self._plan.proxy_command
-            target = SshTarget(host, user, key=self._key, proxy_command=proxy_command)
-            shell = RemoteShell(self._ssh, target)
+            shell = RemoteShell(self._ssh, self._targets[host])
             self._hostnames[host] = shell.config.hostname
             shell.connect()
             self.step(host, "looking for nodeagent")

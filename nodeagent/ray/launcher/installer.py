@@ -10,6 +10,7 @@ from nodeagent.ray.launcher.relayed import RelayedConnection
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.shell import COMMAND_WITHIN, CommandResult, RemoteShell
 
+GROUP = "nodeagent"
 APT_WITHIN = 1800.0
 APT_LOCK_WITHIN = 600.0
 AGENT_STARTS_WITHIN = 30.0
@@ -19,6 +20,8 @@ _MARK = "nodeagent-fact:"
 _INSPECT = (
     f'echo; echo "{_MARK}uid=$(id -u)"; echo "{_MARK}ctl=$(command -v nodeagentctl)"; '
     f'echo "{_MARK}socket=$NODEAGENT_SOCKET"; echo "{_MARK}apt=$(command -v apt-get)"; '
+    f'echo "{_MARK}user=$(id -un)"; echo "{_MARK}groups=$(id -Gn)"; '
+    f'echo "{_MARK}group=$(getent group {GROUP})"; '
     f"dpkg-query -W -f '{_MARK}${{db:Status-Status}}=${{Version}}' nodeagent 2>/dev/null; true"
 )
 _SCRATCH = 'd=$(mktemp -d) || exit; trap \'rm -rf "$d"\' EXIT; chmod 755 "$d"; '
@@ -76,6 +79,14 @@ class Installer:
             self._step(f"{step}, once another program lets go of apt's lock")
             time.sleep(2)
         self._facts = self._ask(_INSPECT)
+
+    def join_group(self) -> None:
+        """So that `connect` works as this user, who has every right of the group through sudo."""
+        facts = self._facts
+        if facts["uid"] != "0" and facts["group"] and GROUP not in facts["groups"].split():
+            self._step(f"adding {facts['user']} to the group {GROUP}")
+            # If it fails, as for a group from a directory, `connect` says what to ask for.
+            self._shell.run([*self._sudo(), "gpasswd", "--add", facts["user"], GROUP])
 
     def connect(self, start: bool) -> RelayedConnection:
         """With `start`, an agent that is stopped is started."""

@@ -11,6 +11,8 @@ from pathlib import Path
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
+from nodeagent.ray.cli.advice import after_up
+from nodeagent.ray.cli.file_connection import targets_of
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import end_launch, failure_lines
 from nodeagent.ray.cli.rollout import LOOK_EVERY, Mounts, Rollout, packed_mounts, read_aloud
@@ -48,7 +50,10 @@ def bring_up(path: Path, deb_path: Path | None, accept_new: bool, yes: bool, as_
         for line in failure_lines(list(group.failures().values())) if launch else ():
             remark(line)
         raise
-    end_launch(file.plan.name, ray, as_json, list(group.failures().values()), launch.names())
+    failures = group.failures()
+    good = [target for target in targets_of(file) if target.host not in failures]
+    advice = after_up(path, good[0]) if good else []
+    end_launch(file.plan.name, ray, as_json, list(failures.values()), launch.names(), advice)
 
 
 class _Launch:
@@ -96,6 +101,7 @@ class _Launch:
         """On the host's own thread."""
         self._observations[host] = HostObservation(host, is_fresh=not installer.has_nodeagent)
         installer.install(self._deb)
+        installer.join_group()
         self._group.step(host, "asking the agent")
         self._clients[host] = client = installer.connect(start=True)
         observation = _observe(host, client)

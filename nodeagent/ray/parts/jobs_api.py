@@ -52,6 +52,11 @@ async def carry_to_dashboard(caller: StreamPair, connect: Connect) -> None:
     """Raises OSError or EOFError."""
     async with asyncio.timeout(_ASKS_WITHIN):
         request = await read_head(caller[0])
+    await carry_request(caller, request, connect)
+
+
+async def carry_request(caller: StreamPair, request: HttpMessage, connect: Connect) -> None:
+    """For a caller whose request has been read up to its body. Raises OSError or EOFError."""
     if _HELD.fullmatch(request.first_line) and request.held_length is not None:
         # Ray has yet to check the token, so anyone can make these wait.
         async with _HELD_BODIES if request.held_length else contextlib.nullcontext():

@@ -1,0 +1,73 @@
+"""Which agent a `ray` command asks, and of which Ray cluster. With a FILE, the first that fits:
+
+1. that of --socket or --ssh
+2. the usual one, if the file names no hosts
+3. this machine's, if one of the file's hosts is in its cluster
+4. any of the file's hosts, logged in to with its `auth`
+
+Names are no proof of being in that cluster, as many files call theirs `default`.
+"""
+
+import contextlib
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from nodeagent.client.choice import local_connection
+from nodeagent.client.connection import AgentConnection, route
+from nodeagent.errors import Refusal
+
+if TYPE_CHECKING:
+    from nodeagent.ray.file.reader import ClusterFile
+
+
+@dataclass(frozen=True, slots=True)
+class Reached:
+    client: AgentConnection
+    cluster: str | None
+    file: "ClusterFile | None" = None
+    by_its_auth: bool = False
+    ssh: str | None = None
+    """As --ssh had it."""
+
+    def command(self, *words: str, then: str = "") -> str:
+        """A `nodeagentctl` command about a job, as it would reach the same cluster from here."""
+        if self.by_its_auth and self.file:
+            words = ("ray", *words, str(self.file.path))
+        elif self.ssh:
+            words = ("--ssh", self.ssh, *words)
+        return f"{shlex.join(['nodeagentctl', *words])} {then}"
+
+
+def reach(path: Path | None, cluster: str | None) -> Reached:
+    """It logs in nowhere yet."""
+    context = click.get_current_context()
+    given = context.meta.get("agent_options") or context.find_root().params
+    if path is None:
+        return Reached(context.obj, cluster, ssh=given.get("ssh"))
+    from nodeagent.ray.file.reader import read_cluster_file
+
+    file = read_cluster_file(path)
+    name = file.plan.name
+    if cluster not in (None, name):
+        raise click.UsageError(f"{path} is for the cluster {name}, not {cluster}.")
+    if given.get("socket") or given.get("ssh") or file.plan.head_host is None:
+        return Reached(context.obj, name, file, ssh=given.get("ssh"))
+    if _has_a_host_of(local := local_connection(), file):
+        return Reached(local, name, file)
+    from nodeagent.ray.cli.file_connection import ClusterFileConnection, targets_of
+
+    return Reached(ClusterFileConnection(targets_of(file)), name, file, by_its_auth=True)
+
+
+def _has_a_host_of(local: AgentConnection, file: "ClusterFile") -> bool:
+    from nodeagent.ray.cli.hosts import match_nodes, nodes_in
+    from nodeagent.ray.cli.rollout import hosts_of
+
+    with contextlib.suppress(Refusal):
+        status = local.get(route("status"))
+        return bool(match_nodes(hosts_of(file.plan), nodes_in(status), status["node"]))
+    return False

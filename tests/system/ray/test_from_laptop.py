@@ -1,0 +1,60 @@
+"""More of Ray from a laptop. CI has the main scenes in test_use.py."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.system.ray.from_laptop import FromLaptop
+from tests.system.ray.rig import PATIENCE, start_commands
+from tests.system.testbed.sshd import KEY, USER
+from tests.waiting import wait_for
+
+TASK = """
+import ray, socket
+ray.init()
+def name():
+    import helper
+    return f"{helper.WORD} on {socket.gethostname()}"
+print(f"<{ray.get(ray.remote(name).remote())}>")
+"""
+CLIENT = """
+import os, ray, socket
+ray.init(os.environ["NODEAGENT_RAY_CLIENT"])
+print(f"<{ray.get(ray.remote(lambda: socket.gethostname()).remote())}>")
+"""
+
+
+@pytest.mark.variant
+def test_a_script_in_docker_ray_client_and_what_to_type_next(lab):
+    (server,) = lab.add_servers(1, docker=True)
+    laptop = FromLaptop(lab)
+    laptop.up(**start_commands(head=""))
+    laptop.assert_a_script_runs_as_with_ray("/root")
+    laptop.write("task.py", TASK)
+    done = laptop.ctl("ray", "submit", "cluster.yaml", "task.py", "--start")
+    assert "<imported on gpu1>" in done.stdout and "No service changes" in done.stderr
+
+    laptop.write("app/bin/wait.py", "import time; print(open('note').read()); time.sleep(600)")
+    laptop.write("app/note", "uploaded")
+    done = laptop.ctl("ray", "submit", "cluster.yaml", "-d", "--upload", "app", "app/bin/wait.py")
+    follow, stop = (shlex.split(it) for it in re.findall(r"`(.*?)`", done.stderr))
+    follower, output = laptop.spawn("follower", laptop.laptop.command(*follow))
+    wait_for(lambda: "uploaded" in output(), "the script's output", PATIENCE)
+    assert laptop.ctl(*stop[1:]).returncode == 0
+    follower.wait(PATIENCE)
+    server.agent.await_state(done.stdout.strip(), "cancelled")
+
+    def with_env(command):
+        return laptop.host.run(*laptop.with_env(command), timeout=PATIENCE).stdout
+
+    laptop.write("client.py", CLIENT)
+    assert "<gpu1>" in with_env("python client.py")
+    assert "DRIVER" in with_env("ray job list")
+    assert "ALIVE" in with_env("ray list nodes")
+
+    # What led in through sudo must not serve a command that has only this user's rights.
+    laptop.write(".ssh/config", f"IdentityFile {KEY}\n")
+    done = laptop.ctl("--ssh", f"{USER}@{server.address}", "ray", "status")
+    assert done.returncode == 1 and f"{USER} may not use" in done.stderr
+    laptop.assert_down_ends_the_tunnel()
