@@ -146,7 +146,7 @@ def test_scp_copies_both_ways(lab, jobs, kind):
     alice, content = lab.alice, os.urandom(3 << 20)
     alice.path("weights").write_bytes(content)
     assert alice.run("scp", "weights", f"{kind}.nodeagent:").returncode == 0
-    assert alice.run("scp", f"{kind}.nodeagent:weights", f"from-{kind}").returncode == 0
+    assert alice.run("scp", f"{kind}.nodeagent:~/weights", f"from-{kind}").returncode == 0
     assert alice.path(f"from-{kind}").read_bytes() == content
     assert results_of(lab, jobs[kind]) == ["weights"]
 
@@ -255,9 +255,21 @@ def test_nothing_is_left_of_a_connection_whose_client_is_killed(lab, jobs):
 
     ssh = lab.alice.spawn("ssh", "process.nodeagent", "echo in; sleep 600")
     assert ssh.stdout.readline() == "in\n"
-    assert servers().stdout and not list(lab.gpu2.host.path("/dev/shm").glob("tmp.*"))
+    held = lab.gpu2.host.path(f"/proc/{servers().stdout.split()[0]}/fd")
+    assert all(os.readlink(held / number).endswith("(deleted)") for number in "34567")
     ssh.kill()
     wait_for(lambda: not servers().stdout, "sshd to end")
+
+
+@pytest.mark.variant
+def test_what_a_login_left_running_ends_with_a_process_job(lab, root):
+    job = start(lab)
+    pid = root("ssh", f"{job}.nodeagent", "setsid sleep 600 >/dev/null 2>&1 & echo $!").stdout
+    process = lab.gpu2.host.path(f"/proc/{int(pid)}")
+    # This login outlasts the end of the first one's session.
+    assert root("ssh", f"{job}.nodeagent", f"kill -0 {pid}").returncode == 0
+    end(lab, job)
+    assert not process.exists()
 
 
 @pytest.mark.variant
