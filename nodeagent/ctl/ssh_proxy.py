@@ -72,7 +72,7 @@ def _choice_of_cluster(ctx: click.Context) -> list[str]:
     socket, ssh = given["socket"], given["ssh"]
     if not (socket or ssh):
         socket, ssh = os.environ.get("NODEAGENT_SOCKET"), os.environ.get("NODEAGENT_SSH")
-        choose_connection(socket, ssh or None)  # It refuses what is malformed.
+        choose_connection(socket, ssh or None, remark)  # It refuses what is malformed.
     if ssh:
         return ["--ssh", ssh]
     return ["--socket", os.path.abspath(socket)] if socket else []
