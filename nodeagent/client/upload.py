@@ -57,7 +57,8 @@ class UploadTransfer:
             self._meter.clear()
 
     def __str__(self) -> str:
-        return f"Sent {rounded(self.sent)}{self._why_little}."
+        why = self._why_little if self.sent < self._size else ""
+        return f"Sent {rounded(self.sent)}{why}."
 
     @cached_property
     def _outline(self) -> Outline | None:

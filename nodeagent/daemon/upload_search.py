@@ -76,23 +76,25 @@ class UploadSearch:
         question = IsUploadOf(user, digest)
         if await self._calls.gather(self._node.id, OWNED, question):
             return True
-        others = self._peers.with_history()
+        others = {*self._peers.up(), *self._peers.voters} - {self._node.id, *self._too_old()}
         return found(await self._ask(others, OWNED, question, found, OWNERSHIP_WITHIN))
 
     async def most_similar(self, user: Owner, summary: ContentSummary) -> SimilarUpload | None:
-        me, voters = self._node.id, set(self._peers.voters)
-        able = {me, *self._peers.with_history()}
+        me, voters, too_old = self._node.id, set(self._peers.voters), self._too_old()
 
         def are_enough(nodes: Collection[str]) -> bool:
             return me in nodes and len(voters.intersection(nodes)) > len(voters) // 2
 
-        asked, question = {me} | (able & voters), FindSimilar(user, summary)
+        asked, question = {me} | (voters - too_old), FindSimilar(user, summary)
         answers = await self._ask(asked, SIMILAR, question, are_enough, ANSWER_WITHIN)
         best = max((each for found in answers.values() for each in found), default=None)
-        too_old = set(self._peers.up()) - able
         if not (best and best.is_applied) and not are_enough({me, *answers, *too_old}):
             raise Refusal("no_quorum", "Too few voters answer to take the upload; no job was made.")
         return best
+
+    def _too_old(self) -> set[str]:
+        """Those of the last release, which keep no records."""
+        return set(self._peers.up()) - set(self._peers.with_history())
 
     async def _ask(
         self,

@@ -42,10 +42,12 @@ from nodeagent.exec.xid import parse_message
 from nodeagent.exec.xid_history import XidHistory
 from nodeagent.history.records import HistoryRow, Rows
 from nodeagent.history.summaries import JobSummary
+from nodeagent.jobfile import delta
 from nodeagent.jobfile.describe import describe, public_keys
 from nodeagent.jobfile.envfile import read_env_file
 from nodeagent.jobfile.ignore import IgnoreRules
 from nodeagent.jobfile.keys import to_spec
+from nodeagent.jobfile.outline import Outline
 from nodeagent.jobfile.reader import job_file_from
 from nodeagent.ledger.records import Stored
 from nodeagent.model.spec import JobSpec
@@ -475,6 +477,14 @@ ARCHIVE = tar_of(
     ("soft", tarfile.SYMTYPE, "../kept"),
     ("hard", tarfile.LNKTYPE, "d/\u00e9"),
 )
+
+
+@parser(delta.STEP.pack(512, 1024) + delta.STEP.pack(delta.NEW, 512) + ARCHIVE[:512])
+def upload_delta(data, folder):
+    """Whatever it makes has an outline that covers it."""
+    with contextlib.suppress(delta.BadDelta):
+        made = b"".join(delta.patched(io.BytesIO(ARCHIVE), io.BytesIO(data).read))
+        assert {it.starts[-1] for it in Outline(io.BytesIO(made).read).levels} == {len(made)}
 
 
 @parser(ARCHIVE, gzip.compress(ARCHIVE, mtime=0))

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from nodeagent.client.connection import route
+from nodeagent.client.submission import JobSender
 from nodeagent.errors import Refusal
 from tests.exec.rig import tar_gz
 from tests.waiting import wait_for
@@ -102,3 +103,16 @@ def test_uploads_take_a_bounded_room(cluster, tmp_path):
         upload(agent, tmp_path, 600_000)
     wait_for(lambda: os.listdir(agent.state / "uploads") == [kept], "the draft to go")
     agent.await_state(agent.submit("./go", upload=kept), "succeeded")
+
+
+def test_an_upload_that_came_as_a_delta_takes_its_whole_size_of_the_room(cluster, tmp_path):
+    (agent,), code = form(cluster, 1), tmp_path / "code"
+    code.mkdir()
+    (code / "data").write_bytes(os.urandom(300_000))
+    kept = JobSender(agent.client, print, print).attach({}, code)["upload"]
+    (code / "more").touch()
+    with pytest.raises(Refusal, match="one user may have"):
+        JobSender(agent.client, print, print).attach({}, code)
+    wait_for(lambda: os.listdir(agent.state / "uploads") == [kept], "the drafts to go")
+    copy_at(agent, kept).unlink()
+    wait_for(lambda: not os.listdir(agent.state / "upload-records"), "its record to go")
