@@ -7,27 +7,14 @@ is the one that other commands share, but they find nothing in it that leads tha
 
 from collections.abc import Sequence
 
+from nodeagent.client.host_chooser import HostChooser, _Search
 from nodeagent.client.members import ClusterMembers
-from nodeagent.client.ssh_choice import HostChooser, HostList, HostRoute
 from nodeagent.client.ssh_connection import SshConnection, _ProcessState
 from nodeagent.client.ssh_host import SshHost
-from nodeagent.ray.cli.rollout import hosts_of
-from nodeagent.ray.file.mounts import find_key
-from nodeagent.ray.file.reader import ClusterFile
-from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.session_relay import SessionRelay
-from nodeagent.ssh.shared_login import LoginRules, SharedLogin
+from nodeagent.ssh.shared_login import SharedLogin
 
 _SUDO = ("sudo", "-n")
-
-
-def targets_of(file: ClusterFile) -> list[SshTarget]:
-    """The head's comes first."""
-    plan, key = file.plan, find_key(file)
-    return [
-        SshTarget(host, plan.user, key=key, proxy_command=plan.proxy_command)
-        for host in hosts_of(plan)
-    ]
 
 
 class ClusterFileConnection(SshConnection):
@@ -37,23 +24,14 @@ class ClusterFileConnection(SshConnection):
     @property
     def _state(self) -> _ProcessState:
         state = super()._state
-        if not isinstance(state.chooser, _SudoChooser):
-            state.chooser = _SudoChooser(self.hosts)
+        state.chooser.__class__ = _SudoChooser
         return state
 
 
 class _SudoChooser(HostChooser):
-    def __init__(self, hosts: HostList) -> None:
-        super().__init__(hosts, accept_new_hosts=False)
-
-    def _try(
-        self, route: HostRoute, rules: LoginRules, within: float
-    ) -> tuple[SshHost, bool] | None:
-        if route == self._route and self.current is not None:
-            return super()._try(route, rules, within)
-        host = _SudoHost(route.target, route.name)
-        self._hosts.admit(host, members := host.check(rules, within))
-        return host, members.quorum
+    def _check(self, host: SshHost, search: _Search) -> bool:
+        host.__class__ = _SudoHost
+        return super()._check(host, search)
 
 
 class _SudoHost(SshHost):

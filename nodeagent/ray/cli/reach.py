@@ -18,6 +18,7 @@ import click
 
 from nodeagent.client.choice import local_connection
 from nodeagent.client.connection import AgentConnection, route
+from nodeagent.ctl.screen import remark
 from nodeagent.errors import Refusal
 
 if TYPE_CHECKING:
@@ -58,9 +59,12 @@ def reach(path: Path | None, cluster: str | None) -> Reached:
         return Reached(context.obj, name, file, ssh=given.get("ssh"))
     if _has_a_host_of(local := local_connection(), file):
         return Reached(local, name, file)
-    from nodeagent.ray.cli.file_connection import ClusterFileConnection, targets_of
+    from nodeagent.ray.cli.file_connection import ClusterFileConnection
+    from nodeagent.ray.cli.rollout import targets_of
 
-    return Reached(ClusterFileConnection(targets_of(file)), name, file, by_its_auth=True)
+    return Reached(
+        ClusterFileConnection(targets_of(file), remark=remark), name, file, by_its_auth=True
+    )
 
 
 def _has_a_host_of(local: AgentConnection, file: "ClusterFile") -> bool:

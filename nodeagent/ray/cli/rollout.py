@@ -27,9 +27,10 @@ from nodeagent.ray.cli.advice import after_apply
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import Failure, end_launch, failure_lines, state_of, step_of
 from nodeagent.ray.config import ENDS_WORK
-from nodeagent.ray.file.mounts import pack_survey, survey
+from nodeagent.ray.file.mounts import find_key, pack_survey, survey
 from nodeagent.ray.file.reader import ClusterFile, read_cluster_file
 from nodeagent.ray.plan import RayPlan
+from nodeagent.ssh.config import SshTarget
 from nodeagent.textfile import InvalidFile
 from nodeagent.wording import count
 
@@ -45,6 +46,15 @@ def hosts_of(plan: RayPlan) -> list[str]:
     """The head's comes first. A cloud file has none."""
     named = [plan.head_host, *plan.worker_hosts, *(plan.standbys or ())]
     return list(dict.fromkeys(filter(None, named)))
+
+
+def targets_of(file: ClusterFile) -> list[SshTarget]:
+    """The head's comes first."""
+    plan, key = file.plan, find_key(file)
+    return [
+        SshTarget(host, plan.user, key=key, proxy_command=plan.proxy_command)
+        for host in hosts_of(plan)
+    ]
 
 
 def read_aloud(path: Path) -> ClusterFile:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from nodeagent.ctl.progress import ProgressDisplay, StepState
 from nodeagent.ctl.prompts import TerminalPrompter
 from nodeagent.errors import Refusal
-from nodeagent.ray.cli.file_connection import targets_of
 from nodeagent.ray.cli.hosts import addresses_of
 from nodeagent.ray.cli.report import LAST_LINES, Failure
-from nodeagent.ray.cli.rollout import hosts_of
+from nodeagent.ray.cli.rollout import hosts_of, targets_of
 from nodeagent.ray.file.reader import ClusterFile
 from nodeagent.ray.launcher.installer import Installer
 from nodeagent.ssh.client import SshClient

@@ -12,10 +12,16 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.ray.cli.advice import after_up
-from nodeagent.ray.cli.file_connection import targets_of
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import end_launch, failure_lines
-from nodeagent.ray.cli.rollout import LOOK_EVERY, Mounts, Rollout, packed_mounts, read_aloud
+from nodeagent.ray.cli.rollout import (
+    LOOK_EVERY,
+    Mounts,
+    Rollout,
+    packed_mounts,
+    read_aloud,
+    targets_of,
+)
 from nodeagent.ray.file.reader import ClusterFile
 from nodeagent.ray.launcher.formation import (
     WAIT_FOR_HEAD,
