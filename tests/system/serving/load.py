@@ -45,10 +45,19 @@ def get(caller, host, port, seconds=0.0):
     return caller.call(once)
 
 
+def await_port(caller, hosts, port):
+    def accepts(host):
+        with caller.socket() as probe:
+            return probe.connect_ex((host.address, port)) == 0
+
+    wait_for(lambda: all(map(accepts, hosts)), "the port to open on every host")
+
+
 class Load:
     """To each host, one client that keeps its connection and one that makes one per request."""
 
     def __init__(self, caller, hosts, port):
+        await_port(caller, hosts, port)
         self.calls, self.reconnections, self._over = [], 0, threading.Event()
         self._threads = [
             threading.Thread(target=caller.call, args=(self._keep_calling, host, port, keeps))

@@ -18,7 +18,7 @@ import pytest
 from nodeagent.client.connection import route
 from tests.agents.rig import Cluster, lines_of
 from tests.system.conftest import require
-from tests.system.serving.load import Load, get
+from tests.system.serving.load import Load, await_port, get
 from tests.system.testbed import BUSYBOX, Network
 from tests.waiting import wait_for
 
@@ -103,18 +103,14 @@ def proxies_of(agent):
 
 
 def await_ports(caller, agents, port=PORT):
-    def accepts(agent):
-        with caller.socket() as probe:
-            return probe.connect_ex((agent.host.address, port)) == 0
-
-    wait_for(lambda: all(map(accepts, agents)), "the port to open on every host")
-    return [agent.host for agent in agents]
+    await_port(caller, hosts := [agent.host for agent in agents], port)
+    return hosts
 
 
 def test_rolling_updates_of_one_replica_and_of_three_fail_no_request(cluster, caller, service):
     assert not any(map(proxies_of, cluster))
     service.apply("1")
-    with Load(caller, await_ports(caller, cluster), PORT) as load, ThreadPoolExecutor() as pool:
+    with Load(caller, [it.host for it in cluster], PORT) as load, ThreadPoolExecutor() as pool:
         load.await_copies("1", 1)
         slow = pool.submit(get, caller, cluster[1].host, PORT, 3)
         service.await_requests(1, seconds=3)
@@ -215,7 +211,7 @@ def test_a_lost_host_fails_only_what_was_under_way_on_it(cluster, caller, servic
     head = cluster[0].status()["head"]["name"]
     victim, others = cluster[head], [agent for agent in cluster if agent.name != head]
     service.agent = others[0]
-    with Load(caller, await_ports(caller, others), PORT) as load, ThreadPoolExecutor(9) as pool:
+    with Load(caller, [it.host for it in others], PORT) as load, ThreadPoolExecutor(9) as pool:
         load.await_copies("1", 3)
         slow = [pool.submit(get, caller, others[0].host, PORT, 6) for _ in range(9)]
         service.await_requests(9, seconds=6)
