@@ -141,6 +141,11 @@ def short_hold(monkeypatch):
     monkeypatch.setattr(routing, "COPY_FOUND_WITHIN", 0.05)
 
 
+@pytest.fixture
+def few_greetings(monkeypatch):
+    monkeypatch.setattr(routing, "MOST_GREETINGS_AWAITED", 2)
+
+
 async def echo(reader, writer):
     writer.write(await reader.read())
 
@@ -250,6 +255,22 @@ async def test_a_caller_that_connects_early_is_not_tied_to_a_copy(scene):
     await scene.answer_with(OK, attempt="j-0-2")
     writer.write(GET)
     assert (await reader.read(1000)).endswith(b"ok")
+
+
+@with_proxies
+async def test_silent_callers_hold_few_of_a_copys_connections(scene, few_greetings):
+    opened = []
+
+    async def handle(reader, writer):
+        opened.append(reader)
+        await echo(reader, writer)
+
+    await scene.serve(handle)
+    for _ in range(8):
+        await scene.connect()
+    await eventually(lambda: len(opened) >= 2, "the copy to be called")
+    assert await scene.ask(b"PING\r\n") == b"PING\r\n"
+    assert len(opened) == 3
 
 
 @with_proxies

@@ -11,7 +11,7 @@ from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.expose.proxy.connections import AcceptedConnection
 from nodeagent.expose.proxy.http_exchange import serve_requests
 from nodeagent.expose.proxy.routing import Router
-from nodeagent.expose.proxy.upstream import Traffic
+from nodeagent.expose.proxy.upstream import Traffic, Upstream
 from nodeagent.forwarding.http_reader import MAX_HEAD_BYTES, HttpReader
 from nodeagent.forwarding.streams import CHUNK_BYTES
 
@@ -24,53 +24,58 @@ _START_OF_ONE = re.compile(rb"[A-Z-]+( [^\x00- ]*( [HTP/1.0]{0,8}\r?)?)?")
 
 async def serve_caller(router: Router, caller: AcceptedConnection) -> None:
     asked = HttpReader(caller.reader, caller.note_activity)
-    with router.idling(caller):
-        if await _is_greeted(router, caller, asked) or not asked.pending:
-            return
-        is_http = await _is_http(asked)
-    if is_http:
-        await serve_requests(router, caller, asked)
-    elif upstream := await router.connect(caller, Traffic.STREAM):
-        with contextlib.closing(upstream):
+    with contextlib.ExitStack() as closing:
+        with router.idling(caller):
+            upstream = await _await_first_word(router, caller, asked, closing)
+            is_http = await _is_http(asked)
+        if is_http:
+            return await serve_requests(router, caller, asked)
+        if asked.pending and (upstream := await router.connect(caller, Traffic.STREAM)):
+            closing.callback(upstream.close)
+        if upstream:
             await upstream.splice(caller, asked.take())
 
 
-async def _is_greeted(router: Router, caller: AcceptedConnection, asked: HttpReader) -> bool:
-    """Waits for the first word. If that is a copy's, as in MySQL or SMTP, it serves the caller.
+async def _await_first_word(
+    router: Router, caller: AcceptedConnection, asked: HttpReader, closing: contextlib.ExitStack
+) -> Upstream | None:
+    """Gives the copy if that speaks first, as in MySQL or SMTP, and has passed its greeting on.
 
     A caller that speaks first after all gets a new connection, and so is not tied to that copy.
     """
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(None if router.speaks_http else CALLER_SPEAKS_WITHIN):
             await asked.more()
-            return False
-    with contextlib.ExitStack() as closing:
-        greetings = []
+            return None
+    greeted: list[tuple[Upstream, bytes]] = []
 
-        async def hear_a_copy() -> None:
-            if (upstream := await router.connect(caller, Traffic.STREAM)) is None:
-                raise EOFError
-            closing.callback(upstream.close)
-            with contextlib.suppress(OSError):
-                async with asyncio.timeout(COPY_GREETS_WITHIN):
-                    if greeting := await upstream.reader.read(CHUNK_BYTES):
-                        return greetings.append((upstream, greeting))
-            closing.close()
-            await for_ever()
+    async def hear_a_copy() -> None:
+        async with router.greetings:
+            if not router.speaks_http:
+                if (upstream := await router.connect(caller, Traffic.STREAM)) is None:
+                    raise EOFError
+                closing.callback(upstream.close)
+                if greeting := await _greeting_of(upstream):
+                    return greeted.append((upstream, greeting))
+                closing.close()
+        await for_ever()
 
-        await first_of(asked.more(), hear_a_copy())
-        if asked.pending or not greetings:
-            return False
-        ((upstream, greeting),) = greetings
-        # Some servers of HTTP say 408 to a connection that asks nothing.
-        if greeting.startswith(b"HTTP/1."):
-            closing.close()
-            await asked.more()
-            return False
-        router.idle.discard(caller)
-        caller.writer.write(greeting)
-        await upstream.splice(caller)
-        return True
+    await first_of(asked.more(), hear_a_copy())
+    if asked.pending or not greeted:
+        closing.close()
+        return None
+    ((upstream, greeting),) = greeted
+    caller.writer.write(greeting)
+    return upstream
+
+
+async def _greeting_of(upstream: Upstream) -> bytes | None:
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(COPY_GREETS_WITHIN):
+            said = await upstream.reader.read(CHUNK_BYTES)
+            # Some servers of HTTP say 408 to a connection that asks nothing.
+            return None if said.startswith(b"HTTP/1.") else said
+    return None
 
 
 async def _is_http(asked: HttpReader) -> bool:

@@ -6,25 +6,28 @@ Room is made only when it is needed, and at the cost of whoever holds the most.
 
 import asyncio
 import contextlib
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
-from nodeagent import clock
 from nodeagent.forwarding.streams import StreamPair, notice_loss, reset
 
 MAX_CONNECTIONS = 8192
 _FILES_FOR_EACH = 3
 """Its own, the next hop's, and a share of those that are accepted and not yet counted."""
 _SILENT_SECONDS, _KEEPALIVES = 60, 4
+_Crowd = OrderedDict["AcceptedConnection", None]
+"""The connections from one address to one port, the longest quiet first."""
 
 
 class AcceptedConnection:
-    def __init__(self, streams: StreamPair, ip: str) -> None:
+    def __init__(self, streams: StreamPair, ip: str, crowd: _Crowd) -> None:
         self.reader, self.writer = self.streams = streams
-        self.ip, self.active_at = ip, clock.now()
-        self._task = asyncio.current_task()
+        self.ip, self._crowd, self._task = ip, crowd, asyncio.current_task()
+        crowd[self] = None
 
     def note_activity(self, data: bytes = b"") -> None:
-        self.active_at = clock.now()
+        if self in self._crowd:
+            self._crowd.move_to_end(self)
 
     def end(self) -> None:
         reset(self.writer)
@@ -35,7 +38,7 @@ class AcceptedConnection:
 class Connections:
     def __init__(self, open_files: int) -> None:
         self._most, self._count = min(MAX_CONNECTIONS, open_files // _FILES_FOR_EACH), 0
-        self._by_port: dict[int, dict[str, set[AcceptedConnection]]] = {}
+        self._by_port: dict[int, dict[str, _Crowd]] = {}
         """And then by the caller's address."""
 
     def __len__(self) -> int:
@@ -51,8 +54,8 @@ class Connections:
             return reset(writer)
         if self._count >= self._most:
             self._make_room()
-        connection = AcceptedConnection(streams, peer[0])
-        self._by_port.setdefault(own[1], {}).setdefault(connection.ip, set()).add(connection)
+        crowd = self._by_port.setdefault(own[1], {}).setdefault(peer[0], OrderedDict())
+        connection = AcceptedConnection(streams, peer[0], crowd)
         self._count += 1
         try:
             with contextlib.suppress(OSError, EOFError):
@@ -67,15 +70,14 @@ class Connections:
 
     def _make_room(self) -> None:
         port = max(self._by_port, key=lambda it: sum(map(len, self._by_port[it].values())))
-        crowd = max(self._by_port[port].values(), key=len)
-        quietest = min(crowd, key=lambda it: it.active_at)
+        quietest = next(iter(max(self._by_port[port].values(), key=len)))
         self._forget(port, quietest)
         quietest.end()
 
     def _forget(self, port: int, connection: AcceptedConnection) -> None:
         callers = self._by_port.get(port, {})
-        if connection in (crowd := callers.get(connection.ip, set())):
-            crowd.remove(connection)
+        if (crowd := callers.get(connection.ip)) and connection in crowd:
+            del crowd[connection]
             self._count -= 1
             if not crowd:
                 del callers[connection.ip]

@@ -20,6 +20,7 @@ from nodeagent.expose.proxy.upstream import Traffic, Upstream
 from nodeagent.forwarding.holding import hold_until_found
 
 COPY_FOUND_WITHIN = 30.0
+MOST_GREETINGS_AWAITED = 16
 _SILENT_CALLER_HELD_FOR = 2.0
 """One that has finished sending has mostly left, but may be waiting for its answer."""
 _ASK_AGAIN_AFTER = 0.2
@@ -33,6 +34,8 @@ class Router:
         self.is_closed = False
         self.speaks_http = False
         """This version has answered in HTTP, so it will not be the first to speak."""
+        self.greetings = asyncio.Semaphore(MOST_GREETINGS_AWAITED)
+        """So that callers who say nothing cannot use up a copy's connections."""
         self.idle: set[AcceptedConnection] = set()
         """Callers that have no request under way."""
         self._listed: Counter[ProxyAddress] = Counter()

@@ -43,7 +43,7 @@ class Upstream:
 
         def note_answer(data: bytes) -> None:
             caller.note_activity()
-            self._answered_at = caller.active_at
+            self._answered_at = clock.now()
 
         if asked:
             note_question(asked)
