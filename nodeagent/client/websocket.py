@@ -25,5 +25,11 @@ async def open_websocket(path: str, target: str) -> AsyncIterator[aiohttp.Client
     url = yarl.URL(f"http://agent{target}", encoded=True)
     with short_path(path) as name:
         connector, timeout = aiohttp.UnixConnector(name), aiohttp.ClientTimeout()
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
-            yield await client.ws_connect(url)
+        socket = None
+        try:
+            async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
+                yield (socket := await client.ws_connect(url))
+        finally:
+            # Only now, when it can send nothing: an agent would take its CLOSE for a goodbye.
+            if socket is not None:
+                await socket.close()

@@ -77,9 +77,16 @@ def _await_end(client: AgentConnection, attached: JobInfo) -> JobInfo:
         if not job.ended and (task.attempt > attached.tasks[0].attempt or task.state == "pending"):
             # As after a drain, which starts any other job again elsewhere.
             _cancel(client, job.id)
-            why = f": {task.restarted.message.rstrip('.')}" if task.restarted else ""
+            why = _why_stopped(client, job.id)
             raise Refusal("stopped", f"Job {job.id} has lost its place, and is cancelled{why}.")
     return job
+
+
+def _why_stopped(client: AgentConnection, job: str) -> str:
+    story = JobInfo.from_json(client.get(route("jobs", job, story=1))).story
+    attempts = (attempt for task in (story.tasks if story else ()) for attempt in task.attempts)
+    end = next((each.end for each in attempts if each.started_at), None)
+    return f": {end.message.rstrip('.')}" if end else ""
 
 
 def _latest(client: AgentConnection, job: str) -> JobInfo:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from nodeagent import clock, frames
-from nodeagent.client.connection import AgentConnection, route
+from nodeagent.client.connection import AgentConnection, AgentGone, route
 from nodeagent.client.websocket import locate, open_websocket
 from nodeagent.ctl import terminal
 from nodeagent.ctl.screen import plain
@@ -31,6 +31,7 @@ from nodeagent.exec.threads import Threads
 SILENT_AFTER = 5
 _LEAVE_AFTER = 10
 _RETRY_EVERY = 0.2
+_REFUSED_LOGIN_PAUSE = 30.0
 _AGENT_GONE = "The connection broke."
 _SILENT = "The command's host, or the way to it, is silent."
 _CTRL_C = b"\x03"
@@ -177,6 +178,11 @@ class _Session:
         try:
             path = await locate(self._client)
         except Refusal as refusal:
+            if self._reconnecting and not isinstance(refusal, AgentGone):
+                # No password can be asked for on a raw terminal, and many tries may get us banned.
+                advice = "To log in, run `nodeagentctl status` in another window."
+                self._say(f"{' '.join(refusal.message.split())} {advice}")
+                await asyncio.sleep(_REFUSED_LOGIN_PAUSE)
             return refusal.message
         self._path = path
         self._arm_watchdog()

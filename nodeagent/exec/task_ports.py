@@ -76,7 +76,10 @@ def _explaining(attempt: LocalAttempt, port: int) -> Iterator[None]:
     try:
         yield
     except _NotTheTasks:
-        message = f"Port {port} on {host} belongs to another program, not to job {job}'s task."
+        message = (
+            f"Port {port} on {host} belongs to another program, not to job {job}'s task. "
+            f"If that has taken another port, `nodeagentctl logs {job}` may say which."
+        )
         raise Refusal("foreign_port", message) from None
     except (ConnectionError, TimeoutError, FileNotFoundError):
         message = f"Job {job} is not listening on port {port} on {host}."
@@ -136,17 +139,18 @@ class _TaskNetwork:
         yield from (str(ip) for ip in others if not ip.is_unspecified)
 
     def _holds(self, listener: TcpSocket) -> bool:
-        if listener.inode not in self._known:
-            if self._container is not None:
-                own = members(self._container)
-            else:
-                everyone = processes.living()
-                roots = {self._root.pid} if self._root in everyone else set()
-                own = processes.descendants(roots, everyone)
-            if listener.inode not in inodes_held_by(each.pid for each in own):
-                return False
+        # One look may miss a server that forks and exits just then, as a daemon does.
+        looks = (inodes_held_by(each.pid for each in self._processes()) for _ in range(2))
+        if listener.inode in self._known or any(listener.inode in held for held in looks):
             self._known.add(listener.inode)
-        return True
+            return True
+        return False
+
+    def _processes(self) -> list[processes.Process]:
+        if self._container is not None:
+            return members(self._container)
+        everyone = processes.living()
+        return processes.descendants({self._root.pid}, everyone) if self._root in everyone else []
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:

@@ -8,10 +8,8 @@ import pytest
 
 from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
-from tests.agents.broken_sessions import holders
 from tests.agents.rig import Cluster
 from tests.agents.terminal import in_terminal
-from tests.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -58,22 +56,30 @@ def test_ctrl_c_in_the_queue_cancels_the_job(agent):
     assert agent.job("big")["state"] == "cancelled"
 
 
-@pytest.mark.parametrize("how", ["client", "holder", "cancel"])
+@pytest.mark.parametrize("how", ["client", "cancel"])
 def test_the_job_ends_with_its_session(agent, how):
     words = ("run", "-it", "--name", how, "--stop-grace", "1h", "--", "sh")
     with in_terminal(agent, *words) as (screen, user):
-        screen.type("echo pid=$$.\r")
-        wait_for(lambda: screen.expect("pid=") or screen.screen.count(b"pid=") > 1, "its pid")
+        screen.type("echo $((6 * 7))\r")
+        screen.expect("42")
         if how == "client":
             user.send_signal(signal.SIGHUP)
-        elif how == "holder":
-            os.kill(max(holders(agent), key=lambda it: it.ticks).pid, signal.SIGKILL)
         else:
             agent.client.post(route("jobs", how, "cancel"))
         job = ended(agent, how)
-        assert user.wait(60) == (125 if how == "holder" else 129)
-    if how == "client":
-        assert job["reason"]["code"] == "session_ended"
+        assert user.wait(60) == 129
+    assert job["reason"]["code"] == ("session_ended" if how == "client" else "cancelled")
+
+
+def test_a_session_that_a_drain_stops_is_not_started_again(agent):
+    words = ("run", "-t", "--name", "moved", "sh", "-c", "echo up; sleep 600")
+    with in_terminal(agent, *words) as (screen, user):
+        screen.expect("up")
+        agent.ctl("node", "drain", "--now", "n1")
+        screen.expect("n1 is draining")
+        assert user.wait(60) == 125
+    agent.ctl("node", "resume", "n1")
+    assert ended(agent, "moved")["state"] == "cancelled"
 
 
 def test_input_is_piped_whole_and_stays_out_of_the_log(agent):

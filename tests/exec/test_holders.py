@@ -7,12 +7,13 @@ import random
 import pytest
 
 from nodeagent import frames
-from nodeagent.exec import session_channel
+from nodeagent.exec import process, session_channel
 from nodeagent.exec.holder import link as holder_link
 from nodeagent.exec.holder.link import NotHeld
 from nodeagent.exec.holder.wire import SessionRequest
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.session_channel import BadFrame, SessionChannel
+from nodeagent.model.launch import TaskSession
 from tests.exec.rig import is_alive, job
 from tests.waiting import wait_for
 
@@ -55,6 +56,26 @@ def test_a_command_is_ended_when_nobody_comes_back(rig, hold):
     assert is_alive(int(pid))
     rig.wait(close(link))
     wait_for(lambda: not is_alive(int(pid)), "the command's end")
+
+
+def test_a_task_with_a_session_ends_when_nobody_comes_or_comes_back(rig, monkeypatch):
+    left = rig.start(job("echo up; sleep 600", session=TaskSession()))
+    attempt = wait_for(lambda: rig.call(rig.executor.awaiting_client, left), "the task to wait")
+
+    async def attach_and_leave():
+        request = SessionRequest(is_the_task=True, resume_within=0.1)
+        link = await rig.executor.holders.start(attempt, request, "alice", "secret")
+        with contextlib.closing(link):
+            await link.send(frames.ACK + b"0")
+            while await link.receive() != frames.STDOUT + b"up\n":
+                pass
+
+    rig.wait(attach_and_leave())
+    assert "had no client for" in rig.ended(left).reason.message
+
+    monkeypatch.setattr(process, "ATTACH_WITHIN_SECONDS", 0.1)
+    never = rig.ended(rig.start(job("true", session=TaskSession())))
+    assert (never.reason.code, never.started_at) == ("not_attached", None)
 
 
 def test_only_its_user_can_resume_a_session_and_only_with_its_secret(rig, hold):

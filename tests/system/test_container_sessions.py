@@ -7,7 +7,6 @@ import pwd
 import signal
 import subprocess
 import time
-from unittest.mock import ANY
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -144,11 +143,15 @@ def test_run_i_pipes_through_a_container(pair):
 def test_a_container_ends_with_its_session(pair, killed):
     words = ("run", "-t", "--name", killed, "--image", BUSYBOX, "sh", "-c", "echo up; sleep 600")
     with pair[0].spawn_ctl(*words) as user:
-        assert user.stdout.readline() == "up\n"
-        holder = max(broken_sessions.holders(pair[1]), key=lambda it: it.ticks)
-        os.kill(user.pid if killed == "client" else holder.pid, signal.SIGKILL)
-        ended = pair[0].await_job(killed, lambda job: job["ended_at"])
-    assert ended["reason"]["code"] == ("session_ended" if killed == "client" else ANY)
+        try:
+            assert user.stdout.readline() == "up\n"
+            holder = max(broken_sessions.holders(pair[1]), key=lambda it: it.ticks)
+            user.send_signal(signal.SIGSTOP)  # It would cancel the job.
+            os.kill(user.pid if killed == "client" else holder.pid, signal.SIGKILL)
+            ended = pair[0].await_job(killed, lambda job: job["ended_at"])
+        finally:
+            user.kill()
+    assert ended["reason"]["code"] == "session_ended"
 
 
 @pytest.mark.parametrize("network", ["host", "inner"])

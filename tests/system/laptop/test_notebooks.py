@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import json
+import os
+import re
+import signal
 import socket
 import sys
 import termios
 
 import aiohttp
 
+from nodeagent.exec.keeper.processes import read_proc
 from tests.agents.terminal import Terminal
 from tests.system.testbed.interior import ROOT
 
@@ -24,6 +28,13 @@ def in_terminal(person, *words):
         before = termios.tcgetattr(terminal.device)
         stdio = dict.fromkeys(("stdin", "stdout", "stderr"), terminal.device)
         yield terminal, person.spawn("setsid", "--wait", "nodeagentctl", *words, **stdio), before
+
+
+def drop_logins(server, user):
+    for pid in server.host.pids():
+        if re.match(rf"sshd(-session)?: {user}".encode(), read_proc(pid, "cmdline")):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def gpus_held(lab):
@@ -99,12 +110,13 @@ def test_a_terminal_and_a_port_ride_out_a_dropped_link_and_a_lost_host(lab):
 
         assert answer() == b"HTTP/1.1 404"
         # sshd closes the agent's socket, just as if the client had ended.
-        lab.gpu1.host.run("ss", "--kill", "sport", "=", ":22")
+        drop_logins(lab.gpu1, "alice")
         terminal.expect("Reconnected")
         terminal.type("echo $word $((6 * 7))\r")
         terminal.expect("kept 42")
 
-        host_in_use(lab).host.power_cut()
+        assert json.loads(lab.alice.out("status", "--json"))["node"] == "gpu1"
+        lab.gpu1.host.power_cut()
         terminal.type("echo $word $((7 * 7))\r")
         terminal.expect("kept 49")
         assert answer() == b"HTTP/1.1 404"
@@ -114,10 +126,6 @@ def test_a_terminal_and_a_port_ride_out_a_dropped_link_and_a_lost_host(lab):
         assert termios.tcgetattr(terminal.device) == modes
     assert (lab.gpu3.agent.job(job)["exit_code"], gpus_held(lab)) == (7, [])
     assert forward.wait(60) == 0
-
-
-def host_in_use(lab):
-    return getattr(lab, json.loads(lab.alice.out("status", "--json"))["node"])
 
 
 def test_a_client_that_is_killed_frees_its_gpus(lab):

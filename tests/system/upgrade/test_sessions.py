@@ -1,12 +1,13 @@
 """`exec` in a cluster that has the last release in it."""
 
 import os
+import re
 import subprocess
 
 import pytest
 
 from tests.agents.broken_sessions import MIB, holders, piped
-from tests.agents.rig import is_running
+from tests.agents.rig import assert_refused, is_running
 from tests.agents.terminal import in_terminal
 from tests.waiting import wait_for
 
@@ -42,3 +43,15 @@ def test_exec_works_between_the_last_release_and_this_one(cluster):
         terminal.expect("kept too")
         assert shell.wait(60) == 5
     wait_for(lambda: not holders(new), "the holders to end")
+
+
+@pytest.mark.variant
+def test_forward_and_run_it_say_which_agent_is_too_old(cluster):
+    old, new = cluster.form(2)
+    on_old, _ = old.start_sleeper(node=old.name)
+    cluster.upgrade(new)
+    cluster.await_health()
+    for agent in (old, new):
+        assert_refused(agent.try_ctl("forward", on_old, "0:8888"), "too old")
+        refused = agent.try_ctl("run", "-i", "--no-inherit", "cat", input="")
+        assert refused.returncode == 125 and re.search("too old|newer nodeagent", refused.stderr)
