@@ -15,6 +15,7 @@ import pytest
 from nodeagent.client.connection import route
 from nodeagent.client.local_port import LocalPort
 from nodeagent.errors import Refusal
+from nodeagent.exec.tcp_sockets import listener_at
 from tests.agents.rig import Cluster, assert_refused, free_port
 from tests.waiting import wait_for
 
@@ -59,20 +60,27 @@ def fill(connection):
 
 def test_a_port_is_followed_from_the_queue_to_the_jobs_end(pair, tmp_path):
     port, go = free_port("127.0.0.1"), tmp_path / "go"
-    script = f"until [ -e {go} ]; do sleep .05; done; exec {SERVER} 127.0.0.1 {port}"
+    # At first it is as if on another host, and leaves 127.0.0.1 to `forward`.
+    script = f"""until [ -e {go}$NODEAGENT_ATTEMPT ]; do sleep .05; done
+        exec {SERVER} 127.0.0.$((NODEAGENT_ATTEMPT == 1 ? 2 : 1)) {port}"""
     earlier, _ = pair[0].start_sleeper()
-    job = pair[0].submit(script, node="n2", retries=1, after_any=[earlier])
+    job = pair[0].submit(script, node="n2", retries=2, after_any=[earlier])
     with forwarding(pair[0], job, port) as user:
         assert earlier in user.stderr.readline()
         pair[0].client.post(route("jobs", earlier, "cancel"))
         assert any(f"not listening on port {port} on n2" in line for line in user.stderr)
-        go.touch()
+        Path(f"{go}1").touch()
         shown = json.loads(user.stdout.readline())
-        # The task has that very port on this machine.
-        here = shown.pop("local_port")
+        assert shown == {"local_port": port, "port": port, "job": job, "rank": 0, "node": "n2"}
+        assert ask(port, b"who\n") == b"n2 1"
+
+        with contextlib.suppress(ConnectionResetError):
+            ask(port, b"exit 1\n")
+        wait_for(lambda: not listener_at("127.0.0.1", port), "the port to be left to the task")
+        for attempt in (2, 3):
+            Path(f"{go}{attempt}").touch()
+        here = json.loads(user.stdout.readline())["local_port"]
         assert here != port
-        assert shown == {"port": port, "job": job, "rank": 0, "node": "n2"}
-        assert ask(here, b"who\n") == b"n2 1"
 
         blocks = [os.urandom(50_000) for _ in range(20)]
         with ThreadPoolExecutor(len(blocks)) as pool:
@@ -89,7 +97,7 @@ def test_a_port_is_followed_from_the_queue_to_the_jobs_end(pair, tmp_path):
         with pytest.raises(ConnectionResetError):
             ask(here, b"reset\n")
         ask(here, b"exit 1\n")
-        assert ask(here, b"who\n") == b"n2 2"
+        assert ask(here, b"who\n") == b"n2 3"
         ask(here, b"exit 0\n")
         assert user.wait(60) == 0 and "has ended (succeeded)" in user.stderr.read()
     assert_refused(pair[0].try_ctl("forward", job, port), "has ended")
