@@ -128,14 +128,16 @@ def look_after_the_cluster(mac, root):
 
 def meet_no_ray(alice, root):
     """Each reaches the agent. Real Ray takes too long to start for a second time."""
-    for words, code in [("status", 1), ("token", 1), ("env", 1), ("attach", 125)]:
-        assert "no Ray cluster" in root("ray", words, code=code)
+    for word in ("status", "token", "env", "dashboard", "attach"):
+        assert "no Ray cluster" in root("ray", word, code=125 if word == "attach" else 1)
     assert "no Ray cluster" in root("ray", "submit", "--", "true", code=125)
     assert "Ray is not running" in root("ray", "down")
     provider = {"type": "local", "head_ip": "gpu-01", "worker_ips": []}
     file = {"cluster_name": "r", "provider": provider, "auth": {"ssh_user": "root"}}
     alice.write("guide/cluster.yaml", json.dumps(file))
     assert "gpu-01" in root("check", "guide/cluster.yaml")
+    assert "epoch 2" in root("ray", "logs", "guide/cluster.yaml", "first")
+    assert "had already ended" in root("ray", "cancel", "guide/cluster.yaml", "first")
     assert "r is not running" in root("down", "guide/cluster.yaml")
     alice.write("guide/cluster.yaml", json.dumps(file | {"auth": {"ssh_user": "nobody"}}))
     assert "nobody" in root("up", "guide/cluster.yaml", code=1)
@@ -179,6 +181,10 @@ def work_with_jobs(alice, mac):
     assert "epoch 2" in fetch(alice, f"http://127.0.0.1:{port}/losses")
     in_terminal = shlex.join([*CTL, "run", "-it", "--", "tty"])
     assert "/dev/pts/" in alice.run("script", "-qec", in_terminal, "/dev/null").stdout
+    alice.write("guide/ssh_config", mac("ssh-config"))
+    through_the_proxy = ("ssh", "-F", "guide/ssh_config", "web.nodeagent", "cat losses")
+    assert "epoch 2" in alice.run(*PYTHON[:2], *through_the_proxy).stdout
+    mac.used.add("ssh-proxy")
     dashboard = mac.spawn("dashboard")
     assert "nodeagent" in fetch(alice, re.search(r"http://\S+", dashboard.stdout.readline())[0])
 
