@@ -24,6 +24,8 @@ from nodeagent.ssh.shared_login import LoginRules, can_ask
 CHECK_WITHIN = 5
 """For a connection, and for an agent's answer, if there are other hosts to try."""
 SEARCH_WITHIN = 30.0
+MIN_HOSTS_TRIED = 3
+"""However long each takes to fail."""
 SEARCH_FOR_QUORUM_EVERY = 10.0
 TRY_REFUSING_HOST_AFTER = 60.0
 MAX_REFUSING_HOSTS = 3
@@ -50,7 +52,12 @@ class _Search:
     refusing: set[str] = field(default_factory=set)
 
     def is_over(self) -> bool:
-        return time.monotonic() > self.give_up_at or len(self.refusing) >= MAX_REFUSING_HOSTS
+        if len(self.refusing) >= MAX_REFUSING_HOSTS:
+            return True
+        has_tried_enough = len({route.name for route in self.failures}) >= MIN_HOSTS_TRIED
+        return time.monotonic() > self.give_up_at and (
+            has_tried_enough or bool(self.without_quorum)
+        )
 
 
 class HostChooser:
@@ -161,7 +168,7 @@ class HostChooser:
         causes = [f"{passed_over.name} has no quorum." for passed_over in search.without_quorum]
         causes += [why.message for why in _by_host(search.failures, but=route.name)]
         if causes and self.current is not host:
-            self._remark(f"{causes[0]} Using {host.name}.")
+            self._remark(f"nodeagent: {causes[0]} Using {host.name}.")
         self._route, self.current = route, host
         return host
 

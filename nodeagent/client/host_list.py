@@ -29,6 +29,7 @@ class HostList:
         self.targets = tuple(targets)
         self.members: ClusterMembers | None = None
         """As last seen by this program."""
+        self._user: str | None = None
 
     def routes(self) -> list[HostRoute]:
         return [HostRoute(target.hostname or target.host, target) for target in self.targets]
@@ -45,6 +46,10 @@ class HostList:
                 with contextlib.suppress(OSError, ValueError, KeyError):
                     known = ClusterMembers.from_json(json.loads(record.read_bytes()))
             require_member(host, members, known)
+            # Another user could not read the job, and would make a second one with the same key.
+            if self._user not in (None, user := host.login.config.user):
+                raise Refusal("forbidden", f"On {host.name} you would be {user}, not {self._user}.")
+            self._user = user
             if self.members is None:
                 record.write_text(json.dumps(asdict(members)))
         self.members = members

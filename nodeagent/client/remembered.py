@@ -23,7 +23,7 @@ FORMAT = 1
 ASK_FOR_KEYS_EVERY = 3600.0
 """While some host has given none."""
 _KEY = re.compile(r"[\w@.-]+ [A-Za-z0-9+/=]+", re.ASCII)
-_WRITE_WITHIN = 5.0
+_WRITE_WITHIN = 15.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,15 +106,16 @@ class RememberedHosts(HostList):
     def routes(self) -> list[HostRoute]:
         """Each host's likeliest ways come before any host's last resort."""
         cluster = self.cluster
+        first = replace(cluster.first, user=cluster.user)
         likely, others = [], []
         if any(node.name == cluster.first_node for node in cluster.members.nodes):
-            likely.append(HostRoute(cluster.first_node, cluster.first))
+            likely.append(HostRoute(cluster.first_node, first))
         for node in sorted(cluster.members.nodes, key=lambda node: not node.up):
             keys = tuple(cluster.host_keys.get(node.id, ()))
             hostnames = self._hostnames(node)
             names = dict.fromkeys([node.name, *hostnames])
             own = [SshTarget(name, cluster.user, host_keys=keys) for name in names]
-            like_first = replace(cluster.first, user=cluster.user, host_keys=keys)
+            like_first = replace(first, host_keys=keys)
             best, *rest = (replace(like_first, hostname=it) for it in hostnames)
             if node.name != cluster.first_node:
                 likely += [HostRoute(node.name, target, if_configured=True) for target in own]

@@ -124,7 +124,10 @@ class SshHost:
             return ClusterMembers.from_status(get("status"))
         except AgentGone as gone:
             if gone.code == "agent_silent":
-                raise
+                message = (
+                    f"{self.name} does not answer; it may be out of reach, or its agent frozen."
+                )
+                raise AgentGone(gone.code, message) from None
             return None
 
     def _ask_as_set_up(self, within: float) -> ClusterMembers | None:

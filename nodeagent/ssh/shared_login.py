@@ -9,6 +9,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -30,7 +31,12 @@ from nodeagent.ssh.tty import TtyPrompter
 IDLE_FOR = "1h"
 """Unless the user has set a time for ControlPersist."""
 MAX_LOG_BYTES = 2**20
-_MASTER_ANSWERS_WITHIN = 10.0
+PROXY_CONNECTS_WITHIN = 20
+"""Those of clouds start slowly."""
+_COMMAND_WITHIN = 30.0
+# If we die before we have written a line, nobody would answer its questions.
+_END_UNLESS_RELEASED = 'exec 3<&0 </dev/null; { read -r line <&3 || kill 0; } & exec "$@" 3<&-'
+_WOULD_ASK = re.compile(r"Server accepts key|Permission denied \(.*(password|keyboard-interactive)")
 _LOOK_EVERY = 0.01
 
 
@@ -133,11 +139,12 @@ class SharedLogin:
         options = [f"-oControlPersist={idle}", "-oStreamLocalBindUnlink=yes", *self._key_options()]
         if rules.accept_new_hosts:
             options.append("-oStrictHostKeyChecking=accept-new")
-        if own["connecttimeout"] == "none":
-            # The time counts from before a proxy command starts, which may have questions too.
-            is_patient = rules.may_ask and "proxycommand" in own
-            if within := int(LOG_IN_WITHIN) if is_patient else rules.connect_within:
-                options.append(f"-oConnectTimeout={within}")
+        within = rules.connect_within
+        if "proxycommand" in own:
+            # The time counts from before it starts, and it may have questions of its own.
+            within = int(LOG_IN_WITHIN) if rules.may_ask and can_ask() else PROXY_CONNECTS_WITHIN
+        if within and own["connecttimeout"] == "none":
+            options.append(f"-oConnectTimeout={within}")
         return options
 
     def _key_options(self) -> list[str]:
@@ -161,13 +168,24 @@ class SharedLogin:
         prefers_own = os.environ.get("SSH_ASKPASS_REQUIRE") in ("prefer", "force")
         by_own = may_ask and "SSH_ASKPASS" in os.environ and (prefers_own or not on_terminal)
         askpass = Askpass(self.folder, Answers(prompter, rules.accept_new_hosts), on_terminal)
-        command = ["ssh", "-N", "-M", "-S", literal(self._control), "-E", str(log)]
+        # Only with -v does a master that persists keep its proxy command's standard error.
+        command = ["ssh", "-v", "-N", "-M", "-S", literal(self._control), "-E", str(log)]
         # In batch mode it tries no empty password, which could get the account locked.
-        command += ["-oLogLevel=DEBUG1", f"-oBatchMode={'no' if on_terminal or by_own else 'yes'}"]
+        is_batch = not (on_terminal or by_own)
+        command.append(f"-oBatchMode={'yes' if is_batch else 'no'}")
         with contextlib.closing(askpass), (self.folder / "output").open("wb") as output:
             process = subprocess.Popen(
-                [*command, *options, *self.config.arguments],
-                stdin=subprocess.DEVNULL,
+                [
+                    "/bin/sh",
+                    "-c",
+                    _END_UNLESS_RELEASED,
+                    "sh",
+                    *command,
+                    *options,
+                    *self.config.arguments,
+                ],
+                bufsize=0,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=None if by_own else askpass.environment,
@@ -176,8 +194,7 @@ class SharedLogin:
             _await_login(process, askpass, self.config.connect_within + LOG_IN_WITHIN)
         logged = log.read_text(errors="replace")
         if not self.is_up():
-            printed = (self.folder / "output").read_bytes()
-            raise diagnose(logged, printed, askpass.unanswered, "`connect --accept-new-host-keys`")
+            raise _why_not(logged, (self.folder / "output").read_bytes(), is_batch)
         for line in added_host_keys(logged):
             prompter.remark(line)
 
@@ -200,6 +217,19 @@ def end_all_logins() -> int:
     return len(controls)
 
 
+def _why_not(log: str, printed: bytes, is_batch: bool) -> HostError:
+    error = diagnose(log, printed, [], "`connect --accept-new-host-keys`")
+    message, last_lines = error.message, printed.decode(errors="replace").strip().splitlines()[-1:]
+    if "UNKNOWN" in message and last_lines:
+        message = f"The proxy command failed: {last_lines[0]}"
+    elif error.code == "key_refused" and is_batch and _WOULD_ASK.search(log):
+        message += (
+            " Nothing could be asked here; load your key with `ssh-add`, or log in first with "
+            "`nodeagentctl status` on a terminal."
+        )
+    return HostError(error.code, message, error.output)
+
+
 def _listens(control: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(control)) == 0
@@ -220,15 +250,19 @@ def _await_login(process: subprocess.Popen[bytes], askpass: Askpass, within: flo
                 raise HostError("ssh_failed", f"The login did not finish within {within:g} s.")
             time.sleep(_LOOK_EVERY)
     finally:
-        if process.poll() != 0:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+        assert process.stdin is not None
+        with process, contextlib.suppress(ProcessLookupError, PermissionError, BrokenPipeError):
+            if process.poll() == 0:
+                process.stdin.write(b"\n")
+            else:
                 os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
 
 
 def _run(command: list[str], data: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    within = _MASTER_ANSWERS_WITHIN
     try:
-        return subprocess.run(command, input=data, capture_output=True, timeout=within)
+        return subprocess.run(command, input=data, capture_output=True, timeout=_COMMAND_WITHIN)
     except subprocess.TimeoutExpired:
-        raise HostError("ssh_lost", f"The host did not answer within {within:g} s.") from None
+        message = (
+            f"A command there did not end within {_COMMAND_WITHIN:g} s; a login script may hang."
+        )
+        raise HostError("ssh_lost", message) from None

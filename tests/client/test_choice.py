@@ -101,7 +101,7 @@ def test_what_is_no_host_is_refused(text):
 )
 def test_another_host_is_looked_for_in_the_manner_of_the_first(first, expected):
     routes = RememberedHosts(replace(LAB, first_hostname=first), Path()).routes()
-    assert routes[0].target == LAB.first
+    assert routes[0].target == SshTarget("lab", "me")
     assert [it.target for it in routes if it.name == "gpu2" and not it.if_configured] == [
         SshTarget("lab", "me", hostname=hostname, host_keys=(KEY,)) for hostname in expected
     ]

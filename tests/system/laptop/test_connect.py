@@ -3,7 +3,9 @@
 import contextlib
 import json
 import pty
+import re
 import shutil
+import signal
 
 import pytest
 
@@ -92,10 +94,29 @@ def test_hosts_behind_a_jump_host_are_reached_as_the_first_one_is(lab, bob):
     gpu1.agent.kill()
     turned = bob.ctl("status", "--json")
     assert node_of(turned) == "gpu2"
-    assert turned.stderr.startswith("gpu1: No agent is listening at /run/nodeagent/agent.sock")
+    assert "gpu1: No agent is listening at /run/nodeagent/agent.sock" in turned.stderr
     assert logins(gpu3, "bob") == before, "the jump host was logged in to again"
     assert bob.out("disconnect") == "Forgot the cluster. Ended 3 logins."
     assert_refused(bob.ctl("connect"), "No cluster is remembered")
+
+
+@pytest.mark.variant
+def test_a_login_through_a_proxy_command_outlives_ctrl_c_and_is_made_again_if_killed(lab, bob):
+    proxy = "ProxyCommand ssh -W %h:%p gpu3\nLocalForward 9999 localhost:22\nRemoteCommand false\n"
+    bob.write(".ssh/config", f"Host lab\nHostName {lab.gpu1.address}\nHost lab lost\n{proxy}")
+    assert_refused(bob.ctl("connect", "lost"), "lost: The proxy command failed", "forwarding")
+    before = logins(lab.gpu1, "bob")
+    first = bob.spawn("nodeagentctl", "--ssh", "lab", "events", "-f")
+    assert first.stdout.readline()
+    os.killpg(first.pid, signal.SIGINT)
+    assert first.wait() == 130
+    assert node_of(bob.ctl("--ssh", "lab", "status", "--json")) == "gpu1"
+    assert logins(lab.gpu1, "bob") == before + 1
+
+    checked = bob.run("sh", "-c", "ssh -S /tmp/nodeagent-ssh-$(id -u)/*/c -O check host")
+    bob.run("kill", "-KILL", re.search(r"pid=(\d+)", checked.stderr)[1])
+    assert node_of(bob.ctl("--ssh", "lab", "status", "--json")) == "gpu1"
+    assert logins(lab.gpu1, "bob") == before + 2
 
 
 @pytest.mark.variant
@@ -161,7 +182,7 @@ def test_a_password_is_asked_once_on_the_terminal_and_never_without_one(lab, bob
     bob.write(".ssh/config", "PubkeyAuthentication no\n")
     lab.gpu2.host.run("chpasswd", input="bob:sesame\n")
     with sshd_with(lab.gpu2, "PasswordAuthentication yes"):
-        assert_refused(bob.ctl("connect", "gpu2"), "gpu2", "Permission denied")
+        assert_refused(bob.ctl("connect", "gpu2"), "gpu2", "Permission denied", "on a terminal")
         ours, theirs = pty.openpty()
         words = (shutil.which("setsid"), "--ctty", "--wait", "nodeagentctl", "connect", "gpu2")
         connecting = bob.spawn(*words, stdin=theirs, start_new_session=False)
