@@ -145,7 +145,7 @@ class HostChooser:
         try:
             members = host.check(rules, ANSWER_WITHIN if self._is_alone else CHECK_WITHIN)
         except AgentGone as gone:
-            if gone.code == "agent_silent" and host.heard_at > asked_at + CHECK_WITHIN / 2:
+            if gone.code == "agent_silent" and host.is_transferring(asked_at + CHECK_WITHIN / 2):
                 return True
             raise
         self._hosts.admit(host, members)

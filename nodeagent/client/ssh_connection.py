@@ -30,6 +30,7 @@ from nodeagent.ssh.config import SshTarget
 
 CHECK_EVERY = 2.0
 _TRIES = 3
+_SMALL_BODY = 64 * 1024
 _CUT_OFF = ("no_quorum", "no_cluster")
 _DOUBTFUL = (*_CUT_OFF, "outcome_unknown")
 
@@ -110,6 +111,7 @@ class SshConnection(AgentConnection):
         headers: Mapping[str, str] | None = None,
         timeout: float | None = ANSWER_WITHIN,
     ) -> Iterator[HTTPResponse]:
+        is_large = body is not None and (not isinstance(body, bytes) or len(body) > _SMALL_BODY)
         with self._watching(), contextlib.ExitStack() as stack:
             host = self.host()
             for tries_left in reversed(range(_TRIES if isinstance(body, bytes | None) else 1)):
@@ -117,6 +119,8 @@ class SshConnection(AgentConnection):
                 try:
                     with contextlib.ExitStack() as attempt:
                         attempt.enter_context(self._doubting(host))
+                        if is_large:
+                            attempt.enter_context(host.sending_a_large_body())
                         request = tunnel.open(method, target, body, headers, timeout)
                         response = attempt.enter_context(request)
                         stack.push(attempt.pop_all())

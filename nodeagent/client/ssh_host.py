@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +30,6 @@ from nodeagent.ssh.shared_login import LoginRules, SharedLogin
 if TYPE_CHECKING:
     from nodeagent.ssh.session_relay import SessionRelay
 
-_PART_OF_A_TRANSFER = 4096
-"""A request's head fits into the buffers of a dead tunnel too."""
 _MARK = "nodeagent-survey"
 _SURVEY = f"""
 path=${{NODEAGENT_SOCKET:-{SYSTEM_SOCKET}}} own=$HOME{USER_SOCKET.removeprefix("~")}
@@ -83,12 +82,23 @@ class SshHost:
         self._forwarded, self._relayed = self.login.folder / "agent", self.login.folder / "relayed"
         self._relay: SessionRelay | None = None
         self._socket_class = _noting_traffic()
+        self._bodies: set[object] = set()
         self._use(str(self._forwarded))
 
-    @property
-    def heard_at(self) -> float:
-        """When bytes last moved. A transfer can fill a slow link, and keep `check` waiting."""
-        return float(self._socket_class.used_at)
+    def is_transferring(self, since: float) -> bool:
+        """That can fill a slow link, and keep `check` waiting.
+
+        Megabytes of a body can be in the buffers of `ssh`, so there only its answer tells.
+        """
+        return bool(self._bodies) or self._socket_class.used_at > since
+
+    @contextlib.contextmanager
+    def sending_a_large_body(self) -> Iterator[None]:
+        self._bodies.add(body := object())
+        try:
+            yield
+        finally:
+            self._bodies.discard(body)
 
     def check(self, rules: LoginRules, within: float) -> ClusterMembers:
         """Logs in if need be. Raises a Refusal that names the host and the cause."""
@@ -208,7 +218,7 @@ class SshHost:
 
 
 def _noting_traffic() -> Any:
-    """A class of sockets whose `used_at` is when any of them last moved bytes."""
+    """A class of sockets whose `used_at` is when any of them last received bytes."""
 
     class NotingSocket(socket.socket):
         used_at = float("-inf")
@@ -217,10 +227,5 @@ def _noting_traffic() -> Any:
             if size := super().recv_into(*arguments, **options):
                 NotingSocket.used_at = time.monotonic()
             return size
-
-        def sendall(self, *arguments: Any) -> None:
-            super().sendall(*arguments)
-            if len(arguments[0]) >= _PART_OF_A_TRANSFER:
-                NotingSocket.used_at = time.monotonic()
 
     return NotingSocket

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pty
 import re
 import shutil
@@ -9,6 +10,7 @@ import signal
 
 import pytest
 
+from nodeagent.client.connection import SYSTEM_SOCKET
 from tests.agents.rig import assert_refused
 from tests.system.testbed.sshd import HOST_KEY, make_key
 
@@ -22,13 +24,20 @@ def logins(server, user):
     return (server.host.folder / "sshd.log").read_text().count(f"publickey for {user} ")
 
 
+def hide_agent(server):
+    """From those who log in. Killing it would cost an election."""
+    server.host.path(SYSTEM_SOCKET).unlink()
+
+
 @pytest.fixture
 def bob(lab):
     """With no login and no cluster. His SSH configuration is undone afterwards."""
     lab.bob.out("disconnect")
     yield lab.bob
     lab.bob.path(".ssh/config").unlink(missing_ok=True)
-    lab.restore()
+    if not (link := lab.gpu1.host.path(SYSTEM_SOCKET)).is_symlink():
+        link.symlink_to(lab.gpu1.agent.socket)
+    lab.network.heal()
     lab.bob.out("disconnect")
     lab.connect(lab.bob)
 
@@ -91,7 +100,7 @@ def test_hosts_behind_a_jump_host_are_reached_as_the_first_one_is(lab, bob):
     assert_refused(bob.ctl("connect", "lab"), "Host key verification failed", "SHA256:")
     before = logins(gpu3, "bob")
     assert "Permanently added" in bob.ctl("connect", "--accept-new-host-keys", "lab").stderr
-    gpu1.agent.kill()
+    hide_agent(gpu1)
     turned = bob.ctl("status", "--json")
     assert node_of(turned) == "gpu2"
     assert "gpu1: No agent is listening at /run/nodeagent/agent.sock" in turned.stderr
@@ -130,7 +139,7 @@ def test_a_host_whose_key_has_changed_is_passed_over(lab, bob):
     try:
         lab.gpu2.start_sshd()
         before = logins(lab.gpu2, "bob")
-        lab.gpu1.agent.kill()
+        hide_agent(lab.gpu1)
         assert node_of(bob.ctl("status", "--json")) == "gpu3"
         assert logins(lab.gpu2, "bob") == before
     finally:
@@ -144,7 +153,7 @@ def test_a_hosts_own_configuration_beats_the_first_hosts(lab, bob):
     lab.connect(bob)
     try:
         lab.gpu2.start_sshd(2222)
-        lab.gpu1.agent.kill()
+        hide_agent(lab.gpu1)
         assert node_of(bob.ctl("status", "--json")) == "gpu2"
     finally:
         lab.gpu2.start_sshd()
