@@ -40,7 +40,7 @@ class _ProcessState:
 
     def __init__(self, chooser: HostChooser) -> None:
         self.chooser, self.choosing = chooser, threading.Lock()
-        self.checked_at = -math.inf
+        self.checked_at, self.might_ask = -math.inf, False
         self.failure: Refusal | None = None
         self.counting, self.open_requests, self.is_watched = threading.Lock(), 0, False
 
@@ -87,7 +87,8 @@ class SshConnection(AgentConnection):
         with state.choosing:
             self._require_open()
             # A clock that counts a laptop's sleep.
-            if not 0 <= time.time() - state.checked_at < CHECK_EVERY:
+            is_fresh = 0 <= time.time() - state.checked_at < CHECK_EVERY
+            if not is_fresh or (state.failure and may_ask and not state.might_ask):
                 try:
                     self.path, state.failure = state.chooser.choose(may_ask).name, None
                 except Refusal as refusal:
@@ -95,7 +96,7 @@ class SshConnection(AgentConnection):
                 except OSError as error:
                     message = f"Cannot keep an SSH login in {error.filename}: {error.strerror}."
                     state.failure = Refusal("ssh_failed", message)
-                state.checked_at = time.time()
+                state.checked_at, state.might_ask = time.time(), may_ask
             if failure := state.failure:
                 raise type(failure)(failure.code, failure.message, **failure.details)
             assert state.chooser.current is not None

@@ -187,20 +187,37 @@ def test_the_socket_is_found_where_the_hosts_own_commands_find_it(lab, bob):
 
 
 @pytest.mark.variant
-def test_a_password_is_asked_once_on_the_terminal_and_never_without_one(lab, bob):
+def test_a_password_is_asked_once_for_each_host_and_only_on_a_terminal(lab, bob):
+    def on_terminal(*words):
+        ctty = (shutil.which("setsid"), "--ctty", "--wait")
+        return bob.spawn(*ctty, "nodeagentctl", *words, stdin=theirs, start_new_session=False)
+
+    def answer(host):
+        shown = b""
+        while not shown.endswith(f"bob@{host}'s password: ".encode()):
+            shown += terminal.read(100)
+        assert b"sesame" not in shown
+        terminal.write(b"sesame\n")
+
     bob.write(".ssh/config", "PubkeyAuthentication no\n")
-    lab.gpu2.host.run("chpasswd", input="bob:sesame\n")
-    with sshd_with(lab.gpu2, "PasswordAuthentication yes"):
-        assert_refused(bob.ctl("connect", "gpu2"), "gpu2", "Permission denied", "on a terminal")
-        ours, theirs = pty.openpty()
-        words = (shutil.which("setsid"), "--ctty", "--wait", "nodeagentctl", "connect", "gpu2")
-        connecting = bob.spawn(*words, stdin=theirs, start_new_session=False)
-        with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb"):
-            shown = b""
-            while not shown.endswith(b"password: "):
-                shown += terminal.read(100)
-            terminal.write(b"sesame\n")
-            assert connecting.communicate()[0].startswith("Connected to lab as bob")
-            assert b"sesame" not in terminal.read(100)
-        assert node_of(bob.ctl("status", "--json")) == "gpu2"
+    ours, theirs = pty.openpty()
+    with contextlib.ExitStack() as stack:
+        terminal = stack.enter_context(open(ours, "r+b", buffering=0))
+        stack.callback(os.close, theirs)
+        for server in (lab.gpu1, lab.gpu2):
+            server.host.run("chpasswd", input="bob:sesame\n")
+            stack.enter_context(sshd_with(server, "PasswordAuthentication yes"))
+        assert_refused(bob.ctl("connect", "gpu1"), "gpu1", "Permission denied", "on a terminal")
+        connecting = on_terminal("connect", "gpu1")
+        answer("gpu1")
+        assert connecting.communicate()[0].startswith("Connected to lab as bob")
+        assert node_of(bob.ctl("status", "--json")) == "gpu1"
+
+        watching = on_terminal("status", "--watch", "--json")
+        assert json.loads(watching.stdout.readline())["node"] == "gpu1"
+        lab.gpu1.agent.kill()
+        answer("gpu2")
+        assert "gpu2" in (json.loads(line)["node"] for line in watching.stdout)
+        watching.kill()
+    lab.restore()
     assert "Failed password" not in (lab.gpu2.host.folder / "sshd.log").read_text()
