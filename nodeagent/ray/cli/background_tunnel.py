@@ -17,12 +17,18 @@ import sys
 from pathlib import Path
 
 from nodeagent import clock
-from nodeagent.client.connection import READ_PASSING, AgentConnection, Remark, route
+from nodeagent.client.connection import PASSING, AgentConnection, Remark
 from nodeagent.client.local_port import LocalPort
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.threads import Threads
-from nodeagent.ray.cli.ports import gateway_to, require_ports, serve_http
+from nodeagent.ray.cli.ports import (
+    NO_DASHBOARD,
+    gateway_to,
+    require_ports,
+    serve_http,
+    still_has_token,
+)
 from nodeagent.ray.cli.tunnel_files import ask_tunnel, control_socket
 from nodeagent.ssh.login_folder import locked, name_for
 
@@ -39,15 +45,17 @@ def tunnel_variables(
     control = control_socket(cluster, token)
     try:
         with locked(control.with_suffix(".lock"), STARTS_WITHIN):
-            if variables := ask_tunnel(control, STARTS_WITHIN):
-                return variables
-            require_ports(client, cluster, remark)
-            _start(client, cluster, token, control)
-            if variables := ask_tunnel(control, STARTS_WITHIN):
-                return variables
+            if not (answer := ask_tunnel(control, STARTS_WITHIN)):
+                require_ports(client, cluster, remark)
+                _start(client, cluster, token, control)
+                answer = ask_tunnel(control, STARTS_WITHIN)
     except TimeoutError:
         raise Refusal("no_tunnel", "Another command is still starting Ray's tunnel.") from None
-    raise Refusal("no_tunnel", f"The tunnel to Ray failed; see {control.with_suffix('.log')}.")
+    if not answer:
+        raise Refusal("no_tunnel", f"The tunnel to Ray failed; see {control.with_suffix('.log')}.")
+    if not answer["has_dashboard"]:
+        remark(NO_DASHBOARD)
+    return dict(answer["variables"])
 
 
 def _start(client: AgentConnection, cluster: str, token: str, control: Path) -> None:
@@ -108,15 +116,13 @@ class BackgroundTunnel:
                 failed_at = None if await self._check() else clock.now()
 
     async def _check(self) -> bool:
+        """Whether an agent answers, and has not said that it is over."""
         try:
-            answer = await self._asking(self._client.get, route("ray", "token", name=self._cluster))
+            if not await self._asking(still_has_token, self._client, self._cluster, self._token):
+                self._over.set()
         except Refusal as refusal:
             self._note(refusal.message)
-            if refusal.code in ("no_ray_cluster", "forbidden"):
-                self._over.set()
-            return refusal.code in READ_PASSING and refusal.code != "no_agent"
-        if answer["token"] != self._token:
-            self._over.set()
+            return refusal.code in PASSING
         return not self._over.is_set()
 
     async def _answer(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -124,13 +130,15 @@ class BackgroundTunnel:
             if await self._check():
                 if self._has_token is None:
                     self._has_token = await self._gateway.asks_for_token()
-                writer.write(json.dumps(self._variables()).encode())
+                known = self._has_token is not None
+                answer = {"variables": self._variables(), "has_dashboard": known}
+                writer.write(json.dumps(answer).encode())
 
     def _variables(self) -> dict[str, str]:
         secret, http = self._gateway.secret, f"http://127.0.0.1:{self._port}"
         address = for_clients = f"ray://unix:{self._for_clients}"
-        if self._has_token is False:
-            # Such a Ray sends no token, and may know no RAY_API_SERVER_ADDRESS.
+        if not self._has_token:
+            # This suits any Ray. An old one sends no token, and knows no RAY_API_SERVER_ADDRESS.
             address = http = f"{http}/{secret}"
         return {
             "RAY_AUTH_MODE": "token",

@@ -229,15 +229,18 @@ def status(file: Path | None, cluster: str | None, as_json: bool) -> None:
     except Refusal as refusal:
         if refusal.code != "ambiguous_ray_cluster":
             raise
+        answers = list(_every_cluster(reached.client))
+        answer = {"ray_clusters": answers}
     else:
-        return show_json(answer) if as_json else show_status(answer)
-    answers = list(_every_cluster(reached.client))
+        answers = [answer]
     if as_json:
-        return show_json({"ray_clusters": answers})
+        return show_json(answer)
     for answer in answers:
         if answer is not answers[0]:
             click.echo()
         show_status(answer)
+    if reached.client.is_remote:
+        remark("Those addresses are the hosts' own. Here, use `ray dashboard` and `ray env`.")
 
 
 def _every_cluster(client: AgentConnection) -> Iterator[Json]:

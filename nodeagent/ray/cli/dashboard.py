@@ -1,15 +1,25 @@
 """`ray dashboard`: Ray's own page and Jobs API, on this machine's loopback."""
 
 import asyncio
+import contextlib
 import json
 
 from nodeagent.client.connection import AgentConnection
 from nodeagent.client.local_port import LocalPort
 from nodeagent.ctl.screen import remark, say
 from nodeagent.errors import Refusal
-from nodeagent.ray.cli.ports import gateway_to, require_ports, serve_http
+from nodeagent.exec.racing import first_of
+from nodeagent.exec.threads import Threads
+from nodeagent.ray.cli.ports import (
+    NO_DASHBOARD,
+    gateway_to,
+    require_ports,
+    serve_http,
+    still_has_token,
+)
 from nodeagent.ray.plan import Ports
 
+CHECK_EVERY = 15.0
 _MOST_REMEMBERED = 8
 
 
@@ -33,12 +43,21 @@ def serve_dashboard(
             "for Ray's.\nCtrl-C closes it."
         )
         if await gateway.asks_for_token() is None:
-            tell("Ray's dashboard does not answer yet; `nodeagentctl ray status` shows its head.")
-        await serve_http(gateway, here, tell)
+            tell(NO_DASHBOARD)
+        await first_of(serve_http(gateway, here, tell), _until_gone(client, cluster, token))
 
     with _listen(client, port) as here:
         require_ports(client, cluster, remark)
         asyncio.run(serve(here))
+
+
+async def _until_gone(client: AgentConnection, cluster: str, token: str) -> None:
+    asking, is_the_same = Threads("token", 1), True
+    while is_the_same:
+        await asyncio.sleep(CHECK_EVERY)
+        with contextlib.suppress(Refusal):  # Each connection says why there is no way.
+            is_the_same = await asking(still_has_token, client, cluster, token)
+    raise Refusal("no_ray_cluster", f"{cluster} was taken down, or you may no longer use it.")
 
 
 def _listen(client: AgentConnection, port: int | None) -> LocalPort:

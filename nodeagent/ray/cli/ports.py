@@ -5,6 +5,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import Any
 
 from nodeagent import clock
 from nodeagent.client.connection import AgentConnection, Remark, route
@@ -14,6 +15,11 @@ from nodeagent.errors import Refusal
 from nodeagent.forwarding.streams import StreamPair
 from nodeagent.ray.cli.gateway import RayGateway
 
+NO_DASHBOARD = (
+    "Ray's dashboard, which `ray job` needs too, does not answer now; "
+    "`nodeagentctl ray status` shows the state of its head."
+)
+
 
 def require_ports(client: AgentConnection, cluster: str, remark: Remark) -> None:
     """Raises the Refusal that each connection would meet."""
@@ -22,6 +28,16 @@ def require_ports(client: AgentConnection, cluster: str, remark: Remark) -> None
     except Refusal as refusal:
         if refusal.code == "not_found":
             raise too_old() from None
+        raise
+
+
+def still_has_token(client: AgentConnection, cluster: str, token: str) -> bool:
+    """False once it was taken down, or closed to this user. Raises a Refusal if nobody can say."""
+    try:
+        return bool(client.get(route("ray", "token", name=cluster))["token"] == token)
+    except Refusal as refusal:
+        if refusal.code in ("no_ray_cluster", "forbidden"):
+            return False
         raise
 
 
@@ -39,7 +55,14 @@ async def serve_http(gateway: RayGateway, here: LocalPort, remark: Remark) -> No
             await gateway.carry_http(reader, writer)
             await writer.wait_closed()
 
+    asyncio.get_running_loop().set_exception_handler(_unless_dropped)
     await here.serve(carry, remark)
+
+
+def _unless_dropped(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """aiohttp complains of each WebSocket that is dropped, though its session has closed it."""
+    if "client_connection" not in context:
+        loop.default_exception_handler(context)
 
 
 def _route(cluster: str, port: str) -> str:

@@ -5,6 +5,7 @@ import json
 import socket
 from pathlib import Path
 
+from nodeagent.ctl.screen import Json
 from nodeagent.errors import Refusal
 from nodeagent.ssh.login_folder import login_folder, name_for
 
@@ -15,13 +16,13 @@ def control_socket(cluster: str, token: str) -> Path:
     return login_folder() / f"{_prefix(cluster)}{name_for(token)[:10]}"
 
 
-def ask_tunnel(control: Path, within: float) -> dict[str, str] | None:
-    """Its variables. None if it is not running, or cannot reach its cluster."""
+def ask_tunnel(control: Path, within: float) -> Json | None:
+    """None if it is not running, or cannot reach its cluster."""
     with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(within)
         connection.connect(str(control))
         with connection.makefile("rb") as answer:
-            return dict(json.load(answer))
+            return json.load(answer)
     return None
 
 

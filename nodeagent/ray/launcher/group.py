@@ -38,7 +38,7 @@ class HostGroup:
     ) -> None:
         self.hosts = hosts_of(file.plan)
         self.display, self.prompter, self._ssh = display, prompter, ssh
-        self._targets = {target.host: target for target in targets_of(file)}
+        self.targets = {target.host: target for target in targets_of(file)}
         self._steps: dict[str, str] = {}
         self._failures: dict[str, Failure] = {}
         self._hostnames: dict[str, str] = {}
@@ -84,7 +84,7 @@ class HostGroup:
 
     def _run_on(self, host: str, work: Callable[[str, Installer], None]) -> None:
         try:
-            shell = RemoteShell(self._ssh, self._targets[host])
+            shell = RemoteShell(self._ssh, self.targets[host])
             self._hostnames[host] = shell.config.hostname
             shell.connect()
             self.step(host, "looking for nodeagent")

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from nodeagent.client.connection import AgentGone, route
 from nodeagent.errors import Refusal
 from nodeagent.ray.launcher.relayed import RelayedConnection
+from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.errors import HostError
+from nodeagent.ssh.shared_login import SharedLogin
 from nodeagent.ssh.shell import COMMAND_WITHIN, CommandResult, RemoteShell
 
 GROUP = "nodeagent"
@@ -80,13 +82,14 @@ class Installer:
             time.sleep(2)
         self._facts = self._ask(_INSPECT)
 
-    def join_group(self) -> None:
+    def join_group(self, target: SshTarget) -> None:
         """So that `connect` works as this user, who has every right of the group through sudo."""
         facts = self._facts
         if facts["uid"] != "0" and facts["group"] and GROUP not in facts["groups"].split():
             self._step(f"adding {facts['user']} to the group {GROUP}")
             # If it fails, as for a group from a directory, `connect` says what to ask for.
             self._shell.run([*self._sudo(), "gpasswd", "--add", facts["user"], GROUP])
+            SharedLogin(target).end()  # A login keeps the groups that it began with.
 
     def connect(self, start: bool) -> RelayedConnection:
         """With `start`, an agent that is stopped is started."""

@@ -20,7 +20,6 @@ from nodeagent.ray.cli.rollout import (
     Rollout,
     packed_mounts,
     read_aloud,
-    targets_of,
 )
 from nodeagent.ray.file.reader import ClusterFile
 from nodeagent.ray.launcher.formation import (
@@ -57,7 +56,7 @@ def bring_up(path: Path, deb_path: Path | None, accept_new: bool, yes: bool, as_
             remark(line)
         raise
     failures = group.failures()
-    good = [target for target in targets_of(file) if target.host not in failures]
+    good = [target for target in group.targets.values() if target.host not in failures]
     advice = after_up(path, good[0]) if good else []
     end_launch(file.plan.name, ray, as_json, list(failures.values()), launch.names(), advice)
 
@@ -107,7 +106,7 @@ class _Launch:
         """On the host's own thread."""
         self._observations[host] = HostObservation(host, is_fresh=not installer.has_nodeagent)
         installer.install(self._deb)
-        installer.join_group()
+        installer.join_group(self._group.targets[host])
         self._group.step(host, "asking the agent")
         self._clients[host] = client = installer.connect(start=True)
         observation = _observe(host, client)

@@ -5,6 +5,7 @@ RAY_VENV may name an older Ray. One before 2.52 has no token, so only the ports 
 
 import json
 import re
+import shlex
 import sys
 
 from nodeagent.exec.keeper import processes
@@ -13,6 +14,13 @@ from tests.system.ray.rig import PATIENCE, VENV, start_commands
 from tests.system.ray.test_owner import close_the_way_to_the_state_folder
 from tests.system.testbed.sshd import USER
 
+ASK_THE_AGENT = """
+import socket, sys
+agent = socket.socket(socket.AF_UNIX)
+agent.connect("/run/nodeagent/agent.sock")
+agent.sendall(f"GET {sys.argv[1]} HTTP/1.1\\r\\nHost: agent\\r\\n\\r\\n".encode())
+print(agent.recv(12).split()[1].decode())
+"""
 FETCH = """
 import http.client, sys
 connection = http.client.HTTPConnection(sys.argv[1], int(sys.argv[2]), timeout=60)
@@ -56,6 +64,9 @@ def test_only_named_users_get_in_and_no_port_is_wider_than_rays_own(lab):
     assert other.agent.output(driver) == f"{USER}\n"
     for words, code in (("ray token", 1), ("ray env", 1), ("ray submit -- id", 125)):
         assert_refused(ctl("bob", words), "users: [bob]", code=code)
+    for port in ("dashboard", "client"):
+        ask = f"python3 -c {shlex.quote(ASK_THE_AGENT)} /v1/ray/ports/{port}"
+        assert [other.shell(ask, user).stdout for user in ("ann", "bob")] == ["200\n", "403\n"]
     for job in (driver, other.agent.job("lab-worker")["id"]):
         assert ctl("bob", f"logs {job}").returncode == 1
     shown = "".join(ctl("bob", f"{it} --json").stdout for it in ("status", "ray status", "jobs"))

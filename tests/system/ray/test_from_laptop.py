@@ -1,5 +1,6 @@
 """More of Ray from a laptop. CI has the main scenes in test_use.py."""
 
+import json
 import re
 import shlex
 
@@ -57,4 +58,14 @@ def test_a_script_in_docker_ray_client_and_what_to_type_next(lab):
     laptop.write(".ssh/config", f"IdentityFile {KEY}\n")
     done = laptop.ctl("--ssh", f"{USER}@{server.address}", "ray", "status")
     assert done.returncode == 1 and f"{USER} may not use" in done.stderr
+
+    server.host.run("groupadd", "nodeagent")
+    server.agent.stop()
+    server.agent.start()
+    assert laptop.ctl("ray", "status", "cluster.yaml").returncode == 0
+    assert f"adding {USER} to the group" in laptop.ctl("up", "cluster.yaml").stderr
+    assert laptop.ctl("connect", f"{USER}@{server.address}").returncode == 0
+    job = laptop.ctl("ray", "submit", "-d", "--", "true").stdout.strip()
+    assert server.agent.job(job)["owner"] == USER
+    assert json.loads(laptop.ctl("ray", "env", "--json").stdout) == laptop.variables()
     laptop.assert_down_ends_the_tunnel()
