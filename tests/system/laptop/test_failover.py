@@ -19,6 +19,23 @@ while not os.path.exists(sys.argv[1]):
     time.sleep(0.05)
 open("counted.txt", "w").write(f"counted to {number}")
 """
+# Its job is taken, and the answer then lost, once it has read a line.
+_SUBMITTER = """
+import sys
+from nodeagent.client import Client
+client = Client()
+connection, post = client._connection, client._connection.post
+
+def post_then_lose_the_answer(*arguments):
+    del connection.post
+    post(*arguments)
+    print("taken by", connection.path, flush=True)
+    sys.stdin.readline()
+    raise connection.lost()
+
+connection.post = post_then_lose_the_answer
+print(client.submit(command=["true"], name="once", exclude="gpu1").wait(), connection.path)
+"""
 
 
 def host_in_use(person):
@@ -67,6 +84,7 @@ def test_connect_upload_follow_through_a_power_cut_and_copy_the_result(lab):
     job = alice.out("run", "-d", *counting.words, cwd="counting")
     counting.follow("logs", "-f", job)
     waiter = alice.spawn("nodeagentctl", "wait", job)
+    submitter = alice.spawn(*lab.python, "-c", _SUBMITTER, stdin=subprocess.PIPE)
     dashboard = alice.spawn("nodeagentctl", "dashboard", "--port", "0")
     address, _, token = dashboard.stdout.readline().strip().partition("/?token=")
     request = Request(f"{address}/v1/status", headers={"Authorization": f"Bearer {token}"})
@@ -76,12 +94,16 @@ def test_connect_upload_follow_through_a_power_cut_and_copy_the_result(lab):
             return json.load(response)["node"]
 
     assert dashboards_host() == "gpu1"
+    assert submitter.stdout.readline() == "taken by gpu1\n"
 
     lab.gpu1.host.power_cut()
+    print(file=submitter.stdin, flush=True)
     counting.await_fresh_lines(job)
     lines, errors = counting.finish()
     assert "gpu1" in errors and "Using gpu" in errors and "/tmp" not in errors
     assert waiter.wait() == 0
+    assert submitter.communicate()[0] in ("0 gpu2\n", "0 gpu3\n")
+    assert [each["name"] for each in lab.gpu2.agent.jobs()].count("once") == 1
     assert dashboards_host() in ("gpu2", "gpu3")
     dashboard.terminate()
     assert "ssh -" not in dashboard.stderr.read()
@@ -95,36 +117,6 @@ def test_connect_upload_follow_through_a_power_cut_and_copy_the_result(lab):
         assert (refused.returncode, refused.stdout) == (1, "")
         assert "alice" in refused.stderr
     assert not lab.bob.path("counted.txt").exists()
-
-
-def test_a_job_whose_answer_is_lost_is_made_once(lab):
-    program = """
-import sys
-from nodeagent.client import Client
-client = Client()
-client.status()
-print("ready", flush=True)
-sys.stdin.readline()
-connection, post = client._connection, client._connection.post
-
-def post_then_lose_the_host(*arguments):
-    del connection.post
-    post(*arguments)
-    print("taken", flush=True)
-    sys.stdin.readline()
-    raise connection.lost()
-
-connection.post = post_then_lose_the_host
-print(client.submit(command=["true"], name="once", exclude="gpu1").wait(), client.status().node)
-"""
-    python = lab.alice.spawn(*lab.python, "-c", program, stdin=subprocess.PIPE)
-    assert python.stdout.readline() == "ready\n", python.stderr.read()
-    print(file=python.stdin, flush=True)
-    assert python.stdout.readline() == "taken\n", python.stderr.read()
-    lab.gpu1.agent.kill()
-    output, errors = python.communicate("\n")
-    assert output in ("0 gpu2\n", "0 gpu3\n"), errors
-    assert [job["name"] for job in lab.gpu2.agent.jobs()].count("once") == 1
 
 
 @pytest.mark.variant
