@@ -1,5 +1,6 @@
 """A log is labelled, stays the one that was chosen, and holds still while it is read."""
 
+from nodeagent.client.connection import route
 from tests.browser.lab import LABEL, MARKUP
 
 FIRST_LINE_IN_VIEW = """(() => {
@@ -143,3 +144,18 @@ def test_someone_who_is_no_admin_sees_anothers_job_and_is_told_why_not_its_log(l
     page.evaluate("location.hash = 'view=jobs&mine=1&state=pending,succeeded'")
     page.await_text(f'tr[data-key="{own}"]', "of-nobody")
     assert set(page.texts('#jobs td[data-label="Owner"]')) == {"nobody"}
+
+
+def test_the_log_of_a_replaced_copy_stays_open_and_leads_to_the_new_one(lab):
+    keys = {"name": "web", "service": True, "update": "start-first", "health_cmd": "true"}
+    job = lab.desk.client.post(route("apply"), keys | {"command": "echo old; sleep 600"})["id"]
+    lab.desk.await_job(job, lambda it: it["tasks"][0]["ready"])
+    page = lab.open(f"job={job}")
+    page.await_text("#log", "old\n")
+
+    lab.desk.client.post(route("apply"), keys | {"command": "echo new; sleep 600"})
+    page.await_text('#tasks tr[data-key="0"]', "cancelled")
+    page.await_text("#log", "old\n")
+    page.click('#tasks tr[data-key="1"] a')
+    page.await_text("#log", "new\n")
+    lab.desk.ctl("cancel", job)

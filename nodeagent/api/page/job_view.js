@@ -59,7 +59,8 @@ const taskTable = (job, tasks, chosen, asOf) => table([
   ({ "data-key": task.rank, "aria-current": task.rank === chosen && "true", class: isBystander(task) && "bystander" }));
 
 function tasksView(job, chosen, asOf) {
-  if (job.task_count <= 1) return null;
+  // A copy that its service has replaced is listed, and not counted.
+  if (job.task_count <= 1 && job.tasks.length <= 1) return null;
   const title = count(job.task_count, "task");
   if (job.task_count <= TASK_ROWS_UP_TO) {
     return section("tasks", title, taskCounts(job, asOf), taskTable(job, job.tasks, chosen, asOf));
