@@ -16,4 +16,9 @@ def notes_about(view: JobView, spec: JobSpec, owner: Owner) -> list[str]:
         notes.append(f"with no timeout of its own, a job is stopped after the cluster's {limit}")
     if spec.priority > 0 and not owner.admin:
         notes.append("your priority orders only your own jobs")
+    if spec.launch.upload and any(task.replaces is not None for task in view.tasks):
+        notes.append(
+            "a copy that starts before the old one stops gets a new working folder; "
+            "write `update: stop-first` if it needs the files that the old one wrote"
+        )
     return notes

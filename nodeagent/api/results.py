@@ -51,10 +51,11 @@ class ResultRoutes:
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
-        tasks: list[TaskView] = []
+        tasks, first = list[TaskView](), 0
         if "job" in request.match_info:
             access, job, no_quorum = await self._find_job(request)
             found, misses = await self._locate(access, job, no_quorum)
+            first = job.first_rank if job else 0
             if job and job.image:
                 tasks = await self._tasks(request, job, TaskFilter(started=True))
         else:
@@ -68,7 +69,7 @@ class ResultRoutes:
         unheard = json.dumps(sorted([*misses.silent, *misses.refused]))
         kept = json.dumps([task.rank for task in tasks if _kept(task)])
         body = f'"results": [{",".join(rows)}], "silent": {unheard}, "in_containers": {kept}'
-        return web.json_response(text=f"{{{body}}}")
+        return web.json_response(text=f'{{{body}, "first_task": {first}}}')
 
     async def _rest_of_files(self, request: web.Request) -> web.StreamResponse:
         user = requests.caller(request).name
@@ -89,8 +90,7 @@ class ResultRoutes:
         with_total = requests.switch(request.query, "total")
         access, job, no_quorum = await self._find_job(request)
         if rank is None:
-            tasks = job.tasks if job and (job.array or job.service) else ()
-            rank = min(tasks, key=lambda task: task.replaces is not None).rank if tasks else 0
+            rank = job.first_rank if job else 0
         found, misses = await self._locate(access, job, no_quorum, rank)
         if job and not job.has_every_task:
             only = TaskFilter(among=(IndexRange(rank, rank),))
@@ -231,6 +231,8 @@ def _choose(
     kept = _kept(task)
     folders = [it for it in found if it.folder.key.rank == rank]
     wanted = [it for it in folders if number in (None, it.folder.key.number)]
+    if task and number is None:
+        wanted = [it for it in wanted if it.folder.key.number >= task.first_attempt]
     unheard = [*misses.silent, *misses.refused]
     if wanted:
         latest = wanted[-1]

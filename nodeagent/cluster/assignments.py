@@ -11,7 +11,7 @@ from nodeagent.state.cluster_state import ClusterState
 
 def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
     job = state.jobs[attempt.key.job]
-    spec = job.spec_of(attempt.version)
+    spec, task = job.spec_of(attempt.version), job.tasks[attempt.key.rank]
     may_be_array = not spec.service and spec.placement is Placement.ANY  # `--array 1` is plain.
     env = {"NODEAGENT_TASKS": str(spec.array_total or spec.array)} if may_be_array else {}
     if (spot := attempt.rendezvous) is not None:
@@ -35,12 +35,13 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         service=spec.service,
         earlier=tuple(
             EarlierAttempt(each.key.number, each.node, each.host, each.report.kept_container)
-            for each in reversed(job.tasks[attempt.key.rank].attempts)
+            for each in reversed(task.own_attempts)
             if each.key.number < attempt.key.number and each.node != NOWHERE
         ),
         pause=_pause_rule(state, attempt, spec.pause_after, stamp),
         controlled=controller is not None,
         stall_timeout=spec.stall_timeout,
+        first_number=task.first_number,
     )
 
 

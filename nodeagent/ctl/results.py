@@ -108,8 +108,8 @@ def cp(
     if not all_tasks or not ranks:
         whole = copy(None, destination)
         if len(ranks) > 1:
-            others = count(len(ranks), "task")
-            remark(f"That was task {ranks[0]}, of {others} with results; see --all-tasks.")
+            first, others = found.get("first_task", ranks[0]), count(len(ranks), "task")
+            remark(f"That was task {first}, of {others} with results; see --all-tasks.")
     else:
         whole = not found["silent"]
         for rank in ranks:

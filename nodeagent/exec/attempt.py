@@ -137,7 +137,7 @@ class LocalAttempt(abc.ABC):
         """Called when the attempt has ended."""
         # A folder that cannot be tidied now is kept whole, and must not hold up the end.
         with contextlib.suppress(OSError):
-            return await work.finish(self.assignment.key, self.rebooted)
+            return await work.finish(self.assignment, self.rebooted)
         return None
 
     async def clear_up(self) -> None:  # noqa: B027

@@ -94,8 +94,8 @@ class Handover:
 
     async def folder(self) -> WorkFolder | None:
         """The folder to continue, which is now on this host."""
-        if self._key.number == 1:
-            return await self._folders.latest(self._key)
+        if self._key.number == self._assignment.first_number:
+            return self._own(await self._folders.latest(self._key))
         for _ in range(_MOVES_TRIED):
             self.note = ""
             here, elsewhere = await self._search()
@@ -171,7 +171,7 @@ class Handover:
                     latest, elsewhere = folder.key.number, (peer, folder)
         # The ledger lists only the last few attempts, and any host may have had one before them.
         unlisted = min((it.number for it in self._assignment.earlier), default=1) - 1
-        if latest < unlisted and (peers := self._peers()):
+        if max(latest, self._assignment.first_number - 1) < unlisted and (peers := self._peers()):
             others = [it for it in peers.peers() if it.host not in asked and not it.silent]
             answers = await asyncio.gather(*(self._ask_once(peer) for peer in others))
             for peer, folder in zip(others, answers, strict=True):
@@ -206,6 +206,16 @@ class Handover:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _find(self, peer: HandoverPeer | None, patience: float) -> FoundFolder | None:
+        found = await self._find_any(peer, patience)
+        if found and found.folder and not self._own(found.folder):
+            return FoundFolder()
+        return found
+
+    def _own(self, folder: WorkFolder | None) -> WorkFolder | None:
+        """A service's copy may have the rank of one that was replaced some updates ago."""
+        return folder if folder and folder.key.number >= self._assignment.first_number else None
+
+    async def _find_any(self, peer: HandoverPeer | None, patience: float) -> FoundFolder | None:
         if peer is None:
             return await find_here(self._folders, self._key)
         with contextlib.suppress(Refusal, TimeoutError):

@@ -158,14 +158,15 @@ class WorkFolders:
                     self._fill, assignment, folder, note, archive, abort, abort=abort
                 )
 
-    async def finish(self, key: AttemptKey, rebooted: bool) -> Written | None:
+    async def finish(self, assignment: Assignment, rebooted: bool) -> Written | None:
         """For an attempt whose processes are gone. Returns what its task has written here."""
+        key, first = assignment.key, assignment.first_number
         for folder in await self.reads(self._index.folders_of, key.job, key.rank):
             if folder.key == key:
                 async with self._lock(key):
                     return await self._close(folder, rebooted)
-        earlier = await self.latest(key) if key.number > 1 else None
-        return earlier.written if earlier else None
+        earlier = await self.latest(key) if key.number > first else None
+        return earlier.written if earlier and earlier.key.number >= first else None
 
     # Copying and removing
 

@@ -94,6 +94,8 @@ class Job:
         if self.spec.indexes:
             return self.tasks.ranks[0]
         copies = [it for it in self.tasks if not it.retired] if self.spec.service else []
+        if self.spec.starts_first:
+            copies = [it for it in copies if it.ready] or copies
         return min(copies, key=lambda it: it.replaces is not None).rank if copies else 0
 
     def spec_of(self, version: int) -> JobSpec:

@@ -270,6 +270,8 @@ class Assignment:
     controlled: bool = False
     """A `ServiceController` in the ledger has made its job, so its owner has not written it."""
     stall_timeout: float = STALL_TIMEOUT
+    first_number: int = 1
+    """Attempts below it were another copy's of its service, whose folder is not this one's."""
 
     @property
     def outlasts_lease(self) -> bool:

@@ -5,6 +5,7 @@ waited for, for about as long as it takes to count as silent.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from nodeagent.model.launch import AttemptKey
 from nodeagent.model.task import Stage
@@ -16,6 +17,7 @@ from nodeagent.state.update_commands import StopFirst
 
 AWAIT_A_HOST_FOR = 6.0
 _FOR_LACK_OF_ROOM = ("no_room", "gpu_cap", "larger_than_gpu_cap", "no_host_can_run")
+_GETTING_ROOM = ("being_placed", "preempting")
 
 
 class Fallback:
@@ -39,8 +41,12 @@ class Fallback:
             is_awaited = self._fits_on_an_unheard_host(line)
             if is_awaited and now - self._awaiting_since.setdefault(key, now) < AWAIT_A_HOST_FOR:
                 continue
-            reason = Explainer(self._scheduler, now).waiting(job, task)
-            if reason.code in _FOR_LACK_OF_ROOM:
+            why = partial(Explainer(self._scheduler, now).waiting, job)
+            # Another copy that is about to get its room may be ready in time to prevent a gap.
+            others = (it for it in job.tasks.in_stage(Stage.WAITING) if it.replaces is None)
+            if any(why(other).code in _GETTING_ROOM for other in others):
+                continue
+            if (reason := why(task)).code in _FOR_LACK_OF_ROOM:
                 orders.append(StopFirst(key, task.version, reason))
         return sorted(orders, key=lambda order: order.key)
 

@@ -43,6 +43,8 @@ _LIKELY_A_SLIP = (
 _ONE_TASK_ONLY = ("gpu_lost", "no_room", "port_in_use", TOO_LITTLE_DISK)
 """The host may be able to start the job's next task."""
 _MOVED_AT_LEVEL_1 = ("no_nvidia_runtime", "gpu_lost", "unknown_user", "agent_not_root")
+PLAINLY_THE_HOSTS = frozenset({*_ONE_TASK_ONLY, *_MOVED_AT_LEVEL_1, "host_error", "docker_down"})
+"""Reasons of a failed start that say nothing against a service's new version."""
 
 
 @dataclass(frozen=True, slots=True)

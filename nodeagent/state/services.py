@@ -166,7 +166,11 @@ def roll(
     updated = [task for task in wanted if task.version == job.version]
     steady = job.spec.update_at_once or all(task.ready or is_parked(task) for task in updated)
     paired = {rank for it in wanted if it.replaces is not None for rank in (it.rank, it.replaces)}
-    steady = steady and not paired
+    # A replica that has no room would hold the update up for ever. Passing it over is safe only
+    # where copies start first, since the leader then looks for room before one that serves stops.
+    specs = (job.spec, *(job.spec_of(task.version) for task in behind))
+    starts_first = all(spec.starts_first for spec in specs)
+    steady = (steady or (starts_first and lacks_only_room(job))) and not paired
     if job.halted is None:
         reachable = [task for task in behind if not (is_silent(task) or task.rank in paired)]
         # A task that serves nothing loses nothing by a restart, so it need not wait its turn.
@@ -178,9 +182,24 @@ def roll(
             # A copy that is on its way out may hold the room that the next successor needs.
             elif not any(it.retired and it.open and not is_silent(it) for it in job.tasks):
                 job = successors.add(job, task, job.version, at)
+        if idle and starts_first:  # They may never be placed, and so bring about no next step.
+            return roll(job, is_silent, is_parked, at)
     if steady and not behind and all(a.version == job.version for a in job.live_attempts()):
         return replace(job, earlier={}, halted=None)
     return _drop_unused_versions(job)
+
+
+def lacks_only_room(job: Job) -> bool:
+    """Whether it serves, and each updated copy is ready or waits through no doing of the update."""
+
+    def is_surplus(task: Task) -> bool:
+        tried = (it for it in task.own_attempts[-1:] if it.version == job.version)
+        has_failed = task.streak or not all(attempt.report.ready for attempt in tried)
+        return task.stage is Stage.WAITING and not (has_failed or is_being_updated(task))
+
+    copies = [task for task in job.tasks if not task.retired and task.replaces is None]
+    updated = (task for task in copies if task.version == job.version)
+    return any(it.ready for it in copies) and all(it.ready or is_surplus(it) for it in updated)
 
 
 def _drop_unused_versions(job: Job) -> Job:

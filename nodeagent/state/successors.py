@@ -2,6 +2,7 @@
 
 - The successor is one more task, under a rank that is not in use. `Task.replaces` names the old
   copy, which is retired in the same step in which the successor is first known to be ready.
+- It has a working folder of its own, since the old copy is still writing.
 - A successor does not wait for room. If it finds none, the leader has the old copy stop first.
 - One that has failed is set aside while its update is halted, and never makes the old copy stop.
   Only a drain, which has to end, stops the old copy then.
@@ -110,10 +111,13 @@ def leave_if_draining(job: Job, rank: int, hosts: Mapping[str, Host]) -> Job:
 
 def move_off(job: Job, old: Task, at: float) -> Job | None:
     """For a copy whose host is being drained. None if it has to stop at once."""
-    if job.hold or not job.spec_of(old.version).starts_first:
+    spec = job.spec_of(old.version)
+    if job.hold or not spec.starts_first:
         return None
     if (new := next((it for it in of(job) if it.replaces == old.rank), None)) is not None:
         return None if new.suspended else job
+    if spec.launch.upload and not spec.start_first:
+        return None  # A successor could not have its working folder, and its owner is not there.
     return add(job, old, old.version, at) if may_start_first(job, old, old.version) else None
 
 

@@ -123,6 +123,8 @@ class JobView:
     expose: tuple[ExposedView, ...] = ()
     update_note: str | None = None
     """Whether its latest update started new copies first, if it was meant to, or why not."""
+    first_rank: int = 0
+    """The task that is meant when none is named."""
 
     def __post_init__(self) -> None:
         """An agent of feature level 1 sends every task, and no counts."""
@@ -215,7 +217,8 @@ class Viewer:
             gpus=_gpus(job),
             order=job.order,
             expose=exposed_views(self.state, job, self.port_faults),
-            update_note=job.update_note.message if job.update_note and not job.cancelled else None,
+            update_note=_update_note(job),
+            first_rank=job.first_rank,
         )
 
     def tasks_of(self, job: Job) -> Callable[[Task], TaskView]:
@@ -227,6 +230,8 @@ class Viewer:
 
     def _task(self, job: Job, kept_out: Reason | None, task: Task) -> TaskView:
         last = task.attempts[-1] if task.attempts else None
+        if last and last.key.number < task.first_number and not task.vacant:
+            last = None  # It was another copy's.
         number = last.key.number if last else 0
         if task.stage is Stage.WAITING:
             why = task.suspended or kept_out or self.why_waiting(job, task)
@@ -237,7 +242,10 @@ class Viewer:
         if last is None:
             gone = Reason("host_lost", f"{task.pinned} is no longer in the cluster")
             why_not = gone if task.stage is Stage.FAILED else task.cancelled or job.cancelled
-            return TaskView(task.rank, State(task.stage.value), task.since, reason=why_not)
+            return TaskView(
+                task.rank, State(task.stage.value), task.since, reason=why_not,
+                first_attempt=task.first_number,
+            )  # fmt: skip
         state, reason, since = self._state_and_reason(job, task, last)
         report = last.report
         has_restarted = len(task.attempts) > 1 and number > task.first_number
@@ -290,6 +298,18 @@ class Viewer:
         note = last.report.reason
         left_behind = note is not None and note.code == "results_left_behind"
         return State.RUNNING, note if left_behind else None, task.since
+
+
+def _update_note(job: Job) -> str | None:
+    if job.update_note is None or job.cancelled:
+        return None
+    replaced = (task.own_attempts[-1:] for task in job.tasks if task.vacant)
+    if not any(attempt.report.results for last in replaced for attempt in last):
+        return job.update_note.message
+    return (
+        f"{job.update_note.message} A copy that started first has a new working folder; "
+        f"`nodeagentctl results {job.id}` lists what the old ones wrote."
+    )
 
 
 def _sleeps(task: Task) -> bool:

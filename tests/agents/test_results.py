@@ -156,3 +156,34 @@ def test_each_rank_of_a_gang_finds_its_own_checkpoint_on_a_retry(trio, tmp_path)
     job = finished(trio[0], script, nodes=2, retries=1)
     trio[0].ctl("cp", "--all-tasks", f"{job}:", tmp_path / "all")
     assert files_in(tmp_path / "all") == {"0/resumed": "0code", "1/resumed": "1code"}
+
+
+def test_a_copy_that_starts_first_gets_no_stale_folder_and_its_owner_is_told(trio, tmp_path):
+    agent = trio[0]
+    keys = {"name": "diary", "service": True, "update": "start-first", "upload": upload_to(agent)}
+    keys |= {"command": "echo $V >> diary; sleep 600", "health_cmd": "grep -q $V diary"}
+
+    def update(version):
+        notes = agent.client.post(route("apply"), keys | {"env": {"V": version}})["notes"]
+        job = agent.await_job("diary", lambda it: not it["updating"] and it["task_count"] == 1)
+        agent.await_job("diary", lambda it: it["tasks"][0]["ready"])
+        return " ".join(notes), job
+
+    def diary(*options):
+        copied = agent.try_ctl("cp", *options, "diary:diary", tmp_path / "diary")
+        assert copied.returncode == 0, copied.stderr
+        return (tmp_path / "diary").read_text(), copied.stderr
+
+    assert update("one")[0] == ""
+    notes, job = update("two")
+    text, said = diary()
+    assert (text, "That was task 1, of 2" in said) == ("two\n", True)
+    assert "working folder" in notes and "stop-first" in notes
+    assert f"results {job['id']}" in job["update_note"]
+    update("three")
+    assert diary()[0] == "three\n"
+    assert diary("--task", 0, "--attempt", 1)[0] == "one\n"
+    assert diary("--task", 1)[0] == "two\n"
+    agent.ctl("cancel", "diary")
+    agent.await_state(job["id"], "cancelled")
+    agent.ctl("rm", job["id"])

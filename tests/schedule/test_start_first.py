@@ -362,3 +362,75 @@ def test_copies_on_the_hosts_network_never_share_a_task_port():
     ports = (PublishedPort(8000, 80), PublishedPort(9000, 90))
     other = cluster.submit("bob", image="web", ports=ports)
     assert cluster.why(other)[1].endswith("gpu-01 and gpu-02 have port 8000 taken")
+
+
+def test_a_copy_that_has_no_room_anyway_does_not_hold_an_update_up():
+    service = Service(replicas=3)
+    service.apply("v2")
+    assert service.finish() == (1, 2)
+    assert list(service.copies.values()) == ["v2"] * 2
+    assert service.view.reason.code == "no_room"
+
+
+def test_nor_does_the_copy_of_a_lost_host_but_a_failure_still_halts_it():
+    service = Service(3, replicas=3)
+    cluster = service.cluster
+    cluster.do(Forget("gpu-01"))
+    cluster.wait(5)
+    service.apply("bad")
+    cluster.obey_stops()
+    cluster.end(service.id, 1, code=1)
+    cluster.wait(120)
+    assert (service.view.reason.code, service.copies[2]) == ("update_halted", "v1")
+
+
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_a_replica_that_an_update_adds_is_ready_before_an_old_copy_stops(hosts):
+    service = Service(hosts)
+    service.cluster.claims = False
+    service.apply("v2", replicas=2)
+    service.cluster.claims = True
+    service.cluster.settle()
+    assert service.copies[0] == "v1"
+    assert service.finish()[0] == 1
+    assert list(service.copies.values()) == ["v2"] * 2
+
+
+@pytest.mark.parametrize("code", ["port_in_use", "unknown_user", "no_workdir", "image_missing"])
+def test_a_spare_host_that_is_itself_at_fault_is_no_room_and_halts_nothing(code):
+    service = Service()
+    service.apply("v1", env={"MODEL": "larger"})
+    fault = Reason(code, "gpu-02 is at fault")
+    service.cluster.end(service.id, 1, None, Ending.NOT_STARTED, reason=fault)
+    assert (service.copies, service.job.halted) == ({0: "v1!"}, None)
+    assert "gpu-02 is at fault" in service.view.update_note
+    service.finish()
+
+
+@pytest.mark.parametrize(
+    ("keys", "copies"), [({}, {0: "v1!"}), ({"start_first": True}, {0: "v1", 1: "v1?"})]
+)
+def test_a_drain_takes_a_working_folder_along_unless_its_owner_chose_otherwise(keys, copies):
+    service = Service(upload="0" * 64, **keys)
+    service.cluster.do(Drain("gpu-01"))
+    assert service.copies == copies
+
+
+def test_the_copy_that_is_meant_when_none_is_named_is_one_that_serves():
+    service = Service()
+    service.apply("v2")
+    service.finish()
+    service.apply("v2", replicas=2)
+    assert service.copies == {0: "v2?", 1: "v2"}
+    assert service.job.first_rank == service.view.first_rank == 1
+
+
+def test_a_new_copy_that_never_started_shows_nothing_of_the_one_that_had_its_number():
+    service = Service()
+    service.apply("v2")
+    service.finish()
+    service.cluster.claims = False
+    service.apply("v3")
+    assert (service.view.tasks[0].state, service.view.tasks[0].attempt) == ("pending", 0)
+    service.cluster.cancel(service.id)
+    assert (service.view.tasks[0].node, service.view.tasks[0].exit_code) == (None, None)
