@@ -32,7 +32,7 @@ class Hosts:
         ]
         return found, Misses([silent.host])
 
-    async def read(self, access, place, path):
+    async def read(self, access, place, path, with_total):
         self.ranks_read.append(place.folder.key.rank)
         yield Batch(())
 
@@ -45,7 +45,7 @@ def test_a_sweep_from_1_gives_its_first_task_while_another_host_is_silent(monkey
         cluster.end_attempt(attempt, results=Written(3, 1000))
     hosts = Hosts(cluster.view(job), attempts)
     routes = ResultRoutes(SimpleNamespace(services=lambda: SimpleNamespace(results=hosts)))
-    (files,) = (route for route in routes.routes() if route.path.endswith("/files"))
+    (files,) = (it for it in routes.routes() if it.method == "GET" and it.path.endswith("/files"))
     monkeypatch.setattr(requests, "caller", lambda request: user("alice"))
 
     async def copy():
