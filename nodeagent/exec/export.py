@@ -15,6 +15,7 @@ from nodeagent.exec import tree
 from nodeagent.exec.manifest import Manifest
 from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, FileEntry, TreeRecord
 from nodeagent.exec.tree import TreeEntry, shown
+from nodeagent.file_version import VersionReader
 
 CONTAINER_PATH = b"/workspace"
 _MAX_LINKS = 40
@@ -170,15 +171,12 @@ class Export:
 
 
 def _content(node: TreeEntry, before: os.stat_result) -> Iterator[TreeRecord]:
-    left = before.st_size
     with open(node.alias, "rb", buffering=0) as file:
-        while left and (data := file.read(min(left, BATCH_BYTES))):
-            left -= len(data)
+        version = VersionReader(file, before)
+        while data := version.read(BATCH_BYTES):
             yield Data(data)
-        after = os.fstat(file.fileno())
-    # A file that has only grown, as a log does, was copied as it stood.
-    if left or (after.st_mtime_ns != before.st_mtime_ns and after.st_size <= before.st_size):
-        message = f"{shown(node.path)} was rewritten while it was being copied; try again."
-        raise Refusal("file_changed", message)
-    if after.st_size > before.st_size:
-        yield Caveat(f"{shown(node.path)} is still being written")
+        if version.was_rewritten():
+            message = f"{shown(node.path)} was rewritten while it was being copied; try again."
+            raise Refusal("file_changed", message)
+        if version.has_grown():
+            yield Caveat(f"{shown(node.path)} is still being written")

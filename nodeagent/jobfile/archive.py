@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from nodeagent.errors import Refusal
+from nodeagent.file_version import VersionReader
 from nodeagent.jobfile.selection import FoundFile, Selection
 from nodeagent.model.launch import MAX_UPLOAD_BYTES
 from nodeagent.wording import count, listed
@@ -167,8 +168,7 @@ def write(members: list[ArchiveMember], into: BinaryIO, what: str, advice: str) 
 
 
 def _unreadable(error: OSError, what: str) -> Refusal:
-    cause = f"{error.filename or what}: {error.strerror or 'a file changed meanwhile'}"
-    return Refusal("upload_unreadable", f"cannot pack {cause}")
+    return Refusal("upload_unreadable", f"cannot pack {error.filename or what}: {error.strerror}")
 
 
 def compressing(into: IO[bytes] | _HashingWriter) -> gzip.GzipFile:
@@ -183,10 +183,28 @@ def _write(members: list[ArchiveMember], writer: _HashingWriter) -> None:
     ):
         for each in members:
             if each.header.isfile():
-                with open(each.path, "rb") as content:
-                    archive.addfile(each.header, content)
+                _add_file(archive, each)
             else:
                 archive.addfile(each.header)
+
+
+def _add_file(archive: tarfile.TarFile, each: ArchiveMember) -> None:
+    """As it is now, since an editor may have saved it after it was listed."""
+    changed = OSError(0, "it changed while it was being packed; try again", each.path)
+    # Opening a pipe would wait for its writer.
+    with open(each.path, "rb", opener=lambda it, flags: os.open(it, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise changed
+        each.header.size, version = status.st_size, VersionReader(file, status)
+        try:
+            archive.addfile(each.header, version)
+        except OSError as error:
+            if error.errno is None:  # It has ended early.
+                raise changed from None
+            raise
+        if version.was_rewritten():
+            raise changed
 
 
 def member(name: str, path: Path, status: os.stat_result) -> ArchiveMember | None:

@@ -76,7 +76,7 @@ def test_a_path_that_leads_outside_or_to_no_file_is_refused(work, path):
     assert content(work, "") == b"weights"
 
 
-@pytest.mark.parametrize("size", [1, 3 * BATCH_BYTES])
+@pytest.mark.parametrize("size", [1, 3 * BATCH_BYTES, 3 * BATCH_BYTES + 1])
 def test_a_file_that_is_rewritten_during_the_copy_fails_it(work, size):
     (work / "ckpt").write_bytes(b"a" * 3 * BATCH_BYTES)
     os.utime(work / "ckpt", (1, 1))
@@ -85,6 +85,17 @@ def test_a_file_that_is_rewritten_during_the_copy_fails_it(work, size):
     (work / "ckpt").write_bytes(b"b" * size)
     with pytest.raises(Refusal, match="rewritten"):
         list(batches)
+
+
+def test_a_file_that_only_grows_is_copied_as_it_stood(work):
+    (work / "log").write_bytes(original := os.urandom(3 * BATCH_BYTES))
+    batches = Export(work, None, b"container").batches(b"log", None)
+    first = next(batches)
+    with (work / "log").open("ab") as log:
+        log.write(b"more")
+    _, *data, caveat = (piece for batch in (first, *batches) for piece in batch.pieces)
+    assert b"".join(each.data for each in data) == original
+    assert "still being written" in caveat.message and not caveat.missing
 
 
 @pytest.mark.parametrize(

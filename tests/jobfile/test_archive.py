@@ -154,3 +154,43 @@ def test_an_oversize_upload_names_its_largest_files(tmp_path, monkeypatch):
     fill(tmp_path, {"a.py": "", "model.pt": random.Random(1).randbytes(5000).hex()})
     with pytest.raises(Refusal, match=r"Largest files: model\.pt .*\.gitignore.*volume"):
         members(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["rate = 0.001", "r = 1"])
+def test_a_file_that_is_saved_after_it_was_listed_is_packed_whole(tmp_path, text):
+    path = fill(tmp_path, {"train.py": "rate = 0."}) / "train.py"
+    listed = archive.member("train.py", path, path.stat())
+    path.write_text(text)
+    archive.write([listed], packed := io.BytesIO(), "it", "")
+    with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as tar:
+        assert tar.extractfile("train.py").read().decode() == text
+
+
+def test_a_file_that_becomes_a_pipe_after_it_was_listed_is_refused(tmp_path):
+    path = fill(tmp_path, {"data": ""}) / "data"
+    listed = archive.member("data", path, path.stat())
+    path.unlink()
+    os.mkfifo(path)
+    with open(path, "r+b", buffering=0), pytest.raises(Refusal, match="data: it changed"):
+        archive.write([listed], io.BytesIO(), "it", "")
+
+
+@pytest.mark.parametrize(("mode", "size"), [("wb", 1), ("wb", 2**18), ("wb", 2**19), ("ab", 9)])
+def test_a_file_that_is_rewritten_while_it_is_read_is_never_spliced(tmp_path, mode, size):
+    (path := tmp_path / "weights").write_bytes(original := os.urandom(2**18))
+    os.utime(path, (0, 0))
+
+    class Meddler(io.BytesIO):
+        def write(self, data):
+            if self.tell() < 2**16 <= self.tell() + len(data):
+                with path.open(mode) as file:
+                    file.write(bytes(size))
+            return super().write(data)
+
+    if mode == "wb":
+        with pytest.raises(Refusal, match="weights: it changed"):
+            archive.pack(tmp_path, Meddler())
+        return
+    archive.pack(tmp_path, packed := Meddler())
+    with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as tar:
+        assert tar.extractfile("weights").read() == original != path.read_bytes()
