@@ -99,4 +99,8 @@ def _content_in(text: str | None) -> str:
 
 
 def _sample(value: object) -> tuple[str, ...]:
-    return tuple(map(values.line, values.as_list(value)[:SAMPLE_SIZE]))
+    """It may be kept in a record, which no share bounds."""
+    sample = tuple(map(values.line, values.as_list(value)[:SAMPLE_SIZE]))
+    if not all(re.fullmatch(r"[0-9a-f]{12}", each) for each in sample):
+        raise Refusal("bad_request", "sample: must be a list of hashes, of 12 hex digits each.")
+    return sample

@@ -14,6 +14,7 @@ import hashlib
 import os
 import re
 import tempfile
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,6 +65,7 @@ class UploadFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._drafts: set[_Draft] = set()
+        self._allocating = threading.Lock()
         self.short_of_room = False
         self.steps = 0
         """It grows while uploads are written or read, and so not while the disk hangs."""
@@ -102,6 +104,21 @@ class UploadFolder:
                     yield data
             except FileNotFoundError:
                 raise Refusal("no_upload", "That upload is not here.") from None
+
+    async def is_unused_since(self, digest: str, when: float) -> bool:
+        """False for a spare, and for what is not here."""
+        with self.refusing("reach the upload"), contextlib.suppress(FileNotFoundError):
+            return (await _THREADS(self.path_of(digest).stat)).st_mtime < when
+        return False
+
+    async def is_intact(self, digest: str) -> bool:
+        checksum = hashlib.sha256()
+        with contextlib.suppress(Refusal):
+            async with contextlib.aclosing(self.read(digest)) as chunks:
+                async for data in chunks:
+                    await _THREADS(checksum.update, data)
+                    self.steps += 1
+        return checksum.hexdigest() == digest
 
     async def drop(self, name: str, unused_since: float, keep_spare: bool = False) -> bool:
         with self.refusing("clean up uploads"):
@@ -202,10 +219,15 @@ class UploadFolder:
 
     def scratch(self, size: int) -> IO[bytes]:
         """A file with no name, if that many bytes leave the disk as much as spares must."""
-        disk = Space.of(self._path)
-        if size > min(_room_on(disk), disk.free - RESERVES_BESIDE_SPARES * disk.reserve):
-            raise Refusal("no_room", "This host has no room to apply a delta; send it all.")
-        return tempfile.TemporaryFile(dir=self._path)
+        with self._allocating, contextlib.ExitStack() as stack:
+            disk = Space.of(self._path)
+            if size > min(_room_on(disk), disk.free - RESERVES_BESIDE_SPARES * disk.reserve):
+                raise Refusal("no_room", "This host has no room to apply a delta; send it all.")
+            file = stack.enter_context(tempfile.TemporaryFile(dir=self._path))
+            if size:  # It is taken at once, so that the next caller finds it gone.
+                os.posix_fallocate(file.fileno(), 0, size)
+            stack.pop_all()
+            return file
 
     def _names(self) -> list[str]:
         return os.listdir(self._path) if self._path.exists() else []

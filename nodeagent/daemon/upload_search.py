@@ -2,12 +2,15 @@
 
 - An upload is a user's if they have sent it, or if an unfinished job of theirs has it. No answer to
   them depends on any other. An admin may have any.
+- The last release recorded no senders. So an upload that it may have taken, and that is known as
+  no one's, is for the first who names it.
 - A majority of voters have each unfinished job's upload, and a search hears a majority. So content
   that a service runs always gets that service's digest again, whoever compressed it.
 """
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -50,8 +53,16 @@ class IsUploadOf:
     digest: str
 
 
+@dataclass(frozen=True, slots=True)
+class UploadClaim:
+    """With neither, the upload is another user's."""
+
+    is_theirs: bool = False
+    is_unrecorded: bool = False
+
+
 SIMILAR = Service("upload.similar", FindSimilar, SimilarUpload)
-OWNED = Service("upload.owned", IsUploadOf, IsUploadOf)
+OWNED = Service("upload.owned", IsUploadOf, UploadClaim)
 """Each has one reply, or none."""
 
 
@@ -66,24 +77,30 @@ class UploadSearch:
     ) -> None:
         self._folder, self._records, self._assembler = folder, records, assembler
         self._calls, self._peers, self._node = cluster.calls, cluster.peers, node
+        self._started_at = time.time()
         self._calls.serve(SIMILAR, self._similar)
         self._calls.serve(OWNED, self._owned)
 
-    async def is_of(self, user: str, digest: str) -> bool:
-        def found(answers: dict[str, list[IsUploadOf]]) -> bool:
-            return any(answers.values())
+    async def is_for(self, user: str, digest: str) -> bool:
+        def is_theirs(answers: dict[str, list[UploadClaim]]) -> bool:
+            return any(claim.is_theirs for claims in answers.values() for claim in claims)
 
-        question = IsUploadOf(user, digest)
-        if await self._calls.gather(self._node.id, OWNED, question):
+        me, question, too_old = self._node.id, IsUploadOf(user, digest), self._too_old()
+        answers = {me: await self._calls.gather(me, OWNED, question)}
+        if not is_theirs(answers):
+            others = {*self._peers.up(), *self._peers.voters} - {me, *too_old}
+            answers |= await self._ask(others, OWNED, question, is_theirs, OWNERSHIP_WITHIN)
+        if is_theirs(answers):
             return True
-        others = {*self._peers.up(), *self._peers.voters} - {self._node.id, *self._too_old()}
-        return found(await self._ask(others, OWNED, question, found, OWNERSHIP_WITHIN))
+        claims = [claim for claims in answers.values() for claim in claims]
+        is_no_ones = all(claim.is_unrecorded for claim in claims)
+        return bool(claims or too_old) and is_no_ones and self._are_majority({*answers, *too_old})
 
     async def most_similar(self, user: Owner, summary: ContentSummary) -> SimilarUpload | None:
         me, voters, too_old = self._node.id, set(self._peers.voters), self._too_old()
 
         def are_enough(nodes: Collection[str]) -> bool:
-            return me in nodes and len(voters.intersection(nodes)) > len(voters) // 2
+            return me in nodes and self._are_majority(nodes)
 
         asked, question = {me} | (voters - too_old), FindSimilar(user, summary)
         answers = await self._ask(asked, SIMILAR, question, are_enough, ANSWER_WITHIN)
@@ -91,6 +108,10 @@ class UploadSearch:
         if not (best and best.is_applied) and not are_enough({me, *answers, *too_old}):
             raise Refusal("no_quorum", "Too few voters answer to take the upload; no job was made.")
         return best
+
+    def _are_majority(self, nodes: Collection[str]) -> bool:
+        voters = set(self._peers.voters)
+        return len(voters.intersection(nodes)) > len(voters) // 2
 
     def _too_old(self) -> set[str]:
         """Those of the last release, which keep no records."""
@@ -122,12 +143,16 @@ class UploadSearch:
                 each.cancel()
         return dict(answers)
 
-    async def _owned(self, question: IsUploadOf) -> AsyncGenerator[IsUploadOf, None]:
-        if question.user in (await self._records.of(question.digest)).senders or any(
-            job.spec.launch.upload == question.digest and job.owner.name == question.user
+    async def _owned(self, question: IsUploadOf) -> AsyncGenerator[UploadClaim, None]:
+        users = set((await self._records.of(question.digest)).senders) | {
+            job.owner.name
             for job in self._node.replica.state.unfinished.values()
-        ):
-            yield question
+            if job.spec.launch.upload == question.digest
+        }
+        if users:
+            yield UploadClaim(is_theirs=question.user in users)
+        elif await self._folder.is_unused_since(question.digest, self._started_at):
+            yield UploadClaim(is_unrecorded=True)
 
     async def _similar(self, question: FindSimilar) -> AsyncGenerator[SimilarUpload, None]:
         user, wanted, here = question.user, question.summary, await self._folder.digests()

@@ -125,6 +125,9 @@ class Uploads:
                 await self._obtain(found.digest, found.node, user.name)
             except _NotFound:
                 return None
+            # Else nothing would ever replace a copy that the disk has damaged.
+            if not await self._folder.is_intact(found.digest):
+                return None
             await self._records.note(found.digest, user.name, summary)
         elif found.digest not in await self._folder.digests():
             try:
@@ -244,7 +247,7 @@ class Uploads:
 
     async def _require_own(self, digest: str, user: Owner) -> None:
         self._folder.path_of(digest)
-        if not user.admin and not await self._search.is_of(user.name, digest):
+        if not user.admin and not await self._search.is_for(user.name, digest):
             message = f"No host that answers has an upload {digest[:12]} from {user.name}."
             raise Refusal("no_upload", message)
 

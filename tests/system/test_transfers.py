@@ -40,15 +40,15 @@ HASTY = (
     "uploads.KEEP_ALIVE_EVERY = 0.1; main()",
 )
 WAITING = {"command": ["true"], "gpus": 9}
+pytestmark = pytest.mark.xdist_group("transfers")
 
 
 @pytest.fixture(scope="module")
 def formed(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("transfers"))
+    cluster = Cluster(tmp_path_factory.mktemp("transfers"), forked=True)
     try:
-        for _ in range(3):
-            cluster.add().program = HASTY
-        yield cluster.form()
+        cluster.add().program = HASTY
+        yield cluster.form(2)
     finally:
         cluster.close()
 
@@ -119,7 +119,7 @@ def remove_everywhere(cluster):
 
 def test_a_second_upload_sends_only_what_changed_through_any_host(three, link, code):
     dice = random.Random(1)
-    for number in range(500):
+    for number in range(100):
         (code / f"{number}.py").write_bytes(dice.randbytes(dice.randrange(16_000)))
 
     def run():
@@ -129,8 +129,8 @@ def test_a_second_upload_sends_only_what_changed_through_any_host(three, link, c
         return Client(link.path).submit(command="sh go.sh", upload=code, inherit=False)
 
     cost, first = link.cost_of(run)
-    assert cost > 4 * MIB and first.stdout == "first\n"
-    assert "Sent 4.9 MiB.\n" in first.stderr and "\r" not in first.stderr
+    assert cost > 1.5 * MIB and first.stdout == "first\n"
+    assert "Sent 1.8 MiB.\n" in first.stderr and "\r" not in first.stderr
     assert link.cost_of(lambda: upload(link.client, code))[0] < 1500
 
     # The same size and time, which would fool a cache.
@@ -143,13 +143,18 @@ def test_a_second_upload_sends_only_what_changed_through_any_host(three, link, c
     # This host has no copy of its own, as one without a vote would not.
     link.agent = three[2]
     remove_everywhere(three[2:])
-    (code / "go.sh").write_text("echo third")
+    (code / "go.sh").chmod(0o755)
+    (code / "data").rename(code / "renamed")
+    for name in ("1.py", "2.py", "3.py"):
+        (code / name).unlink()
+    (code / "1.py").symlink_to("renamed")
+    (code / "2.py").mkdir()
     cost, digest = link.cost_of(lambda: upload(AgentConnection(link.path), code))
     assert cost < 12_000 and (three[2].state / "uploads" / digest).read_bytes() == packed(code)
 
     remove_everywhere(three)
     cost, again = link.cost_of(lambda: upload(AgentConnection(link.path), code))
-    assert cost > 4 * MIB and again == digest
+    assert cost > 1.5 * MIB and again == digest
 
 
 def test_a_service_is_unchanged_whichever_zlib_packs_it(three, code, monkeypatch):
@@ -204,6 +209,20 @@ def test_no_user_gets_or_learns_of_anothers_upload(three, code):
 
     assert upload(other, code) == digest
     assert other.call("POST", *tries[0])["owner"] == "nobody"
+
+
+def test_an_upload_that_the_disk_has_damaged_is_mended_by_sending_it_again(three, code):
+    stored = three[0].state / "uploads" / upload(three[0].client, code)
+    with stored.open("r+b") as file:
+        file.seek(MIB // 2)
+        file.write(bytes(512))
+    assert upload(three[0].client, code) == stored.name and stored.read_bytes() == packed(code)
+
+
+def test_a_search_cannot_fill_a_record_with_its_own_text(three):
+    question = {"content": "0" * 64, "sample": ["a" * 99]}
+    with pytest.raises(Refusal, match="sample"):
+        three[0].client.post(route("uploads", "search"), question)
 
 
 @pytest.mark.parametrize(

@@ -50,3 +50,9 @@ def test_a_spare_gives_way_before_the_disks_reserve_is_touched(disk):
     assert asyncio.run(folder.drop(old, float("inf"), keep_spare=True))
     store(folder, 80, None)
     assert not asyncio.run(folder.use(old))
+
+
+def test_deltas_that_are_applied_at_once_leave_the_disks_reserve(disk):
+    folder = UploadFolder(disk)
+    with folder.scratch(50 * MIB), pytest.raises(Refusal, match="no room"):
+        folder.scratch(50 * MIB).close()

@@ -4,13 +4,17 @@ import contextlib
 import gzip
 import os
 
+import pytest
+
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.client.submission import JobSender
+from nodeagent.errors import Refusal
 from nodeagent.jobfile import archive
 from tests.agents.link import Link
+from tests.system.test_transfers import WAITING, AsUser
 
 
-def test_an_old_agent_gets_it_all_and_its_service_is_unchanged_later(
+def test_what_was_uploaded_to_an_old_agent_keeps_its_digest_and_its_use(
     cluster, tmp_path, monkeypatch
 ):
     def apply(agent):
@@ -30,7 +34,25 @@ def test_an_old_agent_gets_it_all_and_its_service_is_unchanged_later(
         (code / "more").touch()
         assert apply(new) == ("updated", False)
 
+        def send(agent, user):
+            return AsUser(agent, user).call("POST", route("uploads"), gzip.compress(os.urandom(9)))
+
+        def submit(upload, user):
+            job = AsUser(new, user).post(route("jobs"), WAITING | upload)
+            new.client.post(route("jobs", job["id"], "cancel"))
+            return job["owner"]
+
+        # An old agent records no sender, so its upload is for the first who names it.
+        during, after, recorded = send(old, "daemon"), send(old, "daemon"), send(new, "daemon")
+        assert submit(during, "daemon") == "daemon"
+        with pytest.raises(Refusal, match="from nobody"):
+            submit(recorded, "nobody")
+
         cluster.upgrade(old)
         cluster.await_health()
         monkeypatch.setattr(archive, "compressing", lambda to: gzip.GzipFile("", "wb", 1, to, 0))
         assert apply(old) == ("unchanged", False)
+        assert submit(after, "daemon") == "daemon"
+        for upload in (during, after):
+            with pytest.raises(Refusal, match="from nobody"):
+                submit(upload, "nobody")
