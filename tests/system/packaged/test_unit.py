@@ -53,6 +53,24 @@ def test_jobs_exec_and_health_checks_inherit_nothing_from_the_agent(machine):
     machine.ctl("cancel", job_id)
 
 
+@pytest.mark.variant
+def test_run_it_and_forward_work_under_the_units_hardening(machine):
+    script = "echo $(id -un) $(ps -ww -o unit= -p $$) >$(tty); exit 3"
+    shown = machine.ctl("run", "-t", "--", "sh", "-c", script, user="alice", check=False)
+    assert shown.returncode == 3 and shown.stdout.startswith("alice nodeagent-job-")
+
+    serve = "exec python3 -m http.server --bind 127.0.0.1 8000"
+    job_id, _ = machine.start_job(script=serve, user="alice")
+    try:
+        forward = f"timeout 60 nodeagentctl forward {job_id} 9000:8000"
+        get = "import urllib.request as r; print(r.urlopen('http://127.0.0.1:9000').status)"
+        then = f'read -r line; python3 -c "{get}"; nodeagentctl cancel {job_id} >/dev/null'
+        done = machine.run("sh", "-c", f"{forward} | ({then})")
+        assert done.stdout == "200\n", done.stderr
+    finally:
+        machine.ctl("cancel", job_id, check=False)
+
+
 def test_a_user_works_in_their_upload_inside_the_state_folder(machine):
     machine.write("/srv/project/input", "sent\n")
     command = ("--", "sh", "-c", "cp input copy; cat $PWD/copy")
