@@ -19,8 +19,13 @@ _SSH_OPTIONS = """\
     # The agent says who you are and where the job is. Each connection has a new host key.
     StrictHostKeyChecking no
     UserKnownHostsFile /dev/null
-    PasswordAuthentication no
     LogLevel ERROR
+    # The job's owner controls its sshd, which must get no password, key or screen of yours.
+    BatchMode yes
+    ForwardAgent no
+    ForwardX11 no
+    # ssh would hide why a shared connection was refused.
+    ControlPath none
     # The connection waits while an agent restarts or a host is replaced.
     ServerAliveInterval 0
 Host *"""

@@ -25,6 +25,18 @@ def test_a_host_name_is_a_job_and_perhaps_a_task(host, meaning):
     assert job_and_task(host, "nodeagent") == meaning
 
 
+def test_what_the_user_set_for_trusted_hosts_gives_a_jobs_owner_nothing(tmp_path):
+    own = "ForwardAgent yes\nForwardX11 yes\n"
+    (tmp_path / "config").write_text(CliRunner().invoke(cli, ["ssh-config"]).output + own)
+
+    def settings(*words):
+        ssh = ["ssh", "-F", tmp_path / "config", "-G", *words]
+        return set(subprocess.check_output(ssh, stdin=subprocess.DEVNULL, text=True).splitlines())
+
+    assert settings("a.nodeagent") >= {"forwardagent no", "forwardx11 no", "batchmode yes"}
+    assert "forwardagent yes" in settings("-A", "a.nodeagent") & settings("gpu1")
+
+
 def test_ssh_runs_the_command_with_each_word_as_it_was_given(tmp_path, monkeypatch):
     program = tmp_path / "it's 100% $mine" / "nodeagentctl"
     program.parent.mkdir()
@@ -33,7 +45,9 @@ def test_ssh_runs_the_command_with_each_word_as_it_was_given(tmp_path, monkeypat
     monkeypatch.setattr(sys, "argv", [str(program)])
     monkeypatch.chdir(tmp_path)
     printed = CliRunner().invoke(cli, ["--socket", "a %h.sock", "ssh-config", "--domain", "lab"])
-    (tmp_path / "config").write_text(printed.output)
+    # With these, ssh would throw away what the command says, and so the cause of a refusal.
+    own = "ControlMaster auto\nControlPath control\nControlPersist 1m\n"
+    (tmp_path / "config").write_text(printed.output + own)
 
     ssh = ["ssh", "-F", "config", "me@Train.lab"]
     said = subprocess.run(ssh, stdin=subprocess.DEVNULL, capture_output=True, text=True).stderr
