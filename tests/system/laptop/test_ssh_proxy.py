@@ -31,6 +31,16 @@ EDITOR_SCRIPT = """
 mkdir -p ~/.vscode-server && echo "served in $NODEAGENT_JOB_ID" > ~/.vscode-server/index.html
 busybox httpd -p 127.0.0.1:21081 -h ~/.vscode-server && echo listeningOn==21081==
 """
+# VS Code's rule: a server is used again if the one last started has this path in its command line.
+SERVER_SCRIPT = """
+folder="$HOME/.vscode-server"
+mkdir -p "$folder" && cd "$folder" && touch pid.txt
+if ! grep -qsF "$folder/code-server" "/proc/$(cat pid.txt)/cmdline"; then
+  sh -c 'echo $$ > pid.txt; sleep 600; :' "$folder/code-server" >/dev/null 2>&1 </dev/null &
+  until [ "$(cat pid.txt)" = $! ]; do sleep 0.02; done
+fi
+pwd -P && cat pid.txt && grep -z ^NODEAGENT_JOB_ID= "/proc/$(cat pid.txt)/environ" | tr -d '\\0'
+"""
 ECHO_ON_A_SOCKET = """
 import socket
 server = socket.socket(socket.AF_UNIX)
@@ -97,6 +107,12 @@ def results_of(lab, job):
         return [os.path.basename(it.name) for it in results if it.isfile()]
 
 
+def hang_up(lab):
+    """Ends the session before sshd's input ends, as a laptop's long sleep does."""
+    proxy = lab.laptop.host.run("pgrep", "-nf", " ssh-proxy --login ").stdout.strip()
+    lab.laptop.host.run("kill", "-HUP", proxy)
+
+
 def assert_refused(done, *words):
     assert (done.returncode, done.stdout) == (SSH_FAILED, ""), done
     assert all(word in done.stderr.splitlines()[0] for word in words), done.stderr
@@ -119,9 +135,42 @@ def test_an_editor_connects_several_times_at_once_and_reaches_its_server(lab, jo
         assert socks.makefile().read().endswith(f"served in {jobs['container']}\n")
 
 
+def test_each_job_in_one_home_has_an_editors_server_of_its_own(lab, jobs):
+    alice, first = lab.alice, jobs["process"]
+    second = alice.out("run", "-d", "--node", "gpu2", "--", "sleep", "1h")
+    lab.gpu1.agent.await_state(second, "running")
+    try:
+        servers = [
+            alice.run("ssh", "-T", f"{job}.nodeagent", *shell, input=SERVER_SCRIPT).stdout.split()
+            for job, shell in ((first, ["sh"]), (second, ["bash"]), (second, []))
+        ]
+    finally:
+        end(lab, second)
+    folders, pids, owners = zip(*servers, strict=True)
+    assert owners == tuple(f"NODEAGENT_JOB_ID={job}" for job in (first, second, second))
+    assert set(folders) == {"/home/alice/.vscode-server"} and pids[1] == pids[2]
+
+
+@pytest.mark.parametrize("kind", ["process", pytest.param("container", marks=pytest.mark.variant)])
+def test_a_closed_window_hangs_up_on_the_shell_and_spares_nohup(lab, jobs, kind):
+    def runs(pid):
+        look = ("ls", f"/proc/{pid}/cwd/")
+        return lab.gpu1.agent.try_ctl("exec", jobs[kind], "--", *look).returncode == 0
+
+    typed = "(trap '' HUP; exec sleep 600) >/dev/null 2>&1 & echo $$ $! started; sleep 600\n"
+    ssh = lab.alice.spawn("ssh", "-tt", f"{kind}.nodeagent", stdin=subprocess.PIPE)
+    print(typed, file=ssh.stdin, flush=True)
+    lines = (re.search(r"(\d+) (\d+) started", line) for line in ssh.stdout)
+    shell, spared = next(filter(None, lines)).groups()
+    hang_up(lab)
+    wait_for(lambda: not runs(shell), "the shell to end", 60)
+    assert runs(spared)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_command_gets_what_the_task_has(lab, jobs, kind):
-    look = "id; pwd; umask; ulimit -n; cat /proc/self/cgroup; env | sort; exit 7"
+    look = "id; pwd; umask; ulimit -n; cat /proc/self/cgroup; grep SigIgn /proc/self/status"
+    look += "; env | sort; exit 7"
     done = lab.alice.run("ssh", f"{kind}.nodeagent", look)
     assert (done.returncode, done.stderr) == (7, "")
     beside = lab.alice.ctl("exec", jobs[kind], "--", "sh", "-c", look).stdout
@@ -134,8 +183,8 @@ def test_a_command_gets_what_the_task_has(lab, jobs, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shell_has_a_terminal_and_the_tasks_folder(lab, jobs, kind):
     typed = 'tty; cat train.py; echo "on $TERM"; printf %s "$it" | wc -c; exit 3\n'
-    host = f"anyone@{kind}.task0.nodeagent"
-    done = lab.alice.run("ssh", "-tt", host, input=typed, env={"TERM": "vt220"})
+    host = ("-l", "corp\\nancy", f"{kind}.task0.nodeagent")
+    done = lab.alice.run("ssh", "-tt", *host, input=typed, env={"TERM": "vt220"})
     assert done.returncode == 3
     for shown in ("/dev/pts/", "print(1)", "on vt220", f"\n{len(AWKWARD)}\n"):
         assert shown in done.stdout
@@ -226,6 +275,18 @@ def test_an_account_may_be_locked_or_not_listed(lab, jobs, root):
 
 
 @pytest.mark.variant
+def test_sh_may_be_bash_in_which_the_jobs_uid_variable_is_read_only(lab, root):
+    job, host = start(lab, env={"UID": "7"}), lab.gpu2.host
+    host.run("mount", "--bind", "/bin/bash", "/bin/dash")
+    try:
+        done = root("ssh", f"{job}.nodeagent", "echo $NODEAGENT_JOB_ID")
+    finally:
+        end(lab, job)
+        host.run("umount", "--lazy", "/bin/dash")
+    assert (done.stdout, done.stderr) == (f"{job}\n", "")
+
+
+@pytest.mark.variant
 def test_rsync_sftp_and_a_forward_to_a_unix_socket(lab, jobs):
     alice, host = lab.alice, "process.nodeagent"
     alice.write("synced/echo.py", ECHO_ON_A_SOCKET)
@@ -259,6 +320,21 @@ def test_nothing_is_left_of_a_connection_whose_client_is_killed(lab, jobs):
     assert all(os.readlink(held / number).endswith("(deleted)") for number in "34567")
     ssh.kill()
     wait_for(lambda: not servers().stdout, "sshd to end")
+
+
+@pytest.mark.variant
+def test_a_forwarded_agent_is_private_and_its_socket_goes_with_a_hang_up(lab, jobs):
+    host, ssh = lab.gpu2.host, ("ssh", "-A", "process.nodeagent", "echo $SSH_AUTH_SOCK; cat")
+    client = lab.alice.spawn("ssh-agent", *ssh, stdin=subprocess.PIPE)
+    folder = host.path(client.stdout.readline().strip()).parent
+    assert folder.stat().st_mode & 0o777 == 0o700
+    # sshd is slow to see the end of its input, as on a busy host.
+    sshd = host.run("pgrep", "-nu", "alice", "^sshd").stdout.strip()
+    host.run("kill", "-STOP", sshd)
+    hang_up(lab)
+    wait_for(lambda: host.run("pgrep", "-f", "nodeagent-ssh[d]$", check=False).returncode, "a kill")
+    host.run("kill", "-CONT", sshd, check=False)
+    wait_for(lambda: not folder.exists(), "the agent's socket to go")
 
 
 @pytest.mark.variant
