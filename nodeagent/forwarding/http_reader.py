@@ -63,7 +63,8 @@ class HttpReader:
         return taken
 
     async def head(self) -> HttpMessage:
-        head = (await self._through(_END_OF_HEAD, None)).strip(b"\r\n")
+        while not (head := (await self._through(_END_OF_HEAD, None)).strip(b"\r\n")):
+            pass  # Empty lines may come first.
         first_line, *headers = _LINE_BREAK.split(head)
         return HttpMessage(first_line, tuple(headers))
 

@@ -3,11 +3,11 @@
 Anyone could listen on a forwarder's port while that is down, and must get no traffic by it.
 """
 
-import asyncio
 import hmac
 import secrets
 from collections.abc import Sequence
 
+from nodeagent.forwarding.dialling import dial
 from nodeagent.forwarding.streams import StreamPair, notice_loss
 
 _CHALLENGE_BYTES = _PROOF_BYTES = 32
@@ -17,7 +17,7 @@ _SILENT_SECONDS, _KEEPALIVES = 3, 4
 
 async def open_link(ip: str, port: int, keys: Sequence[bytes], purpose: bytes) -> StreamPair:
     """The first key proves, and any may have. Raises OSError or EOFError."""
-    link = await asyncio.open_connection(ip, port)
+    link = await dial(ip, port)
     try:
         await _prove(link, keys, purpose + b" caller", purpose + b" callee")
     except BaseException:

@@ -29,6 +29,7 @@ from tests.waiting import eventually
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 MOST_CONNECTIONS = 20
+on_either_host = pytest.mark.parametrize("host", ["near", "far"])
 
 
 class Proxy:
@@ -60,12 +61,14 @@ class Proxy:
 class Scene:
     def __init__(self, stack):
         self.stack, self.near, self.far = stack, Proxy("127.0.0.1"), Proxy("127.0.0.2")
+        self.host = self.far
+        """The copy's."""
         self.port = free_port("127.0.0.1")
         self.url = f"http://127.0.0.1:{self.port}"
 
     async def offer(self, task_port, **changes):
         copy = LocalCopy("j-0-1", "j", self.port, "127.0.0.1", task_port, os.geteuid(), os.getpid())
-        await self.far.order(copies=(replace(copy, **changes),))
+        await self.host.order(copies=(replace(copy, **changes),))
 
     async def serve(self, handle, **changes):
         async def closing(reader, writer):
@@ -204,8 +207,50 @@ async def test_a_streamed_answer_comes_as_it_is_made_and_its_copy_drains(scene):
     assert (await scene.far.next_status()).draining == ()
 
 
+@on_either_host
 @with_proxies
-async def test_a_websocket_passes_and_holds_up_no_stop_while_it_is_quiet(scene, monkeypatch):
+async def test_a_request_that_offers_an_upgrade_drains_like_any_other(scene, host, monkeypatch):
+    """Java's own client offers h2c with every request."""
+    scene.host = getattr(scene, host)
+    monkeypatch.setattr(upstream, "STREAM_IDLE_AFTER", 0)
+
+    async def think(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK[:-1])
+        await reader.read()
+
+    await scene.serve(think)
+    reader, _ = await scene.connect(GET[:-2] + b"Connection: Upgrade\r\nUpgrade: h2c\r\n\r\n")
+    await reader.readuntil(b"\r\n\r\no")
+    assert (await scene.host.order(copies=())).draining
+
+
+@on_either_host
+@with_proxies
+async def test_a_copy_that_refuses_an_upload_and_closes_is_heard(scene, host):
+    """Closing on unread data resets the connection, and then the next write to it fails."""
+    scene.host = getattr(scene, host)
+
+    def refuse():
+        with server.accept()[0] as connection:
+            connection.recv(100)
+            connection.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
+
+    server = scene.stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    server.settimeout(30)
+    await scene.offer(server.getsockname()[1])
+    for _ in range(20):
+        head = b"PUT / HTTP/1.1\r\nContent-Length: 9000000\r\n\r\n"
+        reader, _ = await scene.connect(head + bytes(1_000_000))
+        _, answer = await asyncio.gather(asyncio.to_thread(refuse), reader.read())
+        assert answer.startswith(b"HTTP/1.1 413") and answer.endswith(b"\r\n\r\nno")
+
+
+@on_either_host
+@with_proxies
+async def test_a_websocket_passes_and_holds_up_no_stop_while_it_is_quiet(scene, host, monkeypatch):
+    scene.host = getattr(scene, host)
+
     async def handler(request):
         await (talk := web.WebSocketResponse()).prepare(request)
         async for message in talk:
@@ -216,9 +261,9 @@ async def test_a_websocket_passes_and_holds_up_no_stop_while_it_is_quiet(scene, 
         await talk.send_str("hello")
         assert await talk.receive_str() == "HELLO"
         monkeypatch.setattr(upstream, "STREAM_IDLE_AFTER", 1000)
-        assert (await scene.far.order(copies=())).draining
+        assert (await scene.host.order(copies=())).draining
         monkeypatch.setattr(upstream, "STREAM_IDLE_AFTER", 0)
-        assert not (await scene.far.next_status()).draining
+        assert not (await scene.host.next_status()).draining
 
 
 @pytest.mark.parametrize(
@@ -317,6 +362,35 @@ async def test_a_request_whose_end_is_unclear_reaches_no_copy(scene):
         answer = await scene.ask(b"POST / HTTP/1.1\r\n" + headers + b"\r\n\r\n")
         assert answer.startswith(b"HTTP/1.1 400"), headers[:50]
     assert not heads
+
+
+@with_proxies
+async def test_a_broken_chunk_is_the_callers_fault(scene):
+    await scene.serve(echo)
+    request = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n\r\n"
+    assert (await scene.ask(request)).startswith(b"HTTP/1.1 400")
+
+
+@with_proxies
+async def test_empty_lines_before_a_request_change_nothing(scene):
+    heads = await scene.answer_with(OK)
+    reader, writer = await scene.connect()
+    for before in (b"\r\n", b"\r\n\r\n"):
+        writer.write(before + GET)
+        await reader.readuntil(b"\r\n\r\nok")
+    assert [b"x-forwarded-for" in head for head in heads] == [True, True]
+
+
+@with_proxies
+async def test_answers_with_no_body_and_with_no_length_end_where_they_should(scene):
+    reader, writer = await scene.connect()
+    for head in (b"204 No Content", b"304 Not Modified\r\nContent-Length: 5"):
+        await scene.answer_with(b"HTTP/1.1 " + head + b"\r\n\r\nstray")
+        writer.write(GET)
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 " + head)
+    await scene.answer_with(b"HTTP/1.0 200 OK\r\n\r\nall of it")
+    writer.write(b"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+    assert await reader.read() == b"HTTP/1.0 200 OK\r\nconnection: close\r\n\r\nall of it"
 
 
 @pytest.mark.parametrize("change", [{"uid": 12345}, {"pid": 2**22 + 1}], ids=["user", "dead"])

@@ -18,7 +18,7 @@ from nodeagent.forwarding.streams import CHUNK_BYTES
 CALLER_SPEAKS_WITHIN = 0.1
 COPY_GREETS_WITHIN = 15.0
 _REQUEST_LINE_WITHIN = 0.5
-_REQUEST_LINE = re.compile(rb"[A-Z-]+ [^\x00- ]+ HTTP/1\.[01]\r?\n")
+_REQUEST_LINE = re.compile(rb"(\r?\n)*[A-Z-]+ [^\x00- ]+ HTTP/1\.[01]\r?\n")
 _START_OF_ONE = re.compile(rb"[A-Z-]+( [^\x00- ]*( [HTP/1.0]{0,8}\r?)?)?")
 
 

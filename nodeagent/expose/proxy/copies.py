@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from nodeagent.exec.tcp_sockets import listener_at
 from nodeagent.expose.proxy.messages import LocalCopy
 from nodeagent.expose.proxy.upstream import Traffic, Upstream
+from nodeagent.forwarding.dialling import dial
 
 COPY_ACCEPTS_WITHIN = 2.0
 """A full backlog drops the first SYN, and the next comes after a second."""
@@ -55,7 +56,7 @@ class Copies:
         if not _has_its_address(copy):
             return None
         async with asyncio.timeout(COPY_ACCEPTS_WITHIN):
-            streams = await asyncio.open_connection(copy.ip, copy.task_port)
+            streams = await dial(copy.ip, copy.task_port)
         # Meanwhile it may have been found drained, or have left its port to someone else.
         if copy not in self.offered(copy.job, copy.port) or not _has_its_address(copy):
             streams[1].close()

@@ -26,6 +26,10 @@ _HTTP_1 = b"HTTP/1."
 _NO_BODY = (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
 
 
+class _MalformedBody(MalformedHttp):
+    """The caller's fault, and not the copy's."""
+
+
 async def serve_requests(router: Router, caller: AcceptedConnection, asked: HttpReader) -> None:
     while not router.is_closed:
         try:
@@ -65,7 +69,7 @@ class HttpExchange:
         """Whether the connection is fit for another request."""
         router, caller, asked = self._router, self._caller, self._asked
         head = await self._head_for_the_copy()
-        traffic = Traffic.STREAM if self._may_switch else Traffic.REQUEST
+        traffic = Traffic.STREAM if self._method == b"CONNECT" else Traffic.REQUEST
         if (upstream := await router.connect(caller, traffic)) is None:
             why = f"no copy is ready; see `nodeagentctl explain {router.job}`"
             await _refuse(caller, asked, HTTPStatus.SERVICE_UNAVAILABLE, why)
@@ -74,11 +78,15 @@ class HttpExchange:
             with contextlib.closing(upstream):
                 await first_of(self._send(head, upstream), self._pass_answer(upstream))
                 if self._has_switched:
+                    upstream.traffic = Traffic.STREAM
                     await upstream.splice(caller, asked.take())
                     return False
-        except (OSError, EOFError):
+        except (OSError, EOFError) as error:
             if self._is_answering or caller.writer.is_closing():
                 raise
+            if isinstance(error, _MalformedBody):
+                await _refuse(caller, asked, HTTPStatus.BAD_REQUEST, str(error))
+                return False
             why = "the copy gave no answer, and may have acted on the request"
             await _refuse(caller, asked, HTTPStatus.BAD_GATEWAY, why)
             return False
@@ -106,6 +114,8 @@ class HttpExchange:
             self._is_sent = True
             if not (self._asked.pending or await self._asked.more()):
                 upstream.writer.write_eof()
+        except MalformedHttp as error:
+            raise _MalformedBody(str(error)) from None
         except OSError:
             # A copy that takes no more may yet have answered.
             if self._caller.writer.is_closing():

@@ -11,11 +11,12 @@ from nodeagent.forwarding.streams import StreamPair, splice_to_the_end
 K = TypeVar("K")
 
 STREAM_IDLE_AFTER = 5.0
+_SWITCHING = b"HTTP/1.1 101"
 
 
 class Traffic(bytes, enum.Enum):
     REQUEST = b"r"
-    """One request of HTTP/1, which is over when its connection is."""
+    """One request of HTTP/1, which is over when its connection is, unless it switches."""
     STREAM = b"s"
     """Anything else. It may stay open for ever, and only its bytes show whether it is in use."""
 
@@ -24,13 +25,14 @@ class Upstream:
     def __init__(self, streams: StreamPair, traffic: Traffic) -> None:
         self.reader, self.writer = self.streams = streams
         self.opened_at = clock.now()
-        self._traffic, self.on_close = traffic, contextlib.ExitStack()
+        self.traffic, self.on_close = traffic, contextlib.ExitStack()
         self._answered_at: float | None = self.opened_at
         """None while the caller has had the last word."""
+        self._is_unanswered = True
 
     @property
     def is_busy(self) -> bool:
-        if self._traffic is Traffic.REQUEST or self._answered_at is None:
+        if self.traffic is Traffic.REQUEST or self._answered_at is None:
             return True
         return clock.now() - self._answered_at < STREAM_IDLE_AFTER
 
@@ -44,6 +46,10 @@ class Upstream:
         def note_answer(data: bytes) -> None:
             caller.note_activity()
             self._answered_at = clock.now()
+            # The second hop reads no HTTP. To miss this only makes a stop wait longer.
+            if self._is_unanswered and data.startswith(_SWITCHING):
+                self.traffic = Traffic.STREAM
+            self._is_unanswered = False
 
         if asked:
             note_question(asked)
