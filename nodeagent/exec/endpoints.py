@@ -7,12 +7,12 @@ job could publish a colleague's notebook, or a service of root's, from the host'
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
-from nodeagent.exec.tcp_sockets import LISTENING, inodes_held_by, listener_at, tcp_sockets
+from nodeagent.exec.task_listeners import ForeignListener, TaskListeners
+from nodeagent.exec.tcp_sockets import TcpSocket
 from nodeagent.model.launch import Assignment, ExposedPort
 
 _CONTAINER_ACCEPTS_WITHIN = 2.0
@@ -36,33 +36,32 @@ def ports_to_serve(assignment: Assignment) -> tuple[ExposedPort, ...]:
     return () if assignment.gang and assignment.key.rank else assignment.launch.expose
 
 
-def on_the_host(assignment: Assignment, pids: Callable[[], list[int]]) -> tuple[CopyEndpoint, ...]:
-    """`pids` gives the task's processes, with its first one first. Blocks, and raises Refusal."""
+def on_the_host(assignment: Assignment, listeners: TaskListeners) -> tuple[CopyEndpoint, ...]:
+    """Blocks, and raises Refusal."""
+    owner, root = assignment.owner, listeners.root
+    # An agent that is not root cannot look into a container, nor any into a distant engine's.
+    is_hidden = assignment.launch.image is not None and (os.geteuid() != 0 or root is None)
+
+    def is_trusted(listener: TcpSocket) -> bool:
+        return is_hidden and (owner.admin or listener.uid == owner.uid)
+
     found = []
     for exposed in ports_to_serve(assignment):
         port = exposed.task_port
-        bound = {it.ip for it in tcp_sockets(LISTENING) if it.port == port}
-        if not bound:
-            raise Refusal("not_ready", f"nothing listens on port {port} yet")
-        ips = ["127.0.0.1", "::1", *sorted(str(ip) for ip in bound if not ip.is_unspecified)]
-        held, owner = inodes_held_by(own := pids()), assignment.owner
-        # An agent that is not root cannot look into a container, nor any into a distant engine's.
-        is_hidden = assignment.launch.image is not None and (os.geteuid() != 0 or not own)
-        for ip in ips:
-            if (it := listener_at(ip, port)) and (
-                it.inode in held or (is_hidden and (owner.admin or it.uid == owner.uid))
-            ):
-                found.append(CopyEndpoint(exposed, ip, it.uid, own[0] if own else None))
-                break
-        else:
+        try:
+            ip, listener = listeners.find(port, is_trusted)
+        except ConnectionRefusedError:
+            raise Refusal("not_ready", f"nothing listens on port {port} yet") from None
+        except ForeignListener:
             remedy = "stop that, or have the service listen on another port"
             message = f"port {port} is held by a process that is not the task's; {remedy}"
-            raise Refusal("not_ready", message)
+            raise Refusal("not_ready", message) from None
+        found.append(CopyEndpoint(exposed, ip, listener.uid, root.pid if root else None))
     return tuple(found)
 
 
 async def in_a_container(
-    assignment: Assignment, ip: str, pids: Callable[[], Awaitable[list[int]]]
+    assignment: Assignment, ip: str, pid: int | None
 ) -> tuple[CopyEndpoint, ...]:
     """For one that has a network of its own. Raises Refusal."""
     if not ip:
@@ -77,5 +76,4 @@ async def in_a_container(
             f"nothing accepts on port {exposed.task_port} of the container's address yet; on the "
             f"network {assignment.launch.network_mode}, it must listen on 0.0.0.0",
         )
-    pid = next(iter(await pids()), None)
     return tuple(CopyEndpoint(exposed, ip, None, pid) for exposed in ports_to_serve(assignment))

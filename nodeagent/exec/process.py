@@ -27,6 +27,7 @@ from nodeagent.exec.process_session import connect_to_keeper, open_process_sessi
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session
 from nodeagent.exec.stuck import WatchedAttempt
+from nodeagent.exec.task_listeners import TaskListeners
 from nodeagent.exec.work import WorkFolders
 from nodeagent.model.launch import ATTACH_WITHIN_SECONDS, Inherited
 from nodeagent.model.reports import Written
@@ -107,15 +108,12 @@ class ProcessAttempt(WatchedAttempt):
         return open_process_session(link, command, terminal, stdin, env, self.host)
 
     async def find_endpoints(self) -> tuple[CopyEndpoint, ...]:
-        def pids() -> list[int]:
+        def find() -> tuple[CopyEndpoint, ...]:
             status = self.folder.read_status() or records.KeeperStatus()
-            if not dying.still_there(status.pid, status.ticks):
-                return []
-            # The keeper adopts whatever the command leaves behind.
-            below = processes.descendants({status.pid}, processes.living())
-            return [status.pid, *(process.pid for process in below)]
+            keeper = dying.still_there(status.pid, status.ticks)
+            return on_the_host(self.assignment, TaskListeners(keeper, None))
 
-        return await self.context.leftovers(on_the_host, self.assignment, pids)
+        return await self.context.leftovers(find)
 
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
         if self.assignment.serves_host:

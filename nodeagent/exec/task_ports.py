@@ -1,8 +1,7 @@
 """Connecting to a port on which a task listens, from inside the task's network.
 
-Tasks share a host's loopback with each other and with its services, and the agent is root. So it
-connects only to a socket that one of the task's own processes holds. It asks the kernel which
-socket that would be before it connects, and again afterwards, since a port can change hands.
+It asks the kernel which socket it would reach before it connects, and again afterwards, since a
+port can change hands.
 """
 
 import asyncio
@@ -18,19 +17,12 @@ from nodeagent.exec.attempt import LocalAttempt
 from nodeagent.exec.docker.container import ContainerAttempt
 from nodeagent.exec.docker.engine import EngineDown, EngineError
 from nodeagent.exec.dying import still_there
-from nodeagent.exec.keeper import processes
-from nodeagent.exec.keeper.container import first_process, members
-from nodeagent.exec.tcp_sockets import (
-    LISTENING,
-    TcpSocket,
-    inodes_held_by,
-    listener_at,
-    tcp_sockets,
-)
+from nodeagent.exec.keeper.container import first_process
+from nodeagent.exec.task_listeners import ForeignListener, TaskListeners
+from nodeagent.exec.tcp_sockets import listener_at
 from nodeagent.exec.threads import Threads
 
 CONNECT_SECONDS = 10.0
-_LOOPBACK = ("127.0.0.1", "::1")
 _CLONE_NEWNET = 0x40000000
 
 
@@ -66,16 +58,12 @@ class TaskPorts:
         return self._networks[attempt]
 
 
-class _NotTheTasks(Exception):
-    pass
-
-
 @contextlib.contextmanager
 def _explaining(attempt: LocalAttempt, port: int) -> Iterator[None]:
     job, host = attempt.assignment.key.job, attempt.host
     try:
         yield
-    except _NotTheTasks:
+    except ForeignListener:
         message = (
             f"Port {port} on {host} belongs to another program, not to job {job}'s task. "
             f"If that has taken another port, `nodeagentctl logs {job}` may say which."
@@ -98,10 +86,7 @@ class _TaskNetwork:
     """All of it blocks."""
 
     def __init__(self, attempt: LocalAttempt, container: str | None) -> None:
-        self._container = container
         self._is_the_hosts = attempt.launch.network_mode == "host"
-        self._known: set[int] = set()
-        """The inodes of listeners that were found to be the task's."""
         if container is not None:
             root = first_process(container)
         else:
@@ -111,46 +96,22 @@ class _TaskNetwork:
             raise ConnectionRefusedError
         self._root = root
         """Docker's init, or the keeper."""
+        self._listeners = TaskListeners(root, container)
 
     def prepare(self, port: int) -> tuple[socket.socket, str]:
         """A socket of the task's network, and the address to connect it to."""
         with self._entered():
-            taken = False
-            for ip in self._addresses(port):
-                if listener := listener_at(ip, port):
-                    if self._holds(listener):
-                        connection = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
-                        connection.setblocking(False)
-                        return connection, ip
-                    # One that has closed since it was seen was nobody else's.
-                    taken = taken or listener_at(ip, port) is not None
-        raise _NotTheTasks if taken else ConnectionRefusedError
+            ip, _ = self._listeners.find(port)
+            connection = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+        connection.setblocking(False)
+        return connection, ip
 
     def confirm(self, connection: socket.socket) -> None:
         """There may be no listener now: a debugger closes its own at the first connection."""
         with self._entered():
             listener = listener_at(*connection.getpeername()[:2])
-        if listener and not self._holds(listener):
-            raise _NotTheTasks
-
-    def _addresses(self, port: int) -> Iterator[str]:
-        yield from _LOOPBACK
-        others = (it.ip for it in tcp_sockets(LISTENING) if it.port == port)
-        yield from (str(ip) for ip in others if not ip.is_unspecified)
-
-    def _holds(self, listener: TcpSocket) -> bool:
-        # One look may miss a server that forks and exits just then, as a daemon does.
-        looks = (inodes_held_by(each.pid for each in self._processes()) for _ in range(2))
-        if listener.inode in self._known or any(listener.inode in held for held in looks):
-            self._known.add(listener.inode)
-            return True
-        return False
-
-    def _processes(self) -> list[processes.Process]:
-        if self._container is not None:
-            return members(self._container)
-        everyone = processes.living()
-        return processes.descendants({self._root.pid}, everyone) if self._root in everyone else []
+        if listener and not self._listeners.holds(listener):
+            raise ForeignListener
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:

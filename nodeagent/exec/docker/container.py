@@ -12,7 +12,6 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -41,11 +40,12 @@ from nodeagent.exec.dying import Remains
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.endpoints import CopyEndpoint, in_a_container, on_the_host
 from nodeagent.exec.keeper import records
-from nodeagent.exec.keeper.container import members
+from nodeagent.exec.keeper.container import first_process
 from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.exec.session import Session
 from nodeagent.exec.store import Unsettled
 from nodeagent.exec.stuck import WatchedAttempt
+from nodeagent.exec.task_listeners import TaskListeners
 from nodeagent.exec.work import WorkFolders
 from nodeagent.files import write_durably
 from nodeagent.model.reports import AttemptReport, Ending, Written
@@ -133,16 +133,11 @@ class ContainerAttempt(WatchedAttempt):
             self._running = self._running or await self.inspect()
         if (state := self._running) is None:
             raise Refusal("docker_down", "Docker has yet to say how the container stands")
-
-        def pids() -> list[int]:
-            by_age = sorted(members(state.id), key=lambda process: (process.ticks, process.pid))
-            return [process.pid for process in by_age]
-
+        init = await self.context.leftovers(first_process, state.id)
         if self.launch.network_mode == "host":
-            return await self.context.leftovers(on_the_host, self.assignment, pids)
-        return await in_a_container(
-            self.assignment, state.ip, partial(self.context.leftovers, pids)
-        )
+            listeners = TaskListeners(init, state.id)
+            return await self.context.leftovers(on_the_host, self.assignment, listeners)
+        return await in_a_container(self.assignment, state.ip, init.pid if init else None)
 
     async def looked_up(self) -> None:
         await first_of(self.read_disk.wait(), self.known.wait())
