@@ -6,6 +6,7 @@ from nodeagent.cluster.assessment import Assessment, assess
 from nodeagent.daemon.status import Status
 from nodeagent.doctor.findings import Finding, or_else, problem, warning
 from nodeagent.model.hosts import GPU_DRAINED, RESTING
+from nodeagent.model.reports import PROXY_UNREACHABLE
 from nodeagent.wording import count, listed
 
 _REMEDIES = {
@@ -58,6 +59,10 @@ def _problems(status: Status, down: Mapping[str, str]) -> Iterator[Finding]:
         elif each.code == GPU_DRAINED:
             remedy = "Once it is mended, run `nodeagentctl gpu resume HOST:GPU`."
             yield warning("cluster", each.code, each.message, remedy, filter(None, [each.node]))
+    for each in status.assessment.warnings:
+        if each.code == PROXY_UNREACHABLE:
+            remedy = "Open that port between all hosts."
+            yield problem("cluster", each.code, each.message, remedy, filter(None, [each.node]))
     if down:
         yield problem(
             "cluster",

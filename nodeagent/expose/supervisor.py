@@ -19,6 +19,7 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.detached import bare_python
 from nodeagent.exec.progress import replace_unsynced
 from nodeagent.exec.racing import first_of
+from nodeagent.expose.link_checks import LinkChecks
 from nodeagent.expose.proxy import messages
 from nodeagent.expose.proxy.messages import (
     ClosedPort,
@@ -54,7 +55,12 @@ class ProxySupervisor:
         self._is_absent = False
         """No proxy answered at the last try, so no request is under way."""
         self._changed = Notifier()
-        self.faults: tuple[PortFault, ...] = ()
+        self._port_faults: tuple[PortFault, ...] = ()
+        self._link_faults: tuple[PortFault, ...] = ()
+
+    @property
+    def faults(self) -> tuple[PortFault, ...]:
+        return (*self._link_faults, *self._port_faults)
 
     async def run(self) -> None:
         executor = self._context.executor
@@ -66,7 +72,11 @@ class ProxySupervisor:
                 self._table = self._orders.table
             self._review()
             await first_of(
-                self._follow_leader(), self._keep_reviewing(), self._keep_stored(), self._keep_up()
+                self._follow_leader(),
+                self._keep_reviewing(),
+                self._keep_stored(),
+                self._keep_up(),
+                self._keep_checking_links(),
             )
         finally:
             executor.route_copies(None, None)
@@ -233,6 +243,18 @@ class ProxySupervisor:
         )
 
     def _note_faults(self, faults: tuple[PortFault, ...]) -> None:
-        if faults != self.faults:
-            self.faults = faults
+        if faults != self._port_faults:
+            self._port_faults = faults
             self._context.report_now()
+
+    async def _keep_checking_links(self) -> NoReturn:
+        checks = LinkChecks(self._cluster)
+        while True:
+            reason = await checks.check(self._table)
+            faults = (PortFault(self._cluster.facts.proxy_port, reason),) if reason else ()
+            if faults != self._link_faults:
+                self._link_faults = faults
+                self._context.report_now()
+            await asyncio.sleep(REVIEW_EVERY)
+            while not (self._table.routes or self._link_faults):
+                await self._changed.wait()

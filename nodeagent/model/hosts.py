@@ -33,8 +33,11 @@ class Facts:
 
     @property
     def proxy_port(self) -> int:
-        """Where other hosts' proxies reach the copies here of services with exposed ports."""
-        return self.port + 1 if self.port < 65535 else self.port - 1
+        """Where other hosts' proxies reach the copies here of services with exposed ports.
+
+        The ports just above are the metrics', the dashboard's, or those of other agents here.
+        """
+        return self.port - 10 if self.port > 10 else self.port + 10
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,8 @@ SHOWN_LINES = 25
 """Of a failed attempt's last lines."""
 TOO_LITTLE_DISK = "too_little_disk"
 """The reason of an attempt that is still starting, and had better go to another host."""
+PROXY_UNREACHABLE = "proxy_unreachable"
+"""A host's agent answers, and its proxy for exposed ports does not."""
 SAVING_RESULTS = "saving_results"
 """The reason of an attempt whose command is gone, and whose end waits for its files."""
 GPU_ERROR = "gpu_error"
@@ -122,7 +124,7 @@ class AttemptReport:
 
 @dataclass(frozen=True, slots=True)
 class PortFault:
-    """Why a host's proxy does not listen on a port."""
+    """Why a host's proxy does not listen on a port, or cannot use it on other hosts."""
 
     port: int
     reason: Reason

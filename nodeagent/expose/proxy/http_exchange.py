@@ -71,7 +71,7 @@ class HttpExchange:
         head = await self._head_for_the_copy()
         traffic = Traffic.STREAM if self._method == b"CONNECT" else Traffic.REQUEST
         if (upstream := await router.connect(caller, traffic)) is None:
-            why = f"no copy is ready; see `nodeagentctl explain {router.job}`"
+            why = f"no copy is ready and within reach; see `nodeagentctl explain {router.job}`"
             await _refuse(caller, asked, HTTPStatus.SERVICE_UNAVAILABLE, why)
             return False
         try:

@@ -37,7 +37,8 @@ def network():
 def cluster(network, tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("serving"))
     try:
-        yield cluster.form(hosts=network.add_hosts(3))
+        # The metrics' usual port is next to the agent's, and the proxies must keep clear of it.
+        yield cluster.form(hosts=network.add_hosts(3), metrics_bind="0.0.0.0")
     finally:
         cluster.close()
 
@@ -181,6 +182,21 @@ def test_a_port_that_is_someone_elses_is_neither_taken_nor_published(
         (tmp_path / "loaded").touch()
         assert held.result().version == "1"
     first.await_job(service.id, lambda it: not it["expose"][0]["faults"])
+
+
+def test_a_firewall_between_the_proxies_is_named(cluster, caller, service):
+    first, second, _ = cluster
+    first.host.block_tcp_port(7836)
+    try:
+        service.apply("1", node=first.name)
+        blocked = f"{second.name} cannot connect to TCP port 7836 on {first.name}"
+        job = first.await_job(service.id, lambda it: len(it["expose"][0]["faults"]) == 2)
+        assert blocked in json.dumps(job["expose"])
+        assert blocked in " ".join(first.try_ctl("doctor").stdout.split())
+    finally:
+        first.host.heal()
+    first.await_job(service.id, lambda it: not it["expose"][0]["faults"])
+    assert get(caller, second.host, PORT).version == "1"
 
 
 def test_containers_are_reached_on_the_hosts_network_and_on_a_bridge(

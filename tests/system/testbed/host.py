@@ -154,6 +154,9 @@ class Host:
             elif host.powered:
                 host._drop(f"ether saddr {self.mac} meta l4proto udp")
 
+    def block_tcp_port(self, port):
+        self._drop(f"iifname {self.interface} tcp dport {port}")
+
     def lose_packets(self, percent):
         """Of those that arrive here."""
         self._drop(f"iifname {self.interface} numgen random mod 100 < {percent}")
