@@ -70,7 +70,8 @@ class Connections:
 
     def _make_room(self) -> None:
         port = max(self._by_port, key=lambda it: sum(map(len, self._by_port[it].values())))
-        quietest = next(iter(max(self._by_port[port].values(), key=len)))
+        crowd = max(self._by_port[port].values(), key=len)
+        quietest = next(iter(crowd))
         self._forget(port, quietest)
         quietest.end()
 
