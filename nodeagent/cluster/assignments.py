@@ -42,6 +42,7 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         controlled=controller is not None,
         stall_timeout=spec.stall_timeout,
         first_number=task.first_number,
+        preemptible=attempt.preemptible,
     )
 
 

@@ -189,8 +189,12 @@ class LocalAttempt(abc.ABC):
 
     async def _drain_and_stop(self) -> None:
         """Nothing is recorded until then, so the next agent would be told to stop it, and drain."""
-        longest = max(DRAIN_SECONDS, self.launch.stop_grace)
-        longest = longest if self.assignment.epoch is None else HEAD_DRAIN_SECONDS
+        if self.assignment.epoch is not None:
+            longest = HEAD_DRAIN_SECONDS
+        elif self.assignment.preemptible:
+            longest = DRAIN_SECONDS  # Its stop_grace is capped, since another job may be waiting.
+        else:
+            longest = max(DRAIN_SECONDS, self.launch.stop_grace)
         if drain := self.context.drain:
             await first_of(drain(self.assignment.key), self.ended.wait(), asyncio.sleep(longest))
         self._order_stop(None)

@@ -272,6 +272,7 @@ class Assignment:
     stall_timeout: float = STALL_TIMEOUT
     first_number: int = 1
     """Attempts below it were another copy's of its service, whose folder is not this one's."""
+    preemptible: bool = False
 
     @property
     def outlasts_lease(self) -> bool:
