@@ -18,6 +18,7 @@ from nodeagent.jobfile.pitfalls import lacks_gpus, pitfalls, script_at, scripts_
 from nodeagent.jobfile.problems import InvalidJob, KeyProblem
 from nodeagent.jobfile.reader import draft_spec, local_folder, resolve
 from nodeagent.jobfile.remote import RemotePaths
+from nodeagent.jobfile.remote_variables import ShellVariables
 from nodeagent.model.indexes import array_text
 from nodeagent.model.launch import Inherited, Launch, TaskSession
 from nodeagent.model.spec import JobSpec
@@ -78,7 +79,8 @@ class JobPreparer:
         if remote and (names := remote.variables_with_own_paths(spec.launch)):
             self._remark(f"Warning: the hosts lack this machine's paths, in {listed(names)}.")
         if inherits and remote:
-            self._say_what_stays_here(spec, folder)
+            if passed := self._from_remote_shell(spec, folder):
+                body["env"] = passed | dict(spec.launch.env)
         elif inherits:
             body[inherit.KEY] = self._inherited(spec.launch, upload is not None)
         return body, upload
@@ -89,8 +91,12 @@ class JobPreparer:
         upload, own = ("`--upload .`", "--no-inherit") if self._as_flags else _ADVICE_IN_PYTHON
         return RemotePaths(self._account, self._here, self._environ, upload, own, not inherits)
 
-    def _say_what_stays_here(self, spec: JobSpec, folder: Path | None) -> None:
-        """What the same command would have taken from this shell, if it were on a host."""
+    @functools.cached_property
+    def _variables(self) -> ShellVariables:
+        return ShellVariables(self._environ, self._script_at)
+
+    def _from_remote_shell(self, spec: JobSpec, folder: Path | None) -> dict[str, str]:
+        """The variables that go along. It says what else would have, from a shell on a host."""
         launch = spec.launch
         program = launch.command[0]
         if "PATH" not in launch.env and shell.is_from_active_environment(program, self._environ):
@@ -98,9 +104,14 @@ class JobPreparer:
                 f"The job runs the host's {program}, since your environment stays on this machine. "
                 f"For another, name it as in '~/venv/bin/{program}', or use an image."
             )
-        texts = (text for _, text in scripts_of(spec, folder, self._script_at))
-        if names := [it for it in shell.read_in(texts, self._environ) if it not in launch.env]:
-            self._remark(f"Not passed on from this machine: {listed(names)}. Use {self._naming}.")
+        folder = folder or self._here  # With a workdir, this may be a copy of the hosts' code.
+        scripts = scripts_of(spec, folder, self._script_at)
+        passed, kept = self._variables.for_job(scripts, folder, launch.env)
+        if passed:
+            self._remark(f"Passing on {listed(passed)} from this shell.")
+        if kept:
+            self._remark(f"Not passed on from this machine: {listed(kept)}. Use {self._naming}.")
+        return passed
 
     @property
     def _naming(self) -> str:

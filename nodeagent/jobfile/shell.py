@@ -6,7 +6,7 @@ import os
 import re
 import resource
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from nodeagent.files import current_umask
@@ -30,9 +30,7 @@ _OF_AN_OUTER_JOB = {
     "TORCHELASTIC_RUN_ID": "TORCHELASTIC_* RANK LOCAL_RANK GROUP_RANK ROLE_RANK *WORLD_SIZE",
 }
 """By the variable that shows that `run` is called from such a job."""
-_OF_EACH_MACHINE = "PATH SHELL LANG LC_ALL TMPDIR LD_LIBRARY_PATH VIRTUAL_ENV CONDA_PREFIX"
 _ENVIRONMENTS = ("VIRTUAL_ENV", "CONDA_PREFIX")
-_VARIABLE = re.compile(r"""(?:\$\{?|\benv:|["'](?=\w+["']))(\w+)""")
 _PASSWORD_NAME = re.compile(r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|WEBHOOK|_PWD$", re.IGNORECASE)
 _TOKEN_NAME = re.compile(r"(TOKEN|KEY|AUTH|COOKIE)(_|$)|(^|_)(PASS|PAT)$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
@@ -73,13 +71,6 @@ def mentioned(names: list[str], launch: Launch, inherited: Inherited) -> list[st
     files = (_start_of(each.path) for each in inherited.named if each.digest and names)
     text = b"\n".join([*map(os.fsencode, launch.command), *files])
     return [name for name in names if name.encode() in text]
-
-
-def read_in(texts: Iterable[str], environ: Mapping[str, str]) -> list[str]:
-    """The variables that these scripts read, as `$NAME` or "NAME", less those that a host sets."""
-    words = {word for text in texts for word in _VARIABLE.findall(text)}
-    exported = {name: environ[name] for name in words if name in environ}
-    return sorted(set(_passable(exported)) - set(_OF_EACH_MACHINE.split()))
 
 
 def is_from_active_environment(program: str, environ: Mapping[str, str]) -> bool:

@@ -42,6 +42,8 @@ def laptop(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch(0o755)
     (tmp_path / "ann/proj/train.py").write_text("os.environ.get('LR'), os.environ['PATH'], EPOCHS")
+    for name in set(os.environ) - {"PATH"}:
+        monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "ann"))
     monkeypatch.chdir(tmp_path / "ann/proj")
     return tmp_path
@@ -143,14 +145,44 @@ def test_a_plain_job_takes_nothing_of_the_shell_and_asks_no_host(prepare, accoun
     assert (account.asked, said) == (0, [])
 
 
-def test_variables_that_the_job_reads_are_pointed_out(prepare, said, monkeypatch):
+def test_variables_that_the_job_reads_are_passed_on(prepare, said, monkeypatch):
     for name in ("LR", "EPOCHS", "SEED", "UNUSED"):
         monkeypatch.setenv(name, "1")
-    prepare(command="python train.py --seed $SEED --in $HOME", upload=".")
-    assert said == ["Not passed on from this machine: LR and SEED. Use -e NAME."]
+    body = prepare(command="python train.py --seed $SEED --in $HOME", upload=".")
+    assert body["env"] == {"LR": "1", "SEED": "1"}
+    assert said == ["Passing on LR and SEED from this shell."]
     said.clear()
-    assert prepare(command=["python", "train.py"], upload=".", env=["LR"])["env"] == {"LR": "1"}
+    command = ["python", "train.py"]
+    assert prepare(command=command, upload=".", env=["LR=2"])["env"] == {"LR": "2"}
+    assert "env" not in prepare(command=command, upload=".", inherit=False)
+    assert "env" not in prepare(command=command, upload=".", image="i")
     assert said == []
+    assert prepare(command=command, workdir="/the/hosts/copy")["env"] == {"LR": "1"}
+
+
+def test_so_are_those_of_its_modules_and_of_its_libraries(prepare, laptop, monkeypatch):
+    files = {
+        "main.py": "import os, pkg.m as m\nfrom pkg import (\n    other,\n)",
+        "pkg/m.py": "from .deep import x\nimport main",
+        "pkg/deep.py": "os.getenv('DEPTH')",
+        "pkg/other.py": "os.environ['WIDTH']",
+        "pkg/unused.py": "os.environ['UNUSED']",
+    }
+    for name, text in files.items():
+        (laptop / "ann/proj" / name).write_text(text)
+    passed = {"DEPTH": "3", "WIDTH": "4", "CUDA_LAUNCH_BLOCKING": "1", "HF_HOME": "/on/hosts"}
+    ours = {"CUDA_HOME": str(laptop), "HF_ENDPOINT": "http://localhost:80", "UNUSED": "1"}
+    for name, value in (passed | ours | {"CUDA_VISIBLE_DEVICES": "0", "TF_VAR_db": "x"}).items():
+        monkeypatch.setenv(name, value)
+    assert prepare(command=["python", "main.py"], upload=".")["env"] == passed
+
+
+def test_secrets_and_this_machines_paths_stay(prepare, said, laptop, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "abc")
+    monkeypatch.setenv("WANDB_API_KEY", "abc")
+    monkeypatch.setenv("DATA", f"{laptop}/ann/data")
+    assert "env" not in prepare(command="echo $HF_TOKEN $DATA")
+    assert said == ["Not passed on from this machine: DATA and HF_TOKEN. Use -e NAME."]
 
 
 def test_the_active_environment_and_paths_in_variables_are_pointed_out(prepare, said, monkeypatch):

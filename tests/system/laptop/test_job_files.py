@@ -31,10 +31,10 @@ def test_the_laptops_data_does_not_become_an_empty_volume(alice):
     assert "gpu1 has no /home/alice/only-here" in refused.stderr and "~/twin" not in refused.stderr
 
 
-def test_only_a_login_node_passes_on_its_shell(alice):
+def test_only_a_login_node_passes_on_its_folder(alice):
     words = (*ON_GPU1, "--", "sh", "-c", "echo ${COLOUR:-none} $PWD")
     done = alice.ctl(*words, cwd="twin", env={"COLOUR": "red"})
-    assert done.stdout == "none /home/alice\n" and "COLOUR. Use -e NAME" in done.stderr
+    assert done.stdout == "red /home/alice\n" and "Passing on COLOUR" in done.stderr
 
     shared = {"cwd": "twin", "env": {"COLOUR": "red", "NODEAGENT_SHARED_STORAGE": "1"}}
     assert alice.out(*words, **shared) == "red /home/alice/twin"
