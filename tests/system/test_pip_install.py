@@ -56,7 +56,9 @@ def test_pipx_installs_a_client_that_needs_none_of_the_agents_libraries(checkout
     project = checkout / "pyproject.toml"
     project.write_text(project.read_text().replace("== 'linux'", "== 'elsewhere'"))
     places = (f"PIPX_HOME={tmp_path}/pipx", f"PIPX_BIN_DIR={tmp_path}/bin")
-    run("env", *places, "pipx", "install", "--python", sys.executable, checkout)
+    # Without its name, pipx would build the package a second time to learn that.
+    package = ("--pip-args=--no-compile", f"nodeagent @ {checkout.as_uri()}")
+    run("env", *places, "pipx", "install", "--python", sys.executable, *package)
     shutil.rmtree(checkout)
 
     python = tmp_path / "pipx/venvs/nodeagent/bin/python"

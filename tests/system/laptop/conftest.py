@@ -1,5 +1,6 @@
 """One laptop and one cluster for all the tests here. See rig.py."""
 
+import compileall
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 def shared_lab():
     require("ip", "nft", "nsenter", "ssh")
+    # The laptop's users may not write here, so each command would compile all that it imports.
+    compileall.compile_dir(ROOT / "nodeagent", quiet=1)
     with Network() as network:
         cluster = Cluster(network.folder)
         try:

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 import pytest
@@ -85,13 +86,18 @@ def every_command():
 @pytest.mark.timeout(600)
 def test_every_command_and_every_call_works(lab, mac, spare):
     root = mac.through("--ssh", "root@gpu-01")
-    assert "gpu-01 founded the cluster own" in root("init", "--name", "own")
-    use_the_python_client(lab.alice)
-    look_after_the_cluster(mac, root)
-    meet_no_ray(lab.alice, root)
-    change_the_host(spare, mac, root)
-    work_with_jobs(lab.alice, mac)
-    assert set(every_command()) - RUN_ON_A_HOST - mac.used == set(), "run these here too"
+    bobs = Mac(lab.bob)  # His `disconnect` ends none of alice's logins.
+    with ThreadPoolExecutor() as threads:
+        in_the_lab = threads.submit(work_with_jobs, lab.bob, bobs)
+        assert "gpu-01 founded the cluster own" in root("init", "--name", "own")
+        use_the_python_client(lab.alice)
+        without_ray = threads.submit(meet_no_ray, lab.alice, root)
+        look_after_the_cluster(mac, root)
+        without_ray.result()
+        change_the_host(spare, mac, root)
+        in_the_lab.result()
+    unused = set(every_command()) - RUN_ON_A_HOST - mac.used - bobs.used
+    assert unused == set(), "run these here too"
 
 
 def use_the_python_client(alice):
@@ -119,8 +125,8 @@ def look_after_the_cluster(mac, root):
     assert "notify" in root("notify", "test", code=1)
     assert root.json("doctor")["findings"]
     pool = {"kind": "pool", "name": "rack", "hosts": ["off"], "start": "true", "stop": "true"}
-    root.person.write("guide/pool.json", json.dumps(pool))
-    assert "Pool rack created" in root("apply", "guide/pool.json")
+    root.person.write("pools/rack.json", json.dumps(pool))
+    assert "Pool rack created" in root("apply", "pools/rack.json")
     assert root.json("pool", "show", "rack")["hosts"][0]["name"] == "off"
     assert "is removed" in root("pool", "remove", "rack")
     assert "The new key is on 1 host" in root("key", "rotate")
@@ -159,34 +165,35 @@ def change_the_host(spare, mac, root):
     assert "first" in root("jobs", "--name", "first")
 
 
-def work_with_jobs(alice, mac):
+def work_with_jobs(bob, mac):
+    bob.write("guide/train.py", TRAIN)
     assert "Forgot the cluster" in mac("disconnect")
-    assert "Connected to lab as alice" in mac("connect", "gpu1")
+    assert "Connected to lab as bob" in mac("connect", "gpu1")
     assert "lab, seen from gpu1" in mac("status")
     script = "python3 train.py | tee losses"
     assert "epoch 2" in mac("run", "--name", "tee", "--upload", "guide", "--", "sh", "-c", script)
     assert "epoch 2" in mac("logs", "tee") and "succeeded" in mac("explain", "tee")
     assert mac.json("results", "tee")
     mac("cp", "tee:losses", "guide/losses")
-    assert "epoch 2" in alice.path("guide/losses").read_text()
+    assert "epoch 2" in bob.path("guide/losses").read_text()
     mac("wait", again := mac.json("rerun", "tee")["id"])
     mac("rm", again)
 
-    alice.write("guide/web.yaml", "command: python3 -m http.server 8391\nupload: .\nnode: gpu2")
+    bob.write("guide/web.yaml", "command: python3 -m http.server 8391\nupload: .\nnode: gpu2")
     assert "created" in mac("apply", "guide/web.yaml")
     wait_for(lambda: mac.json("explain", "web")["state"] == "running", "the job to start")
     assert "epoch 2" in mac("exec", "web", "--", "cat", "losses")
     forward = mac.spawn("forward", "web", "8391")
     port = re.search(r":(\d+)", forward.stdout.readline())[1]
-    assert "epoch 2" in fetch(alice, f"http://127.0.0.1:{port}/losses")
+    assert "epoch 2" in fetch(bob, f"http://127.0.0.1:{port}/losses")
     in_terminal = shlex.join([*CTL, "run", "-it", "--", "tty"])
-    assert "/dev/pts/" in alice.run("script", "-qec", in_terminal, "/dev/null").stdout
-    alice.write("guide/ssh_config", mac("ssh-config"))
+    assert "/dev/pts/" in bob.run("script", "-qec", in_terminal, "/dev/null").stdout
+    bob.write("guide/ssh_config", mac("ssh-config"))
     through_the_proxy = ("ssh", "-F", "guide/ssh_config", "web.nodeagent", "cat losses")
-    assert "epoch 2" in alice.run(*PYTHON[:2], *through_the_proxy).stdout
+    assert "epoch 2" in bob.run(*PYTHON[:2], *through_the_proxy).stdout
     mac.used.add("ssh-proxy")
     dashboard = mac.spawn("dashboard")
-    assert "nodeagent" in fetch(alice, re.search(r"http://\S+", dashboard.stdout.readline())[0])
+    assert "nodeagent" in fetch(bob, re.search(r"http://\S+", dashboard.stdout.readline())[0])
 
     waiting = mac("run", "-d", "--after", "web", "--", "true")
     assert "held" in mac("hold", waiting) and "released" in mac("release", waiting)
