@@ -10,6 +10,7 @@ from nodeagent.client.ssh_host import SshHost
 from nodeagent.errors import Refusal
 from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.login_folder import login_folder, name_for
+from nodeagent.ssh.shared_login import SharedLogin
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +30,7 @@ class HostList:
         self.targets = tuple(targets)
         self.members: ClusterMembers | None = None
         """As last seen by this program."""
-        self._user: str | None = None
+        self._login: SharedLogin | None = None
 
     def routes(self) -> list[HostRoute]:
         return [HostRoute(target.hostname or target.host, target) for target in self.targets]
@@ -38,21 +39,23 @@ class HostList:
         return True
 
     def admit(self, host: SshHost, members: ClusterMembers) -> None:
-        """Refuses a host of another cluster."""
-        if len(self.targets) > 1:
+        """Refuses a host of another cluster, and another user, as after an edit of an alias."""
+        last, login = self._login or host.login, host.login
+        # A host that is the only one may found, join or leave a cluster.
+        if len(self.targets) > 1 or login.address != last.address:
             record = login_folder() / f"{name_for(self.targets)}.cluster"
             known = self.members
             if known is None and host.target != self.targets[0]:
                 with contextlib.suppress(OSError, ValueError, KeyError):
                     known = ClusterMembers.from_json(json.loads(record.read_bytes()))
             require_member(host, members, known)
-            # Another user could not read the job, and would make a second one with the same key.
-            if self._user not in (None, user := host.login.config.user):
-                raise Refusal("forbidden", f"On {host.name} you would be {user}, not {self._user}.")
-            self._user = user
             if self.members is None:
                 record.write_text(json.dumps(asdict(members)))
-        self.members = members
+        # Another user could not read the job, and would make a second one with the same key.
+        if (user := login.config.user) != last.config.user:
+            message = f"On {host.name} you would be {user}, not {last.config.user}."
+            raise Refusal("forbidden", message)
+        self.members, self._login = members, login
 
 
 def require_member(host: SshHost, members: ClusterMembers, of: ClusterMembers | None) -> None:

@@ -16,7 +16,7 @@ from nodeagent.client.members import ClusterHost, ClusterMembers
 from nodeagent.client.ssh_host import SshHost
 from nodeagent.errors import Refusal, newer_format
 from nodeagent.files import write_durably
-from nodeagent.ssh.config import SshTarget, is_configured
+from nodeagent.ssh.config import SshTarget, fault_in, is_configured
 from nodeagent.ssh.login_folder import locked, login_folder
 
 FORMAT = 1
@@ -55,16 +55,15 @@ class RememberedCluster:
             stored = json.loads(path.read_bytes())
             if (found := stored.pop("format")) > FORMAT:
                 raise newer_format(path, found, FORMAT)
-            first = stored["first"]
+            first, user = stored["first"], stored["user"]
+            target = SshTarget(first["host"], first["user"], first["port"] and int(first["port"]))
+            if not user or fault_in(target) or fault_in(replace(target, user=user)):
+                raise ValueError
             return cls(
-                SshTarget(
-                    str(first["host"]),
-                    first["user"] and str(first["user"]),
-                    first["port"] and int(first["port"]),
-                ),
+                target,
                 str(stored["first_node"]),
                 str(stored["first_hostname"]),
-                str(stored["user"]),
+                user,
                 str(stored["machine"]),
                 ClusterMembers.from_json(stored["members"]),
                 {node: _valid(keys) for node, keys in stored["host_keys"].items()},
@@ -72,7 +71,7 @@ class RememberedCluster:
             )
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
             remedy = "run `nodeagentctl connect USER@HOST` again, or `nodeagentctl disconnect`"
             raise Refusal("bad_connection", f"Cannot read {path} ({cause}); {remedy}.") from None
@@ -144,7 +143,8 @@ class RememberedHosts(HostList):
         with contextlib.suppress(OSError, Refusal), changing_it():
             # The user may have connected again or disconnected since this program began.
             stored = RememberedCluster.read(self._path)
-            is_ours = stored and stored.first == old.first and stored.members.is_of(members)
+            is_same_way = stored and (stored.first, stored.user) == (old.first, old.user)
+            is_ours = stored and is_same_way and stored.members.is_of(members)
             self.cluster = replace(stored if stored and is_ours else old, members=members)
             if keyless:
                 self.cluster = self.cluster.with_keys(host)

@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nodeagent.client.connection import (
@@ -79,11 +80,18 @@ class SshHost:
 
     def __init__(self, target: SshTarget, name: str) -> None:
         self.target, self.name, self.login = target, name, SharedLogin(target)
-        self._forwarded, self._relayed = self.login.folder / "agent", self.login.folder / "relayed"
         self._relay: SessionRelay | None = None
         self._socket_class = _noting_traffic()
         self._bodies: set[object] = set()
         self._use(str(self._forwarded))
+
+    @property
+    def _forwarded(self) -> Path:
+        return self.login.folder / "agent"
+
+    @property
+    def _relayed(self) -> Path:
+        return self.login.folder / "relayed"
 
     def is_transferring(self, since: float) -> bool:
         """That can fill a slow link, and keep `check` waiting.
@@ -106,10 +114,22 @@ class SshHost:
         if members := self._ask(within):
             return members
         try:
-            with self.login.held(rules):
-                return self._ask_as_set_up(within) or self._set_up(within)
+            if self.login.is_up():
+                try:
+                    return self._reach(rules, within)
+                except Refusal as refusal:
+                    # That login has been ended, and may have been older than the user's groups.
+                    if refusal.code != "forbidden":
+                        raise
+            # `ssh` reads the configuration as it is now, and a login is named for that.
+            self.login, self._relay = SharedLogin(self.target), None
+            return self._reach(rules, within)
         except HostError as error:
             raise HostError(error.code, f"{self.name}: {error.message}") from None
+
+    def _reach(self, rules: LoginRules, within: float) -> ClusterMembers:
+        with self.login.held(rules):
+            return self._ask_as_set_up(within) or self._set_up(within)
 
     def _use(self, local: str) -> None:
         self.local = local

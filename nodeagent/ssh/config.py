@@ -72,7 +72,7 @@ def parse_targets(text: str) -> list[SshTarget]:
         target = _parse(word.strip())
         if targets and target.user is None:
             target = replace(target, user=targets[-1].user)
-        if fault := _fault_in(target):
+        if fault := fault_in(target):
             raise HostError("bad_request", f"{fault} Write it as [USER@]HOST[:PORT].")
         targets.append(target)
     return list(dict.fromkeys(targets))
@@ -110,7 +110,7 @@ def read_config(target: SshTarget) -> SshConfig:
 @functools.cache
 def is_configured(host: str) -> bool:
     """Whether the user's configuration gives a way to this host that it does not give to all."""
-    if _fault_in(SshTarget(host)):
+    if fault_in(SshTarget(host)):
         return False
     own, anyones = (_effective_options(["--", name]) for name in (host, _ANY_HOST))
     anyones["hostname"] = anyones["hostname"].replace(_ANY_HOST, host.lower())
@@ -122,7 +122,7 @@ def literal(text: object) -> str:
     return str(text).replace("%", "%%")
 
 
-def _fault_in(target: SshTarget) -> str | None:
+def fault_in(target: SshTarget) -> str | None:
     for host in (target.host, target.hostname):
         if host is not None and not _HOST.fullmatch(host):
             return f"{host!r} is not a host's name or address."
@@ -134,7 +134,7 @@ def _fault_in(target: SshTarget) -> str | None:
 
 
 def _arguments(target: SshTarget) -> list[str]:
-    if fault := _fault_in(target):
+    if fault := fault_in(target):
         raise HostError("ssh_config", fault)
     given = {"-l": target.user, "-p": target.port, "-oProxyCommand=": target.proxy_command}
     given["-oHostName="] = target.hostname and literal(target.hostname)

@@ -54,8 +54,7 @@ def locked(path: Path, within: float) -> Iterator[None]:
 def _make_private(path: str) -> bool:
     """False also if it was there, and someone else may have made or entered it."""
     try:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path, 0o700)
+        os.makedirs(path, 0o700, exist_ok=True)
         found = os.lstat(path)
     except OSError:
         return False

@@ -34,6 +34,7 @@ MAX_LOG_BYTES = 2**20
 PROXY_CONNECTS_WITHIN = 20
 """Those of clouds start slowly."""
 _COMMAND_WITHIN = 30.0
+_ENDS_WITHIN = 2.0
 # If we die before we have written a line, nobody would answer its questions.
 _END_UNLESS_RELEASED = 'exec 3<&0 </dev/null; { read -r line <&3 || kill 0; } & exec "$@" 3<&-'
 _WOULD_ASK = re.compile(r"Server accepts key|Permission denied \(.*(password|keyboard-interactive)")
@@ -88,7 +89,8 @@ class SharedLogin:
 
     def forward(self, local: Path, remote: str) -> None:
         """sshd connects to the remote socket as the user. It is asked only once that is tried."""
-        escaped = "".join("\\" + char if char in ":\\[" else char for char in remote)
+        # The host has named it, and `ssh` would put in our own variables for ${NAME}.
+        escaped = re.sub(r"[:\\[{]", r"\\\g<0>", literal(remote))
         done = _run(over_master(self._control, "-Oforward", f"-L{local}:{escaped}"))
         if done.returncode:
             raise HostError("ssh_failed", f"`ssh` cannot forward to {remote}.", done.stderr)
@@ -237,6 +239,9 @@ def _listens(control: Path) -> bool:
 
 def _end(control: Path) -> None:
     _run(over_master(control, "-Oexit"))
+    give_up_at = time.monotonic() + _ENDS_WITHIN
+    while _listens(control) and time.monotonic() < give_up_at:
+        time.sleep(_LOOK_EVERY)
 
 
 def _await_login(process: subprocess.Popen[bytes], askpass: Askpass, within: float) -> None:

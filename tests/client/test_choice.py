@@ -1,7 +1,9 @@
 """Which agent is used, and the ways to a remembered cluster's hosts. Nothing here logs in."""
 
+import os
 import pickle
 import socket
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from nodeagent.client.members import ClusterHost, ClusterMembers
 from nodeagent.client.remembered import RememberedCluster, RememberedHosts
 from nodeagent.daemon.ssh_keys import read_ssh_keys
 from nodeagent.errors import Refusal
+from nodeagent.ssh import login_folder
 from nodeagent.ssh.config import SshTarget, parse_targets
 
 GPU1, GPU2 = ClusterHost("1", "gpu1", "10.0.0.1", True), ClusterHost("2", "gpu2", "10.0.0.2", True)
@@ -72,6 +75,37 @@ def test_a_damaged_file_is_named_and_never_means_the_local_agent(local, text):
     with pytest.raises(Refusal, match=r"connection\.json \(it is damaged\)"):
         chosen()
     assert chosen(socket="/given") == "/given"
+
+
+@pytest.mark.parametrize("field", ['"user": "me"', '"port": null', '"keys_asked_at": 0.0'])
+@pytest.mark.parametrize("value", ["[1]", "1" + "0" * 400])
+def test_so_is_one_with_a_value_of_the_wrong_kind(field, value):
+    LAB.write(path := Path(remembered_path()))
+    path.write_text(path.read_text().replace(field, f"{field.split()[0]} {value}"))
+    with pytest.raises(Refusal, match="it is damaged"):
+        chosen()
+
+
+def test_a_program_stays_its_user_when_connect_is_run_as_another():
+    replace(LAB, user="root").write(path := Path(remembered_path()))
+    hosts = RememberedHosts(LAB, path)
+    hosts.admit(None, replace(MEMBERS, nodes=(GPU2,)))
+    assert {route.target.user for route in hosts.routes()} == {"me"}
+
+
+def test_a_login_folder_of_someone_elses_is_passed_over(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        monkeypatch.setenv("HOME", home)
+        monkeypatch.delenv("TMPDIR", raising=False)
+        make_private = login_folder._make_private
+        monkeypatch.setattr(
+            login_folder, "_make_private", lambda path: home in path and make_private(path)
+        )
+        folder = login_folder.login_folder()
+        assert folder == Path(home, f".cache/nodeagent-ssh-{os.geteuid()}")
+        folder.chmod(0o755)
+        with pytest.raises(Refusal, match="Cannot make a private folder"):
+            login_folder.login_folder()
 
 
 def test_hosts_are_read_as_people_write_them():

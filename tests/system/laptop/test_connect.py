@@ -7,6 +7,7 @@ import pty
 import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -58,6 +59,52 @@ def sshd_with(server, *lines):
 def test_a_user_outside_the_group_is_refused_with_its_name(lab):
     assert_refused(lab.carol.ctl("connect", "gpu1"), "gpu1", "carol is not in the group nodeagent")
     assert_refused(lab.carol.ctl("status"), "No agent", "nodeagentctl connect")
+
+
+def test_a_user_who_has_just_been_added_to_the_group_gets_in_at_once(lab):
+    host = lab.gpu1.host
+    try:
+        hide_agent(lab.gpu1)  # So carol's login stays, as before the agent is installed.
+        assert_refused(lab.carol.ctl("--ssh", "gpu1", "status"), "No agent")
+    finally:
+        host.path(SYSTEM_SOCKET).symlink_to(lab.gpu1.agent.socket)
+    host.run("gpasswd", "--add", "carol", "nodeagent")
+    try:
+        assert node_of(lab.carol.ctl("--ssh", "gpu1", "status", "--json")) == "gpu1"
+    finally:
+        host.run("gpasswd", "--delete", "carol", "nodeagent")
+        lab.carol.out("disconnect")
+
+
+def test_a_program_that_outlives_an_edit_of_its_alias_misleads_nobody(lab, bob):
+    """Its next login must not be kept as the old host's, nor make it another user."""
+    program = """
+import sys
+from nodeagent.client import Client, Refusal
+client = Client(ssh="lab")
+while sys.stdin.readline():
+    try:
+        print(client.status().node, flush=True)
+    except Refusal as refusal:
+        print(refusal.message, flush=True)
+"""
+
+    def asked_after(config):
+        bob.write(".ssh/config", f"Host lab\n{config}\n")
+        bob.out("disconnect")
+        print(file=python.stdin, flush=True)
+        return python.stdout.readline().strip()
+
+    python = bob.spawn(*lab.python, "-c", program, stdin=subprocess.PIPE)
+    assert asked_after("HostName gpu1") == "gpu1"
+    assert asked_after("HostName gpu2") == "gpu2"
+    bob.write(".ssh/config", "Host lab\nHostName gpu1\n")
+    assert node_of(bob.ctl("--ssh", "lab", "status", "--json")) == "gpu1"
+    lab.gpu2.authorize(bob.public_key)
+    try:
+        assert "you would be root, not bob" in asked_after("HostName gpu2\nUser root")
+    finally:
+        lab.gpu2.authorize(lab.laptop.public_key)
 
 
 def test_one_login_serves_commands_and_programs_that_start_at_once(lab):
@@ -179,9 +226,9 @@ def test_an_sshd_that_forwards_nothing_is_used_through_sessions(lab, bob, settin
 
 @pytest.mark.variant
 def test_the_socket_is_found_where_the_hosts_own_commands_find_it(lab, bob):
-    odd = lab.gpu2.host.path("/run/an: [odd] path")
+    odd = lab.gpu2.host.path("/run/an: [odd] %u ${HOME} path")
     odd.symlink_to(lab.gpu3.agent.socket)
-    with sshd_with(lab.gpu2, 'SetEnv "NODEAGENT_SOCKET=/run/an: [odd] path"'):
+    with sshd_with(lab.gpu2, 'SetEnv "NODEAGENT_SOCKET=/run/an: [odd] %u ${HOME} path"'):
         assert node_of(bob.ctl("--ssh", "gpu2", "status", "--json")) == "gpu3"
     assert not list(lab.laptop.host.path("/tmp").glob("nodeagent-ssh-2002/*/relayed"))
 
