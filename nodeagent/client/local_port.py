@@ -8,6 +8,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import resource
 import socket
@@ -21,7 +22,7 @@ from nodeagent.exec.port_frames import reset
 from nodeagent.exec.racing import first_of
 
 MAX_CONNECTIONS = 400
-"""More wait their turn. An agent takes 512 requests of one user."""
+"""For all of a program's ports. More wait their turn. An agent takes 512 requests of one user."""
 _OPEN_FILES = 8192
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 _TRIES_FOR_ANY_PORT = 20
@@ -52,14 +53,11 @@ class LocalPort:
     ) -> None:
         """Never returns. `handle` gets each connection, non-blocking, in a task of its own."""
         _allow_open_files()
-        slots = asyncio.Semaphore(MAX_CONNECTIONS)
+        slots = _slots_of(asyncio.get_running_loop())
 
         async def serve_one(connection: socket.socket) -> None:
-            try:
+            with connection:
                 await handle(connection)
-            finally:
-                connection.close()
-                slots.release()
 
         async def accept(listener: socket.socket, tasks: asyncio.TaskGroup) -> None:
             while True:
@@ -70,13 +68,21 @@ class LocalPort:
                     continue
                 if _is_ours(connection):
                     await slots.acquire()
-                    tasks.create_task(serve_one(connection))
+                    # A task that is cancelled before it begins runs no `finally`.
+                    task = tasks.create_task(serve_one(connection))
+                    task.add_done_callback(lambda _: slots.release())
                 else:
-                    remark(f"Refused a connection to port {self.port} that is not yours.")
+                    why = "it is not yours, or closed before that could be told"
+                    remark(f"Refused a connection to port {self.port}: {why}.")
                     reset(connection)
 
         async with asyncio.TaskGroup() as tasks:
             await first_of(*(accept(listener, tasks) for listener in self._listeners))
+
+
+@functools.cache
+def _slots_of(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    return asyncio.Semaphore(MAX_CONNECTIONS)
 
 
 def _listen(port: int) -> list[socket.socket]:

@@ -2,7 +2,7 @@
 
 - Each way is DATA frames and then END, which is a half-close.
 - A way that stops before its END was cut, so its reader gets a reset, and cannot take a part for
-  the whole.
+  the whole. The kernel sees to that, so it holds even if this process is killed.
 - Nothing is read from one side before the other has taken what came earlier.
 """
 
@@ -17,7 +17,7 @@ from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of, for_ever
 
 _READ_BYTES = 64 * 1024
-_RESET_AT_CLOSE = struct.pack("ii", 1, 0)
+_RESET_AT_CLOSE, _END_AT_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 
 async def carry(
@@ -34,10 +34,13 @@ async def carry(
     """
     loop = asyncio.get_running_loop()
     sent_all, received_all = asyncio.Event(), asyncio.Event()
+    was_reset = False
 
     async def outwards() -> None:
         while True:
             data = await loop.sock_recv(connection, _READ_BYTES)
+            if was_reset and not data:
+                return
             try:
                 await send(frames.DATA + data if data else frames.END)
             except (OSError, Refusal):
@@ -49,28 +52,28 @@ async def carry(
         await for_ever()
 
     async def inwards() -> None:
+        nonlocal was_reset
         try:
             while (frame := await receive()) is not None:
                 if frame[:1] == frames.DATA:
                     await loop.sock_sendall(connection, frame[1:])
                 elif frame == frames.END:
                     received_all.set()
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _END_AT_CLOSE)
                     connection.shutdown(socket.SHUT_WR)
-        except OSError:
+        except OSError as error:
+            # The kernel reports a reset only once, so a read would now find a clean end.
+            was_reset = isinstance(error, ConnectionResetError)
             await sent_all.wait()  # A server may answer, and close, before it has read everything.
 
     async def both_ended() -> None:
         await sent_all.wait()
         await received_all.wait()
 
-    with connection:
-        try:
-            with contextlib.suppress(OSError):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await first_of(outwards(), inwards(), both_ended() if ends_first else for_ever())
-        finally:
-            if not received_all.is_set():
-                reset(connection)
+    with connection, contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await first_of(outwards(), inwards(), both_ended() if ends_first else for_ever())
 
 
 def reset(connection: socket.socket) -> None:

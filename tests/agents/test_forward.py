@@ -1,5 +1,6 @@
 """`forward`, between two agents on loopback."""
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -12,9 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from nodeagent.client import local_port
 from nodeagent.client.connection import route
 from nodeagent.client.local_port import LocalPort
 from nodeagent.errors import Refusal
+from nodeagent.exec.racing import first_of
 from nodeagent.exec.tcp_sockets import listener_at
 from tests.agents.rig import Cluster, assert_refused, free_port
 from tests.waiting import wait_for
@@ -122,6 +125,44 @@ def test_only_the_tasks_own_sockets_are_reached(pair):
         stranger.setblocking(False)
         with pytest.raises(BlockingIOError):
             stranger.accept()
+
+
+def test_what_a_killed_forward_cuts_off_does_not_look_whole(pair):
+    port = free_port("127.0.0.1")
+    job = pair[0].submit(f"exec {SERVER} 127.0.0.1 {port}", node="n2")
+    with forwarding(pair[0], job, f"0:{port}") as user:
+        here = json.loads(user.stdout.readline())["local_port"]
+        with socket.create_connection(("127.0.0.1", here), 60) as connection:
+            connection.sendall(b"echo\n.")
+            assert connection.recv(1) == b"."
+            user.kill()
+            pytest.raises(ConnectionResetError, connection.recv, 1)
+
+
+def test_all_local_ports_together_stay_within_the_agents_limit(monkeypatch):
+    monkeypatch.setattr(local_port, "MAX_CONNECTIONS", 1)
+    steps = asyncio.Queue()
+
+    async def handle(connection):
+        steps.put_nowait("begun")
+        await asyncio.sleep(0.05)
+        steps.put_nowait("ended")
+
+    async def two_connections():
+        return [await steps.get() for _ in range(4)]
+
+    async def serve(*ports):
+        seen = asyncio.ensure_future(two_connections())
+        await first_of(seen, *(port.serve(handle, print) for port in ports))
+        return seen.result()
+
+    with (
+        LocalPort(0) as one,
+        LocalPort(0) as other,
+        socket.create_connection(("127.0.0.1", one.port)),
+        socket.create_connection(("127.0.0.1", other.port)),
+    ):
+        assert asyncio.run(serve(one, other)) == ["begun", "ended"] * 2
 
 
 def test_a_local_port_is_refused_if_localhost_might_lead_elsewhere():
