@@ -95,9 +95,14 @@ def _latest(client: AgentConnection, job: str) -> JobInfo:
 
 @contextlib.contextmanager
 def _cancelled_if_left(client: AgentConnection, job: str) -> Iterator[None]:
+    def leave(number: int, _frame: object) -> NoReturn:
+        # A closed window sends two: the shell's, and the kernel's once the shell has gone.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        sys.exit(128 + number)
+
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, leave)
     try:
         yield
     except BaseException:

@@ -80,6 +80,8 @@ def _run_with_session(
     if with_terminal:
         session = TaskSession(with_input, *terminal.size(), os.environ.get("TERM") or "xterm")
     if not (document["command"] or "image" in document):
+        if not with_input:
+            raise click.UsageError("Name a command, or write -it for a shell that you can type at.")
         is_this_shell = document["inherit"] and not (client.is_remote or "user" in document)
         own = os.environ.get("SHELL") if is_this_shell else None
         document["command"] = [own] if own else list(_LOGIN_SHELL)

@@ -34,7 +34,7 @@ _RETRY_EVERY = 0.2
 _REFUSED_LOGIN_PAUSE = 30.0
 _AGENT_GONE = "The connection broke."
 _SILENT = "The command's host, or the way to it, is silent."
-_CTRL_C = b"\x03"
+_CTRL_C, _CTRL_D = b"\x03", b"\x04"
 _LAST = (frames.EXIT, frames.ERROR)
 _FOR_THE_CHANNEL = (frames.STDOUT, frames.STDERR, frames.NEXT, frames.ACK)
 _MINUTES = f"{RESUME_WITHIN_SECONDS / 60:g} minutes"
@@ -125,6 +125,7 @@ class _Session:
 
     async def _pass_input(self) -> None:
         await self._started.wait()
+        is_in_a_line = False
         while self._with_input:
             try:
                 data = await self._reading(terminal.read_input)
@@ -134,9 +135,13 @@ class _Session:
             if self._raw and self._reconnecting and _CTRL_C in data:
                 self._end(128 + signal.SIGINT)
                 break
+            if not data and is_in_a_line and self._with_terminal and not self._raw:
+                # A terminal takes Ctrl-D for the end only at the start of a line.
+                await self._channel.put(frames.STDIN + _CTRL_D)
             await self._channel.put(frames.STDIN + data)
             if not data:
                 break
+            is_in_a_line = not data.endswith(b"\n")
         await for_ever()
 
     async def _pass_output(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -56,6 +57,16 @@ def test_ctrl_c_in_the_queue_cancels_the_job(agent):
     assert agent.job("big")["state"] == "cancelled"
 
 
+def test_a_window_that_is_closed_in_the_queue_cancels_the_job(agent):
+    with in_terminal(agent, "run", "-it", "--gpus", 2, "--name", "shut", "sh") as (screen, user):
+        screen.expect("GPU")
+        # The shell passes the hang-up on, and the kernel sends another when the shell has gone.
+        while user.poll() is None:
+            user.send_signal(signal.SIGHUP)
+            time.sleep(0.0002)
+    assert agent.job("shut")["state"] == "cancelled"
+
+
 @pytest.mark.parametrize("how", ["client", "cancel"])
 def test_the_job_ends_with_its_session(agent, how):
     words = ("run", "-it", "--name", how, "--stop-grace", "1h", "--", "sh")
@@ -87,6 +98,24 @@ def test_input_is_piped_whole_and_stays_out_of_the_log(agent):
     with agent.spawn_ctl("run", "-i", "--name", "cat", "cat", **pipes) as user:
         assert (*user.communicate(data, 60), user.returncode) == (data, b"", 0)
     assert agent.output("cat") == ""
+
+
+def test_a_job_whose_input_was_cut_off_does_not_succeed(agent):
+    words = ("run", "-i", "--name", "cut", "sh", "-c", "trap '' TERM; echo up; cat")
+    with agent.spawn_ctl(*words, stdin=subprocess.PIPE) as user:
+        assert user.stdout.readline() == "up\n"
+        user.kill()
+    job = ended(agent, "cut")
+    assert (job["state"], job["reason"]["code"]) == ("failed", "session_ended")
+
+
+def test_piped_input_ends_on_a_terminal_without_a_last_newline(agent):
+    assert agent.ctl("run", "-it", "wc", "-c", input="abc", timeout=30).endswith("3")
+
+
+def test_a_shell_that_could_not_be_typed_at_is_refused(agent):
+    result = agent.try_ctl("run", "-t", timeout=30)
+    assert result.returncode and "write -it" in result.stderr
 
 
 def test_a_command_that_does_not_exist_is_named(agent):
