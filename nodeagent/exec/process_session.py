@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nodeagent.errors import Refusal
 from nodeagent.exec.keeper import records
+from nodeagent.exec.racing import readable
 from nodeagent.exec.session import HANG_UP_SECONDS, STDERR, STDOUT
 
 _READ_BYTES = 64 * 1024
@@ -166,6 +167,20 @@ class ProcessSession:
         return self._code
 
     async def close(self) -> None:
+        try:
+            await self._end_before_its_input()
+        finally:
+            await self._close()
+
+    async def _end_before_its_input(self) -> None:
+        """Or the command would take input that was cut off for the whole of it."""
+        if self._feed is not None and not (self._terminal or self._exited.is_set()):
+            self._hang_up()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HANG_UP_SECONDS):
+                    await readable(self._feed)  # As a pipe's writing end is, once it has no reader.
+
+    async def _close(self) -> None:
         self._close_feed()
         self._outputs = {}
         while self._descriptors:

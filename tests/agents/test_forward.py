@@ -136,7 +136,8 @@ def test_what_a_killed_forward_cuts_off_does_not_look_whole(pair):
             connection.sendall(b"echo\n.")
             assert connection.recv(1) == b"."
             user.kill()
-            pytest.raises(ConnectionResetError, connection.recv, 1)
+            with pytest.raises(ConnectionResetError):
+                connection.recv(1)
 
 
 def test_all_local_ports_together_stay_within_the_agents_limit(monkeypatch):

@@ -100,13 +100,14 @@ def test_input_is_piped_whole_and_stays_out_of_the_log(agent):
     assert agent.output("cat") == ""
 
 
-def test_a_job_whose_input_was_cut_off_does_not_succeed(agent):
-    words = ("run", "-i", "--name", "cut", "sh", "-c", "trap '' TERM; echo up; cat")
+def test_input_that_is_cut_off_is_not_taken_for_the_whole(agent, tmp_path):
+    words = ("run", "-i", "--name", "cut", "sh", "-c", f"echo up; read x; : > {tmp_path}/whole")
     with agent.spawn_ctl(*words, stdin=subprocess.PIPE) as user:
         assert user.stdout.readline() == "up\n"
         user.kill()
     job = ended(agent, "cut")
     assert (job["state"], job["reason"]["code"]) == ("failed", "session_ended")
+    assert not (tmp_path / "whole").exists()
 
 
 def test_piped_input_ends_on_a_terminal_without_a_last_newline(agent):

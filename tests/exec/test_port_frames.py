@@ -58,4 +58,5 @@ def test_a_reader_that_is_behind_can_tell_the_whole_from_a_part(ends, is_whole):
         if is_whole:
             assert reader.read() == data
         else:
-            pytest.raises(ConnectionResetError, reader.read)
+            with pytest.raises(ConnectionResetError):
+                reader.read()

@@ -140,9 +140,11 @@ def test_run_i_pipes_through_a_container(pair):
 
 
 @pytest.mark.parametrize("killed", ["client", pytest.param("holder", marks=pytest.mark.variant)])
-def test_a_container_ends_with_its_session(pair, killed):
-    words = ("run", "-t", "--name", killed, "--image", BUSYBOX, "sh", "-c", "echo up; sleep 600")
-    with pair[0].spawn_ctl(*words) as user:
+def test_a_container_ends_with_its_session(pair, folder, killed):
+    script = f"echo up; read x; : > {folder}/{killed}; sleep 600"
+    flag, volume = "-i" if killed == "client" else "-t", f"--volume={folder}:{folder}"
+    words = ("run", flag, "--name", killed, "--image", BUSYBOX, volume, "sh", "-c", script)
+    with pair[0].spawn_ctl(*words, stdin=subprocess.PIPE) as user:
         try:
             assert user.stdout.readline() == "up\n"
             holder = max(broken_sessions.holders(pair[1]), key=lambda it: it.ticks)
@@ -152,6 +154,7 @@ def test_a_container_ends_with_its_session(pair, killed):
         finally:
             user.kill()
     assert ended["reason"]["code"] == "session_ended"
+    assert not (folder / "client").exists(), "input that was cut off was taken for the whole"
 
 
 @pytest.mark.parametrize("network", ["host", "inner"])

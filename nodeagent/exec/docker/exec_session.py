@@ -182,13 +182,20 @@ class ContainerSession:
 
     async def close(self) -> None:
         self._following.cancel()
-        self._input_open = False
+        is_cut_off, self._input_open = self._input_open and not self._terminal, False
+        ending = self._loop.create_task(self._end_if_running()) if is_cut_off else None
+        if ending is not None:
+            # Before its input ends, or the command would take a part for the whole.
+            await asyncio.wait([ending], timeout=HANG_UP_SECONDS)
         with contextlib.suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)
         # The socket is closed only when the loop no longer watches it.
         await asyncio.gather(self._following, return_exceptions=True)
         async with self._writing:
             self._link.close()
+        await (ending or self._end_if_running())
+
+    async def _end_if_running(self) -> None:
         if self._code is None:
             self._code = _KILLED
             with contextlib.suppress(Refusal, OSError):
