@@ -40,11 +40,12 @@ def free_port(host):
     """One that stays free until its user binds it, and while that user restarts.
 
     The kernel may give any port from 32768 up to someone else, so each worker has a block below.
-    It is even, since an agent's proxy takes the port after the agent's.
+    Every other ten is left out, since an agent's proxy takes the port ten below the agent's.
     """
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw"))
     for turn in itertools.islice(_PORT_TURNS, _PORT_BLOCK):
-        port = 20000 + worker % 12 * _PORT_BLOCK + 2 * turn % _PORT_BLOCK
+        tens, ones = divmod(turn, 10)
+        port = 20000 + worker % 12 * _PORT_BLOCK + (20 * tens + 10 + ones) % _PORT_BLOCK
         with contextlib.suppress(Refusal):
             Port.open(Address(host, port)).close()
             return port
