@@ -28,7 +28,7 @@ class Ray:
 
     async def _answer(self, reader, writer):
         self.heard.append((await reader.readuntil(b"\r\n\r\n")).decode())
-        status = b"404 Not Found" if "authentication_mode" in self.heard[-1] else b"200 OK"
+        status = b"500 Error" if "authentication_mode" in self.heard[-1] else b"200 OK"
         writer.write(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n\r\n" % status)
         writer.close()
 

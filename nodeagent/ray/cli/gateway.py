@@ -77,11 +77,12 @@ class RayGateway:
 
     async def asks_for_token(self) -> bool | None:
         """Whether this Ray has a token. None if its dashboard does not answer."""
-        question = HttpMessage(b"GET /api/authentication_mode HTTP/1.1", (b"host: 127.0.0.1",))
+        headers = (b"host: 127.0.0.1", b"user-agent: nodeagentctl")
+        question = HttpMessage(b"GET /api/authentication_mode HTTP/1.1", headers)
         with contextlib.suppress(OSError, EOFError):
             async with asyncio.timeout(ASKS_WITHIN), self._to_dashboard() as (reader, writer):
                 writer.write(question.encoded())
-                return (await read_head(reader)).status != HTTPStatus.NOT_FOUND
+                return (await read_head(reader)).status == HTTPStatus.OK
         return None
 
     async def _serve(self, caller: StreamPair, request: HttpMessage) -> HttpMessage | None:

@@ -92,6 +92,8 @@ class FromLaptop:
     def assert_down_ends_the_tunnel(self):
         variables = self.variables()
         assert len(self.tunnels()) == 1
+        # `ray job` prints its address.
+        assert variables["RAY_AUTH_TOKEN"] not in variables["RAY_API_SERVER_ADDRESS"]
         assert variables["RAY_AUTH_TOKEN"] not in self.ctl("ray", "token", "cluster.yaml").stdout
         assert self.ctl("ray", "down", "cluster.yaml").returncode == 0
         wait_for(lambda: not self.tunnels(), "the tunnel to end")
