@@ -113,7 +113,7 @@ class HostChooser:
             if route == self._route:
                 host = self.current
             elif self._hosts.is_usable(route):
-                host = SshHost(route.target, route.name)
+                host = SshHost(route.target, route.name, self._hosts.may_sudo)
             if host is None or host.login.address in search.dead_ends:
                 _mark(route).touch()
                 return None

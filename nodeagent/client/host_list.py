@@ -26,8 +26,9 @@ class HostRoute:
 class HostList:
     """The hosts that the user has named. The first of them says which cluster is meant."""
 
-    def __init__(self, targets: Sequence[SshTarget]) -> None:
-        self.targets = tuple(targets)
+    def __init__(self, targets: Sequence[SshTarget], may_sudo: bool = False) -> None:
+        """With `may_sudo`, a user to whom the agent's socket is closed reaches it as root."""
+        self.targets, self.may_sudo = tuple(targets), may_sudo
         self.members: ClusterMembers | None = None
         """As last seen by this program."""
         self._login: SharedLogin | None = None

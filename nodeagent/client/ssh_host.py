@@ -31,6 +31,7 @@ from nodeagent.ssh.shared_login import LoginRules, SharedLogin
 if TYPE_CHECKING:
     from nodeagent.ssh.session_relay import SessionRelay
 
+_SUDO = ("sudo", "-n")
 _MARK = "nodeagent-survey"
 _SURVEY = f"""
 path=${{NODEAGENT_SOCKET:-{SYSTEM_SOCKET}}} own=$HOME{USER_SOCKET.removeprefix("~")}
@@ -78,7 +79,8 @@ class _Tunnel(AgentConnection):
 class SshHost:
     """One thread at a time may call `check`."""
 
-    def __init__(self, target: SshTarget, name: str) -> None:
+    def __init__(self, target: SshTarget, name: str, may_sudo: bool) -> None:
+        self._may_sudo = may_sudo
         self.target, self.name, self.login = target, name, SharedLogin(target)
         self._relay: SessionRelay | None = None
         self._socket_class = _noting_traffic()
@@ -178,6 +180,8 @@ class SshHost:
     def _set_up(self, within: float) -> ClusterMembers:
         survey = self._survey()
         if survey.access == "closed":
+            if self._may_sudo and (members := self._ask_as_root(survey, within)):
+                return members
             self.login.end()  # A login keeps the groups that it began with.
             raise Refusal("forbidden", self._who_may(survey))
         if survey.access == "none":
@@ -188,6 +192,17 @@ class SshHost:
         self._forwarded.unlink(missing_ok=True)
         self._forwarded.symlink_to(local)
         return self._ask_as_set_up(within) or self._set_up_relay(survey, within)
+
+    def _ask_as_root(self, survey: _Survey, within: float) -> ClusterMembers | None:
+        """None if sudo is refused. Other commands find nothing in the login that leads this way."""
+        from nodeagent.ssh.session_relay import SessionRelay
+
+        self._relay = SessionRelay(self.login, survey.path, _SUDO)
+        self._lead_to(str(self._relay.path))
+        members = self._ask(within)
+        if members is None and self.login.run([*_SUDO, "true"]).returncode == 0:
+            raise self._no_agent(survey)
+        return members
 
     def _set_up_relay(self, survey: _Survey, within: float) -> ClusterMembers:
         from nodeagent.ssh.session_relay import NOTHING_LISTENS, has_greeted, relay_command

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -37,13 +38,13 @@ def has_greeted(output: bytes) -> bool:
 class SessionRelay:
     """It takes connections for as long as it is referred to."""
 
-    def __init__(self, login: SharedLogin, remote: str) -> None:
+    def __init__(self, login: SharedLogin, remote: str, prefix: Sequence[str] = ()) -> None:
         self.path = login.folder / secrets.token_hex(6)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(self.path))
         listener.listen()
         weakref.finalize(self, _stop, self.path, os.getpid())
-        arguments = (listener, self.path, login.session(relay_command(remote)))
+        arguments = (listener, self.path, login.session([*prefix, *relay_command(remote)]))
         threading.Thread(target=_accept, args=arguments, daemon=True).start()
 
 

@@ -59,12 +59,13 @@ def reach(path: Path | None, cluster: str | None) -> Reached:
         return Reached(context.obj, name, file, ssh=given.get("ssh"))
     if _has_a_host_of(local := local_connection(), file):
         return Reached(local, name, file)
-    from nodeagent.ray.cli.file_connection import ClusterFileConnection
+    from nodeagent.client.host_list import HostList
+    from nodeagent.client.ssh_connection import SshConnection
     from nodeagent.ray.cli.rollout import targets_of
 
-    return Reached(
-        ClusterFileConnection(targets_of(file), remark=remark), name, file, by_its_auth=True
-    )
+    # `up` needs only sudo of its `ssh_user`, and not the agent's group.
+    hosts = HostList(targets_of(file), may_sudo=True)
+    return Reached(SshConnection(hosts, remark=remark), name, file, by_its_auth=True)
 
 
 def _has_a_host_of(local: AgentConnection, file: "ClusterFile") -> bool:
