@@ -5,7 +5,6 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
 
 from nodeagent import clock
 from nodeagent.client.connection import AgentConnection, Remark, route
@@ -55,25 +54,11 @@ async def serve_http(gateway: RayGateway, here: LocalPort, remark: Remark) -> No
             await gateway.carry_http(reader, writer)
             await writer.wait_closed()
 
-    asyncio.get_running_loop().set_exception_handler(_unless_dropped)
     await here.serve(carry, remark)
-
-
-def _unless_dropped(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """aiohttp complains of each WebSocket that is dropped, though its session has closed it."""
-    if "client_connection" not in context:
-        loop.default_exception_handler(context)
 
 
 def _route(cluster: str, port: str) -> str:
     return route("ray", "ports", port, name=cluster)
-
-
-class _AsIfTcp(socket.socket):
-    """`pass_on` sets options that a Unix socket refuses, and has no need of."""
-
-    def setsockopt(self, *_: object) -> None:
-        pass
 
 
 @contextlib.asynccontextmanager
@@ -81,8 +66,7 @@ async def _connect(
     client: AgentConnection, target: str, remark: Remark
 ) -> AsyncIterator[StreamPair]:
     """A cause that will not pass is raised as a Refusal, once the connection has ended of it."""
-    ours, other_end = socket.socketpair()
-    theirs = _AsIfTcp(fileno=other_end.detach())
+    ours, theirs = socket.socketpair()
     theirs.setblocking(False)
     final: list[str] = []
     give_up_at = clock.now() + HOLD_SECONDS
