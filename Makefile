@@ -22,7 +22,7 @@ test-sim: .venv/has-test
 
 test-system: .venv/has-test .venv-ray/has-ray .venv-jupyter/has-jupyter
 	tests/system/install-needs
-	$(BIN)/python -m pytest -n 2 --dist loadgroup tests/system $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadgroup tests/system $(ARGS)
 
 sim: .venv/has-nodeagent
 	$(BIN)/python -m tests.sim --seeds $(SEEDS) --jobs $$(nproc) $(ARGS)
