@@ -104,7 +104,9 @@ def _listen(port: int) -> list[socket.socket]:
 
 def _is_ours(connection: socket.socket) -> bool:
     """Root could take it anyway. Under WSL a browser is Windows's, and has no socket here."""
-    if sys.platform != "linux" or "microsoft" in os.uname().release.lower():
+    if sys.platform != "linux":
+        return True
+    if "microsoft" in os.uname().release.lower():
         return True
     from nodeagent.exec.tcp_sockets import other_end
 

@@ -3,12 +3,14 @@
 Anyone could listen on a forwarder's port while that is down, and must get no traffic by it.
 """
 
+import asyncio
 import hmac
 import secrets
+import socket
 from collections.abc import Sequence
 
 from nodeagent.forwarding.dialling import dial
-from nodeagent.forwarding.streams import StreamPair, notice_loss
+from nodeagent.forwarding.streams import StreamPair
 
 _CHALLENGE_BYTES = _PROOF_BYTES = 32
 _SILENT_SECONDS, _KEEPALIVES = 3, 4
@@ -40,3 +42,12 @@ async def _prove(link: StreamPair, keys: Sequence[bytes], me: bytes, peer: bytes
     if not any(hmac.compare_digest(proof, each) for each in right):
         raise ConnectionAbortedError("the other end does not have this cluster's key")
     notice_loss(writer, _SILENT_SECONDS, _KEEPALIVES)
+
+
+def notice_loss(writer: asyncio.StreamWriter, silent_seconds: int, probes: int) -> None:
+    """The kernel then ends a quiet connection whose other end has gone."""
+    set_option = writer.get_extra_info("socket").setsockopt
+    set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, silent_seconds)
+    set_option(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, silent_seconds)
+    set_option(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)

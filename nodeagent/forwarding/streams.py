@@ -67,12 +67,3 @@ def reset(writer: asyncio.StreamWriter) -> None:
         at_once = struct.pack("ii", 1, 0)
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
     writer.transport.abort()
-
-
-def notice_loss(writer: asyncio.StreamWriter, silent_seconds: int, probes: int) -> None:
-    """The kernel then ends a quiet connection whose other end has gone."""
-    set_option = writer.get_extra_info("socket").setsockopt
-    set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, silent_seconds)
-    set_option(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, silent_seconds)
-    set_option(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)

@@ -9,7 +9,8 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
-from nodeagent.forwarding.streams import StreamPair, notice_loss, reset
+from nodeagent.forwarding.links import notice_loss
+from nodeagent.forwarding.streams import StreamPair, reset
 
 MAX_CONNECTIONS = 8192
 _FILES_FOR_EACH = 3
