@@ -38,6 +38,8 @@ LOOK_EVERY = 0.5
 # Just after a change, a host may yet have to report that it has begun again.
 SETTLED_LOOKS = 3
 DETACHED = "\nDetached. The hosts go on; `nodeagentctl ray status` on any of them shows how far."
+# `put` sends the upload again after any failure.
+_MAY_PASS = (*PASSING, "host_silent", "outcome_unknown", "no_upload")
 T = TypeVar("T")
 Mounts = tuple[IO[bytes], Packed]
 
@@ -188,7 +190,7 @@ class Rollout:
                 return action()
             except Refusal as refusal:
                 gone = isinstance(refusal, AgentGone)
-                passing = gone or refusal.code in (*PASSING, "host_silent", "outcome_unknown")
+                passing = gone or refusal.code in _MAY_PASS
                 if not passing or time.monotonic() > give_up_at:
                     raise
                 if (text := "Waiting for an agent to answer." if gone else refusal.message) != said:
