@@ -82,14 +82,19 @@ class Installer:
             time.sleep(2)
         self._facts = self._ask(_INSPECT)
 
-    def join_group(self, target: SshTarget) -> None:
-        """So that `connect` works as this user, who has every right of the group through sudo."""
-        facts = self._facts
-        if facts["uid"] != "0" and facts["group"] and GROUP not in facts["groups"].split():
-            self._step(f"adding {facts['user']} to the group {GROUP}")
-            # If it fails, as for a group from a directory, `connect` says what to ask for.
-            self._shell.run([*self._sudo(), "gpasswd", "--add", facts["user"], GROUP])
-            SharedLogin(target).end()  # A login keeps the groups that it began with.
+    def join_group(self, target: SshTarget) -> str | None:
+        """So that `connect` works as this user, who has every right of the group through sudo.
+
+        Only after `connect`, if that took sudo. Gives what to tell the user.
+        """
+        facts, user = self._facts, self._facts["user"]
+        if not (self._may_sudo and facts["group"]) or GROUP in facts["groups"].split():
+            return None
+        self._step(f"adding {user} to the group {GROUP}")
+        if self._shell.run([*self._sudo(), "gpasswd", "--add", user, GROUP]).code:
+            return f"Could not add {user} to the group {GROUP}, which `connect` needs"
+        SharedLogin(target).end()  # A login keeps the groups that it began with.
+        return f"Added {user} to the group {GROUP}, which `connect` needs"
 
     def connect(self, start: bool) -> RelayedConnection:
         """With `start`, an agent that is stopped is started."""

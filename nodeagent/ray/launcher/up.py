@@ -106,9 +106,10 @@ class _Launch:
         """On the host's own thread."""
         self._observations[host] = HostObservation(host, is_fresh=not installer.has_nodeagent)
         installer.install(self._deb)
-        installer.join_group(self._group.targets[host])
         self._group.step(host, "asking the agent")
         self._clients[host] = client = installer.connect(start=True)
+        if said := installer.join_group(self._group.targets[host]):
+            self._group.display.remark(f"{host}: {said}.")
         observation = _observe(host, client)
         self._group.step(host, "waiting to join")
         self._observations[host] = observation
