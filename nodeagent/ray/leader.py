@@ -65,8 +65,9 @@ def _ray(state: ClusterState, running: list[PartService], stopping: list[RayServ
     listing = [_listed(it.job, it.config.part, it.config.cluster.instance) for it in running]
     ray = Ray(record.cluster, (*stopping, *listing), terms=record.terms)
     standbys = list(filter(None, (host_meant(word, hosts) for word in ray.hosts_of(Part.REDIS))))
+    setups = [each.config.node_setup for each in running if each.config.node_setup][:1]
     # With the token they can run anything as `ssh_user`.
-    users = [each.config.node_setup.user for each in running if each.config.node_setup][:1]
+    users = [setup.user for setup in setups]
     return replace(
         ray,
         standby_ips=tuple(host.facts.ip for host in standbys),
@@ -74,6 +75,7 @@ def _ray(state: ClusterState, running: list[PartService], stopping: list[RayServ
         follows_head=record.follows_head,
         script_ports=record.script_ports,
         absent_ips=tuple(host.facts.ip for host in standbys if not host.in_service),
+        mounts=setups[0].mounts if setups else (),
     )
 
 

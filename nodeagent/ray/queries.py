@@ -9,7 +9,7 @@ from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.pools.records import RayTerms
 from nodeagent.ray.config import Part, RayCluster
 from nodeagent.ray.load import Load
-from nodeagent.ray.plan import Ports
+from nodeagent.ray.plan import FileMount, Ports
 from nodeagent.ray.report import RayReport
 
 
@@ -54,6 +54,7 @@ class Ray:
     script_ports: Ports | None = None
     absent_ips: tuple[str, ...] = ()
     """Of the standbys that are silent or draining."""
+    mounts: tuple[FileMount, ...] = ()
 
     @property
     def name(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import asdict
 
 from aiohttp import web
 
@@ -56,7 +57,9 @@ class RayRoutes:
     async def _show(self, request: web.Request) -> web.Response:
         ray, _, report = await self._running(request)
         caller = requests.caller(request)
-        return web.json_response(ray_in_full(report, caller.admin or is_owner(ray, caller)))
+        owns = caller.admin or is_owner(ray, caller)
+        mounts = [asdict(mount) for mount in ray.mounts if owns or caller.name in ray.users]
+        return web.json_response(ray_in_full(report, owns) | {"file_mounts": mounts})
 
     async def _token(self, request: web.Request) -> web.Response:
         rays = await self._services().cluster.query(RAY, GetRay())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import click
 import pytest
 
 from nodeagent.errors import Refusal
+from nodeagent.ray.cli import commands
 from nodeagent.ray.cli.commands import submit
 from nodeagent.ray.cli.script import script_job
 
@@ -87,6 +89,49 @@ def test_rays_other_flags_are_refused_with_what_to_do(line, said):
 def test_a_script_that_cannot_be_sent_is_refused(keys, said):
     with pytest.raises(Refusal, match=said), script_job(keys, in_docker=False):
         pass
+
+
+class Agent:
+    """At the other end of SSH."""
+
+    is_remote = True
+
+    def __init__(self, mounts):
+        self._mounts = [{"target": target, "source": source} for target, source in mounts.items()]
+
+    def get(self, target):
+        return {"file_mounts": self._mounts}
+
+    def retrying(self, ask, remark):
+        return ask()
+
+
+@pytest.mark.parametrize(
+    ("line", "mounts", "is_sent"),
+    [
+        ("-- python s.py", {}, False),
+        ("python -m s", {}, False),
+        ("-- sh -c 'python s.py'", {"~/data": "data", "~": "other"}, False),
+        ("--upload . -- python {here}/s.py", {}, False),
+        ("c.yaml -- python s.py", {}, False),
+        ("-- python s.py", {"~/s.py": "/elsewhere/s.py"}, True),
+        ("-- python ./s.py", {"/app": "."}, True),
+        ("mounts.yaml -- python s.py", {}, True),
+        ("--upload . -- python s.py", {}, True),
+        ("-- sh -c 'cd ~ && python s.py'", {}, True),
+        ("-- /bin/sh theirs.sh . ''", {}, True),
+        ("c.yaml s.py", {}, True),
+    ],
+)
+def test_a_laptops_file_is_never_taken_for_the_hosts_stale_copy(line, mounts, is_sent, monkeypatch):
+    text = "cluster_name: lab\nprovider: {type: aws}\n"
+    Path("c.yaml").write_text(text)
+    Path("mounts.yaml").write_text(text + "file_mounts: {~/code: .}\n")
+    monkeypatch.setattr(commands, "submit_job", lambda *_, **__: sys.exit(0))
+    words = shlex.split(line.format(here=os.getcwd()))
+    refusal = pytest.raises(Refusal, match=r"s\.py is on this machine.*\n.*--upload")
+    with pytest.raises(SystemExit, match=r"^0$") if is_sent else refusal:
+        submit.invoke(submit.make_context("submit", words, obj=Agent(mounts)))
 
 
 def test_a_script_runs_from_home_and_leaves_its_namesake_there_alone(tmp_path):

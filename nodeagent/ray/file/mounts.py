@@ -35,10 +35,10 @@ class MountedFiles:
 
 def find_key(file: ClusterFile) -> Path | None:
     """Where `ssh_private_key` points, whether or not a file is there."""
-    return _locate(file, file.plan.private_key) if file.plan.private_key else None
+    return locate_file(file, file.plan.private_key) if file.plan.private_key else None
 
 
-def _locate(file: ClusterFile, typed: str) -> Path:
+def locate_file(file: ClusterFile, typed: str) -> Path:
     path = Path(os.path.expanduser(typed))
     if file.path and not os.path.exists(path) and os.path.exists(file.path.parent / path):
         path = file.path.parent / path
@@ -71,7 +71,7 @@ def survey(file: ClusterFile) -> MountedFiles:
     key_status = key.stat() if key and os.path.isfile(key) else None
     rules = Filter.of(file.plan.excludes, file.plan.ignore_files)
     for number, (mount, entry) in enumerate(zip(file.plan.mounts, file.mount_entries, strict=True)):
-        source = _locate(file, mount.source)
+        source = locate_file(file, mount.source)
         if not os.path.isdir(source) and not os.path.isfile(source):
             cause = f"{entry.place}: there is no file or folder {source} on this machine"
             if entry.path[0] == "cluster_synced_files":

@@ -63,9 +63,12 @@ def test_a_script_in_docker_ray_client_and_what_to_type_next(lab):
     server.agent.stop()
     server.agent.start()
     assert laptop.ctl("ray", "status", "cluster.yaml").returncode == 0
-    assert f"adding {USER} to the group" in laptop.ctl("up", "cluster.yaml").stderr
+    assert f"Added {USER} to the group" in laptop.ctl("up", "cluster.yaml").stderr
     assert laptop.ctl("connect", f"{USER}@{server.address}").returncode == 0
     job = laptop.ctl("ray", "submit", "-d", "--", "true").stdout.strip()
     assert server.agent.job(job)["owner"] == USER
+    assert laptop.ctl("ray", "submit", "--", "python", "helper.py").returncode == 0
+    done = laptop.ctl("ray", "submit", "--", "python", "task.py")
+    assert done.returncode == 2 and "task.py is on this machine" in done.stderr
     assert json.loads(laptop.ctl("ray", "env", "--json").stdout) == laptop.variables()
     laptop.assert_down_ends_the_tunnel()
