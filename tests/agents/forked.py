@@ -3,10 +3,14 @@
 Importing is two thirds of the CPU that a test's agent ever uses.
 """
 
+import contextlib
+import fcntl
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
+import termios
 
 from nodeagent.main import main
 
@@ -25,11 +29,25 @@ def _run(arguments, env, log):
     main()
 
 
+def run_ctl(arguments, env, stdio):
+    os.setsid()
+    for number, stream in enumerate(stdio):
+        os.dup2(stream.fileno(), number)
+        stream.close()
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", closefd=False) for number in (1, 2))
+    if os.isatty(0):
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv[1:] = arguments
+    runpy.run_module("nodeagent.nodeagentctl", run_name="__main__")
+
+
 class ForkedAgent:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, arguments, env, log):
-        self._process = _FORKS.Process(target=_run, args=(arguments, env, log), daemon=True)
+    def __init__(self, arguments, env, output, target=_run):
+        self._process = _FORKS.Process(target=target, args=(arguments, env, output), daemon=True)
         self._process.start()
         self.pid = self._process.pid
         self.kill, self.terminate = self._process.kill, self._process.terminate
@@ -45,4 +63,5 @@ class ForkedAgent:
 
     def send_signal(self, number):
         if self.poll() is None:
-            os.kill(self.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # The server has just reaped it.
+                os.kill(self.pid, number)

@@ -19,7 +19,8 @@ from nodeagent.client.local_port import LocalPort
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.tcp_sockets import listener_at
-from tests.agents.rig import Cluster, assert_refused, free_port
+from tests.agents.forked_ctl import with_pipes
+from tests.agents.rig import Cluster, free_port
 from tests.waiting import wait_for
 
 SERVER = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("port_server.py"))])
@@ -34,13 +35,8 @@ def pair(tmp_path_factory, forked):
         cluster.close()
 
 
-@contextlib.contextmanager
 def forwarding(agent, *words):
-    with agent.spawn_ctl("forward", "--json", *words) as user:
-        try:
-            yield user
-        finally:
-            user.kill()
+    return with_pipes(agent, "forward", "--json", *words)
 
 
 def ask(port, request, host="127.0.0.1"):
@@ -103,7 +99,8 @@ def test_a_port_is_followed_from_the_queue_to_the_jobs_end(pair, tmp_path):
         assert ask(here, b"who\n") == b"n2 3"
         ask(here, b"exit 0\n")
         assert user.wait(60) == 0 and "has ended (succeeded)" in user.stderr.read()
-    assert_refused(pair[0].try_ctl("forward", job, port), "has ended")
+    with forwarding(pair[0], job, port) as user:
+        assert user.wait(60) == 1 and "has ended" in user.stderr.read()
 
 
 def test_only_the_tasks_own_sockets_are_reached(pair):

@@ -2,15 +2,14 @@
 
 import os
 import signal
-import subprocess
 import time
 
 import pytest
 
 from nodeagent.client.connection import route
 from nodeagent.errors import Refusal
+from tests.agents.forked_ctl import in_terminal, with_pipes
 from tests.agents.rig import Cluster
-from tests.agents.terminal import in_terminal
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +19,13 @@ def agent(tmp_path_factory, forked):
         yield cluster.form(1, gpus=1)[0]
     finally:
         cluster.close()
+
+
+def piped(agent, tmp_path, data, *words):
+    """The output, the errors and the exit code."""
+    (path := tmp_path / "input").write_bytes(data)
+    with path.open("rb") as stdin, with_pipes(agent, *words, text=False, stdin=stdin) as user:
+        return user.stdout.read(), user.stderr.read(), user.wait(60)
 
 
 def ended(agent, name):
@@ -82,27 +88,26 @@ def test_the_job_ends_with_its_session(agent, how):
     assert job["reason"]["code"] == ("session_ended" if how == "client" else "cancelled")
 
 
-def test_a_session_that_a_drain_stops_is_not_started_again(agent):
+def test_a_session_that_a_drain_stops_is_not_started_again(agent, tmp_path):
     words = ("run", "-t", "--name", "moved", "sh", "-c", "echo up; sleep 600")
     with in_terminal(agent, *words) as (screen, user):
         screen.expect("up")
-        agent.ctl("node", "drain", "--now", "n1")
+        piped(agent, tmp_path, b"", "node", "drain", "--now", "n1")
         screen.expect("n1 is draining")
         assert user.wait(60) == 125
-    agent.ctl("node", "resume", "n1")
+    piped(agent, tmp_path, b"", "node", "resume", "n1")
     assert ended(agent, "moved")["state"] == "cancelled"
 
 
-def test_input_is_piped_whole_and_stays_out_of_the_log(agent):
-    data, pipes = os.urandom(2_000_000), {"stdin": subprocess.PIPE, "text": False}
-    with agent.spawn_ctl("run", "-i", "--name", "cat", "cat", **pipes) as user:
-        assert (*user.communicate(data, 60), user.returncode) == (data, b"", 0)
+def test_input_is_piped_whole_and_stays_out_of_the_log(agent, tmp_path):
+    data = os.urandom(2_000_000)
+    assert piped(agent, tmp_path, data, "run", "-i", "--name", "cat", "cat") == (data, b"", 0)
     assert agent.output("cat") == ""
 
 
 def test_input_that_is_cut_off_is_not_taken_for_the_whole(agent, tmp_path):
     words = ("run", "-i", "--name", "cut", "sh", "-c", f"echo up; read x; : > {tmp_path}/whole")
-    with agent.spawn_ctl(*words, stdin=subprocess.PIPE) as user:
+    with with_pipes(agent, *words) as user:
         assert user.stdout.readline() == "up\n"
         user.kill()
     job = ended(agent, "cut")
@@ -110,18 +115,18 @@ def test_input_that_is_cut_off_is_not_taken_for_the_whole(agent, tmp_path):
     assert not (tmp_path / "whole").exists()
 
 
-def test_piped_input_ends_on_a_terminal_without_a_last_newline(agent):
-    assert agent.ctl("run", "-it", "wc", "-c", input="abc", timeout=30).endswith("3")
+def test_piped_input_ends_on_a_terminal_without_a_last_newline(agent, tmp_path):
+    assert piped(agent, tmp_path, b"abc", "run", "-it", "wc", "-c") == (b"abc3\r\n", b"", 0)
 
 
-def test_a_shell_that_could_not_be_typed_at_is_refused(agent):
-    result = agent.try_ctl("run", "-t", timeout=30)
-    assert result.returncode and "write -it" in result.stderr
+def test_a_shell_that_could_not_be_typed_at_is_refused(agent, tmp_path):
+    _, errors, code = piped(agent, tmp_path, b"", "run", "-t")
+    assert code and b"write -it" in errors
 
 
-def test_a_command_that_does_not_exist_is_named(agent):
-    result = agent.try_ctl("run", "-i", "no-such-program", input="")
-    assert result.returncode == 127 and "no-such-program was not found" in result.stderr
+def test_a_command_that_does_not_exist_is_named(agent, tmp_path):
+    _, errors, code = piped(agent, tmp_path, b"", "run", "-i", "no-such-program")
+    assert code == 127 and b"no-such-program was not found" in errors
 
 
 @pytest.mark.parametrize("key", ["array", "retries", "service", "nodes", "health_port"])
