@@ -14,6 +14,7 @@ import pytest
 from nodeagent.client.connection import SYSTEM_SOCKET
 from tests.agents.rig import assert_refused
 from tests.system.testbed.sshd import HOST_KEY, make_key
+from tests.waiting import wait_for
 
 
 def node_of(done):
@@ -173,6 +174,20 @@ def test_a_login_through_a_proxy_command_outlives_ctrl_c_and_is_made_again_if_ki
     bob.run("kill", "-KILL", re.search(r"pid=(\d+)", checked.stderr)[1])
     assert node_of(bob.ctl("--ssh", "lab", "status", "--json")) == "gpu1"
     assert logins(lab.gpu1, "bob") == before + 2
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_command_that_is_ended_while_it_logs_in_leaves_nothing(lab, bob, ending):
+    def running():
+        return bob.run("ps", "-u", "bob", "-o", "comm=").stdout.split()
+
+    bob.write(".ssh/config", "Host stuck\nProxyCommand sleep 600\nConnectTimeout 600\n")
+    command = bob.spawn("nodeagentctl", "connect", "stuck")
+    wait_for(lambda: "sleep" in running(), "the login to begin")
+    os.killpg(command.pid, ending)
+    assert command.communicate() == ("", "")
+    wait_for(lambda: not {"ssh", "sleep"} & set(running()), "the login to end")
 
 
 @pytest.mark.variant

@@ -98,13 +98,13 @@ def test_connect_upload_follow_through_a_power_cut_and_copy_the_result(lab):
 
     lab.gpu1.host.power_cut()
     print(file=submitter.stdin, flush=True)
+    assert dashboards_host() in ("gpu2", "gpu3")  # It pauses at the same time as the others.
     counting.await_fresh_lines(job)
     lines, errors = counting.finish()
     assert "gpu1" in errors and "Using gpu" in errors and "/tmp" not in errors
     assert waiter.wait() == 0
     assert submitter.communicate()[0] in ("0 gpu2\n", "0 gpu3\n")
     assert [each["name"] for each in lab.gpu2.agent.jobs()].count("once") == 1
-    assert dashboards_host() in ("gpu2", "gpu3")
     dashboard.terminate()
     assert "ssh -" not in dashboard.stderr.read()
 
