@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,10 @@ import click
 import pytest
 
 from nodeagent.errors import Refusal
-from nodeagent.ray.cli import commands
+from nodeagent.ray.cli import commands, rollout
 from nodeagent.ray.cli.commands import submit
 from nodeagent.ray.cli.script import script_job
+from nodeagent.ray.config import ENDS_WORK
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +91,25 @@ def test_rays_other_flags_are_refused_with_what_to_do(line, said):
 def test_a_script_that_cannot_be_sent_is_refused(keys, said):
     with pytest.raises(Refusal, match=said), script_job(keys, in_docker=False):
         pass
+
+
+def test_a_script_that_cannot_be_read_is_not_taken_for_one_that_failed():
+    with socket.socket(socket.AF_UNIX) as unreadable:  # Even for root.
+        unreadable.bind("odd.py")
+    job = script_job({"command": ["odd.py"]}, in_docker=False)
+    with pytest.raises(Refusal, match=r"odd\.py: cannot be read"), job:
+        pass
+
+
+def test_start_advises_no_flag_that_it_lacks(monkeypatch, capsys):
+    def apply(*_, **__):
+        raise Refusal(ENDS_WORK, "It ends a job.\nNothing was changed. To go ahead, add --yes.")
+
+    Path("c.yaml").write_text("cluster_name: lab\nprovider: {type: aws}\n")
+    monkeypatch.setattr(rollout, "apply_to_joined", apply)
+    with pytest.raises(SystemExit, match="125"):
+        submit.invoke(submit.make_context("submit", ["--start", "c.yaml", "s.py"], obj=Agent({})))
+    assert "first run `nodeagentctl apply --yes c.yaml`" in capsys.readouterr().err
 
 
 class Agent:

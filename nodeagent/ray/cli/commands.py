@@ -129,7 +129,7 @@ def _start(reached: Reached) -> None:
     """Its progress and failures are shown, but not its closing words."""
     if reached.file is None or (path := reached.file.path) is None:
         raise click.UsageError("--start needs a FILE, which says what to start.")
-    from nodeagent.ray.cli.rollout import apply_to_joined
+    from nodeagent.ray.cli.rollout import ADD_YES, apply_to_joined
 
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -139,6 +139,10 @@ def _start(reached: Reached) -> None:
                 apply_to_joined(reached.client, path, as_json=False, yes=False)
     except SystemExit:
         sys.exit(OWN_FAILURE)
+    except Refusal as refusal:
+        command = shlex.join(["up" if reached.by_its_auth else "apply", "--yes", str(path)])
+        message = refusal.message.replace(ADD_YES, f"first run `nodeagentctl {command}`")
+        raise Refusal(refusal.code, message) from None
 
 
 def _invoke(name: str, **parameters: object) -> None:

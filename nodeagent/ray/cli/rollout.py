@@ -37,6 +37,7 @@ from nodeagent.wording import count
 LOOK_EVERY = 0.5
 # Just after a change, a host may yet have to report that it has begun again.
 SETTLED_LOOKS = 3
+ADD_YES = "add --yes"
 DETACHED = "\nDetached. The hosts go on; `nodeagentctl ray status` on any of them shows how far."
 # `put` sends the upload again after any failure.
 _MAY_PASS = (*PASSING, "host_silent", "outcome_unknown", "no_upload")
@@ -140,7 +141,7 @@ class Rollout:
     def _ask_and_put(self, what_ends: str) -> None:
         lines = "\n".join(map(plain, what_ends.split("\n")))
         if sys.stdin is None or not sys.stdin.isatty():
-            raise Refusal(ENDS_WORK, f"{lines}\nNothing was changed. To go ahead, add --yes.")
+            raise Refusal(ENDS_WORK, f"{lines}\nNothing was changed. To go ahead, {ADD_YES}.")
         with self._display.paused():
             remark(lines)
             if not click.confirm("End that work?", err=True):

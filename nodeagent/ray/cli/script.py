@@ -31,8 +31,7 @@ def script_job(keys: Mapping[str, Any], in_docker: bool) -> Iterator[dict[str, A
         return
     name = os.path.basename(script)
     with tempfile.TemporaryDirectory(prefix="nodeagent-script-") as folder:
-        with open(script, "rb") as original, open(Path(folder, name), "wb") as copy:
-            shutil.copyfileobj(original, copy)
+        Path(folder, name).write_bytes(_read(script))
         shutil.copyfile(run_script.__file__, Path(folder, _RUNNER))
         docker = [f"{run_script.IN_DOCKER_VARIABLE}=1"] if in_docker else []
         yield {
@@ -42,6 +41,13 @@ def script_job(keys: Mapping[str, Any], in_docker: bool) -> Iterator[dict[str, A
             "env": [*keys.get("env", ()), *docker],
             "upload": folder,
         }
+
+
+def _read(script: str) -> bytes:
+    try:
+        return Path(script).read_bytes()
+    except OSError as error:
+        raise Refusal("invalid_job", f"{script}: cannot be read ({error.strerror}).") from None
 
 
 def _within(upload: str, script: str) -> str:

@@ -97,6 +97,8 @@ class FromLaptop:
         assert variables["RAY_AUTH_TOKEN"] not in self.ctl("ray", "token", "cluster.yaml").stdout
         assert self.ctl("ray", "down", "cluster.yaml").returncode == 0
         wait_for(lambda: not self.tunnels(), "the tunnel to end")
+        log = self.host.run("sh", "-c", "cat /tmp/nodeagent-ssh-0/ray*.log").stdout
+        assert "Traceback" not in log and "Unclosed" not in log, log
 
     def spawn(self, name, command):
         """Gives the process, and a function for its output."""
