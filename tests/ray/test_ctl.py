@@ -33,6 +33,13 @@ def test_a_short_name_that_fits_two_nodes_matches_neither():
     assert match_nodes(["gpu1"], nodes, None, lambda host: []) == {}
 
 
+def test_another_sites_host_is_not_taken_for_its_namesake_here():
+    nodes, dns = [node("gpu1", "192.0.2.1")], {"gpu1.west": ["198.51.100.1"], "gpu1.lan": []}
+    assert match_nodes(list(dns), nodes, None, dns.get).keys() == dns.keys()
+    found = match_nodes(list(dns), nodes, None, dns.get, may_be_elsewhere=True)
+    assert found == {"gpu1.lan": "gpu1"}
+
+
 def test_a_shared_fault_is_told_once_without_colours_or_progress():
     output = ("10%\r100%", "\x1b[31mno such package\x1b[0m")
     failures = [Failure(host, "worker", "setup", "pip failed", output) for host in "ab"]

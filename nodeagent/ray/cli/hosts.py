@@ -41,10 +41,12 @@ def match_nodes(
     nodes: Iterable[Json],
     own_node: str | None = None,
     look_up: Callable[[str], list[str]] = addresses_of,
+    may_be_elsewhere: bool = False,
 ) -> dict[str, str]:
     """The first rule that fits exactly one node decides. Hosts that none fits are left out.
 
-    `own_node` is the node of the machine that this runs on, if it is one.
+    `own_node` is the node of the machine that this runs on, if it is one. If the hosts
+    `may_be_elsewhere`, a short name does not count against what DNS says.
     """
     address_of = {
         node["name"]: _canonical(node["address"].rpartition(":")[0])
@@ -63,7 +65,7 @@ def match_nodes(
         addresses = [literal] if literal else look_up(host)
         # DNS goes first, since gpu1.east and gpu1.west have the same short name.
         fits = [at(addresses)]
-        if not literal:
+        if not literal and not (may_be_elsewhere and addresses):
             fits += [[name for name in address_of if _is_short_for(name, host)]]
         if (
             own_node

@@ -74,5 +74,6 @@ def _has_a_host_of(local: AgentConnection, file: "ClusterFile") -> bool:
 
     with contextlib.suppress(Refusal):
         status = local.get(route("status"))
-        return bool(match_nodes(hosts_of(file.plan), nodes_in(status), status["node"]))
+        hosts, nodes = hosts_of(file.plan), nodes_in(status)
+        return bool(match_nodes(hosts, nodes, status["node"], may_be_elsewhere=True))
     return False
