@@ -104,17 +104,15 @@ def _listen(port: int) -> list[socket.socket]:
 
 def _is_ours(connection: socket.socket) -> bool:
     """Root could take it anyway. Under WSL a browser is Windows's, and has no socket here."""
-    if sys.platform != "linux":
-        return True
-    if "microsoft" in os.uname().release.lower():
-        return True
-    from nodeagent.exec.tcp_sockets import other_end
+    if sys.platform == "linux" and "microsoft" not in os.uname().release.lower():
+        from nodeagent.exec.tcp_sockets import other_end
 
-    with contextlib.suppress(OSError):
-        # A socket that has been closed has no inode, and shows as root's.
-        if (caller := other_end(connection)) and caller.inode:
-            return caller.uid in (0, os.geteuid())
-    return False
+        with contextlib.suppress(OSError):
+            # A socket that has been closed has no inode, and shows as root's.
+            if (caller := other_end(connection)) and caller.inode:
+                return caller.uid in (0, os.geteuid())
+        return False
+    return True
 
 
 def _allow_open_files() -> None:
