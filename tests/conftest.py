@@ -9,6 +9,9 @@ _LOG_TAIL_CHARACTERS = 3000
 
 # A shell's background job ignores SIGINT, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So with SIGHUP under `nohup`. A handler, unlike ignoring, is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 # By default, collecting takes a third of the time of the tests that build large clusters.
 gc.set_threshold(50_000)
 
