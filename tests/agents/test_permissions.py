@@ -31,6 +31,7 @@ OPEN_TO_ANYONE = {
     "GET /v1/pools/{pool}",
     "DELETE /v1/ray",
     "GET /v1/ray",
+    "GET /v1/ray/ports/{port}",
     "GET /v1/ray/token",
     "GET /v1/results",
     "GET /v1/ssh-keys",
