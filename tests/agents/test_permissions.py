@@ -51,9 +51,11 @@ OPEN_TO_ANYONE = {
 }
 OPEN_TO_A_JOBS_OWNER = {
     "DELETE /v1/jobs/{job}/results",
+    "GET /v1/jobs/{job}/attach",
     "GET /v1/jobs/{job}/exec",
     "GET /v1/jobs/{job}/files",
     "GET /v1/jobs/{job}/logs",
+    "GET /v1/jobs/{job}/ports/{port}",
     "GET /v1/jobs/{job}/results",
     "GET /v1/sessions/{token}",
     "POST /v1/jobs/{job}/cancel",
