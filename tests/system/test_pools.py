@@ -11,6 +11,7 @@ from tests.agents.rig import CTL
 from tests.waiting import wait_for
 
 
+@pytest.mark.variant
 @pytest.mark.timeout(400)
 def test_the_count_is_exact_while_others_stop_and_while_the_head_dies(cluster):
     cluster.form(3)

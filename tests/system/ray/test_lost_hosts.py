@@ -48,6 +48,7 @@ def assert_only_death(lab, driver, lost):
     assert next(reason for _, alive, reason in workers if not alive) == OUR_REASON
 
 
+@pytest.mark.variant
 def test_ray_is_told_of_the_heads_lost_host_but_not_of_one_whose_agent_is_away(lab):
     head, _, last = start(lab)
     job = lab.submit(last, "retried.py", head.name)
