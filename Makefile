@@ -4,6 +4,8 @@ SEEDS ?= 300
 BIN := .venv/bin
 ON_A_LAPTOP := nodeagent/nodeagentctl.py nodeagent/*/cli.py \
 	$(addprefix nodeagent/,client ctl ssh ray/cli ray/launcher)
+# They use no real clock and much CPU, so `make test` has no time for them.
+SIMULATED := tests/sim $(patsubst %,tests/schedule/test_%.py,black_holes cost random_events)
 
 # Tests and the demo start hundreds of Python processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,10 +17,11 @@ demo: .venv/has-nodeagent
 
 # By file and in order, so that the agents' long waits come first and none is left for the end.
 test: .venv/has-test
-	$(BIN)/python -m pytest -n 5 --dist loadfile --no-loadscope-reorder --ignore tests/sim $(ARGS)
+	$(BIN)/python -m pytest -n 5 --dist loadfile --no-loadscope-reorder \
+		$(addprefix --ignore=,$(SIMULATED)) $(ARGS)
 
 test-sim: .venv/has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/sim $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(SIMULATED) $(ARGS)
 
 test-system: .venv/has-test .venv-ray/has-ray .venv-jupyter/has-jupyter
 	tests/system/install-needs
