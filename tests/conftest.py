@@ -32,6 +32,16 @@ def cluster(request, tmp_path, forked):
 
 
 @pytest.fixture(scope="module")
+def pair(tmp_path_factory, forked):
+    """Two agents with no GPU, shared by a module's tests."""
+    cluster = Cluster(tmp_path_factory.mktemp("pair"), forked)
+    try:
+        yield cluster.form(2)
+    finally:
+        cluster.close()
+
+
+@pytest.fixture(scope="module")
 def trio(tmp_path_factory, forked):
     """Three agents with two GPUs each, shared by tests that leave them as they found them."""
     cluster = Cluster(tmp_path_factory.mktemp("trio"), forked)

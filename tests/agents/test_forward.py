@@ -20,19 +20,10 @@ from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.tcp_sockets import listener_at
 from tests.agents.forked_ctl import with_pipes
-from tests.agents.rig import Cluster, free_port
+from tests.agents.rig import free_port
 from tests.waiting import wait_for
 
 SERVER = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("port_server.py"))])
-
-
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory, forked):
-    cluster = Cluster(tmp_path_factory.mktemp("pair"), forked)
-    try:
-        yield cluster.form(2)
-    finally:
-        cluster.close()
 
 
 def forwarding(agent, *words):

@@ -12,18 +12,9 @@ from nodeagent import frames
 from nodeagent.client.connection import route
 from tests.agents import broken_sessions
 from tests.agents.broken_sessions import SLEEP, frame_of, holders, piped, websocket
-from tests.agents.rig import Cluster, is_running
+from tests.agents.rig import is_running
 from tests.agents.terminal import in_terminal
 from tests.waiting import wait_for
-
-
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory, forked):
-    cluster = Cluster(tmp_path_factory.mktemp("pair"), forked)
-    try:
-        yield cluster.form(2)
-    finally:
-        cluster.close()
 
 
 @pytest.fixture(scope="module")
