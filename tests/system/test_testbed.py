@@ -4,6 +4,7 @@ import contextlib
 import errno
 import http.client
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,17 @@ def test_the_engine_accepts_a_request_for_gpus_only_with_the_hook(host, engine):
     engine.restart()
     with pytest.raises(http.client.HTTPException, match=r"device driver|hook"):
         engine.run("env", DeviceRequests=[request])
+
+
+def test_a_container_counts_as_running_from_its_first_act(host, engine):
+    with host.socket() as listener, ThreadPoolExecutor() as threads:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        listener.settimeout(60)
+        port = listener.getsockname()[1]
+        started = threads.submit(engine.run, "sh", "-c", f"sleep 600 | nc 127.0.0.1 {port}")
+        with listener.accept()[0]:
+            assert [container["Id"] for container in engine.containers()] == [started.result()]
 
 
 @pytest.mark.parametrize("live_restore", [True, False])

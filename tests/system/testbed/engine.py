@@ -92,7 +92,10 @@ class DockerEngine:
         return name
 
     def containers(self, stopped_too=False):
-        return self.request("GET", f"/containers/json?all={int(stopped_too)}")
+        """Docker lists a container as `created` until it has synced the start to its disk, when
+        the command may have run for a while. Inspecting one waits for that."""
+        listed = self.request("GET", "/containers/json?all=1")
+        return [entry for entry in listed if stopped_too or self._is_running(entry["Id"])]
 
     def inspect(self, container):
         return self.request("GET", f"/containers/{container}/json")
@@ -145,6 +148,14 @@ class DockerEngine:
             shutil.rmtree(self._runtime)
         self.socket.unlink(missing_ok=True)
         kernel.remove_cgroups(self.cgroup)
+
+    def _is_running(self, container):
+        try:
+            return self.inspect(container)["State"]["Running"]
+        except http.client.HTTPException:
+            if container in (entry["Id"] for entry in self.containers(stopped_too=True)):
+                raise
+            return False
 
     def _start_containerd(self):
         config = self._disk / "containerd.toml"
