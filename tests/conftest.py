@@ -56,6 +56,6 @@ def pytest_runtest_makereport(item):
     report = (yield).get_result()
     fixtures = getattr(item, "funcargs", {})
     if report.failed and "network" not in fixtures:
-        for cluster in (value for value in fixtures.values() if isinstance(value, Cluster)):
+        for cluster in Cluster.unclosed:
             for name, text in cluster.logs().items():
                 report.sections.append((f"agent {name}", text[-_LOG_TAIL_CHARACTERS:]))

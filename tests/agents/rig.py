@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import ClassVar
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.demo.cluster import end_jobs_under
@@ -259,10 +260,14 @@ class Agent:
 
 
 class Cluster:
+    unclosed: ClassVar = []
+    """For showing their logs with a failure, wherever a fixture keeps them."""
+
     def __init__(self, folder, forked=False):
         """With `forked`, agents start sooner, but their memory and start-up are not a user's."""
         self.folder, self._forked = folder, forked
         self.agents = []
+        self.unclosed.append(self)
 
     def __iter__(self):
         return iter(self.agents)
@@ -330,6 +335,7 @@ class Cluster:
         return {agent.name: agent.log.read_text() for agent in self if agent.log.exists()}
 
     def close(self):
+        self.unclosed[:] = [cluster for cluster in self.unclosed if cluster is not self]
         for agent in self:
             if agent.process is not None:
                 agent.kill()

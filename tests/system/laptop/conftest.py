@@ -11,8 +11,6 @@ from tests.system.laptop.rig import Lab
 from tests.system.testbed import Network
 from tests.system.testbed.interior import ROOT
 
-_LOG_TAIL_CHARACTERS = 2000
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -42,12 +40,3 @@ def lab(shared_lab):
     """A test may break hosts and links. It should end its jobs, and undo what else it changes."""
     yield shared_lab
     shared_lab.restore()
-
-
-@pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport(item):
-    report = (yield).get_result()
-    lab = getattr(item, "funcargs", {}).get("shared_lab")
-    if report.failed and lab is not None:
-        for name, text in lab.cluster.logs().items():
-            report.sections.append((f"agent {name}", text[-_LOG_TAIL_CHARACTERS:]))
