@@ -15,7 +15,6 @@ from tests.system.test_logs import taps_of
 from tests.waiting import wait_for
 
 rig, steady_engine = test_containers.rig, test_containers.steady_engine
-pytestmark = pytest.mark.xdist_group("container-stops")
 
 # The trainer of tests/exec/stops.py, for an image with no Python. It saves once there is no /hold.
 TRAINER = r"""

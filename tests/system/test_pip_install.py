@@ -14,8 +14,6 @@ import pytest
 from tests.agents.rig import ROOT
 from tests.test_portability import CLIENT_PACKAGES, IMPORT_ALL
 
-pytestmark = pytest.mark.xdist_group("pip")  # So that the wheel is built once.
-
 
 def run(*command, **options):
     clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}

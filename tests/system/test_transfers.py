@@ -40,7 +40,6 @@ HASTY = (
     "uploads.KEEP_ALIVE_EVERY = 0.1; main()",
 )
 WAITING = {"command": ["true"], "gpus": 9}
-pytestmark = pytest.mark.xdist_group("transfers")
 
 
 @pytest.fixture(scope="module")
