@@ -20,16 +20,16 @@ import structlog
 from nodeagent import clock
 from nodeagent.background import Background
 from nodeagent.errors import Reason, Refusal
-from nodeagent.exec import endings, health
+from nodeagent.exec import endings
 from nodeagent.exec.attached import note_end
 from nodeagent.exec.context import ExecContext
 from nodeagent.exec.endings import Termination
-from nodeagent.exec.endpoints import ENDPOINTS, CopyEndpoint, ports_to_serve
+from nodeagent.exec.endpoints import CopyEndpoint
 from nodeagent.exec.folder import StopOrder, name_of, shorten
 from nodeagent.exec.handover import Handover, HandoverPeers
 from nodeagent.exec.keeper.lease import KILL_AHEAD_SECONDS
-from nodeagent.exec.keeper.records import replace_file
 from nodeagent.exec.racing import first_of
+from nodeagent.exec.service_copy import ServiceCopy
 from nodeagent.exec.session import Session, known_terminal
 from nodeagent.exec.store import Unsettled
 from nodeagent.exec.tree import remove_tree
@@ -45,10 +45,6 @@ LEASE_WAIT_SECONDS = 5.0
 """A head job may arrive just ahead of its lease's first renewal."""
 STALLED_STOP_SECONDS = 2.0
 """How long a stop waits for the disk."""
-DRAIN_SECONDS = 30.0
-"""How long a stop waits for the requests under way on exposed ports, or `stop_grace` if longer."""
-HEAD_DRAIN_SECONDS = 5.0
-"""For a head job, which a move of the head waits for."""
 
 log = structlog.get_logger()
 
@@ -95,8 +91,7 @@ class LocalAttempt(abc.ABC):
         self.ended = asyncio.Event()
         self.known = asyncio.Event()
         """Set once the report says what is true now, and not just what was stored."""
-        self._was_ready = stored.ready
-        self._endpoints, self._is_withdrawn = stored.endpoints, False
+        self._copy = ServiceCopy(stored, context)
         self._background = background
         self._on_report = on_report
         self._recorded = asyncio.Event()
@@ -130,8 +125,8 @@ class LocalAttempt(abc.ABC):
     @property
     def offered_endpoints(self) -> tuple[CopyEndpoint, ...]:
         """Where callers of its exposed ports may be sent now."""
-        is_leaving = self._is_withdrawn or self.stop_order is not None
-        return self._endpoints if self.report.ready and not is_leaving else ()
+        is_leaving = self._copy.is_withdrawn or self.stop_order is not None
+        return self._copy.endpoints if self.report.ready and not is_leaving else ()
 
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
         """Called when the attempt has ended."""
@@ -175,9 +170,9 @@ class LocalAttempt(abc.ABC):
     def stop(self, broken_rule: Reason | None = None) -> None:
         """A copy that has broken no rule first finishes the requests that it has been sent."""
         if broken_rule is None and self.offered_endpoints:
-            self._is_withdrawn = True
+            self._copy.is_withdrawn = True
             self._background.spawn(self._drain_and_stop())
-        elif broken_rule or not self._is_withdrawn:
+        elif broken_rule or not self._copy.is_withdrawn:
             self._order_stop(broken_rule)
 
     def _order_stop(self, broken_rule: Reason | None) -> None:
@@ -185,23 +180,11 @@ class LocalAttempt(abc.ABC):
             self.stop_order = StopOrder(clock.now(), broken_rule)
             self._stop_ordered.set()
             self._background.spawn(self._record_stop(self.stop_order))
-            self._tell_of_copy()
+            self._copy.announce_change()
 
     async def _drain_and_stop(self) -> None:
-        """Nothing is recorded until then, so the next agent would be told to stop it, and drain."""
-        if self.assignment.epoch is not None:
-            longest = HEAD_DRAIN_SECONDS
-        elif self.assignment.preemptible:
-            longest = DRAIN_SECONDS  # Its stop_grace is capped, since another job may be waiting.
-        else:
-            longest = max(DRAIN_SECONDS, self.launch.stop_grace)
-        if drain := self.context.drain:
-            await first_of(drain(self.assignment.key), self.ended.wait(), asyncio.sleep(longest))
+        await self._copy.drain(self.ended)
         self._order_stop(None)
-
-    def _tell_of_copy(self) -> None:
-        if self._endpoints and self.context.on_copies_changed:
-            self.context.on_copies_changed()
 
     def waiting(self, reason: Reason | None) -> None:
         """Says why the attempt is still starting."""
@@ -222,7 +205,7 @@ class LocalAttempt(abc.ABC):
                 phase=Phase.RUNNING,
                 reason=self._note,
                 started_at=started_at,
-                ready=self._was_ready,
+                ready=self._copy.was_ready,
                 outlasts_lease=self.assignment.outlasts_lease,
             )
         )
@@ -441,37 +424,15 @@ class LocalAttempt(abc.ABC):
         self.waiting(Reason("host_error", f"{self.host} cannot start the task for now: {detail}."))
 
     async def _watch_health(self, since_boot: float) -> None:
-        if ports_to_serve(self.assignment) and not self._endpoints:
-            found = await health.await_ports(
-                self.launch, self.host, since_boot, self.find_endpoints, self.say
-            )
-            if isinstance(found, Reason):
-                return self.stop(shorten(found))
-            self._endpoints = found
-            if self._was_ready or self.launch.health is None:
-                self._was_ready = True
-                await self._become_ready()
-        broken_rule = await health.watch(
-            self.launch,
-            self._endpoints,
-            self.host,
-            since_boot,
-            self._was_ready,
-            self.open_exec,
-            self._become_ready,
-            self.say,
+        broken_rule = await self._copy.watch(
+            since_boot, self.find_endpoints, self.open_exec, self._report_ready, self.say
         )
         if broken_rule:
             self.stop(shorten(broken_rule))
 
-    async def _become_ready(self) -> None:
-        try:
-            content = ENDPOINTS.encode(self._endpoints) if self._endpoints else b""
-            await self.context.disk(replace_file, str(self.folder.path / "ready"), content)
-        except OSError as error:
-            log.warning("readiness_not_recorded", attempt=self.name, error=str(error))
+    def _report_ready(self) -> None:
         self._publish(replace(self.report, ready=True, reason=None))
-        self._tell_of_copy()
+        self._copy.announce_change()
 
     async def _with_gpu_error(self, outcome: Termination) -> Termination:
         """By then the host has also told of any fault that caused this failure."""
@@ -508,4 +469,4 @@ class LocalAttempt(abc.ABC):
         if report != self.report:
             self.report = report
             self._on_report(report)
-            self._tell_of_copy()
+            self._copy.announce_change()

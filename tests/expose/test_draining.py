@@ -4,14 +4,14 @@ import asyncio
 import sys
 from dataclasses import replace
 
-from nodeagent.exec import attempt
+from nodeagent.exec import service_copy
 from nodeagent.model.launch import ExposedPort
 from tests.agents.rig import free_port
 from tests.exec.rig import Rig, job
 
 
 def test_a_caller_cannot_make_preemption_wait_for_a_second_stop_grace(monkeypatch):
-    monkeypatch.setattr(attempt, "DRAIN_SECONDS", 0.05)
+    monkeypatch.setattr(service_copy, "DRAIN_SECONDS", 0.05)
     port, drained = free_port("127.0.0.1"), []
     script = (
         f"import signal, socket; s = socket.create_server(('127.0.0.1', {port})); signal.pause()"
