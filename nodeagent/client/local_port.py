@@ -2,7 +2,7 @@
 
 - It listens on both 127.0.0.1 and ::1, since `localhost` may mean either. If another program has
   the port on one of them, it is refused on both, or a browser might be sent to that program.
-- Loopback is open to all of a machine's users. So on Linux the kernel is asked who has connected.
+- Loopback is open to all of a machine's users. So each connection's caller is checked.
 """
 
 import asyncio
@@ -12,10 +12,10 @@ import functools
 import os
 import resource
 import socket
-import sys
 from collections.abc import Awaitable, Callable
 from typing import Self
 
+from nodeagent.client.callers import CallerCheck
 from nodeagent.client.connection import Remark
 from nodeagent.errors import Refusal
 from nodeagent.exec.port_frames import reset
@@ -53,11 +53,17 @@ class LocalPort:
     ) -> None:
         """Never returns. `handle` gets each connection, non-blocking, in a task of its own."""
         _allow_open_files()
-        slots = _slots_of(asyncio.get_running_loop())
+        slots, callers = _slots_of(asyncio.get_running_loop()), CallerCheck(self.port)
 
         async def serve_one(connection: socket.socket) -> None:
             with connection:
-                await handle(connection)
+                try:
+                    await callers.require_own(connection)
+                except Refusal as refusal:
+                    remark(f"Refused a connection to port {self.port}: {refusal.message}.")
+                    reset(connection)
+                else:
+                    await handle(connection)
 
         async def accept(listener: socket.socket, tasks: asyncio.TaskGroup) -> None:
             while True:
@@ -66,15 +72,10 @@ class LocalPort:
                 except OSError:
                     await asyncio.sleep(0.1)  # Out of descriptors, or the caller has gone.
                     continue
-                if _is_ours(connection):
-                    await slots.acquire()
-                    # A task that is cancelled before it begins runs no `finally`.
-                    task = tasks.create_task(serve_one(connection))
-                    task.add_done_callback(lambda _: slots.release())
-                else:
-                    why = "it is not yours, or closed before that could be told"
-                    remark(f"Refused a connection to port {self.port}: {why}.")
-                    reset(connection)
+                await slots.acquire()
+                # A task that is cancelled before it begins runs no `finally`.
+                task = tasks.create_task(serve_one(connection))
+                task.add_done_callback(lambda _: slots.release())
 
         async with asyncio.TaskGroup() as tasks:
             await first_of(*(accept(listener, tasks) for listener in self._listeners))
@@ -100,19 +101,6 @@ def _listen(port: int) -> list[socket.socket]:
     for listener in listeners:
         listener.setblocking(False)
     return listeners
-
-
-def _is_ours(connection: socket.socket) -> bool:
-    """Root could take it anyway. Under WSL a browser is Windows's, and has no socket here."""
-    if sys.platform == "linux" and "microsoft" not in os.uname().release.lower():
-        from nodeagent.exec.tcp_sockets import other_end
-
-        with contextlib.suppress(OSError):
-            # A socket that has been closed has no inode, and shows as root's.
-            if (caller := other_end(connection)) and caller.inode:
-                return caller.uid in (0, os.geteuid())
-        return False
-    return True
 
 
 def _allow_open_files() -> None:
