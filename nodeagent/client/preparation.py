@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nodeagent.client.connection import AgentConnection, Remark
 from nodeagent.client.handle import JobHandle
+from nodeagent.client.left_variables import LeftVariables
 from nodeagent.client.remote_account import remote_account
 from nodeagent.errors import Refusal
 from nodeagent.jobfile import inherit, session, shell
@@ -95,6 +96,10 @@ class JobPreparer:
     def _variables(self) -> ShellVariables:
         return ShellVariables(self._environ, self._script_at)
 
+    @functools.cached_property
+    def _left(self) -> LeftVariables:
+        return LeftVariables()
+
     def _from_remote_shell(self, spec: JobSpec, folder: Path | None) -> dict[str, str]:
         """The variables that go along. It says what else would have, from a shell on a host."""
         launch = spec.launch
@@ -111,6 +116,11 @@ class JobPreparer:
             self._remark(f"Passing on {listed(passed)} from this shell.")
         if kept:
             self._remark(f"Not passed on from this machine: {listed(kept)}. Use {self._naming}.")
+        if news := self._left.news_among(self._variables.notable - {*passed, *kept, *launch.env}):
+            self._remark(
+                f"Not passed on, as no code here is seen to read them: {listed(news, len(news))}. "
+                f"If the job does, use {self._naming}. This is said once."
+            )
         return passed
 
     @property

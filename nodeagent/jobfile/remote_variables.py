@@ -22,6 +22,12 @@ _OF_LIBRARIES = """
 _OF_EACH_MACHINE = """
     PATH SHELL LANG LC_* TMPDIR LD_* DYLD_* VIRTUAL_ENV CONDA_* PYTHONHOME *_PROXY *_proxy
 """
+_OF_A_DESKTOP = """
+    __CF* XPC_* COMMAND_MODE SECURITYSESSIONID LaunchInstanceID HOMEBREW_* WSL* WT_* XDG_* GNOME_*
+    GTK_* QT_* DESKTOP_* TERM_* ITERM_* VTE_* WINDOWID COLORFGBG LSCOLORS EDITOR VISUAL PAGER LESS*
+    MANPATH INFOPATH PYTHONPATH VIRTUAL_ENV_* _CE_* _CONDA_* NVM_* ZSH
+"""
+"""Not worth a word when they stay behind."""
 _VARIABLE = re.compile(r"""(?:\$\{?|\benv:|["'](?=\w+["']))(\w+)""")
 _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([\w\s,]*|[\w., \t]+)", re.M
@@ -45,6 +51,8 @@ class ShellVariables:
             if name in self._known and not _LOOPBACK.search(value)
             if home == "/" or not any(f"{it}/".startswith(home) for it in value.split(":"))
         }
+        self.notable = {it for it in self._known & set(plain) if not _matches(it, _OF_A_DESKTOP)}
+        """Those that a job would get from a shell on a host, and that might matter to it."""
         self._settings = {
             name
             for name, value in self._portable.items()

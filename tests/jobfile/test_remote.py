@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from nodeagent.client import preparation
+from nodeagent.client import left_variables, preparation
 from nodeagent.client.preparation import JobPreparer
 from nodeagent.document.reader import read_document
 from nodeagent.errors import Refusal
+from nodeagent.jobfile import remote_variables
 from nodeagent.jobfile.reader import job_file_from
 
 
@@ -57,6 +58,10 @@ def said():
 @pytest.fixture
 def prepare(laptop, account, said, monkeypatch):
     monkeypatch.setattr(preparation, "remote_account", lambda *_: account)
+    monkeypatch.setattr(left_variables, "login_folder", lambda: laptop)
+    monkeypatch.setattr(
+        remote_variables, "_OF_A_DESKTOP", remote_variables._OF_A_DESKTOP + "PYTEST_*"
+    )
 
     def filled(value):
         if isinstance(value, list):
@@ -150,8 +155,9 @@ def test_variables_that_the_job_reads_are_passed_on(prepare, said, monkeypatch):
         monkeypatch.setenv(name, "1")
     body = prepare(command="python train.py --seed $SEED --in $HOME", upload=".")
     assert body["env"] == {"LR": "1", "SEED": "1"}
-    assert said == ["Passing on LR and SEED from this shell."]
+    assert said[0] == "Passing on LR and SEED from this shell." and "EPOCHS and UNUSED." in said[1]
     said.clear()
+    monkeypatch.delenv("SEED")
     command = ["python", "train.py"]
     assert prepare(command=command, upload=".", env=["LR=2"])["env"] == {"LR": "2"}
     assert "env" not in prepare(command=command, upload=".", inherit=False)
@@ -160,7 +166,22 @@ def test_variables_that_the_job_reads_are_passed_on(prepare, said, monkeypatch):
     assert prepare(command=command, workdir="/the/hosts/copy")["env"] == {"LR": "1"}
 
 
-def test_so_are_those_of_its_modules_and_of_its_libraries(prepare, laptop, monkeypatch):
+def test_a_variable_that_stays_is_named_when_it_is_new(prepare, said, laptop, monkeypatch):
+    def told(**keys):
+        said.clear()
+        prepare(**keys)
+        return [text.partition(": ")[2].partition(". If the job does")[0] for text in said]
+
+    for name in ("FOO", "A", "B", "C", "D", "E", "EDITOR", "https_proxy", "MY_PASSWORD"):
+        monkeypatch.setenv(name, "hunter2")
+    assert (told(), told()) == (["A, B, C, D, E and FOO"], [])
+    assert "hunter2" not in (laptop / "left-variables").read_text()
+    monkeypatch.setenv("CONFIG", f"{laptop}/ann/notes/a")
+    assert (told(), told()) == (["CONFIG"], [])
+    assert (told(env=["FOO"]), told()) == ([], ["FOO"])
+
+
+def test_variables_of_its_modules_and_libraries_are_passed_on(prepare, laptop, monkeypatch):
     files = {
         "main.py": "import os, pkg.m as m\nfrom pkg import (\n    other,\n)",
         "pkg/m.py": "from .deep import x\nimport main",

@@ -31,6 +31,12 @@ def test_the_laptops_data_does_not_become_an_empty_volume(alice):
     assert "gpu1 has no /home/alice/only-here" in refused.stderr and "~/twin" not in refused.stderr
 
 
+def test_a_variable_that_only_the_hosts_code_reads_is_not_dropped_in_silence(alice):
+    first, second = (alice.ctl(*ON_GPU1, "--", "env", env={"SHAPE": "round"}) for _ in range(2))
+    assert "SHAPE" not in first.stdout and "seen to read them: SHAPE." in first.stderr
+    assert second.returncode == 0 and "SHAPE" not in second.stderr
+
+
 def test_only_a_login_node_passes_on_its_folder(alice):
     words = (*ON_GPU1, "--", "sh", "-c", "echo ${COLOUR:-none} $PWD")
     done = alice.ctl(*words, cwd="twin", env={"COLOUR": "red"})
