@@ -124,7 +124,8 @@ def test_a_terminal_and_a_port_ride_out_a_dropped_link_and_a_lost_host(lab):
         terminal.type("exit 7\r")
         assert user.wait(60) == 7
         assert termios.tcgetattr(terminal.device) == modes
-    assert (lab.gpu3.agent.job(job)["exit_code"], gpus_held(lab)) == (7, [])
+    # The client heard of the end from whichever host it uses, and gpu3 may hear later.
+    assert (lab.gpu3.agent.await_state(job, "failed")["exit_code"], gpus_held(lab)) == (7, [])
     assert forward.wait(60) == 0
 
 

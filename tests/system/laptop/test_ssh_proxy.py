@@ -157,7 +157,9 @@ def test_a_closed_window_hangs_up_on_the_shell_and_spares_nohup(lab, jobs, kind)
         look = ("ls", f"/proc/{pid}/cwd/")
         return lab.gpu1.agent.try_ctl("exec", jobs[kind], "--", *look).returncode == 0
 
-    typed = "(trap '' HUP; exec sleep 600) >/dev/null 2>&1 & echo $$ $! started; sleep 600\n"
+    # It speaks only once it ignores the signal.
+    nohup = """sh -c 'trap "" HUP; echo $PPID $$ started; exec sleep 600 >/dev/null 2>&1'"""
+    typed = f"{nohup} & sleep 600\n"
     ssh = lab.alice.spawn("ssh", "-tt", f"{kind}.nodeagent", stdin=subprocess.PIPE)
     print(typed, file=ssh.stdin, flush=True)
     lines = (re.search(r"(\d+) (\d+) started", line) for line in ssh.stdout)
