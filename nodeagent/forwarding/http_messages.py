@@ -9,13 +9,32 @@ import itertools
 import re
 from dataclasses import dataclass, replace
 from http import HTTPStatus
+from typing import Protocol
 
 HELD_BYTES = 1024 * 1024
 """A longer body is passed on as it comes, so it cannot be sent again."""
-END_OF_HEAD = b"\r\n\r\n"
+MAX_HEAD_BYTES = 64 * 1024
+_EMPTY_LINES = (b"\r\n", b"\n")
+_LINE_BREAK = re.compile(rb"\r?\n")
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})")
 _FINAL, _MASKED = 0x80, 0x80
 _LENGTH_BYTES = {126: 2, 127: 8}
+
+
+class MalformedHttp(EOFError):
+    """Where the message ends cannot be told, so nothing more can be read."""
+
+
+class HeadTooLong(MalformedHttp):
+    def __init__(self) -> None:
+        super().__init__(f"the headers are longer than {MAX_HEAD_BYTES // 1024} KiB")
+
+
+class Unsized(enum.Enum):
+    """A body whose length is not told ahead."""
+
+    CHUNKED = enum.auto()
+    UNTIL_CLOSE = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +44,6 @@ class HttpMessage:
     first_line: bytes
     headers: tuple[bytes, ...]
     body: bytes = b""
-
-    @classmethod
-    def of_head(cls, head: bytes) -> "HttpMessage":
-        first_line, *headers = head.removesuffix(END_OF_HEAD).split(b"\r\n")
-        return cls(first_line, tuple(headers))
 
     @classmethod
     def reply(cls, status: HTTPStatus, content_type: bytes, body: bytes) -> "HttpMessage":
@@ -43,14 +57,27 @@ class HttpMessage:
         found = _STATUS_LINE.match(self.first_line)
         return int(found[1]) if found else HTTPStatus.BAD_GATEWAY
 
+    def body_length(self) -> int | Unsized | None:
+        """None if the headers do not say. Raises MalformedHttp."""
+        if codings := self.tokens(b"transfer-encoding"):
+            return Unsized.CHUNKED if codings[-1] == b"chunked" else Unsized.UNTIL_CLOSE
+        if not (lengths := set(self.tokens(b"content-length"))):
+            return None
+        length = lengths.pop()
+        if lengths or not length.isdigit() or len(length) > 19:
+            raise MalformedHttp("Content-Length is not one number")
+        return int(length)
+
     @property
     def held_length(self) -> int | None:
         """None for a body that is too long to hold, or whose length is not told."""
-        lengths = self.values(b"content-length") or [b"0"]
-        if self.values(b"transfer-encoding") or self.values(b"expect") or len(lengths) > 1:
+        try:
+            length = self.body_length() or 0
+        except MalformedHttp:
             return None
-        is_number = lengths[0].isdigit() and len(lengths[0]) < 20
-        return int(lengths[0]) if is_number and int(lengths[0]) <= HELD_BYTES else None
+        if isinstance(length, Unsized) or length > HELD_BYTES or self.values(b"expect"):
+            return None
+        return length
 
     def values(self, name: bytes) -> list[bytes]:
         return [line.partition(b":")[2].strip() for line in self.headers if _name_in(line) == name]
@@ -71,7 +98,7 @@ class HttpMessage:
         return replace(self.with_header(b"content-length", b"%d" % len(body)), body=body)
 
     def encoded(self) -> bytes:
-        return b"\r\n".join((self.first_line, *self.headers)) + END_OF_HEAD + self.body
+        return b"\r\n".join((self.first_line, *self.headers, b"", self.body))
 
     async def with_body_from(self, reader: asyncio.StreamReader) -> "HttpMessage":
         return replace(self, body=await reader.readexactly(self.held_length or 0))
@@ -81,12 +108,28 @@ def _name_in(header: bytes) -> bytes:
     return header.partition(b":")[0].lower()
 
 
-async def read_head(reader: asyncio.StreamReader) -> HttpMessage:
-    """Raises OSError or EOFError."""
-    try:
-        return HttpMessage.of_head(await reader.readuntil(END_OF_HEAD))
-    except asyncio.LimitOverrunError:
-        raise EOFError("the headers are too long") from None
+class LineSource(Protocol):
+    async def readuntil(self, separator: bytes, /) -> bytes: ...
+
+
+async def read_head(source: LineSource) -> HttpMessage:
+    """Takes nothing that follows the head. Raises OSError or EOFError.
+
+    Empty lines may come first, and a line may end without its CR.
+    """
+    head, size = bytearray(), 0
+    while True:
+        try:
+            line = await source.readuntil(b"\n")
+        except asyncio.LimitOverrunError:
+            raise HeadTooLong from None
+        if (size := size + len(line)) > MAX_HEAD_BYTES:
+            raise HeadTooLong
+        if line not in _EMPTY_LINES:
+            head += line
+        elif head:
+            first_line, *headers, _ = _LINE_BREAK.split(bytes(head))
+            return HttpMessage(first_line, tuple(headers))
 
 
 class Opcode(enum.IntEnum):

@@ -1,40 +1,12 @@
 """Finding where each message of HTTP/1 ends, while its bytes are passed on as they came."""
 
 import asyncio
-import enum
 import re
 
-from nodeagent.forwarding.http_messages import HttpMessage
+from nodeagent.forwarding.http_messages import MAX_HEAD_BYTES, HeadTooLong, MalformedHttp, Unsized
 from nodeagent.forwarding.streams import CHUNK_BYTES, Tap
 
-MAX_HEAD_BYTES = 64 * 1024
-_END_OF_HEAD = re.compile(rb"\n\r?\n")
-_END_OF_LINE = re.compile(rb"\n")
-_LINE_BREAK = re.compile(rb"\r?\n")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(;[^\r\n]*)?\r\n")
-
-
-class MalformedHttp(EOFError):
-    """Where the message ends cannot be told, so nothing more can be read."""
-
-
-class Unsized(enum.Enum):
-    """A body whose length is not told ahead."""
-
-    CHUNKED = enum.auto()
-    UNTIL_CLOSE = enum.auto()
-
-
-def body_length(message: HttpMessage) -> int | Unsized | None:
-    """None if the headers do not say. Raises MalformedHttp."""
-    if codings := message.tokens(b"transfer-encoding"):
-        return Unsized.CHUNKED if codings[-1] == b"chunked" else Unsized.UNTIL_CLOSE
-    if not (lengths := set(message.tokens(b"content-length"))):
-        return None
-    length = lengths.pop()
-    if lengths or not length.isdigit() or len(length) > 19:
-        raise MalformedHttp("Content-Length is not one number")
-    return int(length)
 
 
 class HttpReader:
@@ -62,11 +34,16 @@ class HttpReader:
         del self.pending[:size]
         return taken
 
-    async def head(self) -> HttpMessage:
-        while not (head := (await self._through(_END_OF_HEAD, None)).strip(b"\r\n")):
-            pass  # Empty lines may come first.
-        first_line, *headers = _LINE_BREAK.split(head)
-        return HttpMessage(first_line, tuple(headers))
+    async def readuntil(self, separator: bytes, sink: asyncio.StreamWriter | None = None) -> bytes:
+        """As a StreamReader's. What is due to `sink` is sent before any wait."""
+        searched = 0
+        while (at := self.pending.find(separator, searched, MAX_HEAD_BYTES)) < 0:
+            if len(self.pending) >= MAX_HEAD_BYTES:
+                raise HeadTooLong
+            searched = max(0, len(self.pending) - len(separator))
+            if not await (self._flush_and_read(sink) if sink else self.more()):
+                raise EOFError
+        return self.take(at + len(separator))
 
     async def pass_on(self, head: bytes, length: int | Unsized, sink: asyncio.StreamWriter) -> None:
         """A head and the body that comes next. Nothing that is here waits for what is to come."""
@@ -93,7 +70,7 @@ class HttpReader:
             pass  # A trailer.
 
     async def _pass_line(self, sink: asyncio.StreamWriter) -> bytes:
-        line = await self._through(_END_OF_LINE, sink)
+        line = await self.readuntil(b"\n", sink)
         self._outgoing += line
         return line
 
@@ -104,16 +81,6 @@ class HttpReader:
             piece = self.take(size)
             self._outgoing += piece
             size -= len(piece)
-
-    async def _through(self, end: re.Pattern[bytes], sink: asyncio.StreamWriter | None) -> bytes:
-        searched = 0
-        while not (found := end.search(self.pending, searched, MAX_HEAD_BYTES)):
-            if len(self.pending) >= MAX_HEAD_BYTES:
-                raise MalformedHttp(f"the headers are longer than {MAX_HEAD_BYTES // 1024} KiB")
-            searched = max(0, len(self.pending) - 2)
-            if not await (self._flush_and_read(sink) if sink else self.more()):
-                raise EOFError
-        return self.take(found.end())
 
     async def _flush_and_read(self, sink: asyncio.StreamWriter) -> bool:
         await self._flush(sink)

@@ -12,7 +12,8 @@ from nodeagent.expose.proxy.connections import AcceptedConnection
 from nodeagent.expose.proxy.http_exchange import serve_requests
 from nodeagent.expose.proxy.routing import Router
 from nodeagent.expose.proxy.upstream import Traffic, Upstream
-from nodeagent.forwarding.http_reader import MAX_HEAD_BYTES, HttpReader
+from nodeagent.forwarding.http_messages import MAX_HEAD_BYTES
+from nodeagent.forwarding.http_reader import HttpReader
 from nodeagent.forwarding.streams import CHUNK_BYTES
 
 CALLER_SPEAKS_WITHIN = 0.1

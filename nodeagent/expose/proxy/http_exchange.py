@@ -14,8 +14,8 @@ from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.expose.proxy.connections import AcceptedConnection
 from nodeagent.expose.proxy.routing import Router
 from nodeagent.expose.proxy.upstream import Traffic, Upstream
-from nodeagent.forwarding.http_messages import HttpMessage
-from nodeagent.forwarding.http_reader import HttpReader, MalformedHttp, Unsized, body_length
+from nodeagent.forwarding.http_messages import HttpMessage, MalformedHttp, Unsized, read_head
+from nodeagent.forwarding.http_reader import HttpReader
 
 SHORT_BODY_BYTES = 64 * 1024
 """Such a body is awaited before a copy is chosen, so that a slow caller holds none."""
@@ -36,7 +36,7 @@ async def serve_requests(router: Router, caller: AcceptedConnection, asked: Http
             with router.idling(caller):
                 if not (asked.pending or await asked.more()):
                     return
-                request = await asked.head()
+                request = await read_head(asked)
             exchange = HttpExchange(router, caller, asked, request)
         except MalformedHttp as error:
             return await _refuse(caller, asked, HTTPStatus.BAD_REQUEST, str(error))
@@ -55,7 +55,7 @@ class HttpExchange:
         line = _REQUEST_LINE.fullmatch(request.first_line)
         if line is None or not all(map(_HEADER.fullmatch, request.headers)):
             raise MalformedHttp("this is not a request of HTTP/1")
-        self._method, self._length = line[1], body_length(request) or 0
+        self._method, self._length = line[1], request.body_length() or 0
         if self._length is Unsized.UNTIL_CLOSE or (
             self._length is Unsized.CHUNKED and request.values(b"content-length")
         ):
@@ -126,7 +126,7 @@ class HttpExchange:
         answered, caller = HttpReader(upstream.reader, self._caller.note_activity), self._caller
         while await _begins_as_http(answered):
             self._router.speaks_http = True
-            answer = await answered.head()
+            answer = await read_head(answered)
             is_tunnel = self._method == b"CONNECT" and answer.status // 100 == 2
             if answer.status == HTTPStatus.SWITCHING_PROTOCOLS or is_tunnel:
                 caller.writer.write(answer.encoded())
@@ -139,7 +139,7 @@ class HttpExchange:
 
     async def _pass_final(self, answer: HttpMessage, answered: HttpReader) -> None:
         has_body = self._method != b"HEAD" and answer.status not in _NO_BODY
-        if (length := body_length(answer) if has_body else 0) is None:
+        if (length := answer.body_length() if has_body else 0) is None:
             length = Unsized.UNTIL_CLOSE
         if length is Unsized.UNTIL_CLOSE or not self._is_sent or self._router.is_closed:
             self._keeps_alive = False
