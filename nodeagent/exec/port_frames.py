@@ -9,15 +9,15 @@
 import asyncio
 import contextlib
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 
 from nodeagent import frames
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of, for_ever
+from nodeagent.exec.tcp_reset import reset as reset
+from nodeagent.exec.tcp_reset import reset_at_close
 
 _READ_BYTES = 64 * 1024
-_RESET_AT_CLOSE, _END_AT_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 
 async def carry(
@@ -59,7 +59,7 @@ async def carry(
                     await loop.sock_sendall(connection, frame[1:])
                 elif frame == frames.END:
                     received_all.set()
-                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _END_AT_CLOSE)
+                    reset_at_close(connection, False)
                     connection.shutdown(socket.SHUT_WR)
         except OSError as error:
             # The kernel reports a reset only once, so a read would now find a clean end.
@@ -71,12 +71,7 @@ async def carry(
         await received_all.wait()
 
     with connection, contextlib.suppress(OSError):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+        reset_at_close(connection, True)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await first_of(outwards(), inwards(), both_ended() if ends_first else for_ever())
-
-
-def reset(connection: socket.socket) -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)

@@ -8,10 +8,10 @@ import asyncio
 from nodeagent import clock
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.errors import Reason
+from nodeagent.exec.tcp_reset import reset
 from nodeagent.expose.proxy.messages import ProxyAddress, RouteTable
 from nodeagent.expose.queries import proxy_of
 from nodeagent.forwarding.listening import cause_of
-from nodeagent.forwarding.streams import reset
 from nodeagent.model.hosts import Host
 from nodeagent.model.reports import PROXY_UNREACHABLE
 from nodeagent.wording import listed

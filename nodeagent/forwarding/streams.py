@@ -1,9 +1,7 @@
 """Copying bytes between two connections."""
 
 import asyncio
-import contextlib
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
@@ -59,11 +57,3 @@ async def copy(
             tap(chunk)
         writer.write(chunk)
         await writer.drain()
-
-
-def reset(writer: asyncio.StreamWriter) -> None:
-    """Closes so that the other end sees an error, and cannot take a cut answer for a whole one."""
-    with contextlib.suppress(OSError):  # It is closed already.
-        at_once = struct.pack("ii", 1, 0)
-        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
-    writer.transport.abort()

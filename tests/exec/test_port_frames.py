@@ -7,7 +7,8 @@ import socket
 import pytest
 
 from nodeagent import frames
-from nodeagent.exec.port_frames import carry, reset
+from nodeagent.exec.port_frames import carry
+from nodeagent.exec.tcp_reset import reset
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import os
 import socket
 from dataclasses import replace
@@ -11,6 +12,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from nodeagent.exec.tcp_reset import reset
 from nodeagent.expose.proxy import routing, upstream
 from nodeagent.expose.proxy.messages import (
     LocalCopy,
@@ -333,6 +335,24 @@ async def test_an_answer_that_is_cut_is_not_taken_for_a_whole_one(scene):
         await reader.read()
 
 
+@on_either_host
+@with_proxies
+async def test_a_stream_that_is_cut_is_not_taken_for_a_whole_one_by_its_copy(scene, host):
+    scene.host, called = getattr(scene, host), asyncio.Queue()
+
+    async def handle(reader, writer):
+        await reader.readexactly(6)
+        called.put_nowait(rest := asyncio.create_task(reader.read()))
+        await asyncio.wait([rest])
+
+    await scene.serve(handle)
+    _, writer = await scene.connect(b"a part")
+    rest = await called.get()
+    reset(writer)
+    with pytest.raises(ConnectionResetError):
+        await rest
+
+
 @with_proxies
 async def test_a_copy_hears_that_its_caller_has_left(scene):
     heard = asyncio.Queue()
@@ -448,3 +468,15 @@ def test_a_proxy_reads_the_orders_of_a_later_agent():
     copy = LocalCopy("j-0-1", "j", 1, "::1", 2, None, None)
     orders = ProxyOrders(RouteTable((PortRoute(1, "j", 1, (ProxyAddress("::2", 3),)),)), (copy,))
     assert orders_in(line_of(orders).replace(b"{", b'{"later": 1, ')) == orders
+
+
+def test_the_lines_that_a_running_proxy_knows_keep_their_keys():
+    """An upgrade does not restart a proxy, so add keys to these and never change one."""
+    address = {"ip": "::2", "port": 3}
+    route = {"port": 1, "job": "j", "version": 1, "hosts": [address]}
+    copy = {"attempt": "a", "job": "j", "port": 1, "ip": "::1", "task_port": 2, "uid": 4, "pid": 5}
+    orders = {"table": {"routes": [route], "proxies": [address]}, "copies": [copy], "own": address}
+    orders |= {"caller_ips": ["::"], "link_ips": ["::2"], "keys": ["ab"], "serial": 7}
+    status = {"serial": 7, "draining": ["a"], "closed": [{"port": 1, "errno": 98}], "error": "e"}
+    for known, read in ((orders, orders_in), (status, status_in)):
+        assert json.loads(line_of(read(json.dumps(known).encode()))) == known

@@ -9,8 +9,9 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
+from nodeagent.exec.tcp_reset import reset
 from nodeagent.forwarding.links import notice_loss
-from nodeagent.forwarding.streams import StreamPair, reset
+from nodeagent.forwarding.streams import StreamPair
 
 MAX_CONNECTIONS = 8192
 _FILES_FOR_EACH = 3

@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import Iterable
 
+from nodeagent.exec.tcp_reset import abort
 from nodeagent.exec.tcp_sockets import listener_at
 from nodeagent.expose.proxy.messages import LocalCopy
 from nodeagent.expose.proxy.upstream import Traffic, Upstream
@@ -63,7 +64,7 @@ class Copies:
             return None
         upstream = Upstream(streams, traffic)
         upstream.count_in(self._open, copy)
-        upstream.on_close.callback(streams[1].transport.abort)
+        upstream.on_close.callback(abort, streams[1])
         return upstream
 
     def _all_offered(self) -> set[LocalCopy]:

@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from nodeagent import clock
+from nodeagent.exec.tcp_reset import reset
 from nodeagent.expose.proxy.connections import AcceptedConnection
 from nodeagent.expose.proxy.copies import COPY_ACCEPTS_WITHIN, Copies
 from nodeagent.expose.proxy.messages import ProxyAddress
 from nodeagent.expose.proxy.upstream import Traffic, Upstream
 from nodeagent.forwarding.links import accept_link, open_link
-from nodeagent.forwarding.streams import StreamPair, reset
+from nodeagent.forwarding.streams import StreamPair
 
 HOST_ANSWERS_WITHIN = 1.0
 """Then a request tries another host."""

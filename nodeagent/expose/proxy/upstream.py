@@ -5,6 +5,7 @@ import enum
 from typing import TypeVar
 
 from nodeagent import clock
+from nodeagent.exec.tcp_reset import reset
 from nodeagent.expose.proxy.connections import AcceptedConnection
 from nodeagent.forwarding.streams import StreamPair, splice_to_the_end
 
@@ -54,7 +55,13 @@ class Upstream:
         if asked:
             note_question(asked)
             self.writer.write(asked)
-        await splice_to_the_end(caller.streams, self.streams, note_question, note_answer)
+        try:
+            await splice_to_the_end(caller.streams, self.streams, note_question, note_answer)
+        except BaseException:
+            # A request tells its own length. Nothing else would show the copy that a stream is cut.
+            if self.traffic is Traffic.STREAM:
+                reset(self.writer)
+            raise
         self.writer.close()
         await self.writer.wait_closed()  # The last of what the caller sent may be on its way.
 
