@@ -103,6 +103,11 @@ def proxies_of(agent):
     return list(filter(is_proxy, agent.host.pids())) if agent.host.powered else []
 
 
+def the_proxy_of(agent):
+    """The process that started it may take a moment to go."""
+    return wait_for(lambda: len(pids := proxies_of(agent)) == 1 and pids[0], "one proxy")
+
+
 def await_ports(caller, agents, port=PORT):
     await_port(caller, hosts := [agent.host for agent in agents], port)
     return hosts
@@ -136,13 +141,13 @@ def test_the_port_outlives_agents_and_its_own_proxy(cluster, caller, service):
     first, second, third = cluster
     service.apply("1", node=second.name)
     hosts = await_ports(caller, cluster)
-    (proxy,) = proxies_of(first)
+    proxy = the_proxy_of(first)
     status = Path(f"/proc/{proxy}/status").read_text()
     assert "Uid:\t65534\t65534\t65534" in status and "CapPrm:\t0000000000000400" in status
     os.kill(proxy, signal.SIGKILL)
     wait_for(lambda: proxies_of(first) not in ([], [proxy]), "another proxy")
     await_ports(caller, cluster)
-    proxies = list(map(proxies_of, cluster))
+    proxies = [[the_proxy_of(agent)] for agent in cluster]
     with Load(caller, hosts, PORT) as load:
         load.await_copies("1", 1)
         for agent in cluster:
@@ -228,7 +233,14 @@ def test_a_lost_host_fails_only_what_was_under_way_on_it(cluster, caller, servic
     victim, others = cluster[head], [agent for agent in cluster if agent.name != head]
     service.agent = others[0]
     with Load(caller, [it.host for it in others], PORT) as load, ThreadPoolExecutor(9) as pool:
-        load.await_copies("1", 3)
+        # The host that is called may hear of a copy later than the others.
+        reached = set()
+
+        def reaches_every_copy():
+            reached.add(get(caller, others[0].host, PORT).host)
+            return reached == {agent.name for agent in cluster}
+
+        wait_for(reaches_every_copy, "one host to lead to every copy")
         slow = [pool.submit(get, caller, others[0].host, PORT, 6) for _ in range(9)]
         service.await_requests(9, seconds=6)
         victim.host.power_cut()
