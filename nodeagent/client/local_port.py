@@ -18,8 +18,8 @@ from typing import Self
 from nodeagent.client.callers import CallerCheck
 from nodeagent.client.connection import Remark
 from nodeagent.errors import Refusal
-from nodeagent.exec.port_frames import reset
 from nodeagent.exec.racing import first_of
+from nodeagent.exec.tcp_reset import reset
 
 MAX_CONNECTIONS = 400
 """For all of a program's ports. More wait their turn. An agent takes 512 requests of one user."""

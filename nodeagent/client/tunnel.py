@@ -15,7 +15,8 @@ from nodeagent import clock, frames
 from nodeagent.client.connection import READ_PASSING, AgentConnection, Remark, route
 from nodeagent.client.websocket import locate, open_websocket
 from nodeagent.errors import Refusal
-from nodeagent.exec.port_frames import carry, reset
+from nodeagent.exec.port_frames import carry
+from nodeagent.exec.tcp_reset import reset
 
 HOLD_SECONDS = 60.0
 SILENT_AFTER = 20.0

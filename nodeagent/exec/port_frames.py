@@ -14,7 +14,6 @@ from collections.abc import Awaitable, Callable
 from nodeagent import frames
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of, for_ever
-from nodeagent.exec.tcp_reset import reset as reset
 from nodeagent.exec.tcp_reset import reset_at_close
 
 _READ_BYTES = 64 * 1024
