@@ -17,6 +17,7 @@ from nodeagent.ray.cli import commands, rollout
 from nodeagent.ray.cli.commands import submit
 from nodeagent.ray.cli.script import script_job
 from nodeagent.ray.config import ENDS_WORK
+from nodeagent.ray.parts.inside import run_command
 
 
 @pytest.fixture(autouse=True)
@@ -153,6 +154,37 @@ def test_a_laptops_file_is_never_taken_for_the_hosts_stale_copy(line, mounts, is
     refusal = pytest.raises(Refusal, match=r"s\.py is on this machine.*\n.*--upload")
     with pytest.raises(SystemExit, match=r"^0$") if is_sent else refusal:
         submit.invoke(submit.make_context("submit", words, obj=Agent(mounts)))
+
+
+@pytest.mark.parametrize(
+    ("command", "mounts", "there"),
+    [
+        ("python s.py", "{~/code: .}", "s.py"),
+        ("python s.py", "{~/s.py: s.py}", "s.py"),
+        ("python -m s", "{/app: .}", "s.py"),
+        ("python t.py --config=notes", "{~/notes: notes}", "notes"),
+        ("python code/s.py", "{~/code: .}", "code/s.py"),
+        ("sh -c 'python ~/code/s.py'", "{code/: s.py}", "code/s.py"),
+        ("sh -c 'cd ~/code && python s.py'", "{~/code: .}", "code/s.py"),
+    ],
+)
+def test_a_command_runs_only_if_the_hosts_copy_is_the_laptops(
+    command, mounts, there, tmp_path, monkeypatch
+):
+    Path("c.yaml").write_text(f"cluster_name: lab\nprovider: {{type: aws}}\nfile_mounts: {mounts}")
+    monkeypatch.setattr(commands, "submit_job", lambda _, __, job, *___, **____: sys.exit(job))
+    words = ["c.yaml", "--", *shlex.split(command)]
+    with pytest.raises(SystemExit) as sent:
+        submit.invoke(submit.make_context("submit", words, obj=Agent({})))
+    expected = json.loads(sent.value.code["env"][run_command.EXPECTED_VARIABLE])
+
+    monkeypatch.setenv("HOME", home := str(tmp_path / "home"))
+    (copy := Path(home, there)).parent.mkdir(parents=True)
+    assert not run_command._stale_files(expected, home)
+    copy.write_text("old")
+    assert run_command._stale_files(expected, home) == [str(copy)]
+    copy.write_text(Path(copy.name).read_text())
+    assert not run_command._stale_files(expected, home)
 
 
 def test_a_script_runs_from_home_and_leaves_its_namesake_there_alone(tmp_path):

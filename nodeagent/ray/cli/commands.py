@@ -101,9 +101,10 @@ def submit(
             given = stack.enter_context(script_job(given, in_docker))
         document, upload = _resolve(given)
         if reached.client.is_remote and not is_script:
-            from nodeagent.ray.cli.local_files import refuse_local_files
+            from nodeagent.ray.cli.local_files import guard_local_files
 
-            refuse_local_files(reached, given["command"], uploads=upload is not None)
+            if guard := guard_local_files(reached, given["command"], uploads=upload is not None):
+                document, upload = _resolve(given | {"env": [*given.get("env", ()), guard]})
         if start:
             _start(reached)
         job = submit_job(reached.client, "ray/drivers", document, upload, name=reached.cluster)

@@ -54,6 +54,13 @@ class FromLaptop:
         assert (done.returncode, json.loads(done.stdout)) == (3, seen)
         assert not [it for s in self._lab.servers for it in s.host.path(home).glob("my script*")]
 
+    def assert_old_code_is_not_run(self):
+        words = ("ray", "submit", "cluster.yaml", "--", "python", "helper.py")
+        assert self.ctl(*words).returncode == 0
+        self.write("helper.py", "WORD = 'changed'\n")
+        done = self.ctl(*words)
+        assert done.returncode == 125 and re.search(r"/helper.py on gpu\d differs", done.stdout)
+
     def assert_attach_gives_a_shell(self):
         attach = self.laptop.command("nodeagentctl", "ray", "attach", "cluster.yaml")
         done = self.host.run(*attach, input="cat ~/data/note; exit 4\n", check=False, timeout=150)

@@ -32,6 +32,7 @@ def test_rays_own_tools_keep_their_address_and_a_drain_waits_for_work(lab):
     done = third.agent.try_ctl(*words)
     assert (done.returncode, done.stdout) == (7, f"a 'b' $c {USER}\n")
     laptop.assert_a_script_runs_as_with_ray(f"/home/{USER}")
+    laptop.assert_old_code_is_not_run()
     # A host has no key to log in with, and needs none.
     third.host.write("/root/lab.yaml", laptop.host.path("/root/cluster.yaml").read_text())
     assert "3 of 3" in third.shell("nodeagentctl ray status lab.yaml", "root").stdout

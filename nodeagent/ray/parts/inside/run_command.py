@@ -8,6 +8,7 @@ word stands for this Python, which has Ray. A request for a shell is handed over
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import runpy
@@ -18,7 +19,10 @@ import tempfile
 import threading
 import time
 
+EXPECTED_VARIABLE = "NODEAGENT_EXPECTED_FILES"
+"""JSON from a laptop: the digest of its own copy of each file that the command names."""
 _GRACE_SECONDS = 5
+_NOT_RUN = 125
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -54,7 +58,35 @@ def _unpack(size: int, folder: str) -> None:
         sys.exit("The upload could not be unpacked beside Ray's worker.")
 
 
+def digest_of(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _stale_files(expected: dict[str, str], folder: str) -> list[str]:
+    """One that is missing or cannot be read is left for the command to complain of."""
+    stale = []
+    for name, digest in expected.items():
+        path = os.path.join(folder, os.path.expanduser(name))
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path) and digest_of(path) != digest:
+                stale.append(os.path.normpath(path))
+    return stale
+
+
 def _run(command: list[str], env: dict[str, str], folder: str) -> int:
+    if stale := _stale_files(json.loads(env.pop(EXPECTED_VARIABLE, "{}")), folder):
+        for path in dict.fromkeys(stale):
+            print(f"{path} on {env['NODEAGENT_NODE']} differs from your copy.", file=sys.stderr)
+        print(
+            "The command was not run. To send your folder along, add `--upload .`.\n"
+            "If file_mounts puts it at that very path, `nodeagentctl up` sends your changes.",
+            file=sys.stderr,
+        )
+        return _NOT_RUN
     try:
         child = subprocess.Popen(
             command, env=env, cwd=folder, stdin=subprocess.DEVNULL, start_new_session=True
