@@ -27,6 +27,8 @@ SLOTS, FIRST_SLOT_PORT, PORTS_IN_A_SLOT = 64, 31000, 20
 """Above the first head's worker ports, and below the kernel's passing ones."""
 WAITING_FOR_HEAD = "waiting_for_head"
 """The code of a part's progress."""
+DASHBOARD_MISSING, DASHBOARD_OFF = "no_dashboard", "dashboard_off"
+"""The codes of a head's remark. The second is by choice, so it is no warning."""
 ENDS_WORK = "ends_work"
 """The code that refuses an edit until it is agreed to."""
 

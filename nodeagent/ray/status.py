@@ -6,7 +6,7 @@ from dataclasses import replace
 from nodeagent.api.shapes import JsonObject, timed_reason
 from nodeagent.cluster.overview import Problem
 from nodeagent.daemon.feature import FeatureStatus, Gauge
-from nodeagent.ray.config import WAITING_FOR_HEAD, Part
+from nodeagent.ray.config import DASHBOARD_MISSING, DASHBOARD_OFF, WAITING_FOR_HEAD, Part
 from nodeagent.ray.queries import Ray
 from nodeagent.ray.record import EditFailure
 from nodeagent.ray.report import HOST_STARTING, EditReport, PartStatus, RayReport
@@ -99,7 +99,7 @@ def notes_of(report: RayReport) -> list[Problem]:
         cause = _first_line(failure).rstrip(".")
         notes.append(Problem("ray_edit", f"The last change was not applied{where}: {cause}."))
     remarks = dict.fromkeys(each.remark for each in report.parts)
-    for remark in filter(None, remarks):
+    for remark in (it for it in remarks if it and it.code != DASHBOARD_OFF):
         hosts = list(dict.fromkeys(each.host for each in report.parts if each.remark == remark))
         where = listed(hosts) if len(hosts) <= 3 else count(len(hosts), "host")
         notes.append(Problem(remark.code, f"On {where}: {remark.message}."))
@@ -142,6 +142,13 @@ def _first_line(failure: EditFailure) -> str:
     return failure.reason.message.partition("\n")[0].replace("end:", "end running work")
 
 
+def _why_no_dashboard(report: RayReport) -> str | None:
+    for head in report.of(Part.HEAD):
+        if head.remark and head.remark.code in (DASHBOARD_MISSING, DASHBOARD_OFF):
+            return f"On {head.host}: {head.remark.message}."
+    return None
+
+
 def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
     hosts: dict[str, list[PartStatus]] = {}
     for status in report.parts:
@@ -152,6 +159,7 @@ def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
         "settled": all(each.ready or each.failed or each.queued for each in report.parts)
         and not (report.edit and (report.edit.trying or report.edit.steps)),
         "edit": _edit(report.edit, with_output) if report.edit and report.edit.id else None,
+        "no_dashboard": _why_no_dashboard(report),
         "notes": [note.message for note in notes_of(report)],
         "hosts": [
             {

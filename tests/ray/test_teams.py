@@ -169,7 +169,8 @@ def test_only_the_first_cluster_has_the_metrics_ports_that_ray_would_choose():
         teams.set(name, ANN)
     first, *others = (library_defaults(teams.cluster(name)) for name in "abc")
     names = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT", "RAY_SERVE_DEFAULT_HTTP_PORT")
-    assert first == {} and len({each[name] for each in others for name in names}) == 6
+    assert not first.keys() & {*names, "RAY_SERVE_DEFAULT_HTTP_HOST"}
+    assert len({each[name] for each in others for name in names}) == 6
 
 
 def test_a_new_head_is_added_to_the_standbys_and_nothing_stops():

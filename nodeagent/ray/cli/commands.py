@@ -271,7 +271,10 @@ def token(file: Path | None, cluster: str | None, as_json: bool) -> None:
 
 
 def _with_token(reached: Reached) -> tuple[Json, str]:
+    """It also says why there is no dashboard, if the head knows."""
     answer = reached.client.get(route("ray", name=reached.cluster))
+    if why := answer.get("no_dashboard"):
+        remark(f"{why} `ray job` needs the dashboard; `nodeagentctl ray submit` does not.")
     return answer, reached.client.get(route("ray", "token", name=answer["name"]))["token"]
 
 

@@ -151,7 +151,8 @@ def show_status(ray: Json) -> None:
     if ray.get("idle"):
         say(f"Idle       {listed(ray['idle'], 8)}, whose GPUs are free until Ray needs more")
     say(f"Address    {ray['address']}")
-    say(f"Dashboard  {ray['dashboard']}")
+    no_dashboard = ray.get("no_dashboard")
+    say(f"Dashboard  {f'none. {no_dashboard}' if no_dashboard else ray['dashboard']}")
     if ray.get("client"):
         say(f"Client     {ray['client']}")
         say(f"Serve      {ray['serve']}")
@@ -171,7 +172,8 @@ def show_status(ray: Json) -> None:
                 ]
         if not host["parts"]:
             missing += failures_in(host, host["host"])
-    if lines := failure_lines(missing) + [f"Note: {note}" for note in ray["notes"]]:
+    notes = [f"Note: {note}" for note in ray["notes"] if note != no_dashboard]
+    if lines := failure_lines(missing) + notes:
         click.echo()
     for line in lines:
         say(line)

@@ -11,12 +11,13 @@ from nodeagent import clock
 from nodeagent.errors import Reason
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE, name_sandbox
-from nodeagent.exec.racing import first_of
+from nodeagent.exec.racing import first_of, for_ever
 from nodeagent.ray.config import LOOPBACK, Part
 from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, PartFailure, TransientFailure
 from nodeagent.ray.parts.load_watch import watch_load
 from nodeagent.ray.parts.locks import FileLock
 from nodeagent.ray.parts.lost_nodes import sign_off_lost_nodes
+from nodeagent.ray.parts.missing_dashboard import MissingDashboard
 from nodeagent.ray.parts.preparation import Preparation
 from nodeagent.ray.parts.probe import ProbeResult, probe
 from nodeagent.ray.parts.redis_client import LINEAGE, NoAnswer, RedisClient
@@ -27,7 +28,6 @@ from nodeagent.ray.plan import Ports
 from nodeagent.ray.ports import raylet_flags
 
 CLOSED_PROBES = 3
-DASHBOARD_WITHIN = 90.0
 PORT_FREED_WITHIN = 5.0
 
 
@@ -104,7 +104,7 @@ class RayHead:
         self._dashboard_ip = LOOPBACK if self._cluster.private_dashboard else ip
         self._claim: str | None = None
         self._refusals: dict[str, int] = {}
-        self._dashboard_is_late = False
+        self._missing: MissingDashboard | None = None
 
     async def start_options(self) -> dict[str, object]:
         cluster = self._cluster
@@ -158,7 +158,16 @@ class RayHead:
         self._context.update(started_with=_ports_in(ray.started.flags))
         load = watch_load(self._context, self._sandbox, ray.started.python)
         losses = sign_off_lost_nodes(self._context, self._sandbox, ray.started.python)
-        await first_of(self._watch_servers(), load, losses)
+        missing = self._missing = MissingDashboard(self._sandbox, ray.started)
+        await first_of(self._watch_servers(), load, losses, self._await_dashboard(missing))
+
+    async def _await_dashboard(self, missing: MissingDashboard) -> None:
+        async def until_open() -> None:
+            while "dashboard" not in self._refusals:
+                await asyncio.sleep(LOOK_EVERY)
+
+        await first_of(until_open(), missing.watch())
+        await for_ever()
 
     async def _watch_servers(self) -> NoReturn:
         cluster, named = self._cluster, False
@@ -186,17 +195,11 @@ class RayHead:
 
     async def until_serving(self, ray: RunningRay) -> None:
         """After a restart, Ray takes the former dashboard's address for a sign of life."""
-        give_up_at = clock.now() + DASHBOARD_WITHIN
-        while ray.started.dashboard and "dashboard" not in self._refusals:
-            if clock.now() > give_up_at:
-                self._dashboard_is_late = True
-                return
+        while "dashboard" not in self._refusals and not self.remark(ray):
             await asyncio.sleep(LOOK_EVERY)
 
     def remark(self, ray: RunningRay) -> Reason | None:
-        if self._dashboard_is_late and "dashboard" not in self._refusals:
-            return Reason("no_dashboard", "Ray's dashboard has not started; see its dashboard.log")
-        return None
+        return self._missing.reason if self._missing and "dashboard" not in self._refusals else None
 
     def _posted_claim(self) -> str | None:
         redis = self._context.folder.progress(Part.REDIS)

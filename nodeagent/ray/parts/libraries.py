@@ -6,7 +6,8 @@ from nodeagent.ray.serve_ports import proxy_port
 
 def library_defaults(cluster: RayCluster) -> dict[str, str]:
     """Variables for every `ray start`. The user's own win."""
-    defaults: dict[str, str] = {}
+    # On a busy host, Ray's 30 s are too few for its dashboard's imports, and it never tries again.
+    defaults = {"RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "600"}
     if cluster.slot:
         # Two clusters' proxies would share 127.0.0.1:8000. The newest Ray reads only the host.
         defaults["RAY_SERVE_DEFAULT_HTTP_HOST"] = f"127.0.8.{cluster.slot}"

@@ -29,17 +29,18 @@ class HookMessage:
     """Some of those that the command had, before we changed them."""
     python: str = ""
     cwd: str = ""
+    logs: str = ""
     env: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def is_well_formed(self) -> bool:
         """Anything in the sandbox can send one. `id` goes into a file's name, `error` to anyone."""
-        texts = (self.id, self.error, self.python, self.cwd)
+        texts = (self.id, self.error, self.python, self.cwd, self.logs)
         return (
             all(isinstance(text, str) and "\0" not in text for text in texts)
             and all(isinstance(table, dict) for table in (self.flags, self.env))
             and bool(re.fullmatch("[0-9A-Za-z]{1,64}", self.id))
-            and len(self.error) <= _ERROR_CHARACTERS
+            and max(len(self.error), len(self.logs)) <= _ERROR_CHARACTERS
         )
 
 

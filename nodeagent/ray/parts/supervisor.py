@@ -12,7 +12,7 @@ from nodeagent.errors import Reason
 from nodeagent.exec.keeper import processes
 from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE, name_sandbox
 from nodeagent.exec.racing import first_of, for_ever, readable
-from nodeagent.ray.config import Part
+from nodeagent.ray.config import DASHBOARD_OFF, Part
 from nodeagent.ray.parts.command_runner import ASKS_WITHIN, CommandRunner
 from nodeagent.ray.parts.context import PartFailure, TransientFailure
 from nodeagent.ray.parts.libraries import library_defaults
@@ -208,7 +208,9 @@ class RaySupervisor:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(LAST_COMMANDS_WITHIN):
                     await self._commands_ended.wait()
-            remark = self._role.remark(ray) or self._ignored_port(ray)
+            remark = self._role.remark(ray)
+            if remark is None or remark.code == DASHBOARD_OFF:
+                remark = self._ignored_port(ray) or remark
             self._context.ready("running", remark, self._failed_command or updater.failure)
             await asyncio.sleep(1.0)
 

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from tests.system.ray.from_laptop import FromLaptop
-from tests.system.ray.rig import PATIENCE, start_commands
+from tests.system.ray.rig import ACTIVATE, NO_DASHBOARD, PATIENCE, start_commands
 from tests.system.testbed.sshd import KEY, USER
 from tests.waiting import wait_for
 
@@ -18,6 +18,14 @@ def name():
     import helper
     return f"{helper.WORD} on {socket.gethostname()}"
 print(f"<{ray.get(ray.remote(name).remote())}>")
+"""
+BROKEN_DASHBOARD = """
+import sys
+class Broken:
+    def find_spec(self, name, *_):
+        if name == "ray.dashboard.http_server_head":
+            raise ImportError("no wheel")
+sys.meta_path.insert(0, Broken())
 """
 CLIENT = """
 import os, ray, socket
@@ -68,7 +76,25 @@ def test_a_script_in_docker_ray_client_and_what_to_type_next(lab):
     job = laptop.ctl("ray", "submit", "-d", "--", "true").stdout.strip()
     assert server.agent.job(job)["owner"] == USER
     assert laptop.ctl("ray", "submit", "--", "python", "helper.py").returncode == 0
+    laptop.assert_old_code_is_not_run()
     done = laptop.ctl("ray", "submit", "--", "python", "task.py")
     assert done.returncode == 2 and "task.py is on this machine" in done.stderr
     assert json.loads(laptop.ctl("ray", "env", "--json").stdout) == laptop.variables()
     laptop.assert_down_ends_the_tunnel()
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [("", "dashboard ended with ImportError: no wheel; see"), (NO_DASHBOARD, "dashboard is off")],
+    ids=["dead", "off"],
+)
+def test_a_user_is_told_why_there_is_no_dashboard(lab, flags, said):
+    (server,) = lab.add_servers(1)
+    server.host.write("/tmp/site/sitecustomize.py", BROKEN_DASHBOARD)
+    server.host.write(f"/home/{USER}/.bashrc", f"{ACTIVATE} PYTHONPATH=/tmp/site\n")
+    laptop = FromLaptop(lab)
+    laptop.up(**start_commands(head=flags))
+    assert laptop.ctl("ray", "status", "cluster.yaml").stdout.count(said) == 1
+    assert said in laptop.ctl("ray", "env", "cluster.yaml").stderr
+    assert (said in str(server.agent.status()["warnings"])) == (not flags)

@@ -8,12 +8,19 @@ import time
 
 import pytest
 
-from tests.system.ray.rig import ACTIVATE, PATIENCE, Witness
+from tests.system.ray.rig import ACTIVATE, PATIENCE, Witness, start_commands
 from tests.system.testbed.sshd import USER
 from tests.waiting import wait_for
 
 ROUNDS = int(os.environ.get("SOAK_ROUNDS", "4"))
 SEED = int(os.environ.get("SOAK_SEED", "0"))
+SLOW_CHILDREN = """
+import os, sys, time
+if "--multiprocessing-fork" in sys.orig_argv:
+    time.sleep(35)
+elif "multiprocessing.forkserver" in " ".join(sys.orig_argv):
+    os.register_at_fork(after_in_child=lambda: time.sleep(35))
+"""
 
 
 @pytest.mark.variant
@@ -82,6 +89,17 @@ def test_agents_restart_workers_rejoin_and_lost_state_is_told(lab):
     lab.await_ray(told, "word that the state was lost")
     assert all(pids and pids != workers[name] for name, pids in lab.workers().items())
     assert "every copy of Ray's state was lost" in worker.agent.try_ctl("status").stdout
+
+
+@pytest.mark.variant
+def test_the_dashboard_starts_where_its_modules_are_slow_to(lab):
+    """As on a busy host. Ray gives each of those processes 30 s."""
+    (server,) = lab.add_servers(1)
+    server.host.write("/tmp/slow/sitecustomize.py", SLOW_CHILDREN)
+    server.host.write(f"/home/{USER}/.bashrc", f"{ACTIVATE} PYTHONPATH=/tmp/slow\n")
+    lab.join()
+    lab.apply(**start_commands(head=""))
+    lab.await_ray(lambda ray: ray["ready"] and not ray["no_dashboard"], "the dashboard")
 
 
 @pytest.mark.variant

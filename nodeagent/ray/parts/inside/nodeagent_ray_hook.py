@@ -53,7 +53,9 @@ def start(ray_params: object, head: bool) -> None:
         context_of_ray = {"python": sys.executable, "cwd": os.getcwd(), "env": {**os.environ}}
         forwarded = ("port", "dashboard_host", "dashboard_port", "ray_client_server_port")
         asked = {name: flags[name] for name in (*forwarded, "block")}
-        _note(kind="started", id=own_id, dashboard=dashboard, flags=asked, **context_of_ray)
+        _note(
+            kind="started", id=own_id, dashboard=dashboard, flags=asked, logs=logs, **context_of_ray
+        )
     sys.stdout.flush()
     while flags["block"]:
         time.sleep(3600)
