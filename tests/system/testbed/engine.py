@@ -92,9 +92,12 @@ class DockerEngine:
         return name
 
     def containers(self, stopped_too=False):
-        """Docker lists a container as `created` until it has synced the start to its disk, when
-        the command may have run for a while. Inspecting one waits for that."""
-        listed = self.request("GET", "/containers/json?all=1")
+        """What there is now, which on a slow disk is not what Docker lists.
+
+        It lists a container as `created` until the start is synced, when the command may have run
+        for a while. Inspecting waits for that. And it may go on listing a removed one, unnamed.
+        """
+        listed = [it for it in self.request("GET", "/containers/json?all=1") if it["Names"]]
         return [entry for entry in listed if stopped_too or self._is_running(entry["Id"])]
 
     def inspect(self, container):
@@ -152,8 +155,8 @@ class DockerEngine:
     def _is_running(self, container):
         try:
             return self.inspect(container)["State"]["Running"]
-        except http.client.HTTPException:
-            if container in (entry["Id"] for entry in self.containers(stopped_too=True)):
+        except http.client.HTTPException as error:
+            if "No such container" not in str(error):
                 raise
             return False
 
