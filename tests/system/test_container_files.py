@@ -111,16 +111,22 @@ def test_a_copy_that_docker_cuts_is_made_again_or_its_container_is_named(engine,
 
     def take_and_cut(writer, batch):
         if cuts and any(isinstance(piece, Data) for piece in batch.pieces):
-            cuts.pop()()
+            cuts[0]()
+            cuts.clear()
         take(writer, batch)
+
+    def start_after_the_cut():
+        # The agent may miss Docker before the thread that killed it has seen it end.
+        wait_for(lambda: not cuts, "the cut")
+        engine.start()
 
     monkeypatch.setattr(TreeWriter, "take", take_and_cut)
     script = "head -c 30000000 /dev/zero > model"
     with rig_on(engine, monkeypatch) as rig:
         cuts.append(engine.kill)
         key = rig.start(container(script, workdir="/app"))
-        wait_for(lambda: not cuts and rig.executor.resources.docker_fault, "the cut")
-        engine.start()
+        wait_for(lambda: rig.executor.resources.docker_fault, "the agent to miss Docker")
+        start_after_the_cut()
         assert rig.ended(key).results == Written(1, 30000000)
         wait_for(lambda: not ours(rig), "its container to go")
 
@@ -129,7 +135,7 @@ def test_a_copy_that_docker_cuts_is_made_again_or_its_container_is_named(engine,
         report = rig.run(container(script, workdir="/app"))
         name = f"nodeagent-kept-{report.key}"
         assert (report.exit_code, report.results) == (0, Written(container=name))
-        engine.start()
+        start_after_the_cut()
         wait_for(lambda: ours(rig) == [name], "the container to be set aside")
 
         cuts.append(engine.kill)
@@ -137,7 +143,7 @@ def test_a_copy_that_docker_cuts_is_made_again_or_its_container_is_named(engine,
         report = rig.run(container(script, upload=rig.upload([("code", b"")])))
         name = f"nodeagent-kept-{report.key}"
         assert report.results == Written(1, 2, container=name)
-        engine.start()
+        start_after_the_cut()
         wait_for(lambda: name in ours(rig), "the upload's container to be set aside")
         assert len(engine.request("GET", f"/containers/{name}/archive?path=/model")) > 30000000
 
