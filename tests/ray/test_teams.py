@@ -169,7 +169,7 @@ def test_only_the_first_cluster_has_the_metrics_ports_that_ray_would_choose():
         teams.set(name, ANN)
     first, *others = (library_defaults(teams.cluster(name)) for name in "abc")
     names = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT", "RAY_SERVE_DEFAULT_HTTP_PORT")
-    assert not first.keys() & {*names, "RAY_SERVE_DEFAULT_HTTP_HOST"}
+    assert first == {"RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "600"}
     assert len({each[name] for each in others for name in names}) == 6
 
 
