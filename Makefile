@@ -3,7 +3,7 @@ PYTHON ?= python3
 SEEDS ?= 300
 BIN := .venv/bin
 ON_A_LAPTOP := nodeagent/nodeagentctl.py nodeagent/*/cli.py \
-	$(addprefix nodeagent/,client ctl ssh ray/cli ray/launcher)
+	$(addprefix nodeagent/,client cloud ctl provision ssh ray/cli ray/launcher)
 # They use no real clock and much CPU, so `make test` has no time for them.
 SIMULATED := tests/sim $(patsubst %,tests/schedule/test_%.py,black_holes cost random_events)
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from nodeagent.cloud.records import CloudSpec
+
 DEFAULT_START = {
     "head": ("ray stop", "ulimit -c unlimited; ray start --head --port=6379"),
     "worker": ("ray stop", "ray start --address=$RAY_HEAD_IP:6379"),
@@ -96,3 +98,5 @@ class RayPlan:
     drain_timeout: float = 600.0
     own_ports_from: int = 6380
     """The first of four ports in a row: the real GCS, Redis, dashboard and client server."""
+    cloud: CloudSpec | None = None
+    """What `up` launches, where the provider is one that it knows. It has no keys yet."""

@@ -8,12 +8,12 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.progress import StepState
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
+from nodeagent.provision.installer import Installer
 from nodeagent.ray.cli.hosts import match_nodes
 from nodeagent.ray.cli.report import end_take_down
 from nodeagent.ray.cli.tunnel_files import end_tunnels
 from nodeagent.ray.file.reader import read_cluster_file
 from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
-from nodeagent.ray.launcher.installer import Installer
 
 
 @dataclass(frozen=True, slots=True)

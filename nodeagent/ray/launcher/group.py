@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from nodeagent.ctl.progress import ProgressDisplay, StepState
 from nodeagent.ctl.prompts import TerminalPrompter
 from nodeagent.errors import Refusal
+from nodeagent.provision.installer import Installer
 from nodeagent.ray.cli.hosts import addresses_of
 from nodeagent.ray.cli.report import LAST_LINES, Failure
 from nodeagent.ray.cli.rollout import hosts_of, targets_of
 from nodeagent.ray.file.reader import ClusterFile
-from nodeagent.ray.launcher.installer import Installer
 from nodeagent.ssh.client import SshClient
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.shell import RemoteShell

@@ -11,6 +11,8 @@ from pathlib import Path
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
+from nodeagent.provision.installer import Installer
+from nodeagent.provision.relayed import FailoverConnection
 from nodeagent.ray.cli.advice import after_up
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import end_launch, failure_lines
@@ -29,8 +31,6 @@ from nodeagent.ray.launcher.formation import (
     choose_seed,
 )
 from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
-from nodeagent.ray.launcher.installer import Installer
-from nodeagent.ray.launcher.relayed import FailoverConnection
 from nodeagent.wording import listed
 
 _DEB_BEGINS = b"!<arch>\ndebian-binary"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nodeagent.errors import Refusal
-from nodeagent.ray.launcher import installer
+from nodeagent.provision import installer
 from nodeagent.ssh.config import SshTarget
 
 FACTS = "uid=1000 user=ann groups=ann group=nodeagent:x:900: ctl=nodeagentctl socket="

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from nodeagent.client.connection import AgentGone, route
 from nodeagent.errors import Refusal
-from nodeagent.ray.launcher.relayed import RelayedConnection
+from nodeagent.provision.relayed import RelayedConnection
 from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.shared_login import SharedLogin

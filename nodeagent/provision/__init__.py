@@ -1,0 +1,1 @@
+"""Installing nodeagent on another host over SSH, and reaching its agent."""
