@@ -3,10 +3,11 @@ TORCH := torch==2.13.0
 CUDA_TORCH := torch==2.10.0
 TRAINERS := transformers==5.27.* accelerate==1.16.* lightning==2.6.*
 RAY := ray[default]==2.61.*
+MOTO := moto[ec2]==5.2.*
 JUPYTER := jupyterlab==4.*
 RAY_LIBRARIES := ray[serve,train,tune]==2.61.*
 
-.PHONY: test-torch test-gpu test-trainers test-ray-libraries test-browser browser-needs chaos soak
+.PHONY: test-cloud test-torch test-gpu test-trainers test-ray-libraries test-browser browser-needs chaos soak
 
 # Apart from test-system, since torch is a large download.
 test-torch: .venv/has-test .venv-torch/has-torch
@@ -46,8 +47,20 @@ soak: .venv/has-test .venv-ray/has-ray
 
 .venv-ray/has-ray: tests/system/targets.mk
 	@scripts/make-venv $(PYTHON) .venv-ray
-	.venv-ray/bin/python -m pip install --quiet '$(RAY)'
+	.venv-ray/bin/python -m pip install --quiet '$(RAY)' boto3
 	@touch $@
+
+.venv-moto/has-moto: tests/system/targets.mk
+	@scripts/make-venv $(PYTHON) .venv-moto
+	.venv-moto/bin/python -m pip install --quiet '$(MOTO)' flask flask-cors
+	@touch $@
+
+test-system: .venv-moto/has-moto
+
+# `up` on a stand-in for each cloud. CI runs only what is not marked `variant`.
+test-cloud: .venv/has-test .venv-ray/has-ray .venv-moto/has-moto
+	tests/system/install-needs
+	$(BIN)/python -m pytest tests/system/cloud $(ARGS)
 
 .venv-jupyter/has-jupyter: tests/system/targets.mk
 	@scripts/make-venv $(PYTHON) .venv-jupyter
