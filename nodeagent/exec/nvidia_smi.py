@@ -41,7 +41,7 @@ _UNCORRECTABLE = (
 
 
 @dataclass(frozen=True, slots=True)
-class Instance:
+class MigInstance:
     """A MIG instance. Its UUID is only in the listing, under the same `index`."""
 
     index: int
@@ -67,7 +67,7 @@ class Card:
     limit_watts: int | None
     computing: tuple[str, ...]
     mig_enabled: bool
-    instances: tuple[Instance, ...]
+    instances: tuple[MigInstance, ...]
     fault: Reason | None
     signs: tuple[str, ...]
     """The flags and counts that it shows, and that only a reset takes away."""
@@ -190,11 +190,11 @@ def _card(element: str) -> Card | None:
     )
 
 
-def _instance(device: Element, index: int, processes: list[Element]) -> Instance:
+def _instance(device: Element, index: int, processes: list[Element]) -> MigInstance:
     def ids(element: Element) -> tuple[int | None, int | None]:
         return _number(element, "gpu_instance_id"), _number(element, "compute_instance_id")
 
-    return Instance(
+    return MigInstance(
         index,
         *ids(device),
         memory_mib=_number(device, "fb_memory_usage/total"),

@@ -1,11 +1,22 @@
 """From a login on a host to an admin's connection to its agent, installing what is missing."""
 
+import hashlib
+import re
 import shlex
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from nodeagent.client.connection import AgentGone, route
 from nodeagent.errors import Refusal
+from nodeagent.provision.packages import (
+    KEPT_FOLDER,
+    OLDEST_PYTHON,
+    ORDINARY,
+    STANDALONE,
+    Deb,
+    Packages,
+)
 from nodeagent.provision.relayed import RelayedConnection
 from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.errors import HostError
@@ -20,16 +31,23 @@ AGENT_STARTS_WITHIN = 30.0
 # Each fact is marked, since login scripts and sudo print too.
 _MARK = "nodeagent-fact:"
 _INSPECT = (
-    f'echo; echo "{_MARK}uid=$(id -u)"; echo "{_MARK}ctl=$(command -v nodeagentctl)"; '
+    f'echo "{_MARK}uid=$(id -u)"; echo "{_MARK}ctl=$(command -v nodeagentctl)"; '
     f'echo "{_MARK}socket=$NODEAGENT_SOCKET"; echo "{_MARK}apt=$(command -v apt-get)"; '
     f'echo "{_MARK}user=$(id -un)"; echo "{_MARK}groups=$(id -Gn)"; '
     f'echo "{_MARK}group=$(getent group {GROUP})"; '
-    f"dpkg-query -W -f '{_MARK}${{db:Status-Status}}=${{Version}}' nodeagent 2>/dev/null; true"
+    f'echo "{_MARK}architecture=$(dpkg --print-architecture 2>/dev/null)"; '
+    f"dpkg-query -W -f '{_MARK}python3 ${{db:Status-Status}}=${{Version}}\\n' python3 2>/dev/null; "
+    f"dpkg-query -W -f '{_MARK}${{db:Status-Status}}=${{Version}}\\n' {ORDINARY} {STANDALONE} "
+    "2>/dev/null; true"
 )
 _SCRATCH = 'd=$(mktemp -d) || exit; trap \'rm -rf "$d"\' EXIT; chmod 755 "$d"; '
-_RECEIVE = 'cat >"$d/nodeagent.deb" && chmod 644 "$d/nodeagent.deb" || exit; '
-_READ_DEB = (
-    f"echo; dpkg-deb -W --showformat '{_MARK}${{Package}}=${{Version}}' \"$d/nodeagent.deb\""
+_RECEIVE = 'cat {} >"$d/nodeagent.deb" && chmod 644 "$d/nodeagent.deb" || exit; '
+# A file is named for its digest, and has that name only once it is whole.
+_LIST_KEPT = f'cd {KEPT_FOLDER} 2>/dev/null && for f in *.deb; do echo "{_MARK}$f="; done; true'
+_KEEP = (
+    f"umask 022; mkdir -p {KEPT_FOLDER} && cd {KEPT_FOLDER} && cat >.$$ && "
+    'echo "{digest}  .$$" | sha256sum -c --status && sync .$$ && mv .$$ {name} || '
+    "{{ rm -f .$$; exit 1; }}"
 )
 # apt writes to a file, so that a lost connection cannot stop dpkg half-way. Someone else's broken
 # repository fails `update`, and must not stop the install. No user's service is restarted.
@@ -48,6 +66,11 @@ class Installer:
         """`step` is told each thing that begins."""
         self._shell, self._step = shell, step
         self._may_sudo = False
+        self._kept: dict[Deb, Path] = {}
+        self.inspect()
+
+    def inspect(self) -> None:
+        """Again, after something else may have installed packages."""
         self._facts = self._ask(_INSPECT)
         if "uid" not in self._facts:
             raise HostError("no_shell", "The login runs something other than a shell.")
@@ -56,13 +79,13 @@ class Installer:
     def has_nodeagent(self) -> bool:
         return bool(self._facts["ctl"])
 
-    def install(self, deb: bytes | None) -> None:
-        """Where it is missing, half installed, or not the version of `deb`."""
+    def install(self, packages: Packages) -> None:
+        """Where it is missing, half installed, or not the version of preferred packages."""
         half = self._facts.keys() & {"unpacked", "half-installed", "half-configured"}
         if self.has_nodeagent and not half:
             # With no version it did not come from a package, and is not ours to replace.
             version = self._facts.get("installed")
-            if deb is None or version is None or version == self._version_of(deb):
+            if not packages.preferred or version in (None, packages.debs[0].version):
                 return
             step = f"replacing nodeagent {version}"
         else:
@@ -70,17 +93,48 @@ class Installer:
         self._step(step)
         if not self._facts["apt"]:
             raise HostError("no_apt", "There is no apt here; install nodeagent by hand.")
-        script = _INSTALL.format("nodeagent")
-        if deb is not None:
-            self._version_of(deb)
-            script = _RECEIVE + _INSTALL.format('"$d/nodeagent.deb"')
-        give_up_at = time.monotonic() + APT_LOCK_WITHIN
-        while (result := self._as_root(_SCRATCH + script, deb or b"", APT_WITHIN)).code:
-            if b"Could not get lock" not in result.output or time.monotonic() > give_up_at:
-                raise HostError("apt_failed", _why_apt_failed(result), result.output)
-            self._step(f"{step}, once another program lets go of apt's lock")
-            time.sleep(2)
-        self._facts = self._ask(_INSPECT)
+        found = re.match(r"(\d+)\.(\d+)", self._facts.get("python3 installed", ""))
+        python = tuple(map(int, found.groups())) if found else ()
+        name = STANDALONE if () < python < OLDEST_PYTHON else ORDINARY
+        result = None if packages.preferred else self._apt(step, _INSTALL.format(name))
+        if result is None or (packages.debs and _is_unknown(result)):
+            deb = packages.for_host(python, self._facts["architecture"])
+            kept = self._kept.get(deb)
+            script = _RECEIVE.format(kept or "-") + _INSTALL.format('"$d/nodeagent.deb"')
+            result = self._apt(step, script, b"" if kept else deb.path.read_bytes())
+        if result.code:
+            raise HostError("apt_failed", _why_apt_failed(result, name), result.output)
+        self.inspect()
+
+    def keep(self, packages: Packages) -> None:
+        """Leaves them in KEPT_FOLDER in place of any others, for the host to install elsewhere."""
+        if not packages.debs:
+            return
+        there = set(self._ask(_LIST_KEPT))
+        if there - {"*.deb"} and not packages.preferred:
+            return
+        for deb in packages.debs:
+            digest = hashlib.sha256(data := deb.path.read_bytes()).hexdigest()
+            name = f"nodeagent-{digest[:16]}.deb"
+            if name not in there:
+                script = _KEEP.format(digest=digest, name=name)
+                self.do(f"sending {deb.path.name}", script, data, APT_WITHIN)
+            self._kept[deb] = KEPT_FOLDER / name
+        if old := {KEPT_FOLDER / name for name in there - {"*.deb"}} - set(self._kept.values()):
+            self.do("removing earlier packages", shlex.join(["rm", "-f", *map(str, old)]))
+
+    def do(
+        self,
+        step: str,
+        script: str,
+        data: bytes = b"",
+        within: float = COMMAND_WITHIN,
+        as_root: bool = True,
+    ) -> None:
+        """A step that is one shell script, which gets `data` as its input."""
+        self._step(step)
+        sudo = self._sudo() if as_root else []
+        _require_success(self._shell.run([*sudo, "sh", "-c", script], data, within))
 
     def join_group(self, target: SshTarget) -> str | None:
         """So that `connect` works as this user, who has every right of the group through sudo.
@@ -135,18 +189,17 @@ class Installer:
             "no_agent", "The agent is not running, and does not start.", output + journal
         )
 
-    def _version_of(self, deb: bytes) -> str:
-        version = self._ask(_SCRATCH + _RECEIVE + _READ_DEB, deb).get("nodeagent")
-        if version is None:
-            raise HostError("bad_deb", "The package given with --deb is not nodeagent.")
-        return version
+    def _apt(self, step: str, script: str, data: bytes = b"") -> CommandResult:
+        give_up_at = time.monotonic() + APT_LOCK_WITHIN
+        while (result := self._as_root(_SCRATCH + script, data, APT_WITHIN)).code:
+            if b"Could not get lock" not in result.output or time.monotonic() > give_up_at:
+                break
+            self._step(f"{step}, once another program lets go of apt's lock")
+            time.sleep(2)
+        return result
 
-    def _ask(self, script: str, data: bytes = b"") -> dict[str, str]:
-        result = self._shell.run(["sh", "-c", script], data, APT_WITHIN if data else COMMAND_WITHIN)
-        if result.code:
-            raise HostError(
-                "command_failed", f"A command exited with {result.code}.", result.output
-            )
+    def _ask(self, script: str) -> dict[str, str]:
+        _require_success(result := self._shell.run(["sh", "-c", f"echo; {script}"]))
         lines = result.output.decode(errors="replace").splitlines()
         facts = (
             line.removeprefix(_MARK).partition("=") for line in lines if line.startswith(_MARK)
@@ -170,7 +223,17 @@ class Installer:
         return ["sudo", "-n"]
 
 
-def _why_apt_failed(result: CommandResult) -> str:
-    if b"Unable to locate package nodeagent" in result.output:
-        return "apt does not know nodeagent; add its repository to this host, or use --deb FILE."
+def _require_success(result: CommandResult) -> None:
+    if result.code:
+        raise HostError("command_failed", f"A command exited with {result.code}.", result.output)
+
+
+def _is_unknown(result: CommandResult) -> bool:
+    signs = (b"Unable to locate package nodeagent", b"has no installation candidate")
+    return bool(result.code) and any(sign in result.output for sign in signs)
+
+
+def _why_apt_failed(result: CommandResult, package: str) -> str:
+    if _is_unknown(result):
+        return f"apt does not know {package}; add its repository to this host, or use `up --deb`."
     return f"apt exited with {result.code}."

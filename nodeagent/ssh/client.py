@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodeagent.ssh.askpass import Answers, Askpass, Prompter
-from nodeagent.ssh.config import SshConfig, SshTarget, literal, read_config
+from nodeagent.ssh.config import OWN_ALIAS, SshConfig, SshTarget, literal, read_config
 from nodeagent.ssh.diagnosis import TOO_MANY_KEYS, added_host_keys, diagnose
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.processes import SshProcesses
@@ -114,7 +114,8 @@ class SshClient:
             self.processes.stop(process)
             raise diagnose(log, output.read_bytes(), askpass.unanswered)
         for line in added_host_keys(log):
-            prompter.remark(line)
+            if config.options.get("hostkeyalias") != OWN_ALIAS:
+                prompter.remark(line)
         return ControlMaster(process, socket)
 
 

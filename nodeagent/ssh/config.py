@@ -11,6 +11,8 @@ from pathlib import Path
 from nodeagent.ssh.errors import HostError
 
 CONNECT_WITHIN = 10
+OWN_ALIAS = "nodeagent-instance"
+"""The name of a host in its `own_known_hosts`."""
 _READ_WITHIN = 30.0
 # `ssh` puts both names, unquoted, into the shell commands of ProxyCommand and `Match exec`.
 _HOST = re.compile(r"[\w:][\w.:%-]*")
@@ -44,6 +46,8 @@ class SshTarget:
     """Where to connect, with all else that the configuration says of `host`."""
     host_keys: tuple[str, ...] = ()
     """Each is `TYPE KEY`. A shared login trusts them for this host, and then takes no new key."""
+    own_known_hosts: Path | None = None
+    """A file for this host alone, whatever its address. The first key that is met is trusted."""
 
     def __str__(self) -> str:
         return (f"{self.user}@" if self.user else "") + (self.hostname or self.host)
@@ -139,8 +143,16 @@ def _arguments(target: SshTarget) -> list[str]:
     given = {"-l": target.user, "-p": target.port, "-oProxyCommand=": target.proxy_command}
     given["-oHostName="] = target.hostname and literal(target.hostname)
     if target.key:
-        given["-oIdentityFile="] = '"' + re.sub(r'["\\]', r"\\\g<0>", literal(target.key)) + '"'
+        given["-oIdentityFile="] = _quoted(target.key)
+    if target.own_known_hosts:
+        given["-oUserKnownHostsFile="] = _quoted(target.own_known_hosts)
+        given["-oHostKeyAlias="], given["-oCheckHostIP="] = OWN_ALIAS, "no"
+        given["-oStrictHostKeyChecking="] = "accept-new"
     return ["-T", *(f"{flag}{value}" for flag, value in given.items() if value), "--", target.host]
+
+
+def _quoted(path: Path) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", literal(path)) + '"'
 
 
 def _effective_options(arguments: list[str]) -> dict[str, str]:

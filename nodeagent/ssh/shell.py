@@ -30,7 +30,7 @@ class RemoteShell:
     """It logs in when first used, and again after the connection was lost."""
 
     def __init__(self, client: SshClient, target: SshTarget) -> None:
-        self.config = read_config(target)
+        self.target, self.config = target, read_config(target)
         self._client = client
         self._master: ControlMaster | None = None
 

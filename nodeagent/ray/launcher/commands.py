@@ -21,18 +21,20 @@ _accept = click.option(
 @_file
 @click.option(
     "--deb",
-    metavar="FILE",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Install this package, not apt's, and also where another version is installed.",
+    "debs",
+    metavar="PATH",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="Install this package or this folder's, not apt's, and replace any other version.",
 )
 @_accept
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before a change ends running work.")
 @json_option
-def up(file: Path, deb: Path | None, accept_new: bool, yes: bool, as_json: bool) -> None:
+def up(file: Path, debs: tuple[Path, ...], accept_new: bool, yes: bool, as_json: bool) -> None:
     """Install nodeagent on a cluster.yaml's hosts over SSH, join them, and start Ray."""
     from nodeagent.ray.launcher.up import bring_up
 
-    bring_up(file, deb, accept_new, yes, as_json)
+    bring_up(file, debs, accept_new, yes, as_json)
 
 
 @click.command()

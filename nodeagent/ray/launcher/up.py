@@ -5,6 +5,7 @@ Nothing is remembered between runs. Each asks the hosts what they have, and does
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.provision.installer import Installer
+from nodeagent.provision.packages import Packages
 from nodeagent.provision.relayed import FailoverConnection
 from nodeagent.ray.cli.advice import after_up
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
@@ -33,20 +35,16 @@ from nodeagent.ray.launcher.formation import (
 from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
 from nodeagent.wording import listed
 
-_DEB_BEGINS = b"!<arch>\ndebian-binary"
 _MAX_CLUSTER_NAME = 64
 
 
-def bring_up(path: Path, deb_path: Path | None, accept_new: bool, yes: bool, as_json: bool) -> None:
+def bring_up(path: Path, debs: Sequence[Path], accept_new: bool, yes: bool, as_json: bool) -> None:
     file = read_aloud(path)
     require_hosts(file, "apply")
-    deb = deb_path.read_bytes() if deb_path else None
-    if deb is not None and not deb.startswith(_DEB_BEGINS):
-        raise Refusal("invalid_file", f"{deb_path}: is not a Debian package.")
-    launch = None
+    packages, launch = Packages.find(debs), None
     try:
         with packed_mounts(file) as mounts, open_group(file, accept_new) as group:
-            launch = _Launch(file, group, deb)
+            launch = _Launch(file, group, packages)
             ray = launch.run(mounts, yes)
     except KeyboardInterrupt:
         remark("\nDetached. The hosts go on with what they have begun; run this again to finish.")
@@ -62,8 +60,8 @@ def bring_up(path: Path, deb_path: Path | None, accept_new: bool, yes: bool, as_
 
 
 class _Launch:
-    def __init__(self, file: ClusterFile, group: HostGroup, deb: bytes | None) -> None:
-        self._file, self._group, self._deb = file, group, deb
+    def __init__(self, file: ClusterFile, group: HostGroup, packages: Packages) -> None:
+        self._file, self._group, self._packages = file, group, packages
         self._observations = {host: HostObservation(host) for host in group.hosts}
         self._clients: dict[str, AgentConnection] = {}
         self._formed = threading.Event()
@@ -105,7 +103,7 @@ class _Launch:
     def _install_and_join(self, host: str, installer: Installer) -> None:
         """On the host's own thread."""
         self._observations[host] = HostObservation(host, is_fresh=not installer.has_nodeagent)
-        installer.install(self._deb)
+        installer.install(self._packages)
         self._group.step(host, "asking the agent")
         self._clients[host] = client = installer.connect(start=True)
         if said := installer.join_group(self._group.targets[host]):
