@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nodeagent import levels
+from nodeagent.cloud.records import CloudSpec, InstanceShape
 from nodeagent.errors import Reason
 from nodeagent.levels import since
 from nodeagent.model.hosts import Facts, GpuDrain, HostProvider
@@ -38,6 +39,16 @@ class PoolSpec:
     start_timeout: float = 900.0
     stop_timeout: float = 300.0
     lost_after: float = 30.0
+    node_type: str | None = field(default=None, metadata=since(2))
+    """Its hosts are the cloud's instances of this type, and it has no commands."""
+    instance_shape: InstanceShape | None = field(default=None, metadata=since(2))
+    """What the cloud says of that type."""
+    leads: bool = field(default=False, metadata=since(2))
+    """It is the type of the head and the standbys."""
+
+    @property
+    def in_cloud(self) -> bool:
+        return self.node_type is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +94,8 @@ class Run:
 
     failure: str | None = None
     output: tuple[str, ...] = ()
+    code: str | None = field(default=None, metadata=since(2))
+    """Of a failure in the cloud or on an instance, which is then a whole sentence."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,18 +123,43 @@ class Machine:
     ray: RayOffer | None = None
     gpu_drains: tuple[GpuDrain, ...] = field(default=(), metadata=levels.since(2))
     """Its host's, while the ledger has none."""
+    instance: str = field(default="", metadata=levels.since(2))
+    """The cloud's id of the one that serves this name."""
+    outdated: bool = field(default=False, metadata=levels.since(2))
+    """That one was launched from an earlier file, so it says nothing of its type's next."""
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchSetback:
+    """Why a node type's last launch failed. It would be the same for any other of its names."""
+
+    fault: Fault
+    since: float
+    failures: int
+    """In a row. Launches that were under way together count as one."""
+    refused: bool
+    """The cloud gave no instance, as against one that could not be made a host."""
+
+    def precedes(self, machine: Machine) -> bool:
+        """Whether the machine is being launched, and that began after this failure."""
+        return machine.power is Power.STARTING and machine.since > self.since
 
 
 @dataclass(frozen=True, slots=True)
 class Pool:
     spec: PoolSpec
     machines: dict[str, Machine]
+    """A cloud's pool also has those that its spec no longer names, until they are off."""
+    setback: LaunchSetback | None = field(default=None, metadata=since(2))
 
 
 @dataclass(frozen=True, slots=True)
 class Fleet(HostProvider):
     pools: dict[str, Pool] = field(default_factory=dict)
     ray: RayTerms | None = None
+    cloud: CloudSpec | None = field(default=None, metadata=since(2))
+    launching: bool = field(default=True, metadata=since(2))
+    """False from `down` until the next `up`."""
 
     def machines(self) -> Iterator[tuple[Pool, Machine]]:
         return ((pool, each) for pool in self.pools.values() for each in pool.machines.values())

@@ -7,6 +7,7 @@ from nodeagent.api.routes import Route
 from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.errors import Refusal
 from nodeagent.model.permissions import ANYONE
+from nodeagent.pools import cloud_commands  # noqa: F401
 from nodeagent.pools.commands import DropPool, SetPool
 from nodeagent.pools.status import pool_json, pools_in
 
