@@ -96,6 +96,18 @@ def demo(keep: bool) -> None:
     run_demo(keep)
 
 
+@cli.command("cloud-libraries", hidden=True)
+@click.argument("kind", type=click.Choice(["aws", "azure"]))
+def cloud_libraries(kind: str) -> None:
+    """Install what the head needs to launch instances, and print the Python that has it."""
+    from nodeagent.cloud import libraries
+
+    if os.geteuid() != 0:
+        raise Refusal("forbidden", "Only root may install the cloud's libraries; use sudo.")
+    folder = libraries.HOST_FOLDER
+    click.echo(libraries.python_for(kind, folder, lambda text: click.echo(text, err=True)))
+
+
 def main() -> None:
     try:
         cli(prog_name="nodeagent")

@@ -1,11 +1,13 @@
 """A cluster's cloud, as its file and the ledger have it, and the instances that the cloud lists."""
 
 import enum
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 
 from nodeagent.errors import Refusal
 
 KINDS = ("aws", "azure")
+_SECRETS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,21 @@ class CloudSpec:
 
     def type_of(self, host: str) -> CloudNodeType | None:
         return next((each for each in self.node_types if host in each.hosts), None)
+
+    def secrets(self) -> list[str]:
+        """Those that the file's `provider` holds."""
+        given = json.loads(self.provider).get("aws_credentials")
+        names = _SECRETS if isinstance(given, dict) else ()
+        return [str(given[name]) for name in names if given.get(name)]
+
+    def for_hosts(self) -> "CloudSpec":
+        """Without those secrets, since a host has its instance's role."""
+        if not self.secrets():
+            return self
+        provider = json.loads(self.provider)
+        for name in _SECRETS:
+            provider["aws_credentials"].pop(name, None)
+        return replace(self, provider=json.dumps(provider))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,360 @@
+"""CloudAccount, with Ray's real provider and boto3, against moto."""
+
+import base64
+import contextlib
+import dataclasses
+import email
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import yaml
+
+from nodeagent.cloud import account as account_module
+from nodeagent.cloud import libraries
+from nodeagent.cloud.records import CloudError, Instance, InstanceShape, InstanceState
+from tests.system.cloud.account_laptop import WatchedAccount, libraries_on, make_key, spec_of
+from tests.system.cloud.moto_cloud import IMAGE, LAPTOP, REGION, ROLE, MotoCloud
+from tests.system.conftest import require
+from tests.system.testbed import Network
+from tests.waiting import wait_for
+
+GIB = 2**30
+SECRET = "wJalrXUtnFEMI-made-up"
+PLAIN = {"InstanceType": "m5.xlarge", "ImageId": IMAGE}
+SPOT = {"InstanceMarketOptions": {"MarketType": "spot"}}
+PERSISTENT = {"SpotInstanceType": "persistent", "InstanceInterruptionBehavior": "stop"}
+USER_TAGS = {"team": "vision", "nodeagent-cluster": "other", "ray-cluster-name": "lab"}
+WORKERS = {
+    "cpu": PLAIN
+    | {
+        "UserData": "#!/bin/sh\necho größe > /etc/motd\n",
+        "TagSpecifications": [
+            {
+                "ResourceType": "instance",
+                "Tags": [{"Key": key, "Value": value} for key, value in USER_TAGS.items()],
+            }
+        ],
+    },
+    "gpu": {
+        "InstanceType": "g4dn.12xlarge",
+        "ImageId": IMAGE,
+        "InstanceMarketOptions": {"MarketType": "spot", "SpotOptions": PERSISTENT},
+    },
+}
+
+
+class Lab:
+    """One account in moto, and a cluster named `lab` that a laptop has prepared there."""
+
+    def __init__(self, network, folder, stack):
+        self.cloud, self.folder, self._stack, self._opened = MotoCloud(network), folder, stack, 0
+        self.boto(
+            "iam = boto3.client('iam'); name = 'ray-autoscaler-v1'\n"  # Or Ray sleeps for 30 s.
+            "if not iam.list_instance_profiles()['InstanceProfiles']:\n"
+            "    iam.create_instance_profile(InstanceProfileName=name)\n"
+            "    iam.create_role(RoleName=name, AssumeRolePolicyDocument='{}')\n"
+            "    iam.add_role_to_instance_profile(InstanceProfileName=name, RoleName=name)"
+        )
+        self.owner_key, self.launch_key = make_key(folder / "owner"), make_key(folder / "launch")
+        self.launch_secret = (folder / "launch").read_text()
+        self.laptop = self.open(
+            dataclasses.replace(self.file("lab", **WORKERS), launch_secret=self.launch_secret),
+            who=None,
+        )
+        self.spec, self.key = self.laptop.prepare(self.launch_key)
+
+    def file(self, cluster, head=PLAIN | SPOT, auth=None, provider=(), **workers):
+        credentials = {"aws_access_key_id": LAPTOP.upper(), "aws_secret_access_key": SECRET}
+        provider = {
+            "region": REGION,
+            "availability_zone": f"{REGION}a,{REGION}b",
+            "aws_credentials": credentials,
+            **dict(provider),
+        }
+        auth = {"ssh_private_key": str(self.folder / "owner")} if auth is None else auth
+        return spec_of("aws", cluster, provider, auth, head, **workers)
+
+    def libraries(self, who, **environment):
+        self._opened += 1
+        folder = self.folder / f"machine-{self._opened}"
+        environment = self.cloud.environment(who) | environment
+        return libraries_on(self.cloud.host, folder, "aws", ".venv-ray", environment)
+
+    def open(self, spec, who=LAPTOP, **environment):
+        return self._stack.enter_context(WatchedAccount(spec, self.libraries(who, **environment)))
+
+    def boto(self, code):
+        environment = self.cloud.environment() | {"AWS_DEFAULT_REGION": REGION}
+        python = Path(__file__).parents[3] / ".venv-ray/bin/python"
+        return self.cloud.host.run(python, "-c", f"import boto3\n{code}", env=environment).stdout
+
+    def listed(self, instance):
+        return next(each for each in self.cloud.instances() if each.id == instance.id)
+
+    def launches(self, host):
+        return [each for each in self.cloud.requests("RunInstances") if host in each.values()]
+
+
+@pytest.fixture(scope="module")
+def shared_lab(tmp_path_factory):
+    require("ip", "nsenter", "ssh-keygen")
+    with Network() as network, contextlib.ExitStack() as stack:
+        yield Lab(network, tmp_path_factory.mktemp("lab"), stack)
+
+
+@pytest.fixture
+def lab(shared_lab):
+    yield shared_lab
+    shared_lab.cloud.release()
+    shared_lab.cloud.allow(LAPTOP)
+    shared_lab.cloud.sell_out(None)
+    for each in shared_lab.cloud.instances():
+        if each.state != "terminated":
+            shared_lab.cloud.terminate(each.id)
+
+
+def failure_of(call, *arguments):
+    with pytest.raises(CloudError) as raised:
+        call(*arguments)
+    return raised.value.code, raised.value.message
+
+
+def is_alive(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def test_shapes_are_what_the_cloud_says(lab):
+    shapes = lab.laptop.shapes()
+    assert shapes["head"] == InstanceShape("m5.xlarge", False, 4, 16 * GIB, keeps_disk=True)
+    assert shapes["gpu"] == InstanceShape("g4dn.12xlarge", True, 48, 192 * GIB, 4, "T4", 16 * GIB)
+
+
+def test_a_launch_carries_our_tags_and_both_keys_and_no_secret(lab):
+    started = lab.laptop.start("cpu-1", "first")
+    listed = lab.listed(started)
+    assert lab.laptop.instances() == [
+        Instance(
+            *(listed.id, "cpu-1", "cpu", InstanceState.RUNNING, "first"),
+            private_ip=listed.private_ip,
+            address=listed.public_ip,
+        )
+    ]
+    [request] = [each for each in lab.launches("cpu-1") if "first" in each.values()]
+    assert {"nodeagent-cluster", "nodeagent-host", "nodeagent-launch"} < set(request.values())
+    assert [listed.tags[key] for key in USER_TAGS] == ["vision", "lab", "nodeagent-lab"]
+    assert not listed.has_role
+
+    data = base64.b64decode(request["UserData"])
+    theirs, ours, _ = email.message_from_bytes(data).get_payload()
+    assert theirs.get_payload(decode=True).decode() == WORKERS["cpu"]["UserData"]
+    keys = yaml.safe_load(ours.get_payload())["ssh_authorized_keys"]
+    assert keys == [lab.owner_key, lab.launch_key]
+    sent = json.dumps(lab.cloud.requests()) + data.decode()
+    sent += Path(f"/proc/{lab.laptop.child_pid}/cmdline").read_text()
+    assert not [each for each in (SECRET, "PRIVATE KEY") if each in sent]
+    assert lab.spec.launch_secret == lab.launch_secret
+    assert lab.key == lab.laptop.login_key() == lab.folder / "owner"
+
+
+def test_a_host_gets_one_instance_however_often_it_is_started(lab):
+    with ThreadPoolExecutor(4) as threads:
+        started = list(threads.map(lab.laptop.start, ["cpu-2"] * 4, "abcd"))
+    assert len({each.id for each in started}) == len(lab.cloud.instances("running")) == 1
+
+
+def test_a_stopped_instance_serves_only_its_own_host(lab):
+    kept, spot = lab.laptop.start("cpu-3", "a"), lab.laptop.start("gpu-1", "a")
+    lab.laptop.stop([kept, spot])
+    assert (lab.listed(kept).state, lab.listed(spot).state) == ("stopped", "terminated")
+    assert [(each.id, each.state) for each in lab.laptop.instances()] == [(kept.id, "stopped")]
+
+    assert lab.laptop.start("cpu-4", "b").id != kept.id
+    assert lab.laptop.start("cpu-3", "c").id == kept.id
+    assert [(each.state, each.launch) for each in lab.laptop.of("cpu-3")] == [("running", "c")]
+    lab.laptop.stop([kept, spot], terminate=True)
+    assert lab.listed(kept).state == "terminated"
+
+
+def test_a_spot_request_is_never_persistent(lab):
+    assert lab.laptop.start("gpu-2", "a").spot
+    [request] = lab.launches("gpu-2")
+    assert request["InstanceMarketOptions.SpotOptions.SpotInstanceType"] == "one-time"
+    assert "gpu gets one-time spot requests" in lab.laptop.said[0]
+
+
+def test_nothing_without_our_tags_is_listed_or_ended(lab):
+    ours = lab.laptop.start("cpu-5", "a")
+    tags = lab.listed(ours).tags
+    strangers = [
+        lab.cloud.launch_stranger({"ray-cluster-name": "lab", "ray-node-type": "worker"}),
+        lab.cloud.launch_stranger(tags | {"nodeagent-cluster": "lab2"}),
+    ]
+    assert [each.id for each in lab.laptop.instances()] == [ours.id]
+    for stranger in strangers:
+        both = [ours, dataclasses.replace(ours, id=stranger)]
+        code, message = failure_of(lab.laptop.stop, both, True)
+        assert code == "not_ours" and stranger in message
+    assert len(lab.cloud.instances("running")) == 3
+
+
+def test_a_refusal_is_quoted_and_only_a_lack_of_capacity_tries_another_zone(lab):
+    lab.cloud.deny(LAPTOP)
+    code, message = failure_of(lab.laptop.start, "cpu-6", "a")
+    assert code == "cloud_denied" and len(lab.launches("cpu-6")) == 1
+    assert message.startswith("AWS refused RunInstances: UnauthorizedOperation: You are not auth")
+    assert message.endswith("no identity-based policy allows the ec2:RunInstances action.")
+
+    lab.cloud.allow(LAPTOP)
+    lab.cloud.sell_out("spot")
+    assert failure_of(lab.laptop.start, "gpu-3", "a") == (
+        "cloud_no_capacity",
+        "AWS refused RunInstances: InsufficientInstanceCapacity: "
+        "There is no Spot capacity available that matches your request.",
+    )
+    failure_of(lab.laptop.start, "gpu-3", "a")
+    tried = [(each["SubnetId"], each["ClientToken"]) for each in lab.launches("gpu-3")]
+    assert len(set(tried)) == 2 and tried[:2] == tried[2:]
+
+
+def test_the_head_launches_a_standby_with_its_role_and_a_rival_gives_way(lab, monkeypatch):
+    monkeypatch.setattr(libraries, "HOST_FOLDER", lab.libraries(ROLE))
+    assert SECRET not in lab.spec.for_hosts().provider
+    with WatchedAccount(lab.spec, libraries.HOST_FOLDER) as head, ThreadPoolExecutor(2) as threads:
+        standby = lab.listed(head.start("head-2", "a"))
+        assert standby.has_role and not standby.spot
+        assert [each["who"] for each in lab.launches("head-2")] == [ROLE]
+
+        lab.cloud.hold("request")
+        both = [threads.submit(each.start, "cpu-7", "a") for each in (head, lab.laptop)]
+        wait_for(lambda: lab.cloud.held() == 2, "both launches")
+        lab.cloud.release()
+        ids = {each.result().id for each in both}
+        assert ids == {each.id for each in head.of("cpu-7")} and len(ids) == 1
+
+
+def test_a_launch_whose_answer_is_lost_with_the_child_is_found_again(lab):
+    lab.cloud.hold("answer")
+    with ThreadPoolExecutor(1) as thread:
+        lost = thread.submit(failure_of, lab.laptop.start, "cpu-8", "a")
+        wait_for(lab.cloud.held, "the launch")
+        os.kill(lab.laptop.child_pid, signal.SIGKILL)
+        assert "ended with status -9" in lost.result()[1]
+    lab.cloud.release()
+    assert [lab.laptop.start("cpu-8", "a").id] == [e.id for e in lab.cloud.instances("running")]
+
+
+def test_an_outdated_stopped_instance_is_left_and_listed(lab):
+    old = lab.laptop.start("cpu-9", "a")
+    lab.laptop.stop([old])
+    edited = lab.open(lab.file("lab", cpu=PLAIN, provider={"cache_stopped_nodes": False}))
+    edited.prepare(lab.launch_key)
+    new = edited.start("cpu-9", "b")
+    assert {e.id: e.state for e in edited.instances()} == {old.id: "stopped", new.id: "running"}
+    assert not edited.shapes()["cpu"].keeps_disk
+    edited.stop([new])
+    assert (lab.listed(old).state, lab.listed(new).state) == ("stopped", "terminated")
+
+
+@pytest.mark.variant
+def test_a_call_ends_at_its_deadline_and_at_close(lab, monkeypatch):
+    account = lab.open(lab.spec)
+    account.instances()
+    frozen = account.child_pid
+    os.kill(frozen, signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(account_module, "READ_SECONDS", 0.2)
+        assert failure_of(account.instances)[0] == "cloud_timeout"
+    wait_for(lambda: not is_alive(frozen), "the frozen child's end")
+
+    lab.cloud.hold("answer")
+    with ThreadPoolExecutor(1) as thread:
+        cut = thread.submit(failure_of, account.start, "cpu-1", "b")
+        wait_for(lab.cloud.held, "the launch", 60)
+        account.close()
+        assert cut.result()[0] == failure_of(account.instances)[0] == "cloud_closed"
+    assert not is_alive(account.child_pid)
+
+
+@pytest.mark.variant
+def test_the_child_dies_with_its_parent(lab):
+    folder = lab.libraries(LAPTOP)
+    program = (
+        "import pickle, sys; from nodeagent.cloud.account import CloudAccount\n"
+        "CloudAccount(*pickle.load(sys.stdin.buffer)).start('cpu-1', 'c')"
+    )
+    lab.cloud.hold("answer")
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as parent:
+        try:
+            parent.stdin.write(pickle.dumps((lab.spec, folder)))
+            parent.stdin.flush()
+            wait_for(lab.cloud.held, "the launch", 60)
+        finally:
+            parent.kill()
+    wait_for(lambda: not is_alive(int((folder / "pid").read_text())), "the child's end")
+
+
+@pytest.mark.variant
+def test_a_bare_file_gets_rays_key_pair_image_and_node_types(lab):
+    account = lab.open(lab.file("bare", head={}, auth={}, spare={}))
+    assert account.login_key() is None and account.instances() == []
+    assert [shape.spot for shape in account.shapes().values()] == [False, True]
+    spec, key = account.prepare(lab.launch_key)
+    assert key == account.login_key() == account.folder / f".ssh/ray-autoscaler_{REGION}.pem"
+    listed = lab.listed(account.start("head-1", "a"))
+    assert listed.type == "m5.large" and listed.image.startswith("ami-")
+    assert spec.owner_key.split() == listed.public_key.split()[:2]
+    assert "head has no ImageId" in account.said[0]
+
+
+@pytest.mark.variant
+def test_a_launch_template_keeps_its_user_data_but_cannot_make_the_head_spot(lab):
+    script = "#!/bin/sh\ntouch /from-template\n"
+    data = PLAIN | SPOT | {"UserData": base64.b64encode(script.encode()).decode()}
+    lab.boto(
+        "boto3.client('ec2').create_launch_template("
+        f"LaunchTemplateName='cheap', LaunchTemplateData={data})"
+    )
+    cheap = {"LaunchTemplate": {"LaunchTemplateName": "cheap"}}
+    account = lab.open(lab.file("template", cheap=cheap))
+    account.prepare(lab.launch_key)
+    assert script in lab.listed(account.start("cheap-1", "a")).user_data
+    code, message = failure_of(lab.open(lab.file("template", head=cheap)).shapes)
+    assert code == "bad_cloud_file" and "launch template asks for spot" in message
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    ("change", "code", "words"),
+    [
+        ({"provider": {"aws_credentials": {}}}, "cloud_credentials", "Unable to locate cred"),
+        ({"provider": {"region": ""}}, "bad_cloud_file", "`region` in `provider`"),
+        ({"provider": {"availability_zone": "z"}}, "bad_cloud_file", "No usable subnets matching"),
+        ({"auth": {"ssh_private_key": "/no/key"}}, "bad_cloud_file", "/no/key: No such file"),
+        ({"head": PLAIN | {"InstanceTipe": 1}}, "bad_cloud_file", 'input: "InstanceTipe".'),
+        ({"head": PLAIN | {"UserData": os.urandom(20000).hex()}}, "bad_cloud_file", "EC2 takes"),
+    ],
+)
+def test_what_is_wrong_with_a_file_is_named(lab, change, code, words):
+    account = lab.open(lab.file("wrong", **change), who=None)
+    failure = failure_of(lambda: account.prepare(lab.launch_key) and account.start("head-1", "a"))
+    assert failure[0] == code and words in failure[1]
+
+
+@pytest.mark.variant
+def test_refusals_that_ray_hides_and_a_dead_endpoint_are_named(lab):
+    lab.cloud.deny(LAPTOP, ["GetInstanceProfile"])
+    code, message = failure_of(lab.open(lab.file("denied")).prepare, lab.launch_key)
+    assert code == "cloud_denied" and "GetInstanceProfile: AccessDenied: User: arn:" in message
+
+    endpoint = f"http://{lab.cloud.host.address}:1"
+    code, message = failure_of(lab.open(lab.spec, AWS_ENDPOINT_URL=endpoint).instances)
+    assert code == "cloud_unreachable" and endpoint in message
