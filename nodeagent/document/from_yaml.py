@@ -2,6 +2,7 @@
 
 import bisect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -46,14 +47,14 @@ _CAUSES = (
 _BLAME_THE_OPENING = ("simple key", "quoted scalar", "flow sequence", "flow mapping")
 
 
-def parse_yaml(text: str, last_wins: bool = False) -> Document:
+def parse_yaml(text: str, last_wins: bool = False, typed: bool = False) -> Document:
     try:
-        return _parse(text, ODD_SPACES, last_wins)
+        return _parse(text, ODD_SPACES, last_wins, typed)
     except BadText:
         if "\t" not in text:
             raise
     _check_tabs(text)
-    return _parse(text, ODD_SPACES + "\t", last_wins)
+    return _parse(text, ODD_SPACES + "\t", last_wins, typed)
 
 
 def _check_tabs(text: str) -> None:
@@ -68,9 +69,9 @@ def _check_tabs(text: str) -> None:
             above = indent
 
 
-def _parse(text: str, blanks: str, last_wins: bool) -> Document:
+def _parse(text: str, blanks: str, last_wins: bool, typed: bool) -> Document:
     try:
-        composer = _Composer(text, blanks)
+        composer = (_TypingComposer if typed else _Composer)(text, blanks)
         root = composer.only_document()
     except yaml.reader.ReaderError as error:
         cause = f"has the control character U+{error.character:04X}"
@@ -81,7 +82,7 @@ def _parse(text: str, blanks: str, last_wins: bool) -> Document:
         # PyYAML lets chr() and int() fail on an escape such as "\UFFFFFFFF".
         cause = "has an escape or a number that is out of range"
         raise BadText(composer.get_mark().line + 1, cause) from None
-    builder = _Builder(last_wins)
+    builder = (_TypingBuilder if typed else _Builder)(last_wins)
     value = builder.value(root, ()) if root else None
     return Document(value, builder.lines, builder.repeats)
 
@@ -184,7 +185,7 @@ class _Builder:
         if self._values > MAX_VALUES:
             raise BadText(line, _TOO_LARGE)
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag == _NULL else self._text(node)
+            return None if node.tag == _NULL else self._scalar(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, (*path, index)) for index, item in enumerate(node.value)]
         own: dict[str, Value] = {}
@@ -217,6 +218,9 @@ class _Builder:
             members[key] = key_node, value_node
         return members
 
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        return self._text(node)
+
     def _text(self, node: yaml.ScalarNode) -> str:
         text: str = node.value
         self._characters += len(text)
@@ -230,3 +234,32 @@ class _Builder:
         if text.startswith(tuple(CURLY_QUOTES)):
             raise BadText(_line(node), CURLY_QUOTE_ADVICE)
         return text.translate(_TO_SPACE)
+
+
+_WHOLE = r"[-+]?(0|[1-9][0-9_]{0,18})"
+_TYPES: dict[str, tuple[str, Callable[[str], object]]] = {
+    "bool": ("(?i:true|false|yes|no|on|off)", lambda text: text.lower() in ("true", "yes", "on")),
+    "int": (_WHOLE, lambda text: int(text.replace("_", ""))),
+    "float": (
+        rf"({_WHOLE}\.[0-9]*|\.[0-9]+)([eE][-+][0-9]{{1,2}})?",
+        lambda text: float(text.replace("_", "")),
+    ),
+}
+"""YAML 1.1's, less those that would change an id: 0123, 0x1f, 12:30 and dates stay text."""
+
+
+class _TypingComposer(_Composer):
+    pass
+
+
+for _name, (_pattern, _) in _TYPES.items():
+    _TypingComposer.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_name}", re.compile(rf"(?:{_pattern})\Z"), None
+    )
+
+
+class _TypingBuilder(_Builder):
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        text = self._text(node)
+        pattern, convert = _TYPES.get(node.tag.rpartition(":")[2], ("", str))
+        return convert(text) if re.fullmatch(pattern, text) else text

@@ -24,8 +24,13 @@ def read_document(path: Path, text: str | None = None) -> Document:
         raise InvalidFile([error.at(path)]) from None
 
 
-def parse_document(text: str, last_wins: bool = False, is_json: bool = False) -> Document:
-    """Raises BadText, for a repeated key too unless `last_wins`."""
+def parse_document(
+    text: str, last_wins: bool = False, is_json: bool = False, typed: bool = False
+) -> Document:
+    """Raises BadText, for a repeated key too unless `last_wins`.
+
+    Every value is text, unless `typed`: that is for what another program is to read.
+    """
     # PyYAML is slow to import, and most commands read no file.
     from nodeagent.document.from_yaml import parse_yaml
 
@@ -36,4 +41,4 @@ def parse_document(text: str, last_wins: bool = False, is_json: bool = False) ->
             # What fails as JSON may still be YAML in braces.
             if is_json:
                 raise
-    return parse_yaml(text, last_wins)
+    return parse_yaml(text, last_wins, typed)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from nodeagent.cloud.records import CloudSpec
+from nodeagent.cloud.records import CloudNodeType, CloudSpec
 
 DEFAULT_START = {
     "head": ("ray stop", "ulimit -c unlimited; ray start --head --port=6379"),
@@ -59,6 +59,18 @@ class Ports:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkerType:
+    """The worker on each host of one of a cloud's node types."""
+
+    node_type: CloudNodeType
+    role: NodeRole
+    initialization: tuple[ShellCommand, ...]
+    cpus: int | None
+    gpus: int | None
+    idle_timeout: float
+
+
+@dataclass(frozen=True, slots=True)
 class RayPlan:
     name: str
     head: NodeRole
@@ -99,4 +111,9 @@ class RayPlan:
     own_ports_from: int = 6380
     """The first of four ports in a row: the real GCS, Redis, dashboard and client server."""
     cloud: CloudSpec | None = None
-    """What `up` launches, where the provider is one that it knows. It has no keys yet."""
+    """What `up` launches, where the provider is one that it knows. It has no keys yet.
+
+    None also where the file's name or provider is such that `up` could have launched nothing.
+    """
+    worker_types: tuple[WorkerType, ...] = ()
+    """One for each of the cloud's node types, in a plan for the hosts that `up` launches."""

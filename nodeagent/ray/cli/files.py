@@ -7,16 +7,21 @@ from nodeagent.ray.file.kind import is_cluster_text
 
 
 def _check(file: GivenFile) -> CheckReport:
-    from nodeagent.ray.file.describe import describe, summary
+    from nodeagent.ray.file.describe import describe, launch_summary, summary
     from nodeagent.ray.file.mounts import dry_run
     from nodeagent.ray.file.reader import read_cluster_file
 
     cluster = read_cluster_file(file.path, file.text)
     packed, warnings = dry_run(cluster)
-    lines = describe(cluster.plan)
+    shown = cluster.launched or cluster
+    lines = describe(shown.plan)
+    if cluster.launch_errors:
+        lines.insert(1, "`up` refuses this file, as the warnings say. This is what `apply` does.")
+    refusals = [f"{error} (`up` refuses this)" for error in cluster.launch_errors]
+    launch = {"launch": launch_summary(shown.plan) or None}
     if cluster.plan.mounts:
         lines += ["", f"Upload: {packed}"]
-    return CheckReport(lines, cluster.warnings + warnings, summary(cluster.plan))
+    return CheckReport(lines, refusals + shown.warnings + warnings, summary(cluster.plan) | launch)
 
 
 def _apply(client: AgentConnection, file: GivenFile, as_json: bool, yes: bool) -> None:

@@ -7,8 +7,9 @@ import unicodedata
 from dataclasses import dataclass
 
 from nodeagent import values
+from nodeagent.cloud.records import KINDS
 from nodeagent.ray.file import keys
-from nodeagent.ray.file.section import Section, amount, filled, placeholder
+from nodeagent.ray.file.section import Section, amount, filled, headcount, placeholder
 from nodeagent.textfile import nearest, shown
 from nodeagent.values import BadValue
 from nodeagent.wording import count, listed
@@ -90,17 +91,20 @@ def read_hosts(top: Section, worker_types: list[Section]) -> Hosts:
     provider = top["provider"]
     if not provider.members():
         if isinstance(provider.value, dict) or not provider.given:
-            _missing(top, "provider", "it needs type, head_ip and worker_ips, indented below it")
+            keys.refuse_missing(
+                top, "provider", "it needs type, head_ip and worker_ips, indented below it"
+            )
         return Hosts(None, (), 0, 0)
     kind = provider["type"].read(filled)
     if not provider["type"].given and not provider["head_ip"].given:
-        _missing(provider, "type", "write 'type: local', with head_ip and worker_ips")
+        keys.refuse_missing(provider, "type", "write 'type: local', with head_ip and worker_ips")
     if kind and kind.lower() != "local":
         if nearest(unicodedata.normalize("NFKC", kind), ["local"], 0.7):
             provider["type"].refuse(f"{shown(kind)} is not a provider; did you mean local?")
         unused = listed(provider[key].key for key in provider.members() if key != "type")
+        who = "`apply`, unlike `up`," if kind.lower() in KINDS else "nodeagent"
         provider["type"].warn(
-            f"nodeagent will not launch {kind} instances; the file runs on hosts that have"
+            f"{who} will not launch {kind} instances; the file runs on hosts that have"
             " already joined" + (f", and {unused} will not be used" if unused else "")
         )
         return _joined_hosts(top, worker_types)
@@ -108,16 +112,8 @@ def read_hosts(top: Section, worker_types: list[Section]) -> Hosts:
     if not provider["head_ip"].given:
         if provider["coordinator_address"].given:
             return _joined_hosts(top, worker_types)
-        _missing(provider, "head_ip", "give the first head's address or name")
+        keys.refuse_missing(provider, "head_ip", "give the first head's address or name")
     return _listed_hosts(top)
-
-
-def _missing(section: Section, key: str, advice: str) -> None:
-    """A refused file shows no warnings, so this names the key that may have been meant."""
-    for typed, member in section.members().items():
-        if typed != key and typed not in keys.PROVIDER_IGNORED and nearest(typed, [key], 0.7):
-            return member.refuse(f"unknown key; the nearest valid one is {key}")
-    section[key].refuse(f"is missing; {advice}")
 
 
 def _listed_hosts(top: Section) -> Hosts:
@@ -142,11 +138,11 @@ def _listed_hosts(top: Section) -> Hosts:
 
 
 def _joined_hosts(top: Section, worker_types: list[Section]) -> Hosts:
-    most = top["max_workers"].read(amount)
+    most = top["max_workers"].read(headcount)
     least = top["min_workers"].read_or(amount, 0)
     if worker_types:
         fallback = CLOUD_MAX_WORKERS if most is None else most
-        total = sum(each["max_workers"].read_or(amount, fallback) for each in worker_types)
+        total = sum(each["max_workers"].read_or(headcount, fallback) for each in worker_types)
         most = total if most is None else min(most, total)
         least = sum(each["min_workers"].read_or(amount, 0) for each in worker_types)
         if top["min_workers"].given:

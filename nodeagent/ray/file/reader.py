@@ -6,20 +6,31 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodeagent import values
+from nodeagent.cloud.records import KINDS
 from nodeagent.document.reader import parse_document, read_source
+from nodeagent.document.tree import Document
+from nodeagent.ray.file.cloud_types import read_cloud_types
 from nodeagent.ray.file.hosts import read_hosts, read_standbys, read_users, user
 from nodeagent.ray.file.keys import check_keys
 from nodeagent.ray.file.raystart import head_ports
-from nodeagent.ray.file.roles import read_initialization, read_node_types, read_role
+from nodeagent.ray.file.roles import (
+    ReadRole,
+    read_initialization,
+    read_node_types,
+    read_own_initialization,
+    read_role,
+)
 from nodeagent.ray.file.section import Remarks, Section, amount, filled
 from nodeagent.ray.file.shell import simple_commands
-from nodeagent.ray.plan import FileMount, RayPlan
+from nodeagent.ray.holding import DEFAULT_IDLE_TIMEOUT
+from nodeagent.ray.plan import FileMount, RayPlan, WorkerType
 from nodeagent.ray.ports import OWN_PORTS
 from nodeagent.textfile import MAX_FILE_BYTES, BadText, InvalidFile, decode, shown
 from nodeagent.values import BadValue
 from nodeagent.wording import count
 
 MAX_NAME_LENGTH = 100
+_NAMES_THE_INSTANCES = ("cluster_name:", "provider.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +42,16 @@ class ClusterFile:
     """Where the file has each of the plan's mounts."""
     key_place: str
     path: Path | None = None
+    launched: "ClusterFile | None" = field(default=None, repr=False)
+    """An AWS or Azure file as it is read for the hosts that `up` launches, if that can be done."""
+    launch_errors: tuple[str, ...] = ()
+    """Why not. They do not concern hosts that have joined by themselves."""
+
+    def for_launch(self) -> "ClusterFile":
+        """Any other provider's file is as it was. Raises InvalidFile."""
+        if self.launch_errors:
+            raise InvalidFile(list(self.launch_errors))
+        return replace(self.launched, path=self.path) if self.launched else self
 
 
 def read_cluster_file(path: Path, text: str | None = None) -> ClusterFile:
@@ -52,41 +73,111 @@ def parse_cluster_file(text: str, name: str = "cluster.yaml") -> ClusterFile:
             raise BadText(document.line(), f"{found}; {advice}")
     except BadText as error:
         raise InvalidFile([error.at(Path(name))]) from None
+    top = _top(name, document)
+    mounts = _mounts(top)
+    plan = _joined_plan(top, tuple(mounts.values()))
+    remarks, key_place = top.remarks, top["auth"]["ssh_private_key"].place
+    if remarks.errors:
+        raise InvalidFile(remarks.lines(remarks.errors))
+    file = ClusterFile(plan, remarks.lines(remarks.warnings), text, tuple(mounts), key_place)
+    kind = (top["provider"]["type"].read(filled) or "").lower()
+    return _with_launch(file, _top(name, document), kind) if kind in KINDS else file
+
+
+def _top(name: str, document: Document) -> Section:
     remarks = Remarks(name, document)
     for repeat in document.repeats:
         remarks.warnings.append((repeat.line or 1, f"{repeat.cause}; as in Ray, the last counts"))
-    top = Section(remarks, (), document.value)
-    mounts = _mounts(top)
-    plan = _plan(top, tuple(mounts.values()))
+    return Section(remarks, (), document.value)
+
+
+def _with_launch(file: ClusterFile, top: Section, kind: str) -> ClusterFile:
+    typed_file = parse_document(file.text, last_wins=True, typed=True).value
+    plan, remarks = _launch_plan(top, file.plan.mounts, kind, typed_file), top.remarks
+    # For `down`, which a slip elsewhere in the file must not hold up.
+    if not any(text.startswith(_NAMES_THE_INSTANCES) for _, text in remarks.errors):
+        file = replace(file, plan=replace(file.plan, cloud=plan.cloud))
     if remarks.errors:
-        raise InvalidFile(remarks.lines(remarks.errors))
-    key_place = top["auth"]["ssh_private_key"].place
-    return ClusterFile(plan, remarks.lines(remarks.warnings), text, tuple(mounts), key_place)
+        return replace(file, launch_errors=tuple(remarks.lines(remarks.errors)))
+    launched = replace(file, plan=plan, warnings=remarks.lines(remarks.warnings))
+    return replace(file, launched=launched)
 
 
-def _plan(top: Section, mounts: tuple[FileMount, ...]) -> RayPlan:
+def _joined_plan(top: Section, mounts: tuple[FileMount, ...]) -> RayPlan:
     check_keys(top)
     types = read_node_types(top)
     hosts = read_hosts(top, types.workers)
     head = read_role(top, "head", types.head)
     worker = read_role(top, "worker", types.worker)
-    ports = head_ports(head.start)
-    taken = {ports.gcs, ports.dashboard, ports.client} | head.start.ports() | worker.start.ports()
-    auth, own = top["auth"], top["nodeagent"]
-    plan = RayPlan(
-        name=_cluster_name(top["cluster_name"]),
-        head=head.role,
-        worker=worker.role,
+    plan = replace(
+        _common_plan(top, mounts, head, [worker]),
         head_host=hosts.head,
         worker_hosts=hosts.workers,
         min_workers=hosts.least,
         max_workers=hosts.most,
         gives_back=hosts.least_given,
+        idle_timeout=_idle_timeout(top, types.worker),
+        initialization=read_initialization(top, types),
+        standbys=read_standbys(top["nodeagent"]["standbys"], hosts),
+    )
+    _warn_of_takeover(top, plan)
+    _warn_of_bare_worker(top, plan)
+    return plan
+
+
+def _launch_plan(
+    top: Section, mounts: tuple[FileMount, ...], kind: str, typed_file: object
+) -> RayPlan:
+    check_keys(top, launches=True)
+    own, name = top["nodeagent"], top["cluster_name"].read_or(_tag, "default")
+    cloud = read_cloud_types(top, kind, typed_file, name, _has_takeover(top))
+    spec, entries = cloud.spec, [each.entry for each in cloud.entries]
+    head = read_role(top, "head", entries[0], installs=True)
+    workers = [read_role(top, "worker", entry, installs=True) for entry in entries]
+    types = []
+    for node_type, entry, worker in zip(spec.node_types, entries, workers, strict=True):
+        initialization = read_own_initialization(top, None if node_type.leads else entry)
+        sized, idle = head if node_type.leads else worker, _idle_timeout(top, entry)
+        idle = DEFAULT_IDLE_TIMEOUT if idle is None else idle
+        types.append(
+            WorkerType(node_type, worker.role, initialization, sized.cpus, sized.gpus, idle)
+        )
+    if len(types) == 1:
+        # Ray's launcher would run every task of such a file in what the head has set up.
+        types = [replace(types[0], role=replace(head.role, start=workers[0].role.start))]
+    if own["standbys"].given:
+        own["standbys"].warn("is ignored: `up` launches the standbys")
+    plan = replace(
+        _common_plan(top, mounts, head, workers),
+        min_workers=sum(each.least for each in spec.node_types[1:]),
+        max_workers=spec.max_workers,
+        gives_back=True,
+        idle_timeout=_idle_timeout(top, None),
+        user=spec.ssh_user,
+        initialization=types[0].initialization,
+        cloud=spec,
+        worker_types=tuple(types),
+    )
+    if spec.max_workers and not any(each["worker_setup_commands"].given for each in entries):
+        _warn_of_bare_worker(top, plan)
+    return plan
+
+
+def _common_plan(
+    top: Section, mounts: tuple[FileMount, ...], head: ReadRole, workers: list[ReadRole]
+) -> RayPlan:
+    ports, worker = head_ports(head.start), workers[-1]
+    taken = {ports.gcs, ports.dashboard, ports.client}
+    taken = taken.union(*(each.start.ports() for each in (head, *workers)))
+    auth, own = top["auth"], top["nodeagent"]
+    plan = RayPlan(
+        name=_cluster_name(top["cluster_name"]),
+        head=head.role,
+        worker=worker.role,
         user=auth["ssh_user"].read(user),
         users=read_users(own["users"]),
         private_key=auth["ssh_private_key"].read(_key_path),
         proxy_command=auth["ssh_proxy_command"].read(lambda value: values.text(value).strip()),
-        initialization=read_initialization(top, types),
         mounts=mounts,
         excludes=tuple(text for _, text in top["rsync_exclude"].read_items(values.line)),
         ignore_files=tuple(text for _, text in top["rsync_filter"].read_items(values.line)),
@@ -95,19 +186,29 @@ def _plan(top: Section, mounts: tuple[FileMount, ...]) -> RayPlan:
         head_gpus=head.gpus,
         worker_cpus=worker.cpus,
         worker_gpus=worker.gpus,
-        takeover=own["takeover"].read_or(values.switch, True),
-        standbys=read_standbys(own["standbys"], hosts),
+        takeover=_has_takeover(top),
     )
-    _warn_of_takeover(top, plan)
-    _warn_of_bare_worker(top, plan)
-    minutes = top["idle_timeout_minutes"].read(_span)
-    idle_seconds = None if minutes is None else 60 * minutes
     return replace(
         plan,
-        idle_timeout=types.worker["idle_timeout_s"].read_or(_span, idle_seconds),
         drain_timeout=own["drain_timeout"].read_or(values.duration, plan.drain_timeout),
         own_ports_from=_own_ports(own["ports_from"], taken, plan.own_ports_from),
     )
+
+
+def _has_takeover(top: Section) -> bool:
+    return top["nodeagent"]["takeover"].read_or(values.switch, True)
+
+
+def _idle_timeout(top: Section, node_type: Section | None) -> float | None:
+    minutes = top["idle_timeout_minutes"].read(_span)
+    seconds = None if minutes is None else 60 * minutes
+    return node_type["idle_timeout_s"].read_or(_span, seconds) if node_type else seconds
+
+
+def _tag(value: object) -> str:
+    """The cloud finds instances by it, and would take * or ? to mean any cluster's."""
+    rule = "letters, digits and . _ - for `up`, which tags instances with it"
+    return values.matching(r"[A-Za-z0-9_.-]+", rule, MAX_NAME_LENGTH)(filled(value))
 
 
 def _span(value: object) -> float:

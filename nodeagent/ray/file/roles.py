@@ -4,22 +4,30 @@ from dataclasses import dataclass
 
 from nodeagent import values
 from nodeagent.jobfile import container as notation
-from nodeagent.ray.file import keys
 from nodeagent.ray.file.cautions import command_cautions
 from nodeagent.ray.file.options import read_options
+from nodeagent.ray.file.rayflags import RAY_VERSION
 from nodeagent.ray.file.raystart import (
     RayStart,
     find_ray_start,
     note_changes,
     without_removed_flags,
 )
-from nodeagent.ray.file.section import Section, amount, filled
+from nodeagent.ray.file.section import Section, amount, filled, headcount
 from nodeagent.ray.plan import DEFAULT_START, ContainerPlan, NodeRole, ShellCommand
 from nodeagent.textfile import nearest, shown
 from nodeagent.values import BadValue
 
 MAX_COMMAND_BYTES = 100_000
 """Linux passes no single argument over 128 KiB."""
+DEFAULT_SETUP = (
+    # One exact release, since a worker that is launched next month must match the head.
+    ShellCommand(
+        "the default setup_commands",
+        "command -v ray || PIP_BREAK_SYSTEM_PACKAGES=1"
+        f" python3 -m pip install 'ray[default]=={RAY_VERSION}.0'",
+    ),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,23 +46,25 @@ class ReadRole:
     gpus: int | None
 
 
-def read_node_types(top: Section) -> NodeTypes:
-    section = top["available_node_types"]
-    types = section.members()
-    nothing = Section(top.remarks, section.path, None)
-    for each in types.values():
-        each.check_keys(keys.NODE_TYPE, keys.NODE_TYPE_IGNORED)
-        each["docker"].check_keys(keys.NODE_TYPE_DOCKER, {})
+def head_type_name(top: Section) -> str:
+    types = top["available_node_types"].members()
     name = top["head_node_type"].read(values.line) or "ray.head.default"
     if types and name not in types:
         cause = f"{shown(name)} is not a node type" if top["head_node_type"].given else "is missing"
         top["head_node_type"].refuse(f"{cause}; did you mean {shown(nearest(name, types) or '')}?")
-    head = types.get(name, nothing)
+    return name
+
+
+def read_node_types(top: Section) -> NodeTypes:
+    section = top["available_node_types"]
+    types = section.members()
+    nothing = Section(top.remarks, section.path, None)
+    head = types.get(head_type_name(top), nothing)
     # The head's type gives workers too, but only where it asks for them.
     workers = [
         each
         for each in types.values()
-        if each["max_workers"].read_or(amount, 0 if each is head else 1)
+        if each["max_workers"].read_or(headcount, 0 if each is head else 1)
     ]
     worker = next(
         (each for each in workers if each["min_workers"].read(amount)),
@@ -91,13 +101,27 @@ def read_initialization(top: Section, types: NodeTypes) -> tuple[ShellCommand, .
     return _planned(_commands(top["initialization_commands"], own))
 
 
-def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
-    """`which` is "head" or "worker", as in the file's keys."""
+def read_own_initialization(top: Section, node_type: Section | None) -> tuple[ShellCommand, ...]:
+    """For a host that is of one type for good. None is the head's."""
+    shared = top["initialization_commands"]
+    if node_type is None or not (own := node_type["initialization_commands"]).given:
+        return _planned(_commands(shared))
+    if shared.items():
+        own.warn("replace the file's initialization_commands on this type's hosts, as in Ray")
+    return _planned(_commands(own))
+
+
+def read_role(top: Section, which: str, node_type: Section, installs: bool = False) -> ReadRole:
+    """`which` is "head" or "worker", as in the file's keys.
+
+    With `installs`, a file that has no `setup_commands` gets a Ray where there is none.
+    """
     setup = _commands(top["setup_commands"], top[f"{which}_setup_commands"])
+    default_setup = DEFAULT_SETUP if installs and not top["setup_commands"].given else ()
     if which == "worker" and (own := node_type["worker_setup_commands"]).given:
         if setup:
             own.warn("replace setup_commands and worker_setup_commands on workers, as in Ray")
-        setup = _commands(own)
+        setup, default_setup = _commands(own), ()
     start_entry = top[f"{which}_start_ray_commands"]
     start = _commands(start_entry)
     for entry, text in setup + start:
@@ -132,7 +156,7 @@ def read_role(top: Section, which: str, node_type: Section) -> ReadRole:
         cpus = node_type["resources"]["CPU"].read(amount)
     if "GPU" in resources:
         gpus = node_type["resources"]["GPU"].read(amount)
-    role = NodeRole(planned, _planned(setup), container, resources, labels)
+    role = NodeRole(planned, default_setup + _planned(setup), container, resources, labels)
     return ReadRole(role, ray_start, cpus, gpus_in_options if gpus is None else gpus)
 
 

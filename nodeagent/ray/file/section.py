@@ -126,9 +126,13 @@ class Section:
 def filled(value: object) -> str:
     """One line that is not an example's stand-in for the real thing."""
     text = values.line(value)
-    if _PLACEHOLDER.search(text):
+    if is_placeholder(text):
         raise placeholder(text)
     return text
+
+
+def is_placeholder(text: str) -> bool:
+    return _PLACEHOLDER.search(text) is not None
 
 
 def placeholder(text: str) -> BadValue:
@@ -137,3 +141,8 @@ def placeholder(text: str) -> BadValue:
 
 def amount(value: object) -> int:
     return values.integer(value, 0, 1_000_000)
+
+
+def headcount(value: object) -> int:
+    """Of workers. People write a huge one for no limit."""
+    return values.integer(value, 0, 2**63 - 1)
