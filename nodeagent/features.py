@@ -21,7 +21,7 @@ from nodeagent.usage.routes import UsageRoutes
 
 def features(settings: Settings) -> list[Feature]:
     return [
-        PoolsFeature(workload=Scaling),
+        PoolsFeature(settings, workload=Scaling),
         RayFeature(settings),
         DoctorFeature(settings),
         ExposeFeature(settings),

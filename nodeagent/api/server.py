@@ -65,6 +65,7 @@ _STATUSES = {
         "no_results",
         "no_upload",
         "no_ray_cluster",
+        "no_cloud",
     ),
     413: ("too_large",),
     429: ("queue_full", "too_busy"),

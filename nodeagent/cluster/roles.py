@@ -112,7 +112,13 @@ class Roles:
             self._hand_over_at = now + HAND_OVER_AGAIN_AFTER
             raft.hand_over(successor, now)
         elif now >= self._choose_from and (
-            roster := next_roster(raft.log.roster, nodes, raft.me, self._leaving(nodes, now))
+            roster := next_roster(
+                raft.log.roster,
+                nodes,
+                raft.me,
+                self._leaving(nodes, now),
+                self._state.most_voters(),
+            )
         ):
             self._term.change_roster(roster, now)
 
@@ -190,7 +196,7 @@ class Roles:
         ]
         if not able or now < self._hand_over_at:
             return None
-        wanted = choose_voters(raft.log.roster, nodes, raft.me)
+        wanted = choose_voters(raft.log.roster, nodes, raft.me, self._state.most_voters())
         ready = [node for node in able if self._could_lead_at_once(node, now)]
         if (head := self.serving_head(now)) in ready and head in wanted:
             return head

@@ -42,7 +42,6 @@ ADMISSION_WITHIN = 15.0
 LEAVE_WITHIN = 15.0
 VOTERS_WITHIN = 5.0
 READ_TOKEN_FILE_EVERY = 2.0
-ADDRESSES_IN_A_TOKEN = 4
 
 log = structlog.get_logger()
 
@@ -228,16 +227,7 @@ class Enrolment:
             await self.runtime.close()
 
     async def token(self) -> str:
-        runtime = self.require_runtime()
-        known = runtime.cluster.peers
-        peers = [known.members[node].address for node in known.up()]
-        if not peers and self.settings.advertise is None:
-            # No peer has shown yet which of this host's networks is the cluster's.
-            peers = await asyncio.to_thread(own_addresses, self._port.address, ())
-            peers = [address for address in peers if not address.host.startswith("127.")]
-        addresses = tuple(dict.fromkeys([runtime.address, *peers]))[:ADDRESSES_IN_A_TOKEN]
-        ring = runtime.services.keys.ring
-        return JoinToken(runtime.cluster.id, ring.primary, addresses, ring.serial).encode()
+        return await self.require_runtime().token()
 
     async def follow_token_file(self, path: Path) -> None:
         """Never returns, since the file, the cluster or a new key may come at any time."""

@@ -1,6 +1,6 @@
 """All that the agent asks of a feature. The core imports none: `nodeagent.features` lists them."""
 
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -31,6 +31,8 @@ class FeatureContext:
     background: Background
     report_now: Callable[[], None]
     """Call it when `Feature.describe` has something new to say."""
+    token: Callable[[], Awaitable[str]]
+    """Makes a join token, with the key of that moment."""
 
 
 class Gauge(NamedTuple):

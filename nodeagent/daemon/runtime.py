@@ -1,5 +1,6 @@
 """Builds, starts and stops the parts that an agent has while it is in one cluster."""
 
+import asyncio
 import random
 import time
 from collections.abc import Sequence
@@ -49,11 +50,13 @@ from nodeagent.history.store import path_in
 from nodeagent.ledger.records import Stored
 from nodeagent.ledger.store import Store
 from nodeagent.model.jobs import Erasure, Job
-from nodeagent.net.address import Address
+from nodeagent.net.address import Address, own_addresses
+from nodeagent.net.token import JoinToken
 from nodeagent.net.transport import Port, Transport
 from nodeagent.settings import Settings
 
 HAND_OVER_WITHIN = 3.0
+ADDRESSES_IN_A_TOKEN = 4
 
 log = structlog.get_logger()
 
@@ -75,7 +78,7 @@ class Runtime:
     ) -> None:
         cluster_id, me, executor = identity.cluster_id, identity.node_id, worker.executor
         store, stored = ledger
-        self._worker = worker
+        self._worker, self._settings, self._port = worker, settings, port
         self._background = background = background.child()
 
         # The protocols.
@@ -160,8 +163,9 @@ class Runtime:
         if settings.advertise is None and port.address.is_wildcard:
             self._chores.append(lambda: self._reporter.follow_route(port.address, gossip))
         context = FeatureContext(
-            cluster, driver, executor, uploads, transport, background, self._reporter.report
-        )
+            cluster, driver, executor, uploads, transport, background, self._reporter.report,
+            self.token,
+        )  # fmt: skip
         for feature in features:
             self._chores += feature.join(context)
 
@@ -172,6 +176,17 @@ class Runtime:
     @property
     def meets_other_keys(self) -> bool:
         return self._transport.meets_other_keys
+
+    async def token(self) -> str:
+        known = self.cluster.peers
+        peers = [known.members[node].address for node in known.up()]
+        if not peers and self._settings.advertise is None:
+            # No peer has shown yet which of this host's networks is the cluster's.
+            peers = await asyncio.to_thread(own_addresses, self._port.address, ())
+            peers = [address for address in peers if not address.host.startswith("127.")]
+        addresses = tuple(dict.fromkeys([self.address, *peers]))[:ADDRESSES_IN_A_TOKEN]
+        ring = self.services.keys.ring
+        return JoinToken(self.cluster.id, ring.primary, addresses, ring.serial).encode()
 
     async def start(self) -> None:
         worker, reporter = self._worker, self._reporter

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 
 from nodeagent.ledger.records import Roster
 
+MOST_VOTERS = 5
+
 
 @dataclass(frozen=True, slots=True)
 class VoterStatus:
@@ -27,6 +29,10 @@ class VoterStatus:
     preference: tuple[int, ...] = ()
 
 
+def voters_among(nodes: int) -> int:
+    return _voter_count(nodes, nodes, 1)
+
+
 def _voter_count(nodes: int, living: int, voters: int) -> int:
     """`living` and `voters` count among `nodes`, which are those that belong to the cluster."""
     if living >= 7:
@@ -40,11 +46,13 @@ def _voter_count(nodes: int, living: int, voters: int) -> int:
     return 1
 
 
-def choose_voters(roster: Roster, nodes: Mapping[str, VoterStatus], leader: str) -> list[str]:
+def choose_voters(
+    roster: Roster, nodes: Mapping[str, VoterStatus], leader: str, most: int = MOST_VOTERS
+) -> list[str]:
     """The voters that the cluster should end up with, best first."""
     living = sum(not status.dead for status in nodes.values())
     current = [node for node in roster.voters if node in nodes]
-    count = _voter_count(len(nodes), living, len(current))
+    count = min(_voter_count(len(nodes), living, len(current)), most)
 
     def rank(node: str) -> tuple[object, ...]:
         status = nodes[node]
@@ -60,10 +68,14 @@ def choose_voters(roster: Roster, nodes: Mapping[str, VoterStatus], leader: str)
 
 
 def next_roster(
-    roster: Roster, nodes: Mapping[str, VoterStatus], leader: str, leaving: Set[str] = frozenset()
+    roster: Roster,
+    nodes: Mapping[str, VoterStatus],
+    leader: str,
+    leaving: Set[str] = frozenset(),
+    most: int = MOST_VOTERS,
 ) -> Roster | None:
     """`leaving` holds voters that no longer belong to the cluster, but still answer."""
-    wanted = choose_voters(roster, nodes, leader)
+    wanted = choose_voters(roster, nodes, leader, most)
     newcomers = [node for node in wanted if node not in roster.voters]
     others = [node for node in nodes if node not in roster.voters and not nodes[node].too_old]
     spare = others if len(nodes) == 2 else []

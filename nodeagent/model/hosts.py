@@ -1,7 +1,7 @@
 """Hosts as the ledger records them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from nodeagent.errors import Reason
@@ -157,6 +157,10 @@ class HostProvider(ABC):
     @abstractmethod
     def is_retiring(self, host: str) -> bool:
         """It is about to be switched off."""
+
+    @abstractmethod
+    def most_voters(self, hosts: Iterable[str]) -> int:
+        """How many of the cluster's hosts should vote, however many there are."""
 
     @abstractmethod
     def provides(self, word: str) -> bool:

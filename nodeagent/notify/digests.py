@@ -43,6 +43,8 @@ KINDS = (
     NewsKind(("no_head", "recovered"), HOLDS_OF_HOSTS),
     # One sweep can bring about rests on many hosts, so they share a topic.
     NewsKind(("resting",), HOLDS_OF_JOBS),
+    NewsKind(("launch_failed",), HOLDS_OF_JOBS),
+    NewsKind(("instance_stray",), HOLDS_OF_JOBS),
     NewsKind((STALLED, "stall_over"), HOLDS_OF_JOBS),
     NewsKind((GPUS_IDLE, "gpus_reclaimed"), HOLDS_OF_JOBS),
     NewsKind((JOB_FAILED,), HOLDS_OF_JOBS),

@@ -1,26 +1,25 @@
-"""The autoscaler, on the leader: it plans, records each switch, and then runs its command."""
+"""The autoscaler, on the leader: it plans, records each switch, and then tells its launcher."""
 
 import asyncio
+from dataclasses import replace
 from typing import Protocol
 
 import structlog
 
 from nodeagent import clock
-from nodeagent.background import Background
 from nodeagent.cluster.contacts import ANSWERS_WITHIN
 from nodeagent.daemon.driver import Driver
 from nodeagent.errors import Reason
-from nodeagent.pools.commands import FLEET, Ran, Switch
+from nodeagent.pools.commands import FLEET, Switch
+from nodeagent.pools.launcher import Launcher
 from nodeagent.pools.plan import plan
 from nodeagent.pools.plan_input import PlanHost, PlanInput
 from nodeagent.pools.planner import PoolPlanner, planner_of
-from nodeagent.pools.power import run_command
-from nodeagent.pools.records import PoolSpec, Power
+from nodeagent.pools.records import Power
 
 PLAN_EVERY = 0.5
 BUSY_AT_MOST = 0.1
 """The share of its time that a leader may spend on planning."""
-REPORT_TRIES = 6
 
 log = structlog.get_logger()
 
@@ -38,8 +37,10 @@ class Workload(Protocol):
 
 
 class Autoscaler:
-    def __init__(self, driver: Driver, workload: Workload, background: Background) -> None:
-        self._driver, self._workload, self._background = driver, workload, background
+    def __init__(
+        self, driver: Driver, workload: Workload, shell: Launcher, cloud: Launcher
+    ) -> None:
+        self._driver, self._workload, self._shell, self._cloud = driver, workload, shell, cloud
 
     async def run(self) -> None:
         pause = PLAN_EVERY
@@ -52,7 +53,9 @@ class Autoscaler:
             if not node.follower.facts.head_priority:
                 # Only hosts that may be head need have the commands and their credentials.
                 planner.plan = Reason("no_head", "nothing is started or stopped without a head")
-            elif clock.now() - leader.began_at >= ANSWERS_WITHIN:
+                continue
+            planner.cloud_is_ready = self._cloud.is_ready()
+            if clock.now() - leader.began_at >= ANSWERS_WITHIN:
                 pause = max(pause, await self._act(planner) / BUSY_AT_MOST)
 
     async def _act(self, planner: PoolPlanner) -> float:
@@ -65,36 +68,24 @@ class Autoscaler:
         planner.plan = made = await asyncio.to_thread(plan, inputs)
         took, targets = clock.now() - began, {target.name: target for target in inputs.nodes}
         if planner_of(self._driver.node) is planner:
-            await asyncio.gather(*(self._switch(s, targets[s.host]) for s in made.switches))
+            await asyncio.gather(
+                *(self._switch(each, targets[each.host]) for each in made.switches),
+                *map(self._driver.ask, made.cleared),
+            )
         return took
 
     async def _switch(self, switch: Switch, target: PlanHost) -> None:
-        assert target.pool is not None
+        assert target.pool is not None and target.machine is not None
+        launcher = self._cloud if target.pool.in_cloud else self._shell
+        if not launcher.is_ready():
+            return
         if switch.to is Power.DRAINING and not await self._workload.release(target):
             return
         if (await self._driver.ask(switch)).outcome.refusal is not None:
             return
         log.info(f"pool host {switch.to}", pool=target.pool.name, host=target.name, why=switch.why)
-        if switch.to in (Power.STARTING, Power.STOPPING):
-            self._background.spawn(self._run(switch, target.pool))
-
-    async def _run(self, switch: Switch, pool: PoolSpec) -> None:
-        starting = switch.to is Power.STARTING
-
-        def is_on() -> bool:
-            return FLEET.of(self._driver.node.replica.state).power_of(switch.host) is Power.ON
-
-        run = await run_command(
-            pool.start if starting else pool.stop,
-            {"NODEAGENT_HOST": switch.host, "NODEAGENT_POOL": pool.name},
-            pool.start_timeout if starting else pool.stop_timeout,
-            self._driver.node.follower.facts.name,
-            lambda: starting and is_on(),
-        )
-        if run.failure is not None:
-            log.warning("a pool's command failed", host=switch.host, cause=run.failure)
-        ran = Ran(switch.host, switch.turn + 1, run)
-        for _ in range(REPORT_TRIES):
-            refusal = (await self._driver.ask(ran)).outcome.refusal
-            if refusal is None or refusal.code == "outdated":
-                return
+        machine = replace(target.machine, power=switch.to, turn=switch.turn + 1)
+        if switch.to is Power.STARTING:
+            launcher.start(target.pool, machine)
+        elif switch.to is Power.STOPPING:
+            launcher.stop(target.pool, machine)

@@ -17,6 +17,7 @@ from nodeagent.ctl.screen import (
     with_age,
 )
 from nodeagent.ctl.table import table
+from nodeagent.wording import listed
 
 if TYPE_CHECKING:
     from nodeagent.ctl.files import FileKind, GivenFile
@@ -87,13 +88,20 @@ def explain_pool(pool: Json) -> None:
         [it["name"], it["state"], span(it["since"]), "yes" if it["wanted"] else "", it["note"]]
         for it in pool["hosts"]
     ]
-    table(("HOST", "STATE", "FOR", "WANTED", "NOTE"), rows)
+    columns = ["HOST", "STATE", "FOR", "WANTED", "NOTE"]
+    if pool.get("node_type"):
+        columns.insert(1, "INSTANCE")
+        for row, host in zip(rows, pool["hosts"], strict=True):
+            row.insert(1, host["instance"])
+    table(columns, rows) if rows else say("It has no instance.")
     alike: dict[tuple[str, ...], list[str]] = {}
+    if fault := pool.get("fault"):
+        alike[fault["message"], *fault["output"]] = []
     for host in pool["hosts"]:
         if fault := host["fault"]:
             alike.setdefault((fault["message"], *fault["output"]), []).append(host["name"])
     for (message, *output), names in alike.items():
         click.echo()
-        paragraph(f"! {', '.join(names)}: {message}", 2, fg="red")
+        paragraph(f"! {listed(names, 20) if names else 'Its last launch'}: {message}", 2, fg="red")
         for line in output:
             say(f"    | {line.expandtabs()}")

@@ -117,7 +117,7 @@ class SetCloud(Command):
         if machine.power is Power.STARTING and machine.run and machine.run.failure:
             machine = replace(machine, run=None)
         was, now = before.cloud.type_of(name), self.spec.type_of(name)
-        if was and now and was.node_config == now.node_config:
+        if was and now and was.node_config == now.node_config and machine.power is not Power.OFF:
             return machine
         return replace(machine, facts=None, ray=None, outdated=machine.power is not Power.OFF)
 

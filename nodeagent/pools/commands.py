@@ -20,6 +20,7 @@ from nodeagent.pools.records import (
     RETIRING,
     Fault,
     Fleet,
+    LaunchSetback,
     Machine,
     Pool,
     PoolSpec,
@@ -27,7 +28,6 @@ from nodeagent.pools.records import (
     RayOffer,
     RayTerms,
     Run,
-    LaunchSetback,
 )
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
@@ -159,9 +159,11 @@ class Switch(Command):
         """What fails one instance of a type would fail the next, so the pool bears it."""
         pool, at = FLEET.of(state).pools[name], switched.since
         if self.to is Power.STOPPING:
-            if self.fault is not None:
+            if self.fault is not None and host is None:
                 put_pool(state, set_back(state, pool, machine, self.fault, at))
-            return replace(switched, instance="", fault=None, failures=0)
+            return replace(
+                switched, instance=machine.instance if host else "", fault=None, failures=0
+            )
         if host is not None and not host.silent:
             if fault := host_fault(host):
                 put_pool(state, set_back(state, pool, machine, Fault(fault), at))

@@ -50,7 +50,9 @@ class Forecast:
         names = dict.fromkeys(name for hosts in fit.placed for name in hosts) if fit else {}
         awaited = [m for name in names if (m := self._machines.get(name)) and _is_awaited(m)]
         full = ""
-        if fit and fit.full:
+        if fit and fit.capped and self._fleet.cloud:
+            full = f"more hosts would exceed max_workers ({self._fleet.cloud.max_workers})"
+        elif fit and fit.full:
             pools = (self._fleet.pools.get(name) for name in fit.full)
             limits = (f"{pool.spec.name} ({pool.spec.most})" for pool in pools if pool)
             full = f"more hosts would exceed max in the pool {listed(limits)}"

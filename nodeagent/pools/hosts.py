@@ -87,11 +87,20 @@ def expected_hosts(fleet: Fleet, state: ClusterState) -> Iterator[Host]:
             name: facts
             for name, machine in pool.machines.items()
             if (facts := known[name].facts if name in known else machine.facts)
+            and not machine.outdated
         }
         sibling = max(seen.values(), key=lambda facts: len(facts.resources.gpus), default=None)
         for name, machine in pool.machines.items():
             expected = seen.get(name) or _unseen(pool, machine, sibling)
+            if pool.spec.in_cloud and not (name in known and name in seen):
+                expected = _next_instance(pool, name, sibling or expected)
             yield Host(expected, machine.since, gpu_drains=state.gpu_drains_of(name))
+
+
+def _next_instance(pool: Pool, name: str, like: Facts) -> Facts:
+    """All of one type are alike, and have somewhat less memory than the cloud says."""
+    priority = int(pool.spec.leads)
+    return Facts("", name, "", 0, "", priority, like.labels, like.resources, level=_ANY_LEVEL)
 
 
 def _unseen(pool: Pool, machine: Machine, sibling: Facts | None) -> Facts:

@@ -66,6 +66,8 @@ class Inventory:
                     idle_for=self._lasted(name, "idle", (busy, node.up), now),
                     idle_timeout=pool.spec.idle_timeout,
                     has_folder_of=folders.get(name),
+                    setback=pool.setback,
+                    setback_age=self._lasted(name, "setback", pool.setback, now),
                 )
             )
         nodes += [self._node(n, h, self._room(h)) for n, h in hosts.items() if not h.left]
@@ -74,7 +76,14 @@ class Inventory:
         owners = {want.owner for want in wants} | {s.owner.name for s in state.services.values()}
         caps = {owner: state.gpu_cap(owner) for owner in owners}
         left = {o: cap - rooms.gpus_held_by(o) for o, cap in caps.items() if cap is not None}
-        return PlanInput(tuple(nodes), wants, gpu_allowance=left)
+        return PlanInput(
+            tuple(nodes),
+            wants,
+            gpu_allowance=left,
+            max_workers=fleet.cloud.max_workers if fleet.cloud else 0,
+            launching=fleet.launching,
+            most_voters=state.most_voters(),
+        )
 
     def _lasted(self, name: str, clock: str, value: Hashable, now: float) -> float:
         """For how long this clock has been given this value."""

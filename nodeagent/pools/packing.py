@@ -2,7 +2,8 @@
 
 - Work goes to the first host that it fits, by the scheduler's own rules or, for Ray, by Ray's.
 - Hosts that are up come first, then those that are starting. Another is taken only for work that
-  none of those has room for, and only within its pool's maximum.
+  none of those has room for, and only within its pool's maximum and the cloud's.
+- Of the cloud's, each node type's minimum is kept for it, unless its launches fail.
 - A Ray worker that does not run yet takes its room, and its share of a cap, with its first work.
 - A gang or a placement group takes all the hosts that it needs, or none.
 - Larger work goes first, since smaller work can fill what it leaves.
@@ -14,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nodeagent.pools.plan_input import (
+    ALL_WORKERS,
     Bundle,
     HostPhase,
     JobWant,
@@ -54,6 +56,8 @@ class PlannedFit:
     """Those that have not."""
     full: tuple[str, ...] = ()
     """The pools that have a host for the rest, but are at their maximum."""
+    capped: bool = False
+    """It is the maximum of all the cloud's workers that one of them is at."""
 
 
 class Packing:
@@ -62,8 +66,9 @@ class Packing:
         self._slots = {n.name: Slot(n, n.room, n.workers) for n in nodes}
         self._ranks = sorted({each.rank for n in nodes for each in n.workers.values()})
         self._unused = [node.name for node in nodes if _is_usable(node)]
-        self._headroom = Counter({name: spec.most for name, spec in inputs.pools.items()})
-        self._headroom.subtract(n.pool.name for n in nodes if n.pool and n.counted)
+        self._headroom = inputs.maximums()
+        self._headroom.subtract(limit for n in nodes if n.counted for limit in n.limits)
+        self._keep_places(inputs.quotas)
         self._allowance = dict(inputs.gpu_allowance)
         self._full: set[str] = set()
         self.used: dict[str, str] = {}
@@ -82,18 +87,34 @@ class Packing:
     def shortfall(self) -> int:
         return self.unfilled + sum(fit.left for _, fit in (*self.jobs, *self.ray))
 
+    def _keep_places(self, quotas: Iterable[Quota]) -> None:
+        for quota in quotas:
+            nodes = [self._slots[name].node for name in quota.hosts & self._slots.keys()]
+            limits = {node.limits for node in nodes}
+            if len(limits) == 1 and ALL_WORKERS in nodes[0].limits and not nodes[0].setback:
+                kept = _kept_for(nodes[0])
+                more = quota.least - sum(node.counted for node in nodes) - self._headroom[kept]
+                self._headroom[kept] += max(more, 0)
+                self._headroom[ALL_WORKERS] -= max(more, 0)
+
+    def _take_place(self, node: PlanHost) -> bool:
+        limits = node.limits
+        if ALL_WORKERS in limits and self._headroom[_kept_for(node)] > 0:
+            limits = (limits[0], _kept_for(node))
+        if reached := [limit for limit in limits if self._headroom[limit] <= 0]:
+            self._full.update((limits[0], reached[0]))
+            return False
+        self._headroom.subtract(limits)
+        return True
+
     def _find(self, fits: _Fits, cause: str) -> Slot | None:
         for name in self.used:
             if fits(self._slots[name]):
                 return self._slots[name]
         for name in self._unused:
             if name not in self.used and fits(slot := self._slots[name]):
-                pool = slot.node.pool
-                if pool is not None and not slot.node.counted:
-                    if self._headroom[pool.name] <= 0:
-                        self._full.add(pool.name)
-                        continue
-                    self._headroom[pool.name] -= 1
+                if not (slot.node.counted or self._take_place(slot.node)):
+                    continue
                 self.used[name] = cause
                 return slot
         return None
@@ -111,7 +132,9 @@ class Packing:
         while len(placed) < count and (names := place()):
             placed.append(names)
         left = count - len(placed)
-        return PlannedFit(tuple(placed), left, tuple(sorted(self._full)) if left else ())
+        full = self._full if left else set()
+        pools = tuple(sorted(full - {ALL_WORKERS}))
+        return PlannedFit(tuple(placed), left, pools, capped=ALL_WORKERS in full)
 
     # Jobs.
 
@@ -249,12 +272,24 @@ class Packing:
         self.unfilled += max(quota.least - len(counted), 0)
 
 
+def _kept_for(node: PlanHost) -> str:
+    """No pool has such a name."""
+    return f"kept for {node.limits[0]}"
+
+
 def _is_usable(node: PlanHost) -> bool:
+    if node.retired:
+        return False
     return node.counted or (node.pool is not None and node.phase != HostPhase.HELD)
 
 
 def _failed_to_start(node: PlanHost) -> bool:
-    return node.machine is not None and node.machine.failures > 0 and not node.up
+    return _failures(node) > 0 and not node.up
+
+
+def _failures(node: PlanHost) -> int:
+    own = node.machine.failures if node.machine else 0
+    return own + (node.setback.failures if node.setback else 0)
 
 
 def _cost(node: PlanHost) -> tuple[object, ...]:
@@ -263,12 +298,13 @@ def _cost(node: PlanHost) -> tuple[object, ...]:
     if node.in_service or machine is None:
         idle = node.pool is not None and not (node.work or node.keep_reason)
         return (0, idle, not node.voter, len(room.gpus), node.idle_for)
-    size = (len(room.host.facts.resources.gpus), room.host.facts.resources.cpus)
+    has, in_cloud = room.host.facts.resources, node.pool is not None and node.pool.in_cloud
+    size = (len(has.gpus), has.cpus, has.memory if in_cloud else 0)
     if node.phase is HostPhase.STARTING:
         return (1, size)
     if may_resume(node):
         return (2, size)
-    delay = (backoff_left(node) > 0, node.phase is not HostPhase.OFF, machine.failures)
+    delay = (backoff_left(node) > 0, node.phase is not HostPhase.OFF, _failures(node))
     # The one that has been off longest has certainly finished shutting down.
     return (3, delay, size, machine.since)
 

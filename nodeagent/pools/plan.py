@@ -6,6 +6,8 @@
   maximum, or when its place would let work run on another host.
 - A host that has the working folder of a waiting task is not stopped for being idle.
 - Never stopped: a host with work or another reason to stay on, and a voter.
+- After a launch has failed, its node type waits, and then tries one name before the others.
+- A name that is gone from the cloud's file is drained at once, and stopped when it is empty.
 """
 
 import math
@@ -13,17 +15,28 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from nodeagent.pools.cloud_commands import ClearSetback
 from nodeagent.pools.commands import Switch
 from nodeagent.pools.hosts import fault_of
 from nodeagent.pools.packing import Packing, PlannedFit
-from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, RayWant
+from nodeagent.pools.plan_input import ALL_WORKERS, HostPhase, JobWant, PlanHost, PlanInput, RayWant
 from nodeagent.pools.records import Fault, PoolSpec, Power
-from nodeagent.pools.turns import backoff_left, end_of_turn, may_resume, switch, why_unstoppable
+from nodeagent.pools.turns import (
+    backoff_left,
+    end_of_turn,
+    has_lapsed,
+    may_resume,
+    switch,
+    why_unstoppable,
+)
 from nodeagent.values import format_duration
 from nodeagent.wording import count
 
 FEWEST_VOTERS = 3
 """Once a cluster has this many, it never goes below by itself."""
+LAUNCHES_AT_ONCE = 16
+"""Of one node type, until the cloud has answered."""
+SWAP_IN_CLOUD_AFTER = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +48,7 @@ class ScalePlan:
     jobs: list[tuple[JobWant, PlannedFit]] = field(default_factory=list)
     ray: list[tuple[RayWant, PlannedFit]] = field(default_factory=list)
     ray_unknown: str | None = None
+    cleared: list[ClearSetback] = field(default_factory=list)
 
 
 def plan(inputs: PlanInput) -> ScalePlan:
@@ -57,7 +71,14 @@ def plan(inputs: PlanInput) -> ScalePlan:
                 result.notes[node.name] = f"waits for {'its vote to move' if node.voter else tasks}"
     result.switches.extend(_starts(inputs, undecided, packing.used, result.notes))
     result.switches.extend(_drains(inputs, undecided, packing.used, result.notes))
+    result.cleared.extend(_lapsed_setbacks(inputs))
     return result
+
+
+def _lapsed_setbacks(inputs: PlanInput) -> list[ClearSetback]:
+    trying = {_pool(node).name for node in inputs.nodes if node.phase is HostPhase.STARTING}
+    lapsed = {_pool(n).name: n.setback for n in inputs.nodes if n.setback and has_lapsed(n)}
+    return [ClearSetback(name, it.failures) for name, it in lapsed.items() if name not in trying]
 
 
 def _pack(inputs: PlanInput) -> Packing:
@@ -69,7 +90,7 @@ def _pack(inputs: PlanInput) -> Packing:
         for node in inputs.nodes
         if node.pool and node.in_service and node.name not in packing.used
         if not (node.work or node.keep_reason or node.voter)
-        and node.idle_for >= node.pool.lost_after
+        and node.idle_for >= (SWAP_IN_CLOUD_AFTER if node.pool.in_cloud else node.pool.lost_after)
     }
     swapped = Packing(inputs, spare) if spare else packing
     return swapped if swapped.shortfall < packing.shortfall else packing
@@ -90,7 +111,8 @@ def _starts(
     inputs: PlanInput, nodes: list[PlanHost], used: dict[str, str], notes: dict[str, str]
 ) -> Iterator[Switch]:
     with_power = (n for n in inputs.nodes if n.counted or n.phase is HostPhase.STOPPING)
-    powered = Counter(n.pool.name for n in with_power if n.pool)
+    powered, most = Counter(limit for n in with_power for limit in n.limits), inputs.maximums()
+    launching = Counter(_pool(n).name for n in inputs.nodes if _is_on_trial(n))
     for node in nodes:
         pool, lost = _pool(node), node.phase is HostPhase.LOST
         if lost:
@@ -101,29 +123,52 @@ def _starts(
         startable = node.phase is HostPhase.OFF or (lost and node.steady_for >= pool.lost_after)
         if node.name not in used or not startable:
             continue
-        if backoff := backoff_left(node):
+        reached = [limit for limit in node.limits if powered[limit] >= most[limit]]
+        at_once = 1 if node.setback else LAUNCHES_AT_ONCE
+        if pool.in_cloud and not inputs.launching:
+            notes[node.name] = "is not launched between `down` and the next `up`"
+        elif backoff := backoff_left(node):
             notes[node.name] = f"is tried again in {_seconds(backoff)}"
-        elif powered[pool.name] >= pool.most:
-            notes[node.name] = f"starts when another has stopped, since max is {pool.most}"
+        elif reached:
+            notes[node.name] = f"starts when another has stopped, since {_limit(reached[0], most)}"
+        elif pool.in_cloud and launching[pool.name] >= at_once:
+            notes[node.name] = "waits to see how another launch goes"
         else:
-            powered[pool.name] += 1
+            powered.update(node.limits)
+            launching[pool.name] += 1
             yield switch(node, Power.STARTING, used[node.name])
+
+
+def _is_on_trial(node: PlanHost) -> bool:
+    """Its launch has yet to show that the next would work."""
+    machine, setback = node.machine, node.setback
+    if machine is None or node.phase is not HostPhase.STARTING or node.host is not None:
+        return False
+    return not machine.instance or (setback is not None and not setback.refused)
+
+
+def _limit(key: str, maximums: Counter[str]) -> str:
+    return f"{'max_workers' if key == ALL_WORKERS else 'max'} is {maximums[key]}"
 
 
 def _drains(
     inputs: PlanInput, nodes: list[PlanHost], used: dict[str, str], notes: dict[str, str]
 ) -> Iterator[Switch]:
-    excess = Counter({name: -spec.most for name, spec in inputs.pools.items()})
-    excess.update(n.pool.name for n in inputs.nodes if n.pool and (n.counted or n.name in used))
+    most = inputs.maximums()
+    excess = Counter(key for n in inputs.nodes if n.counted or n.name in used for key in n.limits)
+    excess.subtract(most)
     could_vote = sum(node.up and node.phase is not HostPhase.STOPPING for node in inputs.nodes)
     fewest = FEWEST_VOTERS if sum(node.voter for node in inputs.nodes) > 1 else 1
-    unwanted = [n for n in nodes if n.in_service and n.name not in used and not n.work]
+    fewest = min(fewest, inputs.most_voters)
+    unwanted = [n for n in nodes if n.in_service and n.name not in used]
+    unwanted = [node for node in unwanted if node.retired or not node.work]
     unwanted.sort(
         key=lambda n: (bool(n.has_folder_of), n.phase is HostPhase.READY, n.voter, -n.idle_for)
     )
-    for node in unwanted:
+    for node in sorted(unwanted, key=lambda node: not node.retired):
         assert node.host is not None and node.machine is not None
-        pool, crowded = _pool(node), excess[_pool(node).name] > 0
+        over = (_limit(key, most) for key in node.limits if excess[key] > 0)
+        crowded = "it is gone from the file" if node.retired else next(over, None)
         wait = 0.0 if crowded else node.idle_timeout - node.idle_for
         if node.machine.fault and node.machine.fault.reason.code == "stop_failed":
             wait = max(wait, backoff_left(node))
@@ -136,9 +181,9 @@ def _drains(
         elif wait > 0:
             notes[node.name] = f"is idle, and stops in {_seconds(wait)}"
         else:
-            excess[pool.name] -= 1
+            excess.subtract(node.limits)
             could_vote -= 1
-            why = f"max is {pool.most}" if crowded else f"it was idle for {_seconds(node.idle_for)}"
+            why = crowded or f"it was idle for {_seconds(node.idle_for)}"
             if node.has_raylet:
                 notes[node.name] = "stops once Ray agrees to end its worker"
             fault = fault_of(node.host)

@@ -1,12 +1,17 @@
 """All that a plan is made from: the hosts, and the work that waits for one."""
 
 import enum
+from collections import Counter
 from dataclasses import dataclass, field
 
+from nodeagent.ledger.voters import MOST_VOTERS
 from nodeagent.model.hosts import Host
 from nodeagent.pools.hosts import host_fault
-from nodeagent.pools.records import Machine, PoolSpec, Power, RayOffer
+from nodeagent.pools.records import LaunchSetback, Machine, PoolSpec, Power, RayOffer
 from nodeagent.state.fit import Need, Room
+
+ALL_WORKERS = ""
+"""Stands for a cloud's worker pools together, which have a maximum of their own."""
 
 
 class HostPhase(enum.StrEnum):
@@ -77,6 +82,9 @@ class PlanHost:
     has_raylet: bool = False
     ray_seen: RayOffer | None = None
     """For its machine's record."""
+    setback: LaunchSetback | None = None
+    """Its pool's."""
+    setback_age: float = 0.0
     phase: HostPhase = field(init=False)
 
     def __post_init__(self) -> None:
@@ -89,6 +97,19 @@ class PlanHost:
     @property
     def in_service(self) -> bool:
         return self.phase in (HostPhase.READY, HostPhase.FAULTY)
+
+    @property
+    def retired(self) -> bool:
+        """Its name is gone from the cloud's file."""
+        machine, pool = self.machine, self.pool
+        return bool(machine and pool and machine.outdated and self.name not in pool.hosts)
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        """The keys of `PlanInput.maximums` that it counts against."""
+        if (pool := self.pool) is None:
+            return ()
+        return (pool.name, ALL_WORKERS) if pool.in_cloud and not pool.leads else (pool.name,)
 
     @property
     def counted(self) -> bool:
@@ -158,6 +179,14 @@ class PlanInput:
     """What is left of each capped owner's GPUs."""
     ray_unknown: str | None = None
     """Why Ray's load is missing."""
+    max_workers: int = 0
+    launching: bool = True
+    """Whether the cloud's hosts may be started."""
+    most_voters: int = MOST_VOTERS
+
+    def maximums(self) -> Counter[str]:
+        of_pools = {name: spec.most for name, spec in self.pools.items()}
+        return Counter(of_pools | {ALL_WORKERS: self.max_workers})
 
     @property
     def pools(self) -> dict[str, PoolSpec]:

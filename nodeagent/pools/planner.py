@@ -4,6 +4,7 @@ from nodeagent.cluster.node import Node
 from nodeagent.cluster.planner import CapacityPlanner
 from nodeagent.cluster.term import Term
 from nodeagent.errors import Reason
+from nodeagent.pools.cloud_view import CloudReport
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.forecast import Forecast
 from nodeagent.pools.inventory import Inventory
@@ -18,6 +19,7 @@ class PoolPlanner(CapacityPlanner):
         self._state, self.inventory = term.state, Inventory(term, scheduler)
         self.plan: ScalePlan | Reason = Reason("planning", "the head is about to look at the pools")
         """The latest, or why there is none."""
+        self.cloud, self.cloud_is_ready = CloudReport(), False
         self._forecast: Forecast | None = None
 
     def placed(self, place: Place) -> None:

@@ -1,17 +1,19 @@
 """Pools as the ledger records them."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from nodeagent import levels
 from nodeagent.cloud.records import CloudSpec, InstanceShape
 from nodeagent.errors import Reason
+from nodeagent.ledger.voters import MOST_VOTERS, voters_among
 from nodeagent.levels import since
 from nodeagent.model.hosts import Facts, GpuDrain, HostProvider
 
 MAX_POOLS = 32
 MAX_HOSTS = 1000
+KEPT_LINES = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,9 @@ class Run:
     """Of a failure in the cloud or on an instance, which is then a whole sentence."""
 
 
+CALLED_OFF = Run("Its launch was called off.", code="called_off")
+
+
 @dataclass(frozen=True, slots=True)
 class Fault:
     reason: Reason
@@ -164,6 +169,9 @@ class Fleet(HostProvider):
     def machines(self) -> Iterator[tuple[Pool, Machine]]:
         return ((pool, each) for pool in self.pools.values() for each in pool.machines.values())
 
+    def cloud_machines(self) -> Iterator[tuple[Pool, Machine]]:
+        return ((pool, each) for pool, each in self.machines() if pool.spec.in_cloud)
+
     def pool_of(self, host: str) -> Pool | None:
         return next((pool for pool in self.pools.values() if host in pool.machines), None)
 
@@ -180,6 +188,14 @@ class Fleet(HostProvider):
     def gpu_drains_of(self, host: str) -> tuple[GpuDrain, ...]:
         pool = self.pool_of(host)
         return pool.machines[host].gpu_drains if pool else ()
+
+    def most_voters(self, hosts: Iterable[str]) -> int:
+        """A cloud's workers may all be taken at once, so they add no votes."""
+        if self.cloud is None:
+            return MOST_VOTERS
+        leading = sum(len(each.hosts) for each in self.cloud.node_types if each.leads)
+        others = {*hosts} - {machine.name for _, machine in self.cloud_machines()}
+        return voters_among(leading + len(others))
 
     def is_retiring(self, host: str) -> bool:
         return self.power_of(host) in RETIRING

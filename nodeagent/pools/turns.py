@@ -3,14 +3,15 @@
     off -> starting -> on -> draining -> stopping -> off
 
 A start that fails is followed by the stop command, so that no half-started host is left behind. A
-stop that fails leaves the host on and in service.
+stop that fails leaves the host on and in service. But a cloud's stop is tried until it works, and
+only the audit, which has the cloud's word, ends that turn.
 """
 
 from nodeagent.errors import Reason
 from nodeagent.pools.commands import Switch
 from nodeagent.pools.hosts import fault_of, host_fault
 from nodeagent.pools.plan_input import HostPhase, PlanHost
-from nodeagent.pools.records import Fault, Machine, PoolSpec, Power, Run
+from nodeagent.pools.records import CALLED_OFF, Fault, Machine, PoolSpec, Power, Run
 from nodeagent.values import format_duration
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 5.0, 900.0
@@ -18,13 +19,29 @@ REPORTED_WITHIN = 5.0
 """After its deadline, a command has this long to be killed and have its output recorded."""
 SILENT_WITHIN = 15.0
 """`ssh HOST poweroff` fails when it works, so a failed stop is judged only after this."""
+FIRST_TYPE_BACKOFF, LONGEST_TYPE_BACKOFF = 10.0, 300.0
+SETBACK_STANDS_FOR = 300.0
+"""After its backoff. Until then other node types that fit are tried first."""
 
 
 def backoff_left(node: PlanHost) -> float:
-    if node.machine is None or not node.machine.failures:
-        return 0.0
-    doublings = min(node.machine.failures - 1, 16)
-    return max(min(FIRST_BACKOFF * 2.0**doublings, LONGEST_BACKOFF) - node.age, 0.0)
+    own = _backoff(node.machine.failures if node.machine else 0, FIRST_BACKOFF, LONGEST_BACKOFF)
+    of_type = _type_backoff(node) if node.host is None else 0.0
+    return max(own - node.age, of_type - node.setback_age, 0.0)
+
+
+def has_lapsed(node: PlanHost) -> bool:
+    """Of its pool's setback."""
+    return node.setback_age >= _type_backoff(node) + SETBACK_STANDS_FOR
+
+
+def _type_backoff(node: PlanHost) -> float:
+    failures = node.setback.failures if node.setback else 0
+    return _backoff(failures, FIRST_TYPE_BACKOFF, LONGEST_TYPE_BACKOFF)
+
+
+def _backoff(failures: int, first: float, longest: float) -> float:
+    return min(first * 2.0 ** min(failures - 1, 16), longest) if failures else 0.0
 
 
 def why_unstoppable(node: PlanHost) -> str | None:
@@ -44,6 +61,10 @@ def switch(node: PlanHost, to: Power, why: str, fault: Fault | None = None) -> S
 
 def failure_of(verb: str, run: Run) -> Fault:
     """`verb` is "start" or "stop". A reason is public, so it never quotes the output."""
+    if run.code is not None:
+        return Fault(
+            Reason(run.code if verb == "start" else "stop_failed", run.failure or ""), run.output
+        )
     message = f"its {verb} command {run.failure}"
     return Fault(Reason(f"{verb}_failed", message), run.output)
 
@@ -61,7 +82,7 @@ def end_of_turn(node: PlanHost) -> Switch | None:
     if machine.power is Power.STARTING:
         return _end_of_start(node, machine, pool)
     if machine.power is Power.STOPPING:
-        return _end_of_stop(node, machine, pool)
+        return (_end_of_cloud_stop if pool.in_cloud else _end_of_stop)(node, machine, pool)
     if machine.power is Power.DRAINING:
         return _end_of_drain(node, pool)
     if machine.power is Power.OFF and node.host is not None:
@@ -87,6 +108,9 @@ def _end_of_start(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | 
         fault = failure_of("start", run)
     elif node.age < pool.start_timeout + (0 if run else REPORTED_WITHIN):
         return None
+    elif pool.in_cloud:
+        what = "An instance did not join" if machine.instance else "The cloud gave no instance"
+        fault = Fault(Reason("start_timed_out", f"{what} within {limit}."))
     elif run is None:
         cause = "and the host that ran its start command never said how that ended"
         fault = Fault(Reason("start_timed_out", f"it did not join within {limit}, {cause}"))
@@ -94,6 +118,11 @@ def _end_of_start(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | 
         cause = "although its start command succeeded"
         message = f"no agent of that name joined within {limit}, {cause}"
         fault = Fault(Reason("start_timed_out", message), run.output)
+    if pool.in_cloud and node.host is None:
+        # The pool tells the cause, once for all its names.
+        if run == CALLED_OFF:
+            return switch(node, Power.STOPPING, "its launch was called off")
+        return switch(node, Power.STOPPING, "its launch has failed", fault)
     to = Power.ON if why_unstoppable(node) else Power.STOPPING
     return switch(node, to, fault.reason.message, fault)
 
@@ -101,12 +130,23 @@ def _end_of_start(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | 
 def _end_of_drain(node: PlanHost, pool: PoolSpec) -> Switch | None:
     if node.host is not None and not node.host.draining:
         return switch(node, Power.ON, "an operator has resumed it")
+    if node.retired and node.work and not node.keep_reason:
+        return None
     if cause := node.work or node.keep_reason:
         return switch(node, Power.ON, f"it {cause}")
     if not node.voter and not (node.up and node.tasks):
         return switch(node, Power.STOPPING, "it is empty")
     if node.voter and node.age >= pool.stop_timeout:
         return switch(node, Power.ON, "no other host has taken its vote")
+    return None
+
+
+def _end_of_cloud_stop(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | None:
+    if node.up and node.work:  # A recovery has found it.
+        return switch(node, Power.ON, f"it {node.work}")
+    if node.up and machine.run is None and node.age >= pool.stop_timeout:
+        message = f"it still answered {format_duration(pool.stop_timeout)} after it was ended"
+        return switch(node, Power.ON, message, Fault(Reason("stop_failed", message)))
     return None
 
 

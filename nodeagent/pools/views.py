@@ -1,7 +1,7 @@
 """Pools as people see them: the numbers, and why they differ."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nodeagent.codec import stored_as
@@ -29,6 +29,9 @@ class MachineView:
     fault: Fault | None = None
     lacks: tuple[str, ...] = ()
     ip: str = ""
+    instance: str = ""
+    step: str = ""
+    """Of a cloud's host that is starting."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,48 +43,88 @@ class PoolView:
     machines: tuple[MachineView, ...]
     reason: Reason | None = None
     since: float = 0.0
+    node_type: str | None = None
+    fault: Fault | None = None
+    """Of a node type's last launch."""
 
     def having(self, phase: HostPhase) -> list[MachineView]:
         return [machine for machine in self.machines if machine.phase is phase]
 
 
-def pool_views(fleet: Fleet, state: ClusterState, plan: ScalePlan | Reason) -> tuple[PoolView, ...]:
+def pool_views(
+    fleet: Fleet,
+    state: ClusterState,
+    plan: ScalePlan | Reason,
+    steps: Mapping[str, str] | None = None,
+) -> tuple[PoolView, ...]:
     """Where there is no plan, `plan` says why."""
     hosts = {host.name: host for host in state.hosts.values()}
-    return tuple(_pool(pool, hosts, plan) for pool in fleet.pools.values())
+    return tuple(_pool(pool, hosts, plan, steps or {}) for pool in fleet.pools.values())
 
 
-def _pool(pool: Pool, hosts: dict[str, Host], plan: ScalePlan | Reason) -> PoolView:
+def _pool(
+    pool: Pool, hosts: dict[str, Host], plan: ScalePlan | Reason, steps: Mapping[str, str]
+) -> PoolView:
     spec, made = pool.spec, plan if isinstance(plan, ScalePlan) else None
-    machines = tuple(_machine(pool, m, hosts.get(m.name), made) for m in pool.machines.values())
+    machines = tuple(
+        _machine(pool, m, hosts.get(m.name), made, steps.get(m.name))
+        for m in pool.machines.values()
+    )
     wanted = max(sum(machine.wanted for machine in machines), spec.least)
     reason = plan if isinstance(plan, Reason) else _why(pool, machines, wanted, plan)
     since = max(machine.since for machine in machines)
-    return PoolView(spec.name, spec.least, spec.most, wanted, machines, reason, since)
+    fault = pool.setback.fault if pool.setback else None
+    return PoolView(
+        spec.name, spec.least, spec.most, wanted, machines, reason, since, spec.node_type, fault
+    )
 
 
 def _machine(
-    pool: Pool, machine: Machine, host: Host | None, plan: ScalePlan | None
+    pool: Pool, machine: Machine, host: Host | None, plan: ScalePlan | None, step: str | None
 ) -> MachineView:
     phase, fault = phase_of(machine, host), machine.fault
-    if machine.run is not None and machine.run.failure is not None:
+    on = phase in (HostPhase.READY, HostPhase.STARTING)
+    wanted, doing = machine.name in plan.wanted if plan else on, _doing(phase, machine, host)
+    if pool.spec.in_cloud:
+        fault = _cloud_fault(pool, machine, wanted and host is None)
+        step = (step or _step(machine)) if phase is HostPhase.STARTING else None
+        if step and (host is None or host.silent):
+            doing = f"is starting ({step})"
+    elif machine.run is not None and machine.run.failure is not None:
         if machine.power is Power.STARTING:
             fault = failure_of("start", machine.run)
         elif fault is None:
             answers = host is not None and not host.silent
             fault = failure_of("stop", machine.run) if answers else unconfirmed_stop(machine.run)
-    notes = [_doing(phase, machine, host), plan.notes.get(machine.name) if plan else None]
-    on = phase in (HostPhase.READY, HostPhase.STARTING)
+    notes = [doing, plan.notes.get(machine.name) if plan else None]
     return MachineView(
         name=machine.name,
         phase=phase,
         since=machine.since,
-        wanted=machine.name in plan.wanted if plan else on,
+        wanted=wanted,
         note=", and ".join(filter(None, notes)),
         fault=fault,
-        lacks=tuple(short_of_shape(host, pool.spec.shape)) if host else (),
+        lacks=tuple(short_of_shape(host, pool.spec.shape)) if host and not machine.outdated else (),
         ip=host.facts.ip if host else machine.ip,
+        instance=machine.instance,
+        step=step or "",
     )
+
+
+def _cloud_fault(pool: Pool, machine: Machine, awaited: bool) -> Fault | None:
+    """The pool's stands for every name that it keeps from starting."""
+    if machine.power is Power.STOPPING and machine.run and machine.run.failure:
+        return failure_of("stop", machine.run)
+    under_way = machine.power is Power.STARTING and not (machine.run and machine.run.failure)
+    if awaited and pool.setback and (not under_way or pool.setback.precedes(machine)):
+        return pool.setback.fault
+    return machine.fault
+
+
+def _step(machine: Machine) -> str:
+    if not machine.instance:
+        return "launching"
+    return "booting" if machine.run is None else "joining"
 
 
 def _doing(phase: HostPhase, machine: Machine, host: Host | None) -> str | None:
@@ -135,7 +178,7 @@ def remarks_on_ray(plan: ScalePlan) -> Iterator[Reason]:
 
 def account_for(machines: Collection[MachineView], last: str = "") -> str:
     """Faults come first. What several hosts share is told once."""
-    notes = _grouped((m.name, m.note) for m in machines if m.note)
+    notes = grouped((m.name, m.note) for m in machines if m.note)
     causes = faults_among(machines)[:MAX_CAUSES]
     for note, who in notes:
         causes.append(f"each of {listed(who, 3)} {note}" if len(who) > 1 else f"{who[0]} {note}")
@@ -145,10 +188,10 @@ def account_for(machines: Collection[MachineView], last: str = "") -> str:
 
 def faults_among(machines: Iterable[MachineView]) -> list[str]:
     faults = ((m.name, m.fault.reason.message.rstrip(".")) for m in machines if m.fault)
-    return [f"{listed(who, 3)}: {message}" for message, who in _grouped(faults)]
+    return [f"{listed(who, 3)}: {message}" for message, who in grouped(faults)]
 
 
-def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[str, list[str]]]:
+def grouped(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[str, list[str]]]:
     names: defaultdict[str, list[str]] = defaultdict(list)
     for name, text in pairs:
         names[text].append(name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from nodeagent.election.lease import Lease
 from nodeagent.errors import Reason
+from nodeagent.ledger.voters import MOST_VOTERS
 from nodeagent.levels import since
 from nodeagent.model.dependency import EndNotice
 from nodeagent.model.hosts import GpuDrain, Host, HostProvider
@@ -136,6 +137,10 @@ class ClusterState:
 
     def may_be_switched_off(self, name: str) -> bool:
         return any(provider.manages(name) for provider in self._providers())
+
+    def most_voters(self) -> int:
+        names = [host.name for host in self.members()]
+        return min((each.most_voters(names) for each in self._providers()), default=MOST_VOTERS)
 
     def is_provided(self, word: str) -> bool:
         return any(provider.provides(word) for provider in self._providers())

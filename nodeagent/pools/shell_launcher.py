@@ -1,4 +1,4 @@
-"""Running a pool's start or stop command."""
+"""The launcher of a pool that has a start and a stop command."""
 
 import asyncio
 import contextlib
@@ -10,18 +10,56 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import IO
 
+import structlog
+
 from nodeagent import clock
+from nodeagent.background import Background
+from nodeagent.daemon.driver import Driver
 from nodeagent.excerpt import short_lines
 from nodeagent.exec.threads import Threads
-from nodeagent.pools.records import Run
+from nodeagent.pools.commands import FLEET, Ran
+from nodeagent.pools.launcher import Launcher, record
+from nodeagent.pools.records import KEPT_LINES, Machine, PoolSpec, Power, Run
 from nodeagent.values import format_duration
 
-KEPT_LINES = 10
 KEPT_BYTES = 8192
 _LOOK_EVERY = 0.1
 # With these, an agent that the command starts would take itself for this one.
 _NOT_PASSED_ON = ("NODEAGENT_", "NOTIFY_SOCKET", "WATCHDOG_", "JOURNAL_STREAM", "INVOCATION_ID")
 _THREADS = Threads("power", 4)
+
+log = structlog.get_logger()
+
+
+class ShellLauncher(Launcher):
+    """A command outlives its leader, so the next one waits for it and does not run it again."""
+
+    def __init__(self, driver: Driver, background: Background) -> None:
+        self._driver, self._background = driver, background
+
+    def is_ready(self) -> bool:
+        return True
+
+    def start(self, pool: PoolSpec, machine: Machine) -> None:
+        self._background.spawn(self._run(pool, machine, starting=True))
+
+    def stop(self, pool: PoolSpec, machine: Machine) -> None:
+        self._background.spawn(self._run(pool, machine, starting=False))
+
+    async def _run(self, pool: PoolSpec, machine: Machine, starting: bool) -> None:
+        def is_on() -> bool:
+            return FLEET.of(self._driver.node.replica.state).power_of(machine.name) is Power.ON
+
+        run = await run_command(
+            pool.start if starting else pool.stop,
+            {"NODEAGENT_HOST": machine.name, "NODEAGENT_POOL": pool.name},
+            pool.start_timeout if starting else pool.stop_timeout,
+            self._driver.node.follower.facts.name,
+            lambda: starting and is_on(),
+        )
+        if run.failure is not None:
+            log.warning("a pool's command failed", host=machine.name, cause=run.failure)
+        await record(self._driver, Ran(machine.name, machine.turn, run))
 
 
 async def run_command(
