@@ -24,6 +24,8 @@ OWN_FAILURE = 125
 _SUCCESS = "exited with code 0 "
 _TOO_BRIEF_TO_TELL = ("starting", "being_placed", "queued", "exited", "gang_stopped")
 """Which of a gang's tasks failed first is known only once all have stopped."""
+_ASKED_FOR = "array_limit"
+"""It comes and goes with each task of a sweep, whose owner has set that limit."""
 
 
 class Narrator:
@@ -40,7 +42,7 @@ class Narrator:
         self.tell_restarts(job)
         if (reason := job.reason) is None:
             self._topic = None
-        elif reason.code not in _TOO_BRIEF_TO_TELL:
+        elif reason.code not in (*_TOO_BRIEF_TO_TELL, _ASKED_FOR):
             is_a_step = job.state == "starting" and reason.code != "no_room"
             has_steps = is_a_step or reason.code == "stalled"
             topic = reason.message if has_steps else reason.code

@@ -253,3 +253,14 @@ def test_an_attached_sweep_tells_once_that_its_tasks_wait_for_room(cluster, caps
         narrator.tell(info(cluster, job))
         cluster.end(job, rank)
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_an_attached_sweep_does_not_tell_of_each_task_that_waits_for_its_own_limit(capsys):
+    cluster = Cluster(1, level=2)
+    job = cluster.submit(array=4, array_limit=1)
+    narrator = Narrator(info(cluster, job))
+    for rank in range(3):
+        assert info(cluster, job).reason.code == "array_limit"
+        narrator.tell(info(cluster, job))
+        cluster.end(job, rank)
+    assert capsys.readouterr().err == ""
