@@ -93,7 +93,9 @@ class _Commands(click.Group):
         for name in names:
             if name not in self.commands:
                 module = importlib.import_module(f"nodeagent.{_MODULES[name]}")
-                self.add_command(_taking_agent(getattr(module, name.replace("-", "_"))))
+                command = getattr(module, name.replace("-", "_"))
+                _keep_summaries_whole(command)
+                self.add_command(_taking_agent(command))
 
     def invoke(self, ctx: click.Context) -> object:
         def own_failure() -> int:
@@ -168,6 +170,12 @@ def _taking_agent(command: click.Command) -> click.Command:
         for flag in ("--socket", "--ssh"):
             click.option(flag, hidden=True, expose_value=False, callback=_use_agent)(leaf)
     return command
+
+
+def _keep_summaries_whole(command: click.Command) -> None:
+    """In a list of commands, click would cut each first sentence off at the end of its line."""
+    for each in (command, *(command.commands.values() if isinstance(command, click.Group) else ())):
+        each.short_help = each.get_short_help_str(limit=sys.maxsize)
 
 
 def main() -> None:

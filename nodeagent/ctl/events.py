@@ -10,7 +10,8 @@ from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.screen import Json, columns, json_option, plain, remark, show_json, wrap
 
 SHOWN_BY_DEFAULT = 50
-_MARGIN = 37
+_CODE_WIDTH = len("dependency_failed")
+_MARGIN = len("2030-01-01 09:30:00") + 2 + _CODE_WIDTH + 2
 _RED = ("node_lost", "task_lost", "no_head", "job_failed", "stalled", "gpu_fault", "network_fault")
 _COLOURS = {**dict.fromkeys(_RED, "red"), "new_head": "green"}
 
@@ -39,6 +40,6 @@ def events(client: AgentConnection, follow: bool, everything: bool, as_json: boo
 def _line(event: Json) -> str:
     moment = datetime.fromisoformat(event["at"]).astimezone()
     code, margin = plain(event["code"]), " " * min(_MARGIN, columns() // 2)
-    line = f"{moment:%Y-%m-%d %H:%M:%S}  {code:14}  {plain(event['message'])}"
+    line = f"{moment:%Y-%m-%d %H:%M:%S}  {code:{_CODE_WIDTH}}  {plain(event['message'])}"
     text = "\n".join(wrap(line, columns(), margin))
     return text.replace(code, click.style(code, fg=_COLOURS.get(code)), 1)

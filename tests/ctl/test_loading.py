@@ -19,3 +19,9 @@ def test_a_command_loads_no_other_commands_module(name):
 def test_every_command_answers_to_its_name():
     for name in _MODULES:
         assert CliRunner().invoke(cli, [name, "--help"]).output.startswith(f"Usage: cli {name} ")
+
+
+@pytest.mark.parametrize("group", [[], ["ray"]])
+def test_a_list_of_commands_cuts_no_summary_off(group):
+    listed = CliRunner().invoke(cli, [*group, "--help"]).output.partition("Commands:")[2]
+    assert "dashboard" in listed and "..." not in listed
