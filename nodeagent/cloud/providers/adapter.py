@@ -88,7 +88,7 @@ class Adapter:
     def prepare(self, spec: CloudSpec, launch_key: str) -> tuple[CloudSpec, str, list[str]]:
         cloud, config = self._cloud(spec), _config_for_ray(spec)
         if key := _named_key(config["auth"]):
-            _public_half(key)  # A bad one is refused before anything is made.
+            _public_half(key, config["auth"])  # A bad one is refused before anything is made.
             config["auth"]["ssh_private_key"] = key
         else:
             config["auth"].pop("ssh_private_key", None)
@@ -102,7 +102,7 @@ class Adapter:
                 dataclasses.replace(each, node_config=json.dumps(made[each.name], default=str))
                 for each in spec.node_types
             ),
-            owner_key=_public_half(key),
+            owner_key=_public_half(key, config["auth"]),
             launch_key=launch_key.strip(),
         )
         return prepared, key, remarks
@@ -215,11 +215,11 @@ def _named_key(auth: Json) -> str | None:
     return os.path.abspath(os.path.expanduser(key)) if key else None
 
 
-def _public_half(key: str) -> str:
+def _public_half(key: str, auth: Json) -> str:
     """Without its comment. That of a key with a passphrase is in the file beside it."""
     command = ["ssh-keygen", "-y", "-P", "", "-f", key]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    text, beside = done.stdout, Path(f"{key}.pub")
+    text, beside = done.stdout, Path(auth.get("ssh_public_key") or f"{key}.pub").expanduser()
     if "passphrase" in done.stderr and beside.is_file():
         text = beside.read_text(errors="replace")
     if found := re.match(r"[\w@.-]+ AAAA[\w+/=]+", text):
@@ -259,7 +259,7 @@ def _request(spec: CloudSpec, node_type: CloudNodeType, host: str, launch: str) 
 def _usable(cloud: Cloud, host: str, config: str) -> Instance | None:
     """The host's instance that is on, or else one that is stopped and may be started again."""
     for _ in tries(_STOPPING_SECONDS):
-        listed = [each for each in cloud.listing() if each.instance.host == host]
+        listed = cloud.listing(host)
         on = [each.instance for each in listed if each.instance.is_on]
         kept = [each.instance for each in listed if each.config == config and not each.is_ending]
         found = min(on or kept, key=lambda instance: instance.id, default=None)
@@ -274,8 +274,8 @@ def _settle_with_rivals(cloud: Cloud, made: Instance) -> Instance:
     The higher id gives way at once. The lower does so later, as its rival may never have seen it.
     """
     for is_last in tries(_RIVAL_SECONDS):
-        listed = [each.instance for each in cloud.listing() if each.instance.is_on]
-        on = {each.id: each for each in listed if each.host == made.host}
+        listed = [each.instance for each in cloud.listing(made.host)]
+        on = {each.id: each for each in listed if each.is_on}
         made = on.pop(made.id, made)
         if not on:
             break

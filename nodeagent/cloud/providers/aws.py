@@ -137,7 +137,7 @@ class AwsCloud(Cloud):
                 break
         return str(path) if name in names else None
 
-    def listing(self) -> list[ListedInstance]:
+    def listing(self, host: str | None = None) -> list[ListedInstance]:
         """EC2 lists a launch only after a while, so our own recent ones are added."""
         name = re.sub(r"[\\*?]", "?", self.cluster)  # A filter takes these for wildcards.
         described = self._describe(f"tag:{tags.CLUSTER}", name)
@@ -153,7 +153,7 @@ class AwsCloud(Cloud):
                     del self._recent[instance_id]
                 else:
                     self._recent[instance_id] = until, listed.setdefault(instance_id, last)
-        return list(listed.values())
+        return [each for each in listed.values() if host in (None, each.instance.host)]
 
     def is_foreign(self, instance_id: str) -> bool:
         found = self._describe("instance-id", instance_id)

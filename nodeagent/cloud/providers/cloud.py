@@ -63,7 +63,8 @@ class Cloud(abc.ABC):
         """The private key file that `bootstrap` would use if the file names none."""
 
     @abc.abstractmethod
-    def listing(self) -> list[ListedInstance]: ...
+    def listing(self, host: str | None = None) -> list[ListedInstance]:
+        """Our instances, or only those of one host."""
 
     @abc.abstractmethod
     def is_foreign(self, instance_id: str) -> bool:

@@ -5,8 +5,10 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from nodeagent.cloud.account import CloudAccount
-from nodeagent.cloud.records import CloudNodeType, CloudSpec
+from nodeagent.cloud.records import CloudError, CloudNodeType, CloudSpec
 
 ROOT = Path(__file__).parents[3]
 
@@ -15,6 +17,12 @@ def make_key(path, passphrase=""):
     """Gives the public half, without its comment."""
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
     return " ".join(Path(f"{path}.pub").read_text().split()[:2])
+
+
+def failure_of(call, *arguments):
+    with pytest.raises(CloudError) as raised:
+        call(*arguments)
+    return raised.value.code, raised.value.message
 
 
 def spec_of(kind, cluster, provider, auth, head, **workers):

@@ -18,8 +18,14 @@ import yaml
 
 from nodeagent.cloud import account as account_module
 from nodeagent.cloud import libraries
-from nodeagent.cloud.records import CloudError, Instance, InstanceShape, InstanceState
-from tests.system.cloud.account_laptop import WatchedAccount, libraries_on, make_key, spec_of
+from nodeagent.cloud.records import Instance, InstanceShape, InstanceState
+from tests.system.cloud.account_laptop import (
+    WatchedAccount,
+    failure_of,
+    libraries_on,
+    make_key,
+    spec_of,
+)
 from tests.system.cloud.moto_cloud import IMAGE, LAPTOP, REGION, ROLE, MotoCloud
 from tests.system.conftest import require
 from tests.system.testbed import Network
@@ -118,12 +124,6 @@ def lab(shared_lab):
     for each in shared_lab.cloud.instances():
         if each.state != "terminated":
             shared_lab.cloud.terminate(each.id)
-
-
-def failure_of(call, *arguments):
-    with pytest.raises(CloudError) as raised:
-        call(*arguments)
-    return raised.value.code, raised.value.message
 
 
 def is_alive(pid):
