@@ -25,7 +25,7 @@ from nodeagent.cloud.providers.cloud import (
     Cloud,
     Json,
     LaunchRequest,
-    ListedInstance,
+    ProviderInstance,
     node_configs,
     tries,
 )
@@ -133,7 +133,7 @@ class Adapter:
                 f"{', '.join(foreign)}.",
             )
 
-        def end(listed: ListedInstance) -> None:
+        def end(listed: ProviderInstance) -> None:
             keep = listed.can_stop and _keeps_stopped(cloud) and not terminate
             if not listed.is_ending and (listed.instance.is_on or not keep):
                 cloud.end(listed.instance.id, terminate=not keep)

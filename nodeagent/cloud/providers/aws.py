@@ -28,7 +28,7 @@ from nodeagent.cloud.providers.cloud import (
     Cloud,
     Json,
     LaunchRequest,
-    ListedInstance,
+    ProviderInstance,
     node_configs,
     required,
     tagged_instance,
@@ -79,7 +79,7 @@ class AwsCloud(Cloud):
         )
         self._ec2 = self._ray.ec2.meta.client
         self._lock = threading.Lock()
-        self._recent: dict[str, tuple[float, ListedInstance]] = {}
+        self._recent: dict[str, tuple[float, ProviderInstance]] = {}
 
     @staticmethod
     def explain(error: BaseException) -> CloudError | None:
@@ -137,7 +137,7 @@ class AwsCloud(Cloud):
                 break
         return str(path) if name in names else None
 
-    def listing(self, host: str | None = None) -> list[ListedInstance]:
+    def listing(self, host: str | None = None) -> list[ProviderInstance]:
         """EC2 lists a launch only after a while, so our own recent ones are added."""
         name = re.sub(r"[\\*?]", "?", self.cluster)  # A filter takes these for wildcards.
         described = self._describe(f"tag:{tags.CLUSTER}", name)
@@ -159,7 +159,7 @@ class AwsCloud(Cloud):
         found = self._describe("instance-id", instance_id)
         return any(not tags.are_ours(_tags_of(each), self.cluster) for each in found)
 
-    def launch(self, request: LaunchRequest) -> ListedInstance:
+    def launch(self, request: LaunchRequest) -> ProviderInstance:
         config = request.node_config
         data = user_data.with_keys(config["UserData"], request.spec.ssh_user, request.keys)
         theirs = [
@@ -251,7 +251,7 @@ class AwsCloud(Cloud):
                     f"iam:PassRole for itself, which could not be granted ({_code_of(error)})"
                 )
 
-    def _launch_in(self, subnet: str, config: Json, request: LaunchRequest) -> ListedInstance:
+    def _launch_in(self, subnet: str, config: Json, request: LaunchRequest) -> ProviderInstance:
         # EC2 refuses a token that comes again with other parameters.
         config = config | {"SubnetIds": [subnet], "ClientToken": f"{request.token}-{subnet}"[:64]}
         made = _retrying(_PASSING, lambda: self._ray.create_node(config, request.tags, 1))
@@ -270,7 +270,7 @@ class AwsCloud(Cloud):
         pages = paginator.paginate(Filters=[{"Name": name, "Values": [value]}])
         return list(pages.search("Reservations[].Instances[]"))
 
-    def _listed(self, described: Json) -> ListedInstance:
+    def _listed(self, described: Json) -> ProviderInstance:
         given, state = _tags_of(described), described["State"]["Name"]
         private, spot = described.get("PrivateIpAddress"), described.get("InstanceLifecycle")
         is_inside = self.provider.get("use_internal_ips", False)
@@ -283,7 +283,7 @@ class AwsCloud(Cloud):
             address=(private if is_inside else described.get("PublicIpAddress")) or None,
         )
         can_stop = not instance.spot and described.get("RootDeviceType") != "instance-store"
-        return ListedInstance(
+        return ProviderInstance(
             instance, given.get(tags.CONFIG, ""), can_stop, is_ending=state == "shutting-down"
         )
 

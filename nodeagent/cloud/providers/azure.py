@@ -26,7 +26,7 @@ from nodeagent.cloud.providers.cloud import (
     Cloud,
     Json,
     LaunchRequest,
-    ListedInstance,
+    ProviderInstance,
     node_configs,
     required,
     tagged_instance,
@@ -108,14 +108,14 @@ class AzureCloud(Cloud):
         facts = ("azure", None, self._location, self._group, auth["ssh_user"])
         return str(ray_util.generate_ssh_key_paths(ray_util.generate_ssh_key_name(*facts))[1])
 
-    def listing(self, host: str | None = None) -> list[ListedInstance]:
+    def listing(self, host: str | None = None) -> list[ProviderInstance]:
         """A deployment counts as its VM until that exists. They are read first, to miss none."""
         listed = {}
         for state in _UNDER_WAY:
             wanted = f"provisioningState eq '{state}'"
             for each in self._ours(self._deployments.list_by_resource_group, host, filter=wanted):
                 instance = tagged_instance(f"{each.name}0", InstanceState.PENDING, each.tags)
-                listed[instance.id] = ListedInstance(instance, each.tags[tags.CONFIG], False)
+                listed[instance.id] = ProviderInstance(instance, each.tags[tags.CONFIG], False)
         if vms := self._ours(self._vms.list, host):
             parts = self._ours(self._nics.list, host) + self._ours(self._addresses.list, host)
             by_id = {each.id.lower(): each for each in parts}
@@ -129,7 +129,7 @@ class AzureCloud(Cloud):
             return not tags.are_ours(self._vms.get(self._group, instance_id).tags, self.cluster)
         return False
 
-    def launch(self, request: LaunchRequest) -> ListedInstance:
+    def launch(self, request: LaunchRequest) -> ProviderInstance:
         deployment = self._written_by_ray(request)
         *others, last = deployment["properties"]["parameters"]["zones"]["value"] or [None]
         for zone in others:
@@ -219,7 +219,9 @@ class AzureCloud(Cloud):
         ray._create_node(config, request.tags, 1)
         return written
 
-    def _launch_in(self, zone: str | None, written: Json, request: LaunchRequest) -> ListedInstance:
+    def _launch_in(
+        self, zone: str | None, written: Json, request: LaunchRequest
+    ) -> ProviderInstance:
         """The name is the same for each try of a launch, so that it makes one VM."""
         host = request.tags[tags.HOST]
         stem = re.sub(r"[^a-z0-9]+", "-", f"{self.cluster}-{host}".lower())[-36:].lstrip("-")
@@ -260,7 +262,7 @@ class AzureCloud(Cloud):
         ours = [each for each in found if tags.are_ours(each.tags, self.cluster)]
         return [each for each in ours if host in (None, each.tags[tags.HOST])]
 
-    def _listed(self, vm: Any, parts: Json) -> ListedInstance:
+    def _listed(self, vm: Any, parts: Json) -> ProviderInstance:
         codes = [each.code for each in self._vms.instance_view(self._group, vm.name).statuses or ()]
         power = next((c.split("/")[1] for c in codes if c.startswith("PowerState/")), "")
         is_ending = vm.provisioning_state == "Deleting"
@@ -279,7 +281,7 @@ class AzureCloud(Cloud):
             address=public or (private if is_inside else None),
         )
         can_stop = _can_stop(vm.priority, vm.eviction_policy)
-        return ListedInstance(instance, vm.tags.get(tags.CONFIG, ""), can_stop, is_ending)
+        return ProviderInstance(instance, vm.tags.get(tags.CONFIG, ""), can_stop, is_ending)
 
     def _size(self, name: str) -> Any:
         with self._reading_sizes:

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class ListedInstance:
+class ProviderInstance:
     instance: Instance
     config: str
     """The digest of what it was launched with."""
@@ -63,7 +63,7 @@ class Cloud(abc.ABC):
         """The private key file that `bootstrap` would use if the file names none."""
 
     @abc.abstractmethod
-    def listing(self, host: str | None = None) -> list[ListedInstance]:
+    def listing(self, host: str | None = None) -> list[ProviderInstance]:
         """Our instances, or only those of one host."""
 
     @abc.abstractmethod
@@ -71,7 +71,7 @@ class Cloud(abc.ABC):
         """Whether it exists, and lacks our tags."""
 
     @abc.abstractmethod
-    def launch(self, request: LaunchRequest) -> ListedInstance: ...
+    def launch(self, request: LaunchRequest) -> ProviderInstance: ...
 
     @abc.abstractmethod
     def restart(self, instance_id: str, launch: str) -> None: ...
