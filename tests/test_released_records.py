@@ -23,8 +23,8 @@ RELEASED = Path(__file__).with_name("released_records.txt")
 
 def encoded_types():
     for module in pkgutil.walk_packages(nodeagent.__path__, "nodeagent."):
-        # Those inside are for Ray's own Python.
-        if not module.name.endswith("__main__") and ".inside." not in module.name:
+        # Those inside are for Ray's own Python, and the providers for one with a cloud's SDK.
+        if not any(part in module.name for part in ("__main__", ".inside.", ".cloud.providers.")):
             for value in vars(importlib.import_module(module.name)).values():
                 held = (value.question, value.reply) if isinstance(value, Service) else [value]
                 yield from (each._hint for each in held if isinstance(each, Codec))
