@@ -5,6 +5,7 @@ import contextlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nodeagent.daemon.services import Services
 from nodeagent.election.lease import Move
@@ -13,6 +14,7 @@ from nodeagent.model.hosts import Host
 from nodeagent.model.launch import Owner
 from nodeagent.ray import legacy
 from nodeagent.ray.choice import chosen
+from nodeagent.ray.cloud import CloudLaunch
 from nodeagent.ray.commands import (
     BeginRayEdit,
     DropRayCluster,
@@ -22,12 +24,15 @@ from nodeagent.ray.commands import (
 from nodeagent.ray.config import Part
 from nodeagent.ray.edits.queries import PREVIEW, EditPreview, PreviewEdit
 from nodeagent.ray.layout import RayLayout, host_meant, lay_out
-from nodeagent.ray.plan import RayPlan
+from nodeagent.ray.node_types import plan_on
 from nodeagent.ray.queries import RAY, RETRY, SWEEP, GetRay, Instances, Ray
 from nodeagent.ray.reconcile import require_owner
 from nodeagent.ray.record import Consent, RayEdit
 from nodeagent.ray.services import command_for
 from nodeagent.state.job_commands import Cancel
+
+if TYPE_CHECKING:
+    from nodeagent.ray.file.reader import ClusterFile
 
 CONFIRM_WITHIN = 30.0
 MOVED_WITHIN = 10.0
@@ -39,6 +44,8 @@ class AppliedFile:
     warnings: tuple[str, ...]
     edit: str | None = None
     """Set if it is being tried, and nothing has changed yet."""
+    by_type: bool = False
+    """It runs on the hosts that `up` launches, each set up as its node type."""
 
 
 class RayChanges:
@@ -56,9 +63,18 @@ class RayChanges:
         return rays, hosts, head.name if head else None, overview.level
 
     async def apply(
-        self, plan: RayPlan, upload: str | None, names: Mapping[str, str], consent: Consent
+        self,
+        file: "ClusterFile",
+        upload: str | None,
+        names: Mapping[str, str],
+        consent: Consent,
+        launch: CloudLaunch | None = None,
     ) -> AppliedFile:
-        rays, hosts, head, level = await self._look(plan.name)
+        """`launch` comes from `up`."""
+        rays, hosts, head, level = await self._look(file.plan.name)
+        launched = rays[0].launched if self._caller.admin else None
+        plan, cloud, warnings = plan_on(file, launched, launch)
+        by_type = bool(plan.worker_types)
         ray = next((each for each in rays if each.name == plan.name), Ray())
         others = [each for each in rays if each.cluster and each is not ray]
         others.sort(key=lambda each: each.follows_head)
@@ -75,7 +91,7 @@ class RayChanges:
             plan, hosts, names, head, before, rays[0].pooled, shared if follows else None
         )
         command = command_for(plan, layout, upload, self._caller)
-        warnings = layout.warnings
+        warnings += layout.warnings
         if not self._caller.admin and plan.user not in (None, self._caller.name):
             warnings += (f"ssh_user is ignored: your cluster runs as you, {self._caller.name}.",)
         awaited = (h for h in hosts if not h.silent or h.id in self._cluster.peers.voters)
@@ -85,10 +101,13 @@ class RayChanges:
         if upload is not None:
             await self._uploads.accept(upload, self._caller, charged=not self._caller.admin)
         preview = await self._preview(command, consent) if upgraded else EditPreview({})
+        # Only now, so that a refused file changes nothing. If the rest fails, `up` does both again.
+        if cloud is not None:
+            await self._cluster.submit(cloud)
         if preview.needs_trial:
             edit = RayEdit(secrets.token_hex(8), command, consent)
             await self._cluster.submit(BeginRayEdit(edit))
-            return AppliedFile(preview, warnings + preview.warnings, edit.id)
+            return AppliedFile(preview, warnings + preview.warnings, edit.id, by_type)
         headless = ray.report is None or (ray.report.head is None and _has_failed(ray))
         # Other clusters' heads are moved only if this one cannot run beside them.
         if upgraded and headless and not (follows or others):
@@ -98,7 +117,8 @@ class RayChanges:
         own = Instances((ray.cluster.instance,) if ray.cluster else ())
         asked = (host for host in hosts if host.name in failed and not host.silent)
         await asyncio.gather(*(self._retry(host, own) for host in asked))
-        return AppliedFile(replace(preview, actions=preview.actions | actions), warnings)
+        changes = replace(preview, actions=preview.actions | actions)
+        return AppliedFile(changes, warnings, by_type=by_type)
 
     async def _preview(self, command: SetRayCluster, consent: Consent) -> EditPreview:
         previews = await self._cluster.query_leader(PREVIEW, PreviewEdit(command, consent))

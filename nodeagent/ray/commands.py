@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from nodeagent.errors import Refusal
 from nodeagent.model.launch import Owner
 from nodeagent.model.permissions import ANYONE, admins
+from nodeagent.pools.cloud_commands import SetCloud
 from nodeagent.ray.config import Part, config_of
+from nodeagent.ray.launched import LAUNCHED, LaunchedFile
 from nodeagent.ray.plan import Ports
 from nodeagent.ray.ports import AskedPorts, with_ports
 from nodeagent.ray.reconcile import Reconciliation
@@ -40,6 +42,21 @@ class SetRayCluster(Command, WantedCluster):
         reconciliation = Reconciliation(state, self, restarted=None)
         reconciliation.carry_out(at)
         return Outcome(" ".join(change.action for change in reconciliation.changes))
+
+
+@dataclass(frozen=True, slots=True)
+class SetRayCloud(Command):
+    """It launches no worker: `min_workers` is the Ray cluster's to hold, and ends with that."""
+
+    PERMISSION = SetCloud.PERMISSION
+    LEVEL = 2
+    cloud: SetCloud
+    file: LaunchedFile
+
+    def apply(self, state: ClusterState, at: float) -> Outcome:
+        outcome = self.cloud.apply(state, at)
+        LAUNCHED.put(state, self.file)
+        return outcome
 
 
 @dataclass(frozen=True, slots=True)

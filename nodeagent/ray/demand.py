@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from nodeagent.model.hosts import Host
 from nodeagent.model.task import Task
+from nodeagent.pools.commands import FLEET
 from nodeagent.pools.plan_input import RayWant
-from nodeagent.pools.records import RayOffer, RayTerms
+from nodeagent.pools.records import Fleet, RayOffer, RayTerms
 from nodeagent.ray.config import Part, RayCluster
 from nodeagent.ray.load import Load, Raylet
 from nodeagent.ray.record import PartService, record_of
@@ -27,6 +28,8 @@ class Sighting:
     version: tuple[str, int]
     """Its service, and that one's version. Another may give it other resources."""
     active_at: float
+    node_config: str | None = ""
+    """What its instance was launched from. None for an earlier file's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,13 @@ class RayDemand:
 
     def of(self, part: Part) -> list[PartService]:
         return [service for service in self.services if service.config.part is part]
+
+    def terms_of(self, service: PartService) -> RayTerms:
+        """Each node type has its own."""
+        if (own := service.node_type) is None:
+            return self.terms
+        counted, least = ((), 0) if own.leads else (service.job.spec.hosts, own.least)
+        return RayTerms(self.terms.instance, counted, least, own.idle_timeout, own.cpus, True)
 
     def worker_tasks(self) -> Iterator[tuple[PartService, Task]]:
         return ((s, task) for s in self.of(Part.WORKER) for task in s.job.tasks if not task.retired)
@@ -64,7 +74,8 @@ class RayDemand:
         assert service.config.node_setup is not None
         role, spec, has = service.config.node_setup.role, service.job.spec, host.resources
         gpus = len(has.gpus) if spec.all_gpus else spec.gpus
-        resources = {"CPU": has.cpus if self.terms.cpus is None else self.terms.cpus}
+        cpus = (service.node_type or self.terms).cpus
+        resources = {"CPU": has.cpus if cpus is None else cpus}
         resources |= {"memory": has.memory * MEMORY_SHARE} | role.resources
         return RayOffer(resources | {"GPU": min(gpus, resources.get("GPU", gpus))}, role.labels)
 
@@ -79,21 +90,32 @@ def demand_of(
 ) -> RayDemand:
     terms = record_of(state, services).terms or RayTerms(services[0].config.cluster.instance)
     demand, versions = RayDemand(services, terms, report, load), {_version(s) for s in services}
-    seen = (
-        {name: it for name, it in before.seen.items() if it.version in versions} if before else {}
-    )
+    fleet = FLEET.of(state)
+    seen = {
+        name: it
+        for name, it in (before.seen.items() if before else ())
+        if it.version in versions and it.node_config == _node_config(fleet, name)
+    }
     for service, task in demand.worker_tasks():
         attempt = task.current
         host = state.hosts.get(attempt.node) if attempt and attempt.stop is None else None
         if host and (raylet := demand.raylet_on(host)):
             active_at = now - (raylet.idle_for or 0.0)
-            seen[host.name] = Sighting(_lasting(raylet), _version(service), active_at)
+            config = _node_config(fleet, host.name)
+            seen[host.name] = Sighting(_lasting(raylet), _version(service), active_at, config)
     return replace(demand, seen=seen)
 
 
 def with_address(offer: RayOffer, host: Host) -> RayOffer:
     """Ray gives each worker this resource, by which work asks for one host."""
     return replace(offer, resources=offer.resources | {f"node:{host.facts.ip}": 1.0})
+
+
+def _node_config(fleet: Fleet, host: str) -> str | None:
+    pool, node_type = fleet.pool_of(host), fleet.cloud.type_of(host) if fleet.cloud else None
+    if pool is None or node_type is None:
+        return ""
+    return None if pool.machines[host].outdated else node_type.node_config
 
 
 def _version(service: PartService) -> tuple[str, int]:

@@ -22,8 +22,15 @@ def driver_spec(
     without_gpus = {each.host for each in workers if each.queued} | set(report.idle)
     # One that is only starting is worth the wait, to be away from the head. The wait for GPUs may
     # have no end.
+    spot = {host for each in report.node_types if each.terms.spot for host in each.hosts}
     merits = {
-        host: (host in without_gpus, host in heads, host not in ready, host in standbys)
+        host: (
+            host in without_gpus,
+            host in heads,
+            host in spot,
+            host not in ready,
+            host in standbys,
+        )
         for host in (*(each.host for each in workers), *report.idle)
         if command.node in (None, host)
     }

@@ -1,12 +1,13 @@
 """Ray's part in the pools' plan: what it waits for, and what each host has for it or will have."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import every_node_services, first_room
 from nodeagent.pools.plan_input import HostPhase, PlanHost, PlanInput, PlanWorker, Quota
-from nodeagent.pools.records import RayOffer
+from nodeagent.pools.records import RayOffer, RayTerms
 from nodeagent.ray.config import Part
 from nodeagent.ray.demand import RayDemand, with_address
 from nodeagent.ray.record import PartService
@@ -23,7 +24,7 @@ def with_ray(
     shares = [_Share(state, it, it.cluster.name if several else "", inputs, now) for it in demands]
 
     def amended(node: PlanHost) -> PlanHost:
-        asked = [it.terms.idle_timeout for it in demands if _worker_for(node, it)]
+        asked = [terms.idle_timeout for share in shares if (terms := share.terms_on(node))]
         waits = [node.idle_timeout if wait is None else wait for wait in asked]
         node = replace(node, idle_timeout=max(waits, default=node.idle_timeout))
         for share in shares:
@@ -63,17 +64,37 @@ class _Share:
         self._known |= {name: sighting.offer for name, sighting in demand.seen.items()}
         words = [word for service in demand.of(Part.REDIS) for word in service.job.spec.hosts]
         self._standbys, self.wants = _named(inputs.nodes, words), tuple(demand.wants(key))
-        counted, least = _named(inputs.nodes, terms.workers), terms.least
+        workers = demand.of(Part.WORKER)
+        self._terms = {service.job.id: demand.terms_of(service) for service in workers}
+        self._services = {
+            name: service
+            for service in reversed(workers)
+            for name in _named(inputs.nodes, service.job.spec.hosts)
+        }
+        self._of_pools = _shared_by_pool(inputs.nodes, self._known)
         self.quotas = (
             Quota(self._standbys, len(self._standbys), f"it stands by as {self._whose}'s head"),
-            Quota(counted, least, f"{self._whose}'s min_workers is {least}", key),
+            *(
+                Quota(
+                    _named(inputs.nodes, it.workers),
+                    it.least,
+                    f"{self._whose}'s min_workers is {it.least}",
+                    key,
+                )
+                for it in dict.fromkeys(self._terms.values())
+            ),
         )
+
+    def terms_on(self, node: PlanHost) -> RayTerms | None:
+        """None for a host that gets no worker."""
+        service = self._services.get(node.name)
+        return self._terms[service.job.id] if service else None
 
     def amended(self, node: PlanHost) -> PlanHost:
         demand = self._demand
         if node.name in self._standbys:
             node = _kept(node, f"stands by as {self._whose}'s head")
-        if (service := _worker_for(node, demand)) is None:
+        if (service := self._services.get(node.name)) is None:
             return node
         if node.up and (sighting := demand.seen.get(node.name)):
             node = replace(
@@ -103,9 +124,11 @@ class _Share:
 
     def _on_without_raylet(self, node: PlanHost, service: PartService) -> PlanHost:
         task, status = self._tasks.get(node.name), self._statuses.get(node.name)
-        if status and status.failed and not status.ready:
-            return node
         worker = self._expected(node, service)
+        if status and status.failed and not status.ready:
+            # The next instance of its type would fail too, and be paid for. So it keeps its place.
+            is_launched = node.pool is not None and node.pool.in_cloud
+            return self._with(node, PlanWorker(worker.free, worker.total)) if is_launched else node
         if task is None or task.suspended or (status and status.queued):
             return self._with(node, worker)
         unread = status and status.ready and self._demand.load.unknown
@@ -114,7 +137,7 @@ class _Share:
 
     def _once_started(self, node: PlanHost, service: PartService) -> PlanHost:
         worker = self._expected(node, service)
-        if self._demand.terms.is_elastic:
+        if self._terms[service.job.id].is_elastic:
             return self._with(node, worker)
         # The host's room is already without this worker's, unless an older service comes first.
         room = first_room(node.room.host, self._older[service.job.id])
@@ -124,8 +147,9 @@ class _Share:
 
     def _expected(self, node: PlanHost, service: PartService) -> PlanWorker:
         host, spec, known = node.room.host, service.job.spec, self._known
-        siblings = [known[name] for name in node.pool.hosts if name in known] if node.pool else []
-        offer = known.get(node.name) or _shared(siblings) or self._demand.guess(host, service)
+        is_alike = node.pool is not None and not (node.machine and node.machine.outdated)
+        usual = self._of_pools.get(node.pool.name) if node.pool and is_alike else None
+        offer = known.get(node.name) or usual or self._demand.guess(host, service)
         offer, need = with_address(offer, host), Need.of(spec)
         if spec.all_gpus:
             need = replace(need, gpus=sum(gpu.healthy for gpu in host.resources.gpus))
@@ -139,22 +163,23 @@ def _kept(node: PlanHost, why: str) -> PlanHost:
     return replace(node, keep_reason=node.keep_reason or why)
 
 
-def _worker_for(node: PlanHost, demand: RayDemand) -> PartService | None:
-    return next((s for s in demand.of(Part.WORKER) if _is_among(node, s.job.spec.hosts)), None)
-
-
-def _is_among(node: PlanHost, words: Sequence[str]) -> bool:
-    return bool(words) and node.room.host.allowed_by(words)
-
-
 def _named(nodes: Iterable[PlanHost], words: Sequence[str]) -> frozenset[str]:
-    return frozenset(node.name for node in nodes if _is_among(node, words))
+    among = frozenset(words)
+    return frozenset(node.name for node in nodes if node.room.host.is_among(among))
 
 
-def _shared(offers: Sequence[RayOffer]) -> RayOffer | None:
+def _shared_by_pool(
+    nodes: Iterable[PlanHost], known: Mapping[str, RayOffer]
+) -> dict[str, RayOffer]:
+    offers = defaultdict[str, list[RayOffer]](list)
+    for node in nodes:
+        if node.pool and node.machine and not node.machine.outdated and node.name in known:
+            offers[node.pool.name].append(known[node.name])
+    return {pool: _shared(some) for pool, some in offers.items()}
+
+
+def _shared(offers: Sequence[RayOffer]) -> RayOffer:
     """What the workers of one pool all have. A GPU that one of them has lost is that one's own."""
-    if not offers:
-        return None
     names = set(offers[0].resources).intersection(*(offer.resources for offer in offers))
     labels = {
         key: value

@@ -4,6 +4,7 @@
   fits on. That is tried on the workers in the order of `Readiness`, and so is `min_workers` filled.
 - While some of that work fits on none, workers whose resources are only a guess are needed too.
 - A worker that is not needed is released after the idle time, and one that waits is withdrawn.
+- Where `up` has launched the hosts, each node type has its own `min_workers` and idle time.
 - Both clocks start afresh with each leader, and whenever Ray's load is unknown.
 """
 
@@ -21,6 +22,7 @@ from nodeagent.ray.config import WAITING_FOR_HEAD, Part, RayCluster, config_of
 from nodeagent.ray.demand import RayDemand, with_address
 from nodeagent.ray.holding import IDLE, idle_timeout
 from nodeagent.ray.load import Raylet
+from nodeagent.ray.plan import TypeTerms
 from nodeagent.ray.record import PartService
 from nodeagent.schedule.lines import Line, Ticket
 from nodeagent.schedule.scheduler import Scheduler
@@ -167,7 +169,19 @@ class IdlePlanner:
     def plan(
         self, demand: RayDemand, workers: Sequence[IdleCandidate], needed: set[str], now: float
     ) -> IdlePlan:
-        terms, plan = demand.terms, IdlePlan()
+        by_type: dict[TypeTerms | None, list[IdleCandidate]] = {}
+        for worker in workers:
+            by_type.setdefault(worker.service.node_type, []).append(worker)
+        plans = [self._plan_type(demand, some, needed, now) for some in by_type.values()]
+        return IdlePlan(
+            [command for each in plans for command in each.commands],
+            [worker for each in plans for worker in each.releases],
+        )
+
+    def _plan_type(
+        self, demand: RayDemand, workers: Sequence[IdleCandidate], needed: set[str], now: float
+    ) -> IdlePlan:
+        terms, plan = demand.terms_of(workers[0].service), IdlePlan()
         spare = [it for it in workers if terms.is_elastic and it.host.allowed_by(terms.workers)]
         unneeded_for = {it.host.name: self._unneeded_for(it, demand, needed, now) for it in spare}
         wanted = needed | {it.host.name for it in workers if it.has_driver}

@@ -19,7 +19,7 @@ class RayLayout:
     head: str
     workers: tuple[str, ...]
     standbys: tuple[str, ...]
-    """With `head` first, unless it follows the head."""
+    """With `head` first, unless it follows the head or `up` has launched them."""
     warnings: tuple[str, ...] = ()
     follows_head: bool = False
 
@@ -45,6 +45,11 @@ def lay_out(
 
     `others_stand_by` is given for a cluster that follows the head: the other clusters' standbys.
     """
+    if plan.worker_types:
+        leading, *types = (each.node_type.hosts for each in plan.worker_types)
+        head = head_now if head_now is not None and head_now in leading else leading[0]
+        workers = tuple(name for some in types for name in some)
+        return RayLayout(head, workers, leading, (), others_stand_by is not None)
     present, elastic = {host.name for host in hosts}, {host.name for host in pooled}
     up = {host.name for host in hosts if host.in_service}
     hosts = [*hosts, *(host for host in pooled if host.name not in present)]

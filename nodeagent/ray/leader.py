@@ -25,6 +25,7 @@ from nodeagent.ray.config import COMMAND, Part, config_of
 from nodeagent.ray.edits.leader import RayEditor
 from nodeagent.ray.failover import HeadFailover
 from nodeagent.ray.following import replacement
+from nodeagent.ray.launched import LAUNCHED
 from nodeagent.ray.layout import host_meant
 from nodeagent.ray.queries import RAY, GetRay, Ray, RayService
 from nodeagent.ray.record import (
@@ -134,7 +135,9 @@ class RayLeader:
         first, *others = rays_of(node, query.with_report, query.name) or [Ray()]
         state = node.replica.state
         pooled = expected_hosts(FLEET.of(state), state) if query.with_report else ()
-        for ray in (replace(first, pooled=tuple(map(_in_brief, pooled))), *others):
+        launched = LAUNCHED.of(state) if query.with_report else None
+        first = replace(first, pooled=tuple(map(_in_brief, pooled)), launched=launched)
+        for ray in (first, *others):
             edit = self.editor.report(ray.report.name) if ray.report and node.leader else None
             yield replace(ray, report=ray.report and replace(ray.report, edit=edit))
 

@@ -68,6 +68,21 @@ class WorkerType:
     cpus: int | None
     gpus: int | None
     idle_timeout: float
+    spot: bool = False
+    """As the cloud says."""
+
+
+@dataclass(frozen=True, slots=True)
+class TypeTerms:
+    """What the file says of one node type's scaling. No task has it, so a change restarts none."""
+
+    name: str
+    leads: bool
+    least: int
+    most: int
+    idle_timeout: float
+    cpus: int | None = None
+    spot: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from nodeagent.model.hosts import Host
 from nodeagent.model.launch import AttemptKey, Owner
 from nodeagent.pools.records import RayTerms
 from nodeagent.ray.config import Part, RayCluster
+from nodeagent.ray.launched import LaunchedFile
 from nodeagent.ray.load import Load
 from nodeagent.ray.plan import FileMount, Ports
 from nodeagent.ray.report import RayReport
@@ -55,6 +56,8 @@ class Ray:
     absent_ips: tuple[str, ...] = ()
     """Of the standbys that are silent or draining."""
     mounts: tuple[FileMount, ...] = ()
+    launched: LaunchedFile | None = None
+    """Of the hosts, so it comes with the first, as `pooled` does."""
 
     @property
     def name(self) -> str | None:

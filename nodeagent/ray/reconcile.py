@@ -21,7 +21,6 @@ from nodeagent.ray.record import (
     PartService,
     RayEdit,
     RayRecord,
-    ServiceRole,
     WantedCluster,
     WantedService,
     put_record,
@@ -186,13 +185,13 @@ class Reconciliation:
         # While the record has them, they refuse a change.
         put_record(state, name, old and replace(old, services={}))
         roles = {}
-        for change in self.changes:
+        for change, each in zip(self.changes, wanted.services, strict=True):
             if change.old is not None and not change.restarts:
                 job = change.old.job
                 spec = replace(job.spec, launch=change.submit.spec.launch)
                 state.put_job(job if spec == job.spec else replace(job, spec=spec))
             job_id = change.submit.apply(state, at).job or ""
-            roles[job_id] = ServiceRole(change.config.part, change.config.node_setup)
+            roles[job_id] = each.role
         for service in self.dropped:
             Cancel(service.job.id, wanted.by).apply(state, at)
         asked = AskedPorts.of(wanted.cluster)

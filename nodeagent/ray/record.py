@@ -22,8 +22,8 @@ from nodeagent.ray.config import (
     RayCluster,
     config_of,
 )
-from nodeagent.ray.holding import holding_under
-from nodeagent.ray.plan import Ports
+from nodeagent.ray.holding import holding_of_type, holding_under
+from nodeagent.ray.plan import Ports, TypeTerms
 from nodeagent.ray.ports import AskedPorts
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.replica import SnapshotState
@@ -36,6 +36,8 @@ INSTANCE_VARIABLE = f"{VARIABLE}_INSTANCE"
 class ServiceRole:
     part: Part
     node_setup: NodeSetup | None = None
+    node_type: TypeTerms | None = None
+    """Of a worker on hosts that `up` launches. It holds in place of the cluster's terms."""
 
     def config(self, cluster: RayCluster) -> PartConfig:
         return PartConfig(self.part, cluster, self.node_setup)
@@ -126,7 +128,14 @@ class RayRecords(ServiceController):
 
     def holding_of(self, job: str) -> Holding:
         record = next(record for record in self.by_name.values() if job in record.services)
-        return holding_under(record.terms, record.services[job].part)
+        role = record.services[job]
+        if role.node_type is not None:
+            return holding_of_type(role.node_type)
+        return holding_under(record.terms, role.part)
+
+    def node_type_of(self, job: str) -> TypeTerms | None:
+        roles = (it.services[job] for it in self.by_name.values() if job in it.services)
+        return next((role.node_type for role in roles), None)
 
     def holder_of(self, port: int) -> str | None:
         for name, record in self.by_name.items():
@@ -146,6 +155,7 @@ RECORDS = Extension(SnapshotState, "ray", RayRecords, RayRecords(), level=2)
 class PartService:
     job: Job
     config: PartConfig
+    node_type: TypeTerms | None = None
 
 
 def running_services(state: ClusterState) -> list[PartService]:
@@ -156,7 +166,7 @@ def running_services(state: ClusterState) -> list[PartService]:
         # Anyone can write a spec like that, so only an admin's counts.
         own = config_of(launch) if job.owner.admin else None
         if job.cancelled is None and (config := own or records.config_of(job.id, launch)):
-            found.append(PartService(job, config))
+            found.append(PartService(job, config, records.node_type_of(job.id)))
     return found
 
 
@@ -174,7 +184,10 @@ def record_of(state: ClusterState, services: Sequence[PartService]) -> RayRecord
     known = RECORDS.of(state).by_name.get(cluster.name)
     if known is None or known.cluster.instance != cluster.instance:
         known = RayRecord(cluster, {}, known.users if known else ())
-    roles = {it.job.id: ServiceRole(it.config.part, it.config.node_setup) for it in services}
+    roles = {
+        it.job.id: ServiceRole(it.config.part, it.config.node_setup, it.node_type)
+        for it in services
+    }
     # A host with the last release sets the terms there alone.
     terms = FLEET.of(state).ray
     terms = terms if terms and terms.instance == cluster.instance else known.terms

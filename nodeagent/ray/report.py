@@ -8,10 +8,11 @@ from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.model.reports import Progress
 from nodeagent.model.task import Attempt, Task
-from nodeagent.pools import plan_input
+from nodeagent.pools.plan_input import HostPhase
 from nodeagent.pools.views import MachineView
 from nodeagent.ray.config import LOOPBACK, WAITING_FOR_HEAD, Part
 from nodeagent.ray.layout import host_meant
+from nodeagent.ray.plan import TypeTerms
 from nodeagent.ray.record import EditFailure, PartService
 from nodeagent.ray.serve_ports import serve_port
 from nodeagent.state.fit import Need, lasting_obstacle
@@ -21,6 +22,7 @@ from nodeagent.state.views import Viewer
 HOST_STARTING = "host_starting"
 # Less than this may be no more than the turn of a task that is being replaced.
 STUCK_AFTER = 20.0
+_AWAY = (HostPhase.OFF, HostPhase.STARTING, HostPhase.STOPPING)
 _QUEUED = ("no_room", "gpu_cap", "larger_than_gpu_cap")
 
 
@@ -50,6 +52,24 @@ class EditReport:
 
 
 @dataclass(frozen=True, slots=True)
+class TypeReport:
+    """The workers of one of the node types that `up` launches."""
+
+    terms: TypeTerms
+    hosts: tuple[str, ...]
+    """Those that are on, or are wanted."""
+    ready: int
+    starting: int
+    queued: int
+    failed: int
+
+    @property
+    def unaccounted(self) -> int:
+        """How many of `min_workers` are neither in Ray nor on their way, and have not failed."""
+        return max(self.terms.least - self.ready - self.starting - self.queued - self.failed, 0)
+
+
+@dataclass(frozen=True, slots=True)
 class RayReport:
     name: str
     address: str
@@ -64,6 +84,7 @@ class RayReport:
     client: str | None = None
     serve: str | None = None
     edit: EditReport | None = None
+    node_types: tuple[TypeReport, ...] = ()
 
     def of(self, part: Part) -> list[PartStatus]:
         return [status for status in self.parts if status.part is part]
@@ -88,6 +109,13 @@ class Reporter:
     """The id of the node that holds the lease."""
     wall_clock: float
     pooled: Sequence[MachineView] = ()
+    _away: dict[str, MachineView] = field(init=False)
+    """By name and by address."""
+
+    def __post_init__(self) -> None:
+        away = (each for each in reversed(self.pooled) if each.phase in _AWAY)
+        by_word = {word: each for each in away for word in (each.ip, each.name)}
+        object.__setattr__(self, "_away", by_word)
 
     def report(self, services: Sequence[PartService]) -> RayReport:
         hosts = list(self.viewer.state.members())
@@ -100,7 +128,10 @@ class Reporter:
             ]
         cluster = services[0].config.cluster
         words = dict.fromkeys(word for service in services for word in service.job.spec.hosts)
-        switched_off = tuple(word for word in words if (m := self._away(word)) and not m.wanted)
+        types = tuple(_of_type(it, it.node_type, parts) for it in services if it.node_type)
+        # A name that no instance has is no host, and there may be a thousand.
+        off = (word for word in words if (m := self._away.get(word)) and not m.wanted)
+        switched_off = () if types else tuple(off)
         tasks = (task for service in services for task in service.job.tasks if not task.retired)
         return RayReport(
             cluster.name,
@@ -112,15 +143,8 @@ class Reporter:
             owner=cluster.owner.name if cluster.owner else None,
             client=f"ray://{LOOPBACK}:{cluster.ports.client}",
             serve=f"http://{LOOPBACK}:{serve_port(cluster)}",
+            node_types=tuple(sorted(types, key=lambda each: not each.terms.leads)),
         )
-
-    def _away(self, word: str) -> MachineView | None:
-        away = (
-            plan_input.HostPhase.OFF,
-            plan_input.HostPhase.STARTING,
-            plan_input.HostPhase.STOPPING,
-        )
-        return next((m for m in self.pooled if word in (m.name, m.ip) and m.phase in away), None)
 
     def _statuses(self, service: PartService, hosts: list[Host]) -> Iterator[PartStatus]:
         job, part = service.job, service.config.part
@@ -130,7 +154,7 @@ class Reporter:
             return
         pinned = {task.pinned: task for task in tasks}
         for word in job.spec.hosts:
-            if machine := self._away(word):
+            if machine := self._away.get(word):
                 if machine.wanted:
                     yield _awaited(part, machine)
             elif (host := host_meant(word, hosts)) is None:
@@ -146,7 +170,7 @@ class Reporter:
             for host in filter(None, (host_meant(word, hosts) for word in words))
             if host.facts.head_priority and host.in_service
         ]
-        coming = [m for m in map(self._away, words) if m is not None]
+        coming = [m for m in map(self._away.get, words) if m is not None]
         if not able and coming:
             return _awaited(Part.HEAD, coming[0])
         if not able:
@@ -203,6 +227,16 @@ class Reporter:
             part, host.name, progress.reason, progress.since, True,
             progress.ready, progress.failed, progress.output, progress.remark,
         )  # fmt: skip
+
+
+def _of_type(service: PartService, terms: TypeTerms, parts: Sequence[PartStatus]) -> TypeReport:
+    names = set(service.job.spec.hosts)
+    workers = [each for each in parts if each.part is Part.WORKER and each.host in names]
+    absent = [each for each in workers if not each.ready]
+    failed, queued = sum(each.failed for each in absent), sum(each.queued for each in absent)
+    hosts = tuple(each.host for each in workers)
+    ready, starting = len(workers) - len(absent), len(absent) - failed - queued
+    return TypeReport(terms, hosts, ready, starting, queued, failed)
 
 
 def _awaited(part: Part, machine: MachineView) -> PartStatus:

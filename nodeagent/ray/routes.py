@@ -18,9 +18,10 @@ from nodeagent.errors import Refusal
 from nodeagent.jobfile.keys import to_spec
 from nodeagent.model.permissions import ANYONE, require_among
 from nodeagent.net.streams import Stream
+from nodeagent.ray import cloud
 from nodeagent.ray.changes import RayChanges
 from nodeagent.ray.choice import chosen, is_owner
-from nodeagent.ray.commands import DropRayCluster, SetRayCluster
+from nodeagent.ray.commands import DropRayCluster, SetRayCloud, SetRayCluster
 from nodeagent.ray.config import RayCluster
 from nodeagent.ray.drivers import driver_spec
 from nodeagent.ray.entrance import entrance
@@ -73,9 +74,13 @@ class RayRoutes:
         from nodeagent.ray.file.reader import parse_cluster_file
 
         changes = RayChanges(self._services(), requests.caller(request))
-        body = await requests.body(request, "text", "upload", "nodes", "yes", "agreed")
+        body = await requests.body(request, "text", "upload", "nodes", "yes", "agreed", "cloud")
         text = requests.field(body, "text", values.text) or ""
-        plan = (await asyncio.to_thread(parse_cluster_file, text)).plan
+        if "cloud" in body:
+            SetRayCloud.PERMISSION.require(requests.caller(request))
+        launch = requests.field(body, "cloud", cloud.unpack)
+        file = await asyncio.to_thread(parse_cluster_file, text)
+        plan = file.plan
         if not requests.caller(request).admin:
             require_job_rights(plan, hard_limits(request))
         upload = requests.field(body, "upload", values.line) if plan.mounts else None
@@ -84,14 +89,13 @@ class RayRoutes:
         names = requests.field(body, "nodes", _names) or {}
         yes = bool(requests.field(body, "yes", values.switch))
         consent = Consent(yes, requests.field(body, "agreed", _questions) or ())
-        applied = await changes.apply(plan, upload, names, consent)
+        applied = await changes.apply(file, upload, names, consent, launch)
         made = [
             {"service": name, "action": action, "restart": name in applied.changes.restarted}
             for name, action in applied.changes.actions.items()
         ]
-        return web.json_response(
-            {"name": plan.name, "changes": made, "warnings": applied.warnings, "edit": applied.edit}
-        )
+        answer = {"name": plan.name, "changes": made, "warnings": applied.warnings}
+        return web.json_response(answer | {"edit": applied.edit, "launched": applied.by_type})
 
     async def _take_down(self, request: web.Request) -> web.Response:
         changes = RayChanges(self._services(), requests.caller(request))

@@ -6,6 +6,7 @@ docs/ray.md says what each of them does, and where.
 import secrets
 from dataclasses import replace
 
+from nodeagent.cloud.records import CloudNodeType
 from nodeagent.errors import Refusal
 from nodeagent.model.launch import Launch, Owner
 from nodeagent.model.spec import JobSpec, Placement
@@ -13,7 +14,7 @@ from nodeagent.pools.records import RayTerms
 from nodeagent.ray.commands import SetRayCluster
 from nodeagent.ray.config import COMMAND, NodeSetup, Part, RayCluster
 from nodeagent.ray.layout import RayLayout
-from nodeagent.ray.plan import RayPlan
+from nodeagent.ray.plan import NodeRole, RayPlan, TypeTerms, WorkerType
 from nodeagent.ray.record import ServiceRole, WantedService
 
 # Linux takes no longer variable than 128 KiB.
@@ -73,22 +74,44 @@ def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[Want
         if not layout.workers:
             # Ray's launcher would run every task of such a file in what the head has set up.
             role = replace(plan.head, start=plan.worker.start)
-        amounts = {resource: float(n) for resource, n in given.items() if n is not None}
-        role = replace(role, resources=role.resources | amounts)
-        made = service(
-            Part.WORKER, hosts, replace(head, role=role, drain_timeout=plan.drain_timeout)
+        setup = replace(head, role=_sized(role, **given), drain_timeout=plan.drain_timeout)
+        made = service(Part.WORKER, hosts, setup)
+        return _as_worker(made, f"{plan.name}-{name}", gpus)
+
+    def typed_worker(each: WorkerType) -> WantedService:
+        kind = each.node_type
+        role = _sized(each.role, CPU=each.cpus, GPU=each.gpus) if kind.leads else each.role
+        setup = replace(
+            head, role=role, initialization=each.initialization, drain_timeout=plan.drain_timeout
         )
-        spec = replace(made.spec, name=f"{plan.name}-{name}", gpus=gpus or 0, all_gpus=gpus is None)
-        return replace(made, spec=spec)
+        made = service(Part.WORKER, kind.hosts, setup)
+        terms = TypeTerms(
+            kind.name,
+            kind.leads,
+            kind.least,
+            len(kind.hosts),
+            each.idle_timeout,
+            each.cpus,
+            each.spot,
+        )
+        return _as_worker(
+            replace(made, role=replace(made.role, node_type=terms)),
+            f"{plan.name}-{_service_name(kind)}",
+            each.gpus,
+        )
 
     head = NodeSetup(plan.head, plan.user, plan.initialization, plan.mounts, upload)
     guests = layout.standbys if layout.follows_head else ()
+    first = layout.standbys if plan.worker_types else (layout.head,)
     services = [
-        service(Part.FORWARDER, tuple(dict.fromkeys((layout.head, *layout.workers, *guests)))),
+        service(Part.FORWARDER, tuple(dict.fromkeys((*first, *layout.workers, *guests)))),
         service(Part.REDIS, layout.standbys),
         service(Part.STANDBY, layout.standbys, head),
         service(Part.HEAD, layout.standbys, head),
     ]
+    if plan.worker_types:
+        types = (it for it in plan.worker_types if not (it.node_type.leads and it.cpus == 0))
+        return services + [typed_worker(each) for each in types]
     workers = layout.workers
     if plan.head_cpus is None and plan.head_gpus is None and plan.worker_gpus is None:
         workers = (layout.head, *workers)
@@ -98,3 +121,21 @@ def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[Want
     if workers:
         services.append(worker("worker", workers, plan.worker_gpus))
     return services
+
+
+def _sized(role: NodeRole, **given: int | None) -> NodeRole:
+    amounts = {resource: float(n) for resource, n in given.items() if n is not None}
+    return replace(role, resources=role.resources | amounts)
+
+
+def _as_worker(service: WantedService, name: str, gpus: int | None) -> WantedService:
+    spec = replace(service.spec, name=name, gpus=gpus or 0, all_gpus=gpus is None)
+    return replace(service, spec=spec)
+
+
+def _service_name(node_type: CloudNodeType) -> str:
+    """After its hosts, but so that no type's is that of another part."""
+    if node_type.leads:
+        return "head-worker"
+    stem = node_type.hosts[0].rpartition("-")[0]
+    return stem if stem in ("worker", "workers") else f"worker-{stem}"

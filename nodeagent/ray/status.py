@@ -6,10 +6,11 @@ from dataclasses import replace
 from nodeagent.api.shapes import JsonObject, timed_reason
 from nodeagent.cluster.overview import Problem
 from nodeagent.daemon.feature import FeatureStatus, Gauge
+from nodeagent.errors import Reason
 from nodeagent.ray.config import DASHBOARD_MISSING, DASHBOARD_OFF, WAITING_FOR_HEAD, Part
 from nodeagent.ray.queries import Ray
 from nodeagent.ray.record import EditFailure
-from nodeagent.ray.report import HOST_STARTING, EditReport, PartStatus, RayReport
+from nodeagent.ray.report import HOST_STARTING, EditReport, PartStatus, RayReport, TypeReport
 from nodeagent.wording import count, listed
 
 _WHAT = {
@@ -68,7 +69,7 @@ def _gauges(report: RayReport, labels: dict[str, str]) -> list[Gauge]:
 
 def problems_of(report: RayReport) -> list[Problem]:
     """The head comes first. A cause that hits a host's every part is told once."""
-    problems, told = [], set()
+    problems, told = [], set[tuple[str, Reason]]()
     for part, what in _WHAT.items():
         for each in report.of(part):
             echo = each.reason.code == WAITING_FOR_HEAD and part is not Part.WORKER
@@ -77,9 +78,20 @@ def problems_of(report: RayReport) -> list[Problem]:
                 message = f"{what} on {each.host} is up, but {_cause(each)}."
                 problems.append(Problem(f"ray_{part}", message, each.since, each.host))
             elif not (each.ready or echo or (each.host, each.reason) in told):
-                told.add((each.host, each.reason))
-                message = f"{what} on {each.host} is not up: {_cause(each)}."
+                # What keeps one instance of a type from Ray usually keeps them all.
+                alike = report.of(part) if report.node_types else [each]
+                hosts = [it.host for it in alike if it.reason == each.reason and not it.ready]
+                told.update((host, each.reason) for host in hosts)
+                where = f"each of {listed(hosts, 3)}" if hosts[1:] else each.host
+                message = f"{what} on {where} is not up: {_cause(each)}."
                 problems.append(Problem(f"ray_{part}", message, each.since, each.host))
+    for short in (it for it in report.node_types if it.unaccounted and not it.terms.leads):
+        message = (
+            f"Ray has {short.ready} of the {count(short.terms.least, 'worker')} of the type "
+            f"{short.terms.name} that min_workers asks for, and no host is being started for "
+            f"{short.unaccounted} of them."
+        )
+        problems.append(Problem("ray_min_workers", message))
     return problems
 
 
@@ -111,14 +123,28 @@ def _ray(report: RayReport) -> JsonObject:
     return {
         "name": report.name,
         "owner": report.owner,
-        "ready": all(each.ready and not each.failed for each in report.parts),
+        "ready": all(each.ready and not each.failed for each in report.parts)
+        and all(each.ready >= each.terms.least for each in report.node_types),
         "head": report.head,
         "standbys": report.standbys,
         "workers": {"ready": sum(each.ready for each in workers), "wanted": len(workers)},
+        "node_types": [_node_type(each) for each in report.node_types] or None,
         "address": report.address,
         "dashboard": report.dashboard,
         "client": report.client,
         "serve": report.serve,
+    }
+
+
+def _node_type(report: TypeReport) -> JsonObject:
+    return {
+        "name": report.terms.name,
+        "leads": report.terms.leads,
+        "min_workers": report.terms.least,
+        "max_workers": report.terms.most,
+        "ready": report.ready,
+        "starting": report.starting + report.queued,
+        "failed": report.failed,
     }
 
 
@@ -157,6 +183,7 @@ def ray_in_full(report: RayReport, with_output: bool) -> JsonObject:
         "off": report.switched_off,
         "idle": report.idle,
         "settled": all(each.ready or each.failed or each.queued for each in report.parts)
+        and not any(each.unaccounted for each in report.node_types)
         and not (report.edit and (report.edit.trying or report.edit.steps)),
         "edit": _edit(report.edit, with_output) if report.edit and report.edit.id else None,
         "no_dashboard": _why_no_dashboard(report),

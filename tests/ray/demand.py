@@ -68,15 +68,19 @@ class RayClusters(Elastic):
         up = (host for host in self.running(name) if host not in self.failing)
         self.loads[name] = Load(tuple(map(raylet, up)), wants)
 
+    def machine_views(self):
+        return ()
+
     def demands(self):
         def progress_of(attempt):
             failed = attempt.host in self.failing
             return Progress(attempt.key, Reason("", ""), 0.0, ready=not failed, failed=failed)
 
         viewer = Viewer(self.state, Explainer(self.scheduler, self.now).waiting, lambda _: None)
-        reporter = Reporter(viewer, progress_of, self.head, self.now)
+        reporter = Reporter(viewer, progress_of, self.head, self.now, self.machine_views())
+        earlier, self._demands = self._demands, {}
         for name, services in services_by_cluster(self.state).items():
             report, load = reporter.report(services), self.loads.get(name, Load())
-            before = self._demands.get(name)
+            before = earlier.get(name)
             self._demands[name] = demand_of(self.state, services, report, load, before, self.now)
         return list(self._demands.values())

@@ -82,6 +82,13 @@ class RayEditor:
             for_workers = any(each.config.part is Part.WORKER for each in changed)
             if is_up and for_workers and not any(each.ready for each in workers):
                 warnings.append("No worker is up, so the workers' setup is not tried.")
+            elif is_up:
+                edited = {it.old.node_type for it in changed if it.old}
+                untried = (it for it in report.node_types if it.terms in edited and not it.ready)
+                warnings += [
+                    f"No worker of the type {it.terms.name} is up, so its setup is not tried."
+                    for it in untried
+                ]
         if is_up and any(each.old and config_of(each.old.job.spec.launch) for each in changed):
             warnings.append("Parts from before the upgrade restart without a trial.")
         dropped = {service.job.spec.name or "": "cancelled" for service in change.dropped}
