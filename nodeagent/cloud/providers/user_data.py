@@ -1,6 +1,6 @@
 """The user data that has cloud-init authorize our public keys, beside whatever the file gives."""
 
-import email
+import email.encoders
 import gzip
 import hashlib
 import json
@@ -17,11 +17,11 @@ LIMIT_BYTES = 16384
 # named to run last, as the file's own scripts may be what makes that user.
 _SCRIPT = """\
 #!/bin/sh
-su -s /bin/sh -c '
+runuser -u {user} -- sh -c '
 umask 077 && mkdir -p ~/.ssh && cd ~/.ssh && touch authorized_keys || exit
 while read -r key; do
     grep -qF -- "$key" authorized_keys || printf "\\n%s\\n" "$key" >> authorized_keys
-done' -- {user} <<'KEYS'
+done' <<'KEYS'
 {keys}
 KEYS
 """
@@ -51,6 +51,13 @@ def with_keys(theirs: str, user: str, keys: Sequence[str]) -> bytes:
 def _their_part(text: str) -> Message:
     if "mime-version:" in text[:4096].lower():  # As cloud-init tells.
         message = email.message_from_bytes(text.encode())
+        for part in message.walk():
+            data = part.get_payload(decode=True)
+            if isinstance(data, bytes) and not data.isascii():  # cloud-init would drop it.
+                del part["Content-Transfer-Encoding"]
+                part.set_payload(data)
+                email.encoders.encode_base64(part)
+                part.set_param("charset", "utf-8")
         if "Content-Type" in message:
             return message
     return MIMEText(text)  # cloud-init takes a plain part for what its first line says.

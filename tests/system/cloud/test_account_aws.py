@@ -10,8 +10,13 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import TCPServer
+from urllib.parse import parse_qsl
 
 import pytest
 import yaml
@@ -358,3 +363,71 @@ def test_refusals_that_ray_hides_and_a_dead_endpoint_are_named(lab):
     endpoint = f"http://{lab.cloud.host.address}:1"
     code, message = failure_of(lab.open(lab.spec, AWS_ENDPOINT_URL=endpoint).instances)
     assert code == "cloud_unreachable" and endpoint in message
+
+
+class Front(BaseHTTPRequestHandler):
+    """Passes requests on to moto, but for the `canned` answers that its server has for an action."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        form = dict(parse_qsl(body.decode()))
+        self.server.seen.append(form)
+        if canned := self.server.canned.get(form["Action"]):
+            status, data = canned.pop(0)
+        else:
+            with contextlib.closing(HTTPConnection(self.server.moto)) as moto:
+                moto.request("POST", "/", body, self.headers)
+                answer = moto.getresponse()
+                status, data = answer.status, answer.read()
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(data)
+
+
+def refusal(status, code):
+    error = f"<Error><Code>{code}</Code><Message>Its words.</Message></Error>"
+    return status, f"<Response><Errors>{error}</Errors></Response>".encode()
+
+
+@pytest.mark.variant
+def test_throttling_a_late_listing_and_a_quota(lab):
+    with lab.cloud.host.call(TCPServer, ("127.0.0.1", 0), Front) as front:
+        front.moto, front.seen = lab.cloud.endpoint.removeprefix("http://"), []
+        nothing = b"<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>"
+        front.canned = {
+            "RunInstances": [refusal(503, "RequestLimitExceeded"), refusal(500, "InternalError")],
+            "DescribeInstances": [(200, nothing)] * 4,
+            "StopInstances": [refusal(400, "IncorrectInstanceState")],
+        }
+        lab.cloud.host.call(lambda: threading.Thread(target=front.serve_forever).start())
+        try:
+            account = lab.open(
+                lab.spec, AWS_ENDPOINT_URL=f"http://127.0.0.1:{front.server_address[1]}"
+            )
+            made = account.start("cpu-1", "d")
+            assert [account.start("cpu-1", "e")] == account.instances() == [made]
+            assert not front.canned["DescribeInstances"]
+            first, *again = [each for each in front.seen if each["Action"] == "RunInstances"]
+            assert again == [first, first]
+            account.stop([made])
+            assert lab.listed(made).state == "stopped"
+
+            for name in ("VcpuLimitExceeded", "MaxSpotInstanceCountExceeded"):
+                front.canned["RunInstances"] = [refusal(400, name)]
+                words = f"AWS refused RunInstances: {name}: Its words."
+                assert failure_of(account.start, "gpu-1", "d") == ("cloud_quota", words)
+            front.canned["RunInstances"] = [refusal(400, f"Bad{SECRET}{'!' * 5000}")]
+            _, message = failure_of(account.start, "gpu-1", "d")
+            assert "Bad[secret]!" in message and len(message) == 800
+        finally:
+            front.shutdown()
+
+
+@pytest.mark.variant
+def test_a_key_with_a_passphrase_needs_its_public_half(lab, tmp_path):
+    public = make_key(tmp_path / "key", "a passphrase")
+    account = lab.open(lab.file("locked", auth={"ssh_private_key": str(tmp_path / "key")}))
+    (tmp_path / "key.pub").rename(tmp_path / "away")
+    assert "its public half must be in" in failure_of(account.prepare, lab.launch_key)[1]
+    (tmp_path / "away").rename(tmp_path / "key.pub")
+    assert account.prepare(lab.launch_key)[0].owner_key == public
