@@ -366,7 +366,7 @@ def test_refusals_that_ray_hides_and_a_dead_endpoint_are_named(lab):
 
 
 class Front(BaseHTTPRequestHandler):
-    """Passes requests on to moto, but for the `canned` answers that its server has for an action."""
+    """Passes requests on to moto, unless its server has a `canned` answer for the action."""
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
