@@ -66,6 +66,7 @@ class _Share:
         self._standbys, self.wants = _named(inputs.nodes, words), tuple(demand.wants(key))
         workers = demand.of(Part.WORKER)
         self._terms = {service.job.id: demand.terms_of(service) for service in workers}
+        self._needs = {service.job.id: Need.of(service.job.spec) for service in workers}
         self._services = {
             name: service
             for service in reversed(workers)
@@ -147,10 +148,10 @@ class _Share:
 
     def _expected(self, node: PlanHost, service: PartService) -> PlanWorker:
         host, spec, known = node.room.host, service.job.spec, self._known
-        is_alike = node.pool is not None and not (node.machine and node.machine.outdated)
-        usual = self._of_pools.get(node.pool.name) if node.pool and is_alike else None
+        is_outdated = node.machine is not None and node.machine.outdated
+        usual = self._of_pools.get(node.pool.name) if node.pool and not is_outdated else None
         offer = known.get(node.name) or usual or self._demand.guess(host, service)
-        offer, need = with_address(offer, host), Need.of(spec)
+        offer, need = with_address(offer, host), self._needs[service.job.id]
         if spec.all_gpus:
             need = replace(need, gpus=sum(gpu.healthy for gpu in host.resources.gpus))
         return PlanWorker(offer, offer, 1, need, service.job.owner.name, need.gpus)

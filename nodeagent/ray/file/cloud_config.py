@@ -83,7 +83,12 @@ def read_node_config(entry: Section, kind: str, typed_file: Any) -> CloudConfig:
     else:
         _require(entry["azure_arm_parameters"], "vmSize", "Standard_D2s_v3")
     _refuse_placeholders(entry)
-    return typed_map(entry, typed_file)
+    config = typed_map(entry, typed_file)
+    arm = config.get("azure_arm_parameters")
+    if isinstance(arm, dict) and not arm.keys() & {"imageId", *_AZURE_IMAGE}:
+        # Older releases of Ray filled it in, and their files leave it out.
+        return config | {"azure_arm_parameters": _AZURE_IMAGE | arm}
+    return config
 
 
 def on_demand(config: CloudConfig, entry: Section) -> CloudConfig:

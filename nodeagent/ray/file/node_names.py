@@ -14,15 +14,20 @@ DEFAULT_WORKER = "worker"
 _USUAL = {"ray.worker.default": DEFAULT_WORKER, "worker": "workers"}
 _RESERVED = (LEADING, OF_THE_HEADS_TYPE, *_USUAL.values())
 _LONGEST = 24
+_PLAIN = re.compile(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*(?<!-[0-9a-f]{4})")
 
 
 def stem_of(node_type: str) -> str:
-    """A plain name is its own stem. Any other ends in a digest, as no plain one does."""
+    """A plain name is its own stem, and `ray.worker.gpu` has `worker-gpu`.
+
+    Any other ends in a digest, as none of those does.
+    """
     if node_type in _USUAL:
         return _USUAL[node_type]
-    is_plain = re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*(?<!-[0-9a-f]{4})", node_type)
-    if is_plain and len(node_type) <= _LONGEST and node_type not in _RESERVED:
-        return node_type
+    stem = re.sub(r"^ray\.worker\.", "worker-", node_type)
+    is_taken = stem in _RESERVED or node_type.startswith("worker-")
+    if _PLAIN.fullmatch(stem) and len(stem) <= _LONGEST and not is_taken:
+        return stem
     words = re.findall("[a-z0-9]+", node_type.lower().removeprefix("ray."))
     readable = "-".join(words)[:_LONGEST].strip("-") or "type"
     return f"{readable}-{hashlib.sha256(node_type.encode(errors='replace')).hexdigest()[:4]}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from nodeagent.ray.file.shell import simple_commands
 from nodeagent.ray.holding import DEFAULT_IDLE_TIMEOUT
 from nodeagent.ray.plan import FileMount, RayPlan, WorkerType
 from nodeagent.ray.ports import OWN_PORTS
-from nodeagent.textfile import MAX_FILE_BYTES, BadText, InvalidFile, decode, shown
+from nodeagent.textfile import MAX_FILE_BYTES, BadText, InvalidFile, decode, nearest, shown
 from nodeagent.values import BadValue
 from nodeagent.wording import count
 
@@ -81,7 +82,12 @@ def parse_cluster_file(text: str, name: str = "cluster.yaml") -> ClusterFile:
         raise InvalidFile(remarks.lines(remarks.errors))
     file = ClusterFile(plan, remarks.lines(remarks.warnings), text, tuple(mounts), key_place)
     kind = (top["provider"]["type"].read(filled) or "").lower()
-    return _with_launch(file, _top(name, document), kind) if kind in KINDS else file
+    if kind in KINDS:
+        return _with_launch(file, _top(name, document), kind)
+    if meant := nearest(unicodedata.normalize("NFKC", kind), KINDS, 0.7):
+        slip = f"{top['provider']['type'].place}: {shown(kind)} is no cloud; did you mean {meant}?"
+        return replace(file, launch_errors=(slip,))
+    return file
 
 
 def _top(name: str, document: Document) -> Section:

@@ -56,6 +56,11 @@ def test_the_old_form_becomes_two_types():
     assert (file.plan.worker_types[1].role.resources, file.warnings) == ({"disk": 2}, [])
 
 
+def test_an_azure_type_with_no_image_gets_rays():
+    head, _ = configs(launched("head_node: {azure_arm_parameters: {vmSize: a}}", AZURE))
+    assert head["azure_arm_parameters"]["imageOffer"] == "ubuntu-2204"
+
+
 def test_values_keep_their_types_and_ids_their_digits():
     typed = """\
 shared: &disk {Size: 300, Encrypted: yes}
@@ -82,8 +87,8 @@ head_node:
         (AWS, "InstanceType: a, InstanceMarketOptions: {MarketType: spot}", {"InstanceType": "a"}),
         (
             AZURE,
-            "azure_arm_parameters: {vmSize: a, priority: Spot, billingProfile: {maxPrice: -1}}",
-            {"azure_arm_parameters": {"vmSize": "a"}},
+            "azure_arm_parameters: {vmSize: a, imageId: b, priority: Spot, billingProfile: {}}",
+            {"azure_arm_parameters": {"vmSize": "a", "imageId": "b"}},
         ),
     ],
 )
@@ -137,6 +142,7 @@ def test_a_huge_max_workers_is_shared_out_within_the_pools_limit():
 def test_names_are_valid_and_distinct_whatever_the_types_are_called():
     odd = ["ray.worker.default", "worker", "workers", "head", "head-worker", "gpu", "GPU", "gpu-1"]
     odd += ["ray.gpu", stem_of("ray.gpu"), "\u043e\u0434\u0438\u043d", "-", "x" * 99, "x" * 100]
+    odd += ["ray.worker.gpu", "worker-gpu", "ray.worker.worker"]
     types = "".join(f"  {json.dumps(name)}: {{{SMALL}}}\n" for name in odd)
     spec = launched(HEAD + types).plan.cloud
     names = [name for each in spec.node_types for name in each.hosts]
@@ -150,6 +156,7 @@ def test_names_are_valid_and_distinct_whatever_the_types_are_called():
     [
         ("provider:\n  type: aws", ":1: provider.region: is missing"),
         ("provider:\n  type: aws\n  regoin: x", ":3: provider.regoin: unknown key"),
+        ("provider:\n  type: azur", ":2: provider.type: 'azur' is no cloud; did you mean azure?"),
         ("provider: {type: azure, location: x}", ":1: provider.resource_group: is missing"),
         (AZURE + HEAD, ":4: available_node_types.boss.node_config.azure_arm_parameters.vmSize"),
         (AWS + HEAD + "  w: {node_config: {}}", ":7: available_node_types.w.node_config.Instance"),
