@@ -17,6 +17,9 @@ from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from nodeagent.client.listed_hosts import ListedHosts
     from nodeagent.ctl.files import FileKind
 
 # A command imports only its own module, in which it is the function of the same name.
@@ -71,6 +74,12 @@ def _file_kinds() -> list["FileKind"]:
 
     # A cluster.yaml may repeat a key, which the other kinds refuse.
     return [CLUSTER_FILES, pool_files()]
+
+
+def _hosts_in_file(path: "Path") -> "ListedHosts":
+    from nodeagent.ray.cli.cloud_hosts import hosts_in_file
+
+    return hosts_in_file(path)
 
 
 def _explainers() -> dict[str, Callable[[Json], None]]:
@@ -149,6 +158,7 @@ def cli(ctx: click.Context, socket: str | None, ssh: str | None) -> None:
     ctx.obj = local_connection(socket) if is_relay else choose_connection(socket, ssh, remark)
     # The commands take these with `pass_meta_key`. As functions, they import only what is used.
     ctx.meta.update(feature_rows=_status_rows, file_kinds=_file_kinds, explainers=_explainers)
+    ctx.meta.update(hosts_in_file=_hosts_in_file)
 
 
 def _is_over_ssh(ctx: click.Context) -> bool:

@@ -62,15 +62,17 @@ def _over_ssh(hosts: str, remark: Remark) -> AgentConnection:
 def _remembered(path: str, remark: Remark) -> AgentConnection | None:
     from pathlib import Path
 
+    from nodeagent.client.listed_hosts import ListedHosts
     from nodeagent.client.remembered import RememberedCluster, RememberedHosts
     from nodeagent.client.ssh_connection import SshConnection
 
-    cluster = RememberedCluster.read(Path(path))
+    cluster = ListedHosts.remembered(Path(path)) or RememberedCluster.read(Path(path))
     if cluster is None:
         return None
     if cluster.machine != sockets.gethostname() and os.path.exists(default_socket()):
         return None
-    return SshConnection(RememberedHosts(cluster, Path(path)), remark=remark)
+    hosts = cluster if isinstance(cluster, ListedHosts) else RememberedHosts(cluster, Path(path))
+    return SshConnection(hosts, remark=remark)
 
 
 class _Unusable(AgentConnection):

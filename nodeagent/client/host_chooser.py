@@ -80,6 +80,8 @@ class HostChooser:
             del self._refusals[wanting[0]]
             if chosen := self._search(wanting[:1], _Search(True, failures=search.failures)):
                 return chosen
+        if self._hosts.look_again():
+            return self.choose(may_ask)
         raise _all_failed(search.failures)
 
     def _in_order(self) -> list[HostRoute]:

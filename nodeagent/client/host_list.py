@@ -39,6 +39,10 @@ class HostList:
     def is_usable(self, route: HostRoute) -> bool:
         return True
 
+    def look_again(self) -> bool:
+        """When none of the routes has served: whether there are others now."""
+        return False
+
     def admit(self, host: SshHost, members: ClusterMembers) -> None:
         """Refuses a host of another cluster, and another user, as after an edit of an alias."""
         last, login = self._login or host.login, host.login

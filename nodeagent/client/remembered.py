@@ -12,6 +12,7 @@ from typing import Self
 
 from nodeagent.client.connection import route
 from nodeagent.client.host_list import HostList, HostRoute, require_member
+from nodeagent.client.listed_hosts import FORMAT as LISTED_FORMAT
 from nodeagent.client.members import ClusterHost, ClusterMembers
 from nodeagent.client.ssh_host import SshHost
 from nodeagent.errors import Refusal, newer_format
@@ -53,8 +54,8 @@ class RememberedCluster:
     def read(cls, path: Path) -> Self | None:
         try:
             stored = json.loads(path.read_bytes())
-            if (found := stored.pop("format")) > FORMAT:
-                raise newer_format(path, found, FORMAT)
+            if (found := stored.pop("format")) > LISTED_FORMAT:
+                raise newer_format(path, found, LISTED_FORMAT)
             first, user = stored["first"], stored["user"]
             target = SshTarget(first["host"], first["user"], first["port"] and int(first["port"]))
             if not user or fault_in(target) or fault_in(replace(target, user=user)):

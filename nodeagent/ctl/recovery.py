@@ -92,7 +92,7 @@ def recover(client: AgentConnection, file: str | None, yes: bool, as_json: bool)
             return json.load(response)
 
     plan = ask(None)
-    for line in _describe(plan):
+    for line in describe_recovery(plan):
         remark(line)
     asking = not as_json and sys.stdin is not None and sys.stdin.isatty()
     if not (yes or (asking and click.confirm("Are the missing hosts off? Recover?", err=True))):
@@ -120,7 +120,7 @@ def _open_backup(file: str) -> IO[bytes]:
         return copy
 
 
-def _describe(plan: Json) -> list[str]:
+def describe_recovery(plan: Json) -> list[str]:
     moment = datetime.fromisoformat(plan["as_of"]).astimezone()
     source = f"the ledger of {plan['source']}" if plan["source"] else "the backup"
     known = plan["lost_changes"]

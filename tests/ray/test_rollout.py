@@ -17,5 +17,6 @@ def test_file_mounts_are_sent_again_if_their_only_host_was_lost(monkeypatch):
     monkeypatch.setattr(rollout, "LOOK_EVERY", 0)
     said, mounts = [], (io.BytesIO(), SimpleNamespace(files=1, size=1))
     agent, display = SimpleNamespace(put=put), SimpleNamespace(remark=said.append)
-    rollout.Rollout(agent, SimpleNamespace(text=""), mounts, display, yes=False).put({})
+    file = SimpleNamespace(text="", launched=None)
+    rollout.Rollout(agent, file, mounts, display, yes=False).put({})
     assert said[-1] == "Services: lab-head created."

@@ -7,9 +7,9 @@ from nodeagent.ctl.screen import Json
 from nodeagent.ssh.config import SshTarget
 
 
-def after_up(path: Path, target: SshTarget) -> list[str]:
-    """`target` is a host that has let us in."""
-    file = shlex.quote(str(path))
+def after_up(path: Path, target: SshTarget | None) -> list[str]:
+    """`target` is a host that has let us in. A cloud's file is a better way to its hosts."""
+    file, way = shlex.quote(str(path)), shlex.quote(str(target or path))
     lines = [
         "From this machine:",
         *_aligned(
@@ -17,11 +17,11 @@ def after_up(path: Path, target: SshTarget) -> list[str]:
             (f"nodeagentctl ray attach {file}", "opens a shell"),
             (f"nodeagentctl ray dashboard {file}", "serves Ray's dashboard"),
             (f'eval "$(nodeagentctl ray env {file})"', "lets `ray job submit` work"),
-            (f"nodeagentctl connect {shlex.quote(str(target))}", "lets all other commands work"),
+            (f"nodeagentctl connect {way}", "lets all other commands work"),
         ),
     ]
-    needs = [f"the key {target.key}"] if target.key else []
-    needs += ["the file's ssh_proxy_command"] if target.proxy_command else []
+    needs = [f"the key {target.key}"] if target and target.key else []
+    needs += ["the file's ssh_proxy_command"] if target and target.proxy_command else []
     if needs:
         lines.append(
             f"`connect` logs in as `ssh` does, so put {' and '.join(needs)} in ~/.ssh/config."

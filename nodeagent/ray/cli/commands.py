@@ -130,7 +130,8 @@ def _start(reached: Reached) -> None:
     """Its progress and failures are shown, but not its closing words."""
     if reached.file is None or (path := reached.file.path) is None:
         raise click.UsageError("--start needs a FILE, which says what to start.")
-    from nodeagent.ray.cli.rollout import ADD_YES, apply_to_joined
+    from nodeagent.ray.cli.consent import ADD_YES
+    from nodeagent.ray.cli.rollout import apply_to_joined
 
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -334,18 +335,23 @@ def dashboard(file: Path | None, port: int | None, cluster: str | None, as_json:
 
 @ray.command()
 @file_argument
-@click.option("-y", "--yes", is_flag=True, hidden=True, expose_value=False)
+@click.option("-y", "--yes", is_flag=True, help="As for `down`, with a cloud's FILE.")
 @cluster_option
 @json_option
 @options_of_ray
 @refused("--workers-only", instead="lower max_workers in the file, and run `up`")
 @refused("--keep-min-workers", instead="lower max_workers in the file, and run `up`")
-def down(file: Path | None, cluster: str | None, as_json: bool) -> None:
-    """Stop Ray on every host, and name any that does not confirm."""
+def down(file: Path | None, yes: bool, cluster: str | None, as_json: bool) -> None:
+    """Stop Ray on every host, and name any that does not confirm.
+
+    With the FILE of a cluster that `up` has launched in a cloud, it is `down FILE`.
+    """
     from nodeagent.ray.cli.report import end_take_down
     from nodeagent.ray.cli.tunnel_files import end_tunnels
 
     reached = reach(file, cluster)
+    if reached.by_its_auth and reached.file and reached.file.plan.cloud:
+        return _invoke("down", file=file, yes=yes, as_json=as_json)
     answer: Json = {"name": reached.cluster, "confirmed": [], "unconfirmed": []}
     try:
         answer = reached.client.call("DELETE", route("ray", name=reached.cluster))

@@ -1,9 +1,11 @@
 """Which agent a `ray` command asks, and of which Ray cluster. With a FILE, the first that fits:
 
 1. that of --socket or --ssh
-2. the usual one, if the file names no hosts
-3. this machine's, if one of the file's hosts is in its cluster
-4. any of the file's hosts, logged in to with its `auth`
+2. a leading host's in the file's cloud, if this machine has launched or found them with this file,
+   or has no usual agent on which `apply` could have run it
+3. the usual one, if the file names no hosts
+4. this machine's, if one of the file's hosts is in its cluster
+5. any of the file's hosts, logged in to with its `auth`
 
 Names are no proof of being in that cluster, as many files call theirs `default`.
 """
@@ -17,7 +19,7 @@ from typing import TYPE_CHECKING
 import click
 
 from nodeagent.client.choice import local_connection
-from nodeagent.client.connection import AgentConnection, route
+from nodeagent.client.connection import SYSTEM_SOCKET, AgentConnection, route
 from nodeagent.ctl.screen import remark
 from nodeagent.errors import Refusal
 
@@ -55,7 +57,10 @@ def reach(path: Path | None, cluster: str | None) -> Reached:
     name = file.plan.name
     if cluster not in (None, name):
         raise click.UsageError(f"{path} is for the cluster {name}, not {cluster}.")
-    if given.get("socket") or given.get("ssh") or file.plan.head_host is None:
+    is_given = given.get("socket") or given.get("ssh")
+    if not is_given and file.plan.cloud and (client := _in_its_cloud(file, context.obj)):
+        return Reached(client, name, file, by_its_auth=True)
+    if is_given or file.plan.head_host is None:
         return Reached(context.obj, name, file, ssh=given.get("ssh"))
     if _has_a_host_of(local := local_connection(), file):
         return Reached(local, name, file)
@@ -66,6 +71,15 @@ def reach(path: Path | None, cluster: str | None) -> Reached:
     # `up` needs only sudo of its `ssh_user`, and not the agent's group.
     hosts = HostList(targets_of(file), may_sudo=True)
     return Reached(SshConnection(hosts, remark=remark), name, file, by_its_auth=True)
+
+
+def _in_its_cloud(file: "ClusterFile", usual: AgentConnection) -> AgentConnection | None:
+    from nodeagent.client.ssh_connection import SshConnection
+    from nodeagent.ray.cli.cloud_hosts import CloudFile
+
+    hosts = CloudFile(file).hosts()
+    has_usual = usual.is_remote or usual.path != SYSTEM_SOCKET or Path(SYSTEM_SOCKET).exists()
+    return SshConnection(hosts, remark=remark) if hosts.path.exists() or not has_usual else None
 
 
 def _has_a_host_of(local: AgentConnection, file: "ClusterFile") -> bool:

@@ -86,8 +86,12 @@ def end_launch(
     earlier: Sequence[Failure] = (),
     names: Mapping[str, str] | None = None,
     advice: Sequence[str] = (),
+    extra: Json = None,
 ) -> None:
-    """Exits with 1 unless all is up or queued. `earlier` failed on the way to an agent."""
+    """Exits with 1 unless all is up or queued. `earlier` failed on the way to an agent.
+
+    `extra` has more keys for the JSON.
+    """
     off = [(names or {}).get(node, node) for node in ray.get("off", ())] if ray else []
     failures = [failure for failure in earlier if failure.host not in off]
     lost = {failure.host for failure in failures}
@@ -110,7 +114,7 @@ def end_launch(
         remark(f"Note: {note}")
     if as_json:
         outcome = {"ready": whole, "failures": [asdict(failure) for failure in failures]}
-        show_json((ray or {"name": name}) | outcome)
+        show_json((ray or {"name": name}) | outcome | (extra or {}))
     elif ray and ray["head"] and (whole or queued or ray["workers"]["ready"]):
         verdict = "up" if whole else "partly up"
         say(f"{name} is {verdict}: {workers_of(ray)}, with the head on {ray['head']}.")

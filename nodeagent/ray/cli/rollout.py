@@ -2,14 +2,11 @@
 
 import contextlib
 import re
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TypeVar
-
-import click
 
 from nodeagent.client.connection import (
     AGENT_RETURNS_WITHIN,
@@ -20,10 +17,11 @@ from nodeagent.client.connection import (
 )
 from nodeagent.client.submission import send_upload
 from nodeagent.ctl.progress import ProgressDisplay, StepState
-from nodeagent.ctl.screen import Json, plain, remark
+from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.jobfile.archive import Packed
 from nodeagent.ray.cli.advice import after_apply
+from nodeagent.ray.cli.consent import require_consent
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import Failure, end_launch, failure_lines, state_of, step_of
 from nodeagent.ray.config import ENDS_WORK
@@ -37,7 +35,6 @@ from nodeagent.wording import count
 LOOK_EVERY = 0.5
 # Just after a change, a host may yet have to report that it has begun again.
 SETTLED_LOOKS = 3
-ADD_YES = "add --yes"
 DETACHED = "\nDetached. The hosts go on; `nodeagentctl ray status` on any of them shows how far."
 # `put` sends the upload again after any failure.
 _MAY_PASS = (*PASSING, "host_silent", "outcome_unknown", "no_upload")
@@ -60,11 +57,10 @@ def targets_of(file: ClusterFile) -> list[SshTarget]:
     ]
 
 
-def read_aloud(path: Path) -> ClusterFile:
-    file = read_cluster_file(path)
-    for warning in file.warnings:
+def warn_of(file: ClusterFile) -> None:
+    """Which warnings are true of a cloud's file, only the cluster can say."""
+    for warning in () if file.launched else file.warnings:
         remark(f"Warning: {warning}")
-    return file
 
 
 @contextlib.contextmanager
@@ -86,9 +82,11 @@ class Rollout:
         mounts: Mounts | None,
         display: ProgressDisplay,
         yes: bool,
+        cloud: str | None = None,
     ) -> None:
+        """`cloud` is a packed CloudLaunch, with which the head launches the file's hosts."""
         self._client, self._file, self._mounts, self._display = client, file, mounts, display
-        self._yes, self._nodes = yes, dict[str, str]()
+        self._yes, self._cloud, self._nodes = yes, cloud, dict[str, str]()
         self._agreed: list[str] = []
         self._edit: str | None = None
         self._upload: str | None = None
@@ -110,6 +108,7 @@ class Rollout:
                 upload = send_upload(self._client, archive, packed.size)
             body = {"text": self._file.text, "upload": upload, "nodes": self._nodes}
             # An agent of the last release refuses a key that it does not know.
+            body |= {"cloud": self._cloud} if self._cloud else {}
             consent = {"yes": self._yes, "agreed": self._agreed}
             answer = self._client.put(
                 route("ray"), body | (consent if any(consent.values()) else {})
@@ -119,15 +118,18 @@ class Rollout:
 
         self._nodes = dict(nodes)
         try:
-            answer = self.persist(send)
+            answer = persist(send, self._display)
         except Refusal as refusal:
             if refusal.code != ENDS_WORK:
                 raise
             return self._ask_and_put(refusal.message)
         self._settled_looks, self._edit = 0, answer.get("edit")
+        read = self._file.for_launch() if answer.get("launched") else self._file
+        for warning in read.warnings if self._file.launched else ():
+            self._say_once(f"Warning: {warning}")
         for warning in answer["warnings"]:
             # The agent reads the file too, and knows it by another name.
-            if not any(_placeless(warning) == _placeless(own) for own in self._file.warnings):
+            if not any(_placeless(warning) == _placeless(own) for own in read.warnings):
                 self._say_once(f"Warning: {warning}")
         changes = [change for change in answer["changes"] if change["action"] != "unchanged"]
         told = ", ".join(f"{change['service']} {change['action']}" for change in changes)
@@ -139,13 +141,7 @@ class Rollout:
             )
 
     def _ask_and_put(self, what_ends: str) -> None:
-        lines = "\n".join(map(plain, what_ends.split("\n")))
-        if sys.stdin is None or not sys.stdin.isatty():
-            raise Refusal(ENDS_WORK, f"{lines}\nNothing was changed. To go ahead, {ADD_YES}.")
-        with self._display.paused():
-            remark(lines)
-            if not click.confirm("End that work?", err=True):
-                raise Refusal(ENDS_WORK, "Nothing was changed.")
+        require_consent(self._display, what_ends, "End that work?", ENDS_WORK)
         self._agreed.append(what_ends.partition("\n")[0])
         self.put(self._nodes)
 
@@ -167,7 +163,8 @@ class Rollout:
 
     def look(self, names: Mapping[str, str], skipped: Collection[str] = ()) -> Json:
         """`names` has the display's name for a node. The rows of `skipped` are someone else's."""
-        ray = self.persist(lambda: self._client.get(route("ray", name=self._file.plan.name)))
+        target = route("ray", name=self._file.plan.name)
+        ray = persist(lambda: self._client.get(target), self._display)
         self._settled_looks = self._settled_looks + 1 if ray["settled"] else 0
         if self._edit:
             self._follow_edit(ray)
@@ -183,25 +180,26 @@ class Rollout:
                 self._display.show(name, state_of(host), step_of(host))
         return ray
 
-    def persist(self, action: Callable[[], T]) -> T:
-        """Through an agent's restart or an election, but not for ever."""
-        give_up_at, said = time.monotonic() + AGENT_RETURNS_WITHIN, None
-        while True:
-            try:
-                return action()
-            except Refusal as refusal:
-                gone = isinstance(refusal, AgentGone)
-                passing = gone or refusal.code in _MAY_PASS
-                if not passing or time.monotonic() > give_up_at:
-                    raise
-                if (text := "Waiting for an agent to answer." if gone else refusal.message) != said:
-                    self._display.remark(said := text)
-            time.sleep(LOOK_EVERY)
-
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
             self._display.remark(text)
+
+
+def persist(action: Callable[[], T], display: ProgressDisplay) -> T:
+    """Through an agent's restart or an election, but not for ever."""
+    give_up_at, said = time.monotonic() + AGENT_RETURNS_WITHIN, None
+    while True:
+        try:
+            return action()
+        except Refusal as refusal:
+            gone = isinstance(refusal, AgentGone)
+            passing = gone or refusal.code in _MAY_PASS
+            if not passing or time.monotonic() > give_up_at:
+                raise
+            if (text := "Waiting for an agent to answer." if gone else refusal.message) != said:
+                display.remark(said := text)
+        time.sleep(LOOK_EVERY)
 
 
 def _placeless(warning: str) -> str:
@@ -209,7 +207,7 @@ def _placeless(warning: str) -> str:
 
 
 def apply_to_joined(client: AgentConnection, path: Path, as_json: bool, yes: bool) -> None:
-    file = read_aloud(path)
+    warn_of(file := read_cluster_file(path))
     with packed_mounts(file) as mounts:
         status = client.get(route("status"))
         own_node = None if client.is_remote else status["node"]
@@ -228,3 +226,13 @@ def apply_to_joined(client: AgentConnection, path: Path, as_json: bool, yes: boo
             remark(farewell)
             raise
     end_launch(file.plan.name, ray, as_json, advice=after_apply(ray, client.is_remote))
+
+
+def stop_ray(client: AgentConnection, name: str) -> Json | None:
+    """None if this cluster has no such Ray cluster."""
+    try:
+        return client.call("DELETE", route("ray", name=name))
+    except Refusal as refusal:
+        if refusal.code != "no_ray_cluster":
+            raise
+        return None

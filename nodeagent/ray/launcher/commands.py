@@ -28,10 +28,13 @@ _accept = click.option(
     help="Install this package or this folder's, not apt's, and replace any other version.",
 )
 @_accept
-@click.option("-y", "--yes", is_flag=True, help="Do not ask before a change ends running work.")
+@click.option("-y", "--yes", is_flag=True, help="Launch instances, and end running work, unasked.")
 @json_option
 def up(file: Path, debs: tuple[Path, ...], accept_new: bool, yes: bool, as_json: bool) -> None:
-    """Install nodeagent on a cluster.yaml's hosts over SSH, join them, and start Ray."""
+    """Install nodeagent on a cluster.yaml's hosts over SSH, join them, and start Ray.
+
+    With a file for aws or azure it first says which instances it will launch, and asks.
+    """
     from nodeagent.ray.launcher.up import bring_up
 
     bring_up(file, debs, accept_new, yes, as_json)
@@ -40,12 +43,21 @@ def up(file: Path, debs: tuple[Path, ...], accept_new: bool, yes: bool, as_json:
 @click.command()
 @_file
 @_accept
+@click.option(
+    "--terminate",
+    is_flag=True,
+    help="Delete the instances and their disks, stopped ones too.",
+)
+@click.option("-y", "--yes", is_flag=True, help="End jobs and delete results there, unasked.")
 @json_option
-def down(file: Path, accept_new: bool, as_json: bool) -> None:
-    """Stop a cluster.yaml's Ray over SSH. nodeagent and its cluster stay."""
+def down(file: Path, accept_new: bool, terminate: bool, yes: bool, as_json: bool) -> None:
+    """Stop a cluster.yaml's Ray over SSH. On your own hosts, nodeagent and its cluster stay.
+
+    With a file for aws or azure it stops or terminates every instance, as the file says.
+    """
     from nodeagent.ray.launcher.down import take_down
 
-    take_down(file, accept_new, as_json)
+    take_down(file, accept_new, terminate, yes, as_json)
 
 
 @click.command(hidden=True)

@@ -1,31 +1,35 @@
 """`down`: any host of the cluster can stop Ray on all, so the first that answers is asked."""
 
 import queue
-from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.client.connection import AgentConnection, route
 from nodeagent.ctl.progress import StepState
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
 from nodeagent.provision.installer import Installer
 from nodeagent.ray.cli.hosts import match_nodes
 from nodeagent.ray.cli.report import end_take_down
+from nodeagent.ray.cli.rollout import stop_ray
 from nodeagent.ray.cli.tunnel_files import end_tunnels
 from nodeagent.ray.file.reader import read_cluster_file
-from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
+from nodeagent.ray.launcher.group import (
+    POLL_EVERY,
+    ClusterMember,
+    HostGroup,
+    open_group,
+    require_hosts,
+)
 
 
-@dataclass(frozen=True, slots=True)
-class _Member:
-    host: str
-    client: AgentConnection
-    status: Json
-
-
-def take_down(path: Path, accept_new: bool, as_json: bool) -> None:
+def take_down(path: Path, accept_new: bool, terminate: bool, yes: bool, as_json: bool) -> None:
     file = read_cluster_file(path)
-    require_hosts(file, "ray down")
+    if file.plan.cloud is not None:
+        from nodeagent.ray.launcher.cloud.down import end_instances
+
+        return end_instances(file, accept_new, terminate, yes, as_json)
+    require_hosts(file.for_launch(), "ray down")
+    if terminate:
+        raise Refusal("bad_request", f"--terminate is for instances, and {path} has none.")
     try:
         with open_group(file, accept_new) as group:
             answer = _stop_through_any_host(group, file.plan.name)
@@ -37,21 +41,16 @@ def take_down(path: Path, accept_new: bool, as_json: bool) -> None:
 
 
 def _stop_through_any_host(group: HostGroup, name: str) -> Json:
-    members: queue.SimpleQueue[_Member] = queue.SimpleQueue()
+    members: queue.SimpleQueue[ClusterMember] = queue.SimpleQueue()
 
     def reach(host: str, installer: Installer) -> None:
-        if not installer.has_nodeagent:
-            return group.display.show(host, StepState.READY, "has no nodeagent")
-        group.step(host, "asking the agent")
-        client = installer.connect(start=False)
-        status = client.get(route("status"))
-        if status["cluster"] is None:
-            return group.display.show(host, StepState.READY, "is in no cluster")
-        for problem in status["problems"]:
+        if (member := group.ask_agent(host, installer)) is None:
+            return
+        for problem in member.status["problems"]:
             if problem["code"] == "no_quorum":
                 raise Refusal("no_quorum", problem["message"])
         group.display.show(host, StepState.READY, "answers")
-        members.put(_Member(host, client, status))
+        members.put(member)
 
     group.start_on_each(reach)
     # A cluster that does not run this Ray cluster speaks for all of its hosts.
@@ -65,7 +64,7 @@ def _stop_through_any_host(group: HostGroup, name: str) -> Json:
             continue
         group.step(member.host, f"stopping {name} on every host")
         try:
-            answer = _stop(member.client, name)
+            answer = stop_ray(member.client, name)
         except Refusal as refusal:
             group.fail(member.host, refusal)
             continue
@@ -78,13 +77,3 @@ def _stop_through_any_host(group: HostGroup, name: str) -> Json:
     silent = [failure for host, failure in group.failures().items() if host not in cleared]
     unconfirmed = [{"node": f.host, "message": f.message, "output": f.output} for f in silent]
     return {"name": name, "confirmed": [], "unconfirmed": unconfirmed}
-
-
-def _stop(client: AgentConnection, name: str) -> Json | None:
-    """None if this cluster has no such Ray cluster."""
-    try:
-        return client.call("DELETE", route("ray", name=name))
-    except Refusal as refusal:
-        if refusal.code != "no_ray_cluster":
-            raise
-        return None

@@ -3,18 +3,14 @@
 Nothing is remembered between runs. Each asks the hosts what they have, and does what is missing.
 """
 
-import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from nodeagent.client.connection import AgentConnection, route
+from nodeagent.client.connection import route
 from nodeagent.ctl.screen import Json, remark
 from nodeagent.errors import Refusal
-from nodeagent.provision.installer import Installer
 from nodeagent.provision.packages import Packages
-from nodeagent.provision.relayed import FailoverConnection
 from nodeagent.ray.cli.advice import after_up
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import end_launch, failure_lines
@@ -23,23 +19,22 @@ from nodeagent.ray.cli.rollout import (
     Mounts,
     Rollout,
     packed_mounts,
-    read_aloud,
+    persist,
+    warn_of,
 )
-from nodeagent.ray.file.reader import ClusterFile
-from nodeagent.ray.launcher.formation import (
-    WAIT_FOR_HEAD,
-    WAIT_FOR_HOSTS,
-    HostObservation,
-    choose_seed,
-)
+from nodeagent.ray.file.reader import ClusterFile, read_cluster_file
+from nodeagent.ray.launcher.formation import WAIT_FOR_HEAD, WAIT_FOR_HOSTS
+from nodeagent.ray.launcher.gathering import Gathering
 from nodeagent.ray.launcher.group import POLL_EVERY, HostGroup, open_group, require_hosts
-from nodeagent.wording import listed
-
-_MAX_CLUSTER_NAME = 64
 
 
 def bring_up(path: Path, debs: Sequence[Path], accept_new: bool, yes: bool, as_json: bool) -> None:
-    file = read_aloud(path)
+    file = read_cluster_file(path).for_launch()
+    warn_of(file)
+    if file.plan.cloud is not None:
+        from nodeagent.ray.launcher.cloud.up import launch_instances
+
+        return launch_instances(file, Packages.find(debs), accept_new, yes, as_json)
     require_hosts(file, "apply")
     packages, launch = Packages.find(debs), None
     try:
@@ -54,20 +49,15 @@ def bring_up(path: Path, debs: Sequence[Path], accept_new: bool, yes: bool, as_j
             remark(line)
         raise
     failures = group.failures()
-    good = [target for target in group.targets.values() if target.host not in failures]
+    good = [group.targets.get(host) for host in group.hosts if host not in failures]
     advice = after_up(path, good[0]) if good else []
     end_launch(file.plan.name, ray, as_json, list(failures.values()), launch.names(), advice)
 
 
 class _Launch:
     def __init__(self, file: ClusterFile, group: HostGroup, packages: Packages) -> None:
-        self._file, self._group, self._packages = file, group, packages
-        self._observations = {host: HostObservation(host) for host in group.hosts}
-        self._clients: dict[str, AgentConnection] = {}
-        self._formed = threading.Event()
-        self._token: str | None = None
-        self._joined: dict[str, str] = {}
-        self._members: list[AgentConnection] = []
+        self._file, self._group = file, group
+        self._gathering = Gathering(file.plan.name, group, lambda _, it: it.install(packages))
         self._nodes: dict[str, str] = {}
 
     def names(self) -> dict[str, str]:
@@ -76,16 +66,14 @@ class _Launch:
 
     def run(self, mounts: Mounts | None, yes: bool) -> Json | None:
         """Gives the Ray cluster once it has settled, or None if no host got as far as a cluster."""
-        self._group.start_on_each(self._install_and_join)
-        seed = self._form()
-        self._formed.set()
+        seed = self._gathering.form()
         if seed is None:
             while self._group.busy():
                 time.sleep(POLL_EVERY)
             return None
-        cluster = FailoverConnection(self._members)
+        cluster = self._gathering.cluster
         rollout = Rollout(cluster, self._file, mounts, self._group.display, yes)
-        known = nodes_in(rollout.persist(lambda: cluster.get(route("status"))))
+        known = nodes_in(persist(lambda: cluster.get(route("status")), self._group.display))
         self._await_first_hosts(known, running=self._file.plan.name in seed.rays)
         rollout.put(self._nodes)
         put_at = time.monotonic()
@@ -100,63 +88,6 @@ class _Launch:
                 return ray
             time.sleep(LOOK_EVERY)
 
-    def _install_and_join(self, host: str, installer: Installer) -> None:
-        """On the host's own thread."""
-        self._observations[host] = HostObservation(host, is_fresh=not installer.has_nodeagent)
-        installer.install(self._packages)
-        self._group.step(host, "asking the agent")
-        self._clients[host] = client = installer.connect(start=True)
-        if said := installer.join_group(self._group.targets[host]):
-            self._group.display.remark(f"{host}: {said}.")
-        observation = _observe(host, client)
-        self._group.step(host, "waiting to join")
-        self._observations[host] = observation
-        self._formed.wait()
-        if host in self._joined or host in self._group.failures():
-            return
-        if self._token is None:
-            remedy = "take it out with `nodeagentctl leave` there, or out of this file"
-            raise Refusal(
-                "other_cluster",
-                f"It is in a cluster that runs {listed(observation.rays)}; {remedy}.",
-            )
-        self._group.step(host, "joining")
-        # The token travels in the relay's input, never on a command line.
-        self._record_join(host, client.post(route("join"), {"token": self._token})["node"])
-
-    def _record_join(self, host: str, node: str) -> None:
-        self._group.step(host, f"joined as {node}")
-        self._members.append(self._clients[host])
-        self._joined[host] = node
-
-    def _form(self) -> HostObservation | None:
-        """Founds a cluster if there is none. Gives the host whose cluster it is."""
-        name, since = self._file.plan.name, time.monotonic()
-        while True:
-            self._group.busy()
-            failed = self._group.failures()
-            hosts = [replace(it, failed=it.host in failed) for it in self._observations.values()]
-            if self._group.prompter.is_asking or not any(host.node for host in hosts):
-                since = time.monotonic()
-            seed = choose_seed(name, hosts, time.monotonic() - since)
-            if seed is not None and seed.node is not None:
-                client = self._clients[seed.host]
-                try:
-                    if seed.peers:
-                        answer = client.get(route("token"))
-                    else:
-                        self._group.step(seed.host, "founding the cluster")
-                        answer = client.post(route("init"), {"name": name[:_MAX_CLUSTER_NAME]})
-                except Refusal as refusal:
-                    self._group.fail(seed.host, refusal)
-                    continue
-                self._token = answer["token"]
-                self._record_join(seed.host, seed.node)
-                return seed
-            if all(host.failed or host.node for host in hosts):
-                return None
-            time.sleep(POLL_EVERY)
-
     def _await_first_hosts(self, known: list[Json], running: bool) -> None:
         """Most hosts join within a moment, and one file for all spares Ray a change for each."""
         since = time.monotonic()
@@ -164,9 +95,8 @@ class _Launch:
             busy, waited = self._group.busy(), time.monotonic() - since
             self._nodes = self._match(known)
             # A node that works for Ray must not be let go because its host has yet to say its name.
-            nameless = [
-                host for host in busy - set(self._nodes) if not self._observations[host].is_fresh
-            ]
+            seen = self._gathering.observations
+            nameless = [host for host in busy - set(self._nodes) if not seen[host].is_fresh]
             present = {node["name"] for node in known if node["state"] not in ("left", "off")}
             unmatched = present - set(self._nodes.values())
             in_doubt = running and bool(nameless) and bool(unmatched)
@@ -178,7 +108,7 @@ class _Launch:
 
     def _match(self, known: list[Json]) -> dict[str, str]:
         """A host that SSH does not reach may be in the cluster all the same."""
-        joined, failures = dict(self._joined), self._group.failures()
+        joined, failures = dict(self._gathering.joined), self._group.failures()
         others = [
             host
             for host in self._group.hosts
@@ -188,15 +118,3 @@ class _Launch:
         free = [node for node in known if node["name"] not in joined.values()]
         nodes = joined | match_nodes(others if free else [], free, None, self._group.addresses_of)
         return {host: nodes[host] for host in self._group.hosts if host in nodes}
-
-
-def _observe(host: str, client: AgentConnection) -> HostObservation:
-    status = client.get(route("status"))
-    if status["cluster"] is None:
-        return HostObservation(host, node=status["node"])
-    peers = frozenset([status["node"], *(node["name"] for node in status["nodes"])])
-    # An agent of the last release has one at most.
-    rays = status.get("ray_clusters") or filter(None, [status["ray"]])
-    return HostObservation(
-        host, node=status["node"], peers=peers, rays=tuple(it["name"] for it in rays)
-    )

@@ -1,0 +1,1 @@
+"""`up` and `down` for a file whose hosts are a cloud's instances."""
