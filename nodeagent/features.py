@@ -10,6 +10,8 @@ from nodeagent.expose.feature import ExposeFeature
 from nodeagent.notify.feature import NotifyFeature
 from nodeagent.notify.routes import NotifyRoutes
 from nodeagent.pools.feature import PoolsFeature
+from nodeagent.pools.result_routes import MoveRoutes
+from nodeagent.pools.results import ResultMover
 from nodeagent.pools.routes import PoolRoutes
 from nodeagent.ray.feature import RayFeature
 from nodeagent.ray.routes import RayRoutes
@@ -22,6 +24,7 @@ from nodeagent.usage.routes import UsageRoutes
 def features(settings: Settings) -> list[Feature]:
     return [
         PoolsFeature(settings, workload=Scaling),
+        ResultMover(),
         RayFeature(settings),
         DoctorFeature(settings),
         ExposeFeature(settings),
@@ -33,6 +36,7 @@ def features(settings: Settings) -> list[Feature]:
 def routes(enrolment: Enrolment, executor: Executor) -> list[Route]:
     return [
         *PoolRoutes(enrolment).routes(),
+        *MoveRoutes(enrolment).routes(),
         *RayRoutes(enrolment).routes(),
         *DoctorRoutes(enrolment, executor).routes(),
         *NotifyRoutes(enrolment).routes(),

@@ -7,7 +7,7 @@ import os
 import stat
 import tarfile
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from urllib.parse import parse_qs
 
@@ -23,6 +23,7 @@ from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.results import PAGE, Access, ListFolders, Located, Misses
 from nodeagent.errors import Refusal
 from nodeagent.exec.transfer import Batch, Caveat, Data, FileEntry
+from nodeagent.model.moves import lost_with
 from nodeagent.model.permissions import ANYONE, COPY_RESULTS
 from nodeagent.model.spec import MAX_ARRAY_TASKS, IndexRange
 from nodeagent.state.job_commands import Erase
@@ -96,12 +97,17 @@ class ResultRoutes:
             only = TaskFilter(among=(IndexRange(rank, rank),))
             job = replace(job, tasks=tuple(await self._tasks(request, job, only)))
         place = _choose(access.job, job, found, misses, rank, number)
+
+        async def choose_again() -> Located:
+            found, misses = await self._locate(access, job, None, rank)
+            return _choose(access.job, job, found, misses, rank, number)
+
         response = web.StreamResponse()
         response.content_type = "application/octet-stream" if framed else "application/x-tar"
         task = _task_of(job, rank)
         whole_of_latest = task and not path and place.folder.key.number == task.attempt
         kept = _kept(task) if whole_of_latest else None
-        batches = self._read(access, place, path, kept, with_total)
+        batches = self._read(access, place, choose_again, path, kept, with_total)
         async with contextlib.aclosing(batches):
             parts = _framed(batches, held) if framed else _tar(batches, path)
             await send_parts(request, response, parts, framed)
@@ -114,16 +120,28 @@ class ResultRoutes:
         return await tasks_of(cluster, job, caller, wanted, 0, MAX_ARRAY_TASKS)
 
     async def _read(
-        self, access: Access, place: Located, path: bytes, kept: str | None, with_total: bool
+        self,
+        access: Access,
+        place: Located,
+        choose_again: Callable[[], Awaitable[Located]],
+        path: bytes,
+        kept: str | None,
+        with_total: bool,
     ) -> Batches:
         """`kept` says where the files are that the folder lacks."""
-        batches = self._services().results.read(access, place, path or None, with_total)
-        try:
-            async with contextlib.aclosing(batches):
-                async for batch in batches:
-                    yield batch
-        except Refusal as refusal:
-            raise _about(place, refusal) from None
+        may_have_moved = True
+        while True:
+            batches = self._services().results.read(access, place, path or None, with_total)
+            try:
+                async with contextlib.aclosing(batches):
+                    async for batch in batches:
+                        may_have_moved = False
+                        yield batch
+                break
+            except Refusal as refusal:
+                if not (may_have_moved and refusal.code == "file_changed"):
+                    raise _about(place, refusal) from None
+            place, may_have_moved = await choose_again(), False
         if kept:
             yield Batch((Caveat(kept, missing=True),))
 
@@ -151,7 +169,7 @@ class ResultRoutes:
             {
                 "job": access.job,
                 "size": sum(each.size for _, each in removed),
-                "nodes": sorted(peer.host for peer, _ in removed),
+                "nodes": sorted({peer.host for peer, _ in removed}),
                 "silent": misses.silent,
                 "problems": problems,
             }
@@ -233,24 +251,27 @@ def _choose(
     wanted = [it for it in folders if number in (None, it.folder.key.number)]
     if task and number is None:
         wanted = [it for it in wanted if it.folder.key.number >= task.first_attempt]
-    unheard = [*misses.silent, *misses.refused]
     if wanted:
         latest = wanted[-1]
         if number is not None or task is None or latest.folder.key.number >= task.attempt:
             return latest
         # A later attempt may have written a newer one on a host that has not answered.
-        elsewhere = task.results is not None and task.node != latest.peer.host
-        if not (task.node in unheard or elsewhere or kept):
+        holders = (task.node, *misses.keepers.get(task.node or "", ()))
+        elsewhere = task.results is not None and latest.peer.host not in holders
+        if not (misses.may_hide(task.node) or elsewhere or kept or task.disk_lost):
             return latest
     subject = f"Job {job_id}" if job and job.task_count == 1 else f"Task {rank} of job {job_id}"
     attempts = listed(f"attempt {it.folder.key.number} on {it.peer.host}" for it in folders)
     choice = f" It has a folder from {attempts}; choose with --attempt." if folders else ""
-    if task and kept and number in (None, task.attempt):
+    if task and kept and not task.disk_lost and number in (None, task.attempt):
         raise Refusal("no_results", f"{subject} has no folder of its last attempt. {kept}.{choice}")
     for refusal in misses.refused.values():
         raise refusal
-    if misses.silent and (task is None or task.node in unheard or task.attempt > 1):
+    if misses.silent and (task is None or misses.may_hide(task.node) or task.attempt > 1):
         raise Refusal("host_silent", f"{subject} cannot be read: {_silence(misses)}.{choice}")
+    if task and task.disk_lost and not (job and job.erased) and number in (None, task.attempt):
+        message = f"{subject} has no results; whatever it wrote was {lost_with(task.node)}."
+        raise Refusal("no_results", message + choice)
     if folders:
         missing = task.attempt if task and not number else number
         raise Refusal("no_results", f"{subject} has no folder from attempt {missing}.{choice}")
@@ -260,6 +281,8 @@ def _choose(
         why = f"choose one that has with --task: {listed(map(str, ranks))}"
     elif job and job.erased:
         why = "they were deleted with `rm`"
+    elif task and task.results and (keepers := misses.keepers.get(task.node or "")):
+        why = f"they have since been deleted, or have gone with {task.node} or {listed(keepers)}"
     elif task and task.results:
         why = f"they have since been deleted from {task.node}, or that host has left the cluster"
     elif task and not task.attempt:

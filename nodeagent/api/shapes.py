@@ -139,6 +139,8 @@ def task(view: TaskView) -> JsonObject:
         "reason": timed_reason(view.reason, view.since),
         "restarted": timed_reason(view.restarted, view.since),
         "results": _task_results(view.results) if view.results else None,
+        "results_move": view.results_move,
+        "disk_lost": view.disk_lost,
     }
     return shape | {"stacks": view.stacks} if view.stacks else shape
 

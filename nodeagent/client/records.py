@@ -67,6 +67,10 @@ class TaskInfo(_Record):
     restarted: ReasonInfo | None = None
     """How the attempt before this one ended."""
     results: ResultsInfo | None = None
+    results_move: bool = False
+    """They are moved from `node` to a host that stays on, if they have not been yet."""
+    disk_lost: bool = False
+    """That machine has gone, with whatever had yet to be moved."""
     stacks: str = ""
     """Where its Python processes stood when it last stalled. Only for its owner and admins."""
 

@@ -34,7 +34,7 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         gang=spec.gang,
         service=spec.service,
         earlier=tuple(
-            EarlierAttempt(each.key.number, each.node, each.host, each.report.kept_container)
+            _earlier(state, each)
             for each in reversed(task.own_attempts)
             if each.key.number < attempt.key.number and each.node != NOWHERE
         ),
@@ -44,6 +44,12 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         first_number=task.first_number,
         preemptible=attempt.preemptible,
     )
+
+
+def _earlier(state: ClusterState, attempt: Attempt) -> EarlierAttempt:
+    node, host, container = attempt.node, attempt.host, attempt.report.kept_container
+    moves, lost = state.moves.covers(node, host), state.has_lost_disk(node)
+    return EarlierAttempt(attempt.key.number, node, host, container, moves, lost)
 
 
 def _pause_rule(

@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nodeagent.cluster.earlier_attempts import host_and_report
 from nodeagent.errors import Refusal
 from nodeagent.model.jobs import Job
 from nodeagent.model.launch import Owner
 from nodeagent.model.reports import AttemptReport
+from nodeagent.state.cluster_state import ClusterState
 from nodeagent.wording import listed
 
 MOST_CANDIDATES = 20
@@ -20,6 +21,11 @@ class AttemptLocation:
     host: str
     report: AttemptReport
     abandoned: bool = False
+    moves: bool = False
+    """Its host's logs are moved to another."""
+    keepers: dict[str, str] = field(default_factory=dict)
+    """The nodes to which its log may have been moved, each with its name."""
+    disk_lost: bool = False
 
 
 def find_job(known: Mapping[str, Job], text: str, caller: Owner, newest: bool = False) -> Job:
@@ -48,6 +54,20 @@ def find_job(known: Mapping[str, Job], text: str, caller: Owner, newest: bool = 
             "`nodeagentctl jobs` lists them.",
         )
     return matches[0]
+
+
+def as_hosts_are_now(state: ClusterState, place: AttemptLocation) -> AttemptLocation:
+    hosts = filter(None, map(state.host_named, state.moves.keepers_of(place.host)))
+    keepers = {host.id: host.name for host in hosts}
+    place = replace(place, moves=state.moves.covers(place.node, place.host), keepers=keepers)
+    if place.node in state.hosts:
+        return place
+    if state.has_lost_disk(place.node):
+        return replace(place, node="", disk_lost=True)
+    # A host that was reset has a new id, and still has its logs.
+    if host := state.host_named(place.host):
+        return replace(place, node=host.id)
+    return replace(place, node="") if place.keepers else place
 
 
 def find_attempt(job: Job, rank: int, number: int | None) -> AttemptLocation:

@@ -79,6 +79,8 @@ class Overview:
     """Up to when it is known to be true. None while the leader vouches for it."""
     made_at: float | None = None
     """By the clock of the node that made it."""
+    keepers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """As in `ResultMoves`. A host whose results are yet to be moved has an empty entry."""
     extensions: Extensions = field(default_factory=dict)
 
     @property
@@ -124,6 +126,8 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         jobs=_count_jobs(state) if with_work else {},
         gpu_caps=dict(state.gpu_caps),
         policy=state.policy,
+        keepers={h.name: () for h in state.hosts.values() if h.id in state.moves.unmoved}
+        | state.moves.keepers,
         services=len(state.services),
         generation=node.generation,
         level=state.level,

@@ -164,7 +164,13 @@ def _how_to_get(job: JobInfo, copied: dict[TaskInfo, ResultsInfo]) -> str:
     hosts = listed(dict.fromkeys(task.node for task in copied if task.node))
     which = "" if job.task_count == 1 else f"--task {next(iter(copied)).rank} "
     which = "--all-tasks " if len(copied) > 1 else which
+    if lost := listed(dict.fromkeys(task.node for task in copied if task.node and task.disk_lost)):
+        return (
+            f"Job {job.id} left results on {hosts}, and the disk of {lost} has since been lost. "
+            f"`nodeagentctl results {job.id}` lists those that there still are."
+        )
+    where = "from" if any(task.results_move for task in copied) else "on"
     return (
-        f"Job {job.id} has results on {hosts}: {count(files, 'file')}, {rounded(size)}. "
+        f"Job {job.id} has results {where} {hosts}: {count(files, 'file')}, {rounded(size)}. "
         f"Get them with `nodeagentctl cp {which}{job.id}: DEST`."
     )

@@ -18,7 +18,10 @@ from nodeagent.daemon.queries import ATTEMPT, GetAttempt
 from nodeagent.errors import Refusal
 from nodeagent.exec import log_times
 from nodeagent.exec.executor import Executor
+from nodeagent.exec.folder import name_of
+from nodeagent.exec.readers import log_of
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.moves import lost_with
 from nodeagent.model.reports import AttemptReport, Ending, Phase
 from nodeagent.net.streams import LinkError
 
@@ -62,6 +65,12 @@ class Logs:
         cluster.calls.serve(LOG, self._read_own)
 
     async def _read_own(self, question: ReadLog) -> AsyncGenerator[Chunk, None]:
+        with self._executor.work.readers.reading(log_of(name_of(question.key))):
+            async with contextlib.aclosing(self._chunks(question)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def _chunks(self, question: ReadLog) -> AsyncGenerator[Chunk, None]:
         key, follow, position = question.key, question.follow, question.offset
         # Measured first, or what a running task writes meanwhile would seem to be missing.
         end = await self._executor.log_size(key)
@@ -102,6 +111,21 @@ class Logs:
             except Refusal as refusal:
                 silent = isinstance(refusal, LinkError)
             why = f"{place.host} {'is not answering' if silent else 'no longer has the log'}"
+            if place.moves:
+                # It may have been moved since it was looked up.
+                place = await self._locate_again(query, place)
+                why = f"the log was {lost_with(place.host)}" if place.disk_lost else why
+            for node, keeper in place.keepers.items():
+                from_keeper = partial(self._read_host, replace(place, node=node))
+                try:
+                    async with contextlib.aclosing(reading.go_on(from_keeper)) as items:
+                        async for item in items:
+                            yield item
+                    return
+                except LinkError:
+                    why = f"{keeper}, to which the log may have been moved, is not answering"
+                except Refusal:
+                    continue
             if place.report.phase is Phase.ENDED:
                 async for item in reading.go_on(partial(self._read_copy, query, place, why)):
                     yield item

@@ -10,7 +10,7 @@ from functools import partial
 
 from nodeagent import clock
 from nodeagent.cluster.freshness import known_until
-from nodeagent.cluster.lookup import AttemptLocation, find_attempt
+from nodeagent.cluster.lookup import AttemptLocation, as_hosts_are_now, find_attempt
 from nodeagent.cluster.node import Node
 from nodeagent.cluster.overview import Overview, overview_of, viewer_of
 from nodeagent.daemon.calls import Calls
@@ -125,10 +125,7 @@ class QueryService:
         job = await find(state, self._history, query.job, query.caller, query.log_from is not None)
         LOOK_INSIDE.require_on(job.id, job.owner.name, query.caller)
         rank = job.first_rank if query.first else query.rank
-        place = find_attempt(job, rank, query.number)
-        # A host that was reset has a new id, and still has its logs.
-        if place.node not in state.hosts and (host := state.host_named(place.host)):
-            place = replace(place, node=host.id)
+        place = as_hosts_are_now(state, find_attempt(job, rank, query.number))
         piece = partial(_with_piece_of_log, place.report, query.log_from)
         yield replace(place, report=await log_times.working_on(place.report.times, piece))
 

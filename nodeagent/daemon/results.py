@@ -6,10 +6,11 @@ checks the caller's rights itself. Where the ledger still has the job, its word 
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from nodeagent.cluster.overview import Overview
 from nodeagent.daemon.calls import Calls, Question, Service, next_within
 from nodeagent.daemon.cluster import Cluster
 from nodeagent.daemon.queries import JOB, GetJob
@@ -108,6 +109,13 @@ class Misses:
 
     silent: list[str] = field(default_factory=list)
     refused: dict[str, Refusal] = field(default_factory=dict)
+    keepers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """To which each host's results may have been moved."""
+
+    def may_hide(self, host: str | None) -> bool:
+        """Whether one of them may have what was written on that host."""
+        holders = (host, *self.keepers.get(host or "", ()))
+        return any(name in self.silent or name in self.refused for name in holders)
 
 
 class Results:
@@ -136,7 +144,7 @@ class Results:
     ) -> tuple[list[Located], Misses]:
         pages, misses = await self._ask_all(LIST, question, job, LIST_WITHIN)
         found = (Located(peer, folder) for peer, page in pages for folder in page.folders)
-        return await asyncio.to_thread(sorted, found, key=_in_order), misses
+        return await asyncio.to_thread(_in_order, found), misses
 
     def read(
         self, access: Access, at: Located, path: bytes | None, with_total: bool
@@ -153,6 +161,9 @@ class Results:
 
     def peers(self) -> list[HandoverPeer]:
         return [_as_peer(host) for host in self._cluster.peers.hosts()]
+
+    async def keepers(self, hosts: Collection[str]) -> list[HandoverPeer]:
+        return [_as_peer(host) for host in _keepers_of(hosts, await self._overview())]
 
     async def find(self, node: str, key: AttemptKey) -> FoundFolder:
         (found,) = await self._calls.gather(node, FIND, key)
@@ -185,34 +196,78 @@ class Results:
             except Refusal as refusal:
                 misses.refused[peer.host] = refusal
 
-        # From the leader if there is one, since this node's list may lack a host that is new.
-        overview = await self._cluster.overview(with_work=False)
-        if not (hosts := (overview or self._cluster.peers.last_overview).members):
+        overview = await self._overview()
+        if not overview.members:
             raise Refusal("no_quorum", "This node has yet to hear which hosts the cluster has.")
-        await asyncio.gather(*(ask(_as_peer(host)) for host in _possible_hosts(hosts, job)))
-        misses.silent.sort()
+        hosts, names = _possible_hosts(overview, job)
+        # Keepers are asked last, since what is moved arrives there before it leaves its host.
+        later = {host.id for host in _keepers_of(names, overview)}
+        await asyncio.gather(*(ask(_as_peer(host)) for host in hosts if host.id not in later))
+        if not overview.keepers.keys().isdisjoint(names):
+            overview = await self._overview()
+            later |= {host.id for host in _keepers_of(names, overview)}
+            await asyncio.gather(*(ask(_as_peer(it)) for it in overview.members if it.id in later))
+        misses.silent, misses.keepers = sorted(set(misses.silent)), overview.keepers
         return replies, misses
 
+    async def _overview(self) -> Overview:
+        """From the leader if there is one, since this node's list may lack a host that is new."""
+        return await self._cluster.overview(with_work=False) or self._cluster.peers.last_overview
 
-def _in_order(place: Located) -> tuple[str, int, int]:
-    key = place.folder.key
-    return key.job, key.rank, key.number
+
+def _in_order(places: Iterable[Located]) -> list[Located]:
+    """A folder that is being moved is on two hosts, and counts on the one that answered last."""
+    once = {(it.folder.key, it.folder.ended_at or it.peer.node): it for it in places}
+
+    def order(place: Located) -> tuple[str, int, int]:
+        key = place.folder.key
+        return key.job, key.rank, key.number
+
+    return sorted(once.values(), key=order)
 
 
 def _as_peer(host: Host) -> HandoverPeer:
     return HandoverPeer(host.id, host.name, host.silent)
 
 
-def _possible_hosts(hosts: list[Host], job: JobView | None) -> list[Host]:
-    """All of them, unless the record names the host of every attempt."""
+def _possible_hosts(overview: Overview, job: JobView | None) -> tuple[list[Host], set[str]]:
+    """The hosts that may have run it, and the names of those whose keepers may have its results.
+
+    They are all of them, unless the record names the host of every attempt.
+    """
+    hosts, every_name = overview.members, set(overview.keepers)
     if job is None or job.service or not job.has_every_task:
-        return hosts
+        return hosts, every_name
     if any(task.attempt > (1 if task.node else 0) for task in job.tasks):
-        return hosts
-    names = {task.node for task in job.tasks if task.node}
+        return hosts, every_name
+    names = {task.node for task in job.tasks if task.node and not task.disk_lost}
     named = [host for host in hosts if host.name in names]
     # A host may have been renamed since.
-    return named if names == {host.name for host in named} else hosts
+    if names - every_name - {host.name for host in named}:
+        return hosts, every_name
+    return named, {task.node for task in job.tasks if task.node}
+
+
+def _keepers_of(names: Collection[str], overview: Overview) -> list[Host]:
+    keepers = {keeper for name in names for keeper in overview.keepers.get(name, ())}
+    return [host for host in overview.members if host.name in keepers]
+
+
+def with_disk_faults(
+    host: str, handler: Callable[[Question], AsyncGenerator[T, None]]
+) -> Callable[[Question], AsyncGenerator[T, None]]:
+    """A handler that refuses where that one raises OSError."""
+
+    async def answer(question: Question) -> AsyncGenerator[T, None]:
+        try:
+            async with contextlib.aclosing(handler(question)) as replies:
+                async for reply in replies:
+                    yield reply
+        except OSError as error:
+            message = f"{host} has trouble with its disk ({error.strerror})."
+            raise Refusal("disk_fault", message) from None
+
+    return answer
 
 
 class _OwnResults:
@@ -223,26 +278,12 @@ class _OwnResults:
         self._work, self._archive = worker.executor.work, worker.executor.archive
 
     def serve(self, calls: Calls) -> None:
-        calls.serve(LIST, self._answering(self._list))
-        calls.serve(READ, self._answering(self._read))
-        calls.serve(REMOVE, self._answering(self._remove))
-        calls.serve(FIND, self._answering(self._find))
-        calls.serve(FETCH, self._answering(self._fetch))
-        calls.serve(RELEASE, self._answering(self._release))
-
-    def _answering(
-        self, handler: Callable[[Question], AsyncGenerator[T, None]]
-    ) -> Callable[[Question], AsyncGenerator[T, None]]:
-        async def answer(question: Question) -> AsyncGenerator[T, None]:
-            try:
-                async with contextlib.aclosing(handler(question)) as replies:
-                    async for reply in replies:
-                        yield reply
-            except OSError as error:
-                message = f"{self._host} has trouble with its disk ({error.strerror})."
-                raise Refusal("disk_fault", message) from None
-
-        return answer
+        calls.serve(LIST, with_disk_faults(self._host, self._list))
+        calls.serve(READ, with_disk_faults(self._host, self._read))
+        calls.serve(REMOVE, with_disk_faults(self._host, self._remove))
+        calls.serve(FIND, with_disk_faults(self._host, self._find))
+        calls.serve(FETCH, with_disk_faults(self._host, self._fetch))
+        calls.serve(RELEASE, with_disk_faults(self._host, self._release))
 
     async def _list(self, question: ListFolders) -> AsyncGenerator[FolderPage, None]:
         if access := question.access:

@@ -89,6 +89,18 @@ def exists(path: str, account: Account) -> bool:
     return _passes("-e", path, account)
 
 
+def user_name(uid: int) -> str:
+    """Empty if it has none."""
+    return account.name if (account := _by_uid(uid)) else ""
+
+
+def same_user(name: str, uid: int, gid: int) -> tuple[int, int]:
+    """The ids here for another host's user. They are the agent's if that uid is someone else."""
+    if account := _by_name(name):
+        return account.uid, account.gid
+    return (os.geteuid(), os.getegid()) if _by_uid(uid) else (uid, gid)
+
+
 def is_user(name: str) -> bool:
     return _by_name(name) is not None
 

@@ -10,11 +10,12 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import structlog
 
 from nodeagent.exec.folder import key_of
-from nodeagent.exec.index import Archived
+from nodeagent.exec.index import Archived, StoredLog
 from nodeagent.exec.keeper import logfile
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.store import AttemptStore
@@ -45,6 +46,7 @@ class Archive:
         self._changed.set()
 
     async def keep(self) -> None:
+        await self._thread(remove_tree, self._store.log_drafts)
         while True:
             self._changed.clear()
             names = list(self._pending)[:_BATCH]
@@ -64,6 +66,23 @@ class Archive:
         """Of a job that has no attempt running here. Returns how many there were."""
         return await self._thread(self._remove_logs, job)
 
+    async def contents(self) -> tuple[list[StoredLog], list[str]]:
+        """The logs that are archived, and the job of each attempt that has yet to be."""
+
+        def look() -> tuple[list[StoredLog], list[str]]:
+            keys = filter(None, map(key_of, os.listdir(self._store.attempts)))
+            return self._store.index.logs(), [key.job for key in keys]
+
+        return await self._thread(look)
+
+    async def take_in(self, attempts: list[Archived], draft: Path | None = None) -> None:
+        """Another host's. `draft` has the segments of a large log, which comes alone."""
+        await self._thread.finish(self._take_in, attempts, draft)
+
+    async def drop_logs(self, names: list[str]) -> list[str]:
+        """Of archived attempts. Returns those that had one."""
+        return await self._thread.finish(self._drop_logs, names)
+
     def close(self) -> None:
         self._thread.close()
 
@@ -82,9 +101,15 @@ class Archive:
             return found
         if archived.log is not None:
             return offset, archived.log[offset : offset + most]
+        if archived.log_bytes is None:
+            return found
         with contextlib.suppress(FileNotFoundError):
             return logfile.read(str(self._store.logs / name), offset, most)
         return found
+
+    def has_log(self, name: str) -> bool:
+        archived = self._store.index.attempt(name)
+        return archived is not None and bool(archived.log_bytes)
 
     def size(self, name: str) -> int:
         if size := max(self._store.from_log_folders(name, logfile.end_offset), default=0):
@@ -140,6 +165,22 @@ class Archive:
             if not name.startswith("log."):
                 remove_tree(kept / name)
 
+    def _take_in(self, attempts: list[Archived], draft: Path | None) -> None:
+        if draft is not None:
+            remove_tree(kept := self._store.logs / attempts[0].name)
+            draft.rename(kept)
+            sync_folder(self._store.logs)
+            sync_folder(self._store.root)
+        self._store.index.add_attempts(attempts, replacing=True)
+
+    def _drop_logs(self, names: list[str]) -> list[str]:
+        names = [name for name in names if self.has_log(name)]
+        # The index first, so that a crash never leaves a part of a log that passes for the whole.
+        self._store.index.drop_logs(names)
+        for name in names:
+            remove_tree(self._store.logs / name)
+        return names
+
     def _unarchived(self, job: str) -> list[str]:
         names = os.listdir(self._store.attempts)
         return [name for name in names if (key := key_of(name)) and key.job == job]
@@ -153,5 +194,5 @@ class Archive:
             if cause := remove_tree(self._store.logs / name):
                 raise OSError(0, cause)
         if archived:
-            self._store.index.drop_logs(job)
+            self._store.index.drop_logs(archived)
         return len({*unarchived, *archived})

@@ -22,11 +22,12 @@ from nodeagent.errors import Reason, Refusal
 from nodeagent.exec.archive import Archive
 from nodeagent.exec.attempt import RETRY_SECONDS, LocalAttempt, lost_record
 from nodeagent.exec.context import ExecContext
+from nodeagent.exec.custody import Custody
 from nodeagent.exec.detached import start_detached
-from nodeagent.exec.docker.engine import Engine
+from nodeagent.exec.docker.engine import Engine, EngineDown, EngineError
 from nodeagent.exec.docker.images import Images
-from nodeagent.exec.docker.labels import list_own_containers
-from nodeagent.exec.docker.written import remove_unless_written
+from nodeagent.exec.docker.labels import list_own_containers, names_starting
+from nodeagent.exec.docker.written import KEPT_PREFIX, remove_unless_written
 from nodeagent.exec.folder import AttemptRecord, StopOrder, bare_assignment, name_of
 from nodeagent.exec.gpus import GpuWatch
 from nodeagent.exec.handover import HandoverPeers
@@ -76,6 +77,7 @@ class Executor:
         self._engine = Engine(host, self._survey, self._resources_changed)
         self.archive = Archive(self._store)
         self.work = WorkFolders(host, self._store, self._unended)
+        self.custody = Custody(host.name, self._store, self.work, self.archive)
         self._images = Images(self._engine, host, self._starting_images, self.work.space.claimed)
         self._context = ExecContext(host, self._store, self._gpus, fetch_upload)
         self.holders = Holders(self._context)
@@ -136,6 +138,13 @@ class Executor:
     async def docker_info(self, within: float) -> Any:
         """What `docker info` shows. Raises EngineDown or EngineError."""
         return await self._engine.describe(within)
+
+    async def kept_containers(self) -> list[str]:
+        """Those that were left here with a task's files. With Docker down, all that ever were."""
+        if self._engine.fault is None:
+            with contextlib.suppress(EngineDown, EngineError):
+                return await names_starting(KEPT_PREFIX, self._engine, self._context.host)
+        return await self.work.reads(self._store.index.kept_containers, KEPT_PREFIX)
 
     def unlisted_gpus(self) -> list[str]:
         """The bus ids of NVIDIA's cards that are not among `resources`. Blocks."""
@@ -314,6 +323,7 @@ class Executor:
         await self._engine.close()
         self._images.close()
         self._context.close()
+        self.custody.close()
         self.archive.close()
         self.work.close()
 

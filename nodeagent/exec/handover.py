@@ -8,7 +8,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from nodeagent.exec.index import WorkFolder
 from nodeagent.exec.transfer import Batch
 from nodeagent.exec.work import WorkFolders
 from nodeagent.model.launch import Assignment, AttemptKey, EarlierAttempt
+from nodeagent.model.moves import lost_with
 from nodeagent.sizes import rounded
 
 JOB_PATIENCE_SECONDS = 15.0
@@ -61,6 +62,9 @@ class HandoverPeers(Protocol):
 
     def peers(self) -> list[HandoverPeer]: ...
 
+    async def keepers(self, hosts: Collection[str]) -> list[HandoverPeer]:
+        """Those to which results of these hosts may have been moved."""
+
     async def find(self, node: str, key: AttemptKey) -> FoundFolder: ...
 
     def fetch(self, node: str, folder: WorkFolder) -> AsyncGenerator[Batch, None]: ...
@@ -91,6 +95,8 @@ class Handover:
         self._patience = SERVICE_PATIENCE_SECONDS if urgent else JOB_PATIENCE_SECONDS
         self.note = ""
         """Why the folder lacks what an earlier attempt wrote."""
+        self._left = 0
+        """The latest attempt whose folder could not be had."""
 
     async def folder(self) -> WorkFolder | None:
         """The folder to continue, which is now on this host."""
@@ -164,11 +170,24 @@ class Handover:
         here = await self._ask(None, self._key.number - 1)
         latest, elsewhere, asked = here.key.number if here else 0, None, {self._host}
         for earlier in self._assignment.earlier:
-            if earlier.number > latest and earlier.host not in asked:
+            if earlier.number > latest and earlier.host not in asked and not earlier.disk_lost:
                 asked.add(earlier.host)
                 peer = self._peer(earlier)
                 if (folder := await self._ask(peer, earlier.number)) and folder.key.number > latest:
                     latest, elsewhere = folder.key.number, (peer, folder)
+        # After their own hosts, since a folder arrives at its keeper before it leaves those.
+        if moved := [it for it in self._assignment.earlier if it.moves and it.number > latest]:
+            here = await self._ask_once(None) or here
+            latest = max(latest, here.key.number if here else 0)
+            for peer in await self._keepers_of(moved):
+                if latest >= moved[0].number:
+                    break
+                folder = await self._ask(peer, moved[0].number)
+                if folder and folder.key.number > latest:
+                    latest, elsewhere = folder.key.number, (peer, folder)
+            if here and here.key.number == latest:
+                elsewhere = None
+            self._note_moved(moved, latest)
         # The ledger lists only the last few attempts, and any host may have had one before them.
         unlisted = min((it.number for it in self._assignment.earlier), default=1) - 1
         if max(latest, self._assignment.first_number - 1) < unlisted and (peers := self._peers()):
@@ -178,6 +197,19 @@ class Handover:
                 if folder and folder.key.number > latest:
                     latest, elsewhere = folder.key.number, (peer, folder)
         return here, elsewhere
+
+    async def _keepers_of(self, attempts: list[EarlierAttempt]) -> list[HandoverPeer]:
+        peers, hosts = self._peers(), {it.host for it in attempts}
+        return [it for it in await peers.keepers(hosts) if it.host != self._host] if peers else []
+
+    def _note_moved(self, moved: list[EarlierAttempt], found: int) -> None:
+        if found >= self._left:
+            self.note = ""
+        if lost := next((it for it in moved if it.disk_lost and it.number > found), None):
+            self.note = self.note or (
+                f"Attempt {self._key.number} started without any files of attempt {lost.number}: "
+                f"they were {lost_with(lost.host)}."
+            )
 
     def _peer(self, earlier: EarlierAttempt) -> HandoverPeer:
         """A host that was wiped has a new node id, and may still have its folders."""
@@ -224,7 +256,7 @@ class Handover:
                     return await peers.find(peer.node, self._key)
         return None
 
-    async def _ask_once(self, peer: HandoverPeer) -> WorkFolder | None:
+    async def _ask_once(self, peer: HandoverPeer | None) -> WorkFolder | None:
         found = await self._find(peer, SERVICE_PATIENCE_SECONDS)
         return found.idle if found else None
 
@@ -249,7 +281,7 @@ class Handover:
         return own
 
     def _leave(self, number: int, host: str, why: str) -> None:
-        key = self._key
+        key, self._left = self._key, max(self._left, number)
         self.note = self.note or (
             f"Attempt {key.number} started without any files that attempt {number} left on {host}: "
             f"{why.rstrip('.')}. They stay there, for `nodeagentctl cp --task {key.rank} "

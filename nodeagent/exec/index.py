@@ -54,6 +54,14 @@ class Archived:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredLog:
+    name: str
+    job: str
+    owner: str
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class WorkFolder:
     name: str
     key: AttemptKey
@@ -81,13 +89,14 @@ class Index:
 
     # Attempts
 
-    def add_attempts(self, attempts: Iterable[Archived]) -> None:
-        """One that is there already stays as it is."""
+    def add_attempts(self, attempts: Iterable[Archived], replacing: bool = False) -> None:
+        """Without `replacing`, one that is there already stays as it is."""
+        query = f"INSERT OR {'REPLACE' if replacing else 'IGNORE'} INTO attempts"
         with self._writing() as db:
             for it in attempts:
                 result = _RESULT.encode(it.result) if it.result else None
                 row = (it.name, it.job, it.owner, it.settled_at, it.log_bytes, result, it.log)
-                db.execute("INSERT OR IGNORE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                db.execute(f"{query} VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def attempt(self, name: str) -> Archived | None:
         if not (rows := self._read("SELECT * FROM attempts WHERE name = ?", name)):
@@ -111,6 +120,16 @@ class Index:
         query = "SELECT name, owner FROM attempts WHERE job = ? AND log_bytes IS NOT NULL"
         return dict(self._read(query, job))
 
+    def logs(self) -> list[StoredLog]:
+        """Those that are not empty."""
+        rows = self._read("SELECT name, job, owner, log_bytes FROM attempts WHERE log_bytes > 0")
+        return [StoredLog(*row) for row in rows]
+
+    def kept_containers(self, prefix: str) -> list[str]:
+        """Those that attempts have reported, whose names have that prefix."""
+        rows = self._read("SELECT result FROM attempts WHERE instr(result, ?)", prefix.encode())
+        return [name for (result,) in rows if (name := _RESULT.decode(result).kept_container)]
+
     def log_bytes(self) -> int:
         return sum(size or 0 for (size,) in self._read("SELECT sum(log_bytes) FROM attempts"))
 
@@ -118,15 +137,16 @@ class Index:
         with self._writing() as db:
             db.executemany("DELETE FROM attempts WHERE name = ?", [(name,) for name in names])
 
-    def drop_logs(self, job: str) -> None:
+    def drop_logs(self, names: Iterable[str]) -> None:
         """The results stay, since they keep the attempts from being started again."""
         with self._writing() as db:
             db.execute("PRAGMA secure_delete = ON")
-            db.execute("UPDATE attempts SET log = NULL, log_bytes = NULL WHERE job = ?", (job,))
-            query = "SELECT name, result FROM attempts WHERE job = ? AND result IS NOT NULL"
-            for name, result in db.execute(query, (job,)).fetchall():
-                bare = _RESULT.encode(replace(_RESULT.decode(result), times=b""))
-                db.execute("UPDATE attempts SET result = ? WHERE name = ?", (bare, name))
+            query = "SELECT result FROM attempts WHERE name = ?"
+            change = "UPDATE attempts SET log = NULL, log_bytes = NULL, result = ? WHERE name = ?"
+            for name in names:
+                for (result,) in db.execute(query, (name,)).fetchall():
+                    bare = result and _RESULT.encode(replace(_RESULT.decode(result), times=b""))
+                    db.execute(change, (bare, name))
 
     # Working folders
 

@@ -52,6 +52,8 @@ class AttemptStore:
         self.root = state_dir / "exec"
         self.attempts = self.root / "attempts"
         self.logs = self.root / "logs"
+        self.log_drafts = self.root / "log-drafts"
+        """Large logs that are arriving from another host."""
         self.work = state_dir / "work"
         self.drafts = self.work / ".drafts"
         """Folders that are being made or removed, which only the agent can reach."""

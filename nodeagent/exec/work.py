@@ -10,6 +10,7 @@
 import asyncio
 import contextlib
 import errno
+import itertools
 import os
 import pwd
 import threading
@@ -30,6 +31,7 @@ from nodeagent.exec.host import HostSettings
 from nodeagent.exec.index import WorkFolder
 from nodeagent.exec.manifest import Manifest, originals_in, prune, restore
 from nodeagent.exec.racing import first_of
+from nodeagent.exec.readers import Readers
 from nodeagent.exec.space import DiskWatch
 from nodeagent.exec.store import AttemptStore
 from nodeagent.exec.threads import Threads
@@ -62,6 +64,7 @@ class WorkFolders:
         self.space = DiskWatch(host.name, store, self._describe_usage)
         self.reads = Threads("exec-index", 4)
         """For look-ups, which must not wait behind writes to a stalled disk."""
+        self.readers = Readers(host.name)
         self._copies = Threads("exec-copy", 4)
         self._unpacking = Threads("exec-unpack", 4)
         self._pruning = Threads("exec-prune", 8)
@@ -96,6 +99,11 @@ class WorkFolders:
             (key.job, key.rank) == task and key >= folder.key and key != besides for key in running
         )
 
+    def runs_task_of(self, folder: WorkFolder) -> bool:
+        """Such an attempt may be about to take the folder."""
+        running, task = self._running(), (folder.key.job, folder.key.rank)
+        return running is None or any((key.job, key.rank) == task for key in running)
+
     def runs_attempt_before(self, key: AttemptKey) -> bool:
         task = (key.job, key.rank)
         return any((it.job, it.rank) == task and it < key for it in self._running() or ())
@@ -109,7 +117,8 @@ class WorkFolders:
         return await self.reads(self._index.folder, name)
 
     async def of_job(self, job: str, rank: int | None = None) -> list[WorkFolder]:
-        return await self.reads(lambda: self._existing(self._index.folders_of(job, rank)))
+        folders = await self.reads(lambda: self._existing(self._index.folders_of(job, rank)))
+        return [folder for folder in folders if not self.readers.is_leaving(folder.name)]
 
     async def pages(self, owner: str | None, most: int) -> AsyncGenerator[list[WorkFolder], None]:
         after = ""
@@ -180,7 +189,7 @@ class WorkFolders:
             without = None if path is not None else await self.reads(attempt.read_manifest)
             export = Export(self._store.work / folder.name, user, outside_folder(folder.key))
             batches = export.batches(path or b"", without, with_total)
-            with contextlib.closing(batches):
+            with self.readers.reading(folder.name), contextlib.closing(batches):
                 while batch := await self._copies.finish(lambda: next(batches, None)):
                     yield batch
         except FileNotFoundError:
@@ -200,6 +209,23 @@ class WorkFolders:
         """The same into a folder that is here. Raises Refusal rather than replace anything."""
         _, whole = await self._receive(folder, batches, self._place_within)
         return whole
+
+    async def take_in(
+        self,
+        folder: WorkFolder,
+        batches: AsyncGenerator[Batch, None],
+        check: Callable[[Path], None],
+    ) -> WorkFolder:
+        """Stores a finished folder for another host, unless `check` raises Refusal. That blocks."""
+
+        def place(folder: WorkFolder, draft: Path) -> WorkFolder:
+            check(draft)
+            others = (f"{name_of(folder.key)}.{number}" for number in itertools.count(1))
+            names = itertools.chain((folder.name, name_of(folder.key)), others)
+            free = next(name for name in names if not os.path.lexists(self._store.work / name))
+            return self._place(replace(folder, name=free), draft)
+
+        return (await self._receive(folder, batches, place))[0]
 
     async def _receive(
         self,

@@ -169,3 +169,11 @@ class HostProvider(ABC):
     @abstractmethod
     def gpu_drains_of(self, host: str) -> tuple[GpuDrain, ...]:
         """Those that it had when it was switched off."""
+
+    def gives_up_results(self, host: str) -> bool:
+        """They are moved to another host before it is switched off."""
+        return False
+
+    def keeps_disk(self, host: str) -> bool:
+        """When it is switched off."""
+        return True

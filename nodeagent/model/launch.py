@@ -225,6 +225,9 @@ class EarlierAttempt:
     """The node's name, which outlives a wipe."""
     container: str | None = None
     """It holds whatever of the attempt's files could not be copied out."""
+    moves: bool = False
+    """Its host's results are moved to another, so its folder may be there."""
+    disk_lost: bool = False
 
 
 @dataclass(frozen=True, slots=True)

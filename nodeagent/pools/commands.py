@@ -29,6 +29,7 @@ from nodeagent.pools.records import (
     RayTerms,
     Run,
 )
+from nodeagent.state import moves
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.host_commands import Drain, Forget, Resume
@@ -66,11 +67,16 @@ class SetPool(Command):
         for machine in known.values():
             _let_go(state, machine, at)
         put_pool(state, Pool(spec, machines))
+        for host in filter(None, map(state.host_named, spec.hosts)):
+            moves.mark(state, host.id)  # It may have run anything before.
         if old is not None and old.spec == spec:
             return Outcome("unchanged")
         action = "created" if old is None else "updated"
         state.event_log.note("pool_applied", f"The pool {spec.name} was {action}")
         return Outcome(action)
+
+    def level(self) -> int:
+        return 1 if self.spec.keeps_disk else 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +153,8 @@ class Switch(Command):
         if self.to is Power.STARTING or (self.to is Power.OFF and not host.silent):
             return host.silent
         if self.to is Power.STOPPING and machine.power is Power.ON and not host.silent:
+            return False
+        if self.to is Power.STOPPING and state.awaits_move(host):
             return False
         in_doubt = state.recovery is not None
         # A name that is gone from its file takes no more work, and its jobs run to their end.

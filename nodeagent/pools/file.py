@@ -65,6 +65,7 @@ _KEYS: _Keys = {
     **dict.fromkeys(("min", "max"), partial(values.integer, least=0, most=MAX_HOSTS)),
     **dict.fromkeys(("start", "stop"), _command),
     "idle_timeout": values.duration,
+    "keeps_disk": values.switch,
     **dict.fromkeys(
         ("start_timeout", "stop_timeout", "lost_after"), partial(values.duration, least=1.0)
     ),
@@ -180,6 +181,11 @@ def describe(spec: PoolSpec) -> list[str]:
         f"An idle host stops after: {format_duration(spec.idle_timeout)}",
         f"A host has {start} to join, and {stop} to stop",
         f"A silent host with no work is stopped after: {format_duration(spec.lost_after)}",
+        *(
+            []
+            if spec.keeps_disk
+            else ["A host's disk goes with it, so its results are moved first"]
+        ),
     ]
 
 
@@ -187,4 +193,5 @@ def public_keys(spec: PoolSpec) -> dict[str, object]:
     shape = {key: getattr(spec.shape, key) for key in _SHAPE}
     times = ("idle_timeout", "start_timeout", "stop_timeout", "lost_after")
     keys = {"name": spec.name, "hosts": spec.hosts, "min": spec.least, "max": spec.most}
+    keys |= {} if spec.keeps_disk else {"keeps_disk": False}
     return keys | {"shape": shape} | {key: getattr(spec, key) for key in times}

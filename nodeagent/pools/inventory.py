@@ -65,9 +65,10 @@ class Inventory:
                     steady_for=self._lasted(name, "up", node.up, now),
                     idle_for=self._lasted(name, "idle", (busy, node.up), now),
                     idle_timeout=pool.spec.idle_timeout,
-                    has_folder_of=folders.get(name),
                     setback=pool.setback,
                     setback_age=self._lasted(name, "setback", pool.setback, now),
+                    has_folder_of=None if fleet.gives_up_results(name) else folders.get(name),
+                    has_results=host is not None and state.awaits_move(host),
                 )
             )
         nodes += [self._node(n, h, self._room(h)) for n, h in hosts.items() if not h.left]

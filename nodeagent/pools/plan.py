@@ -68,6 +68,8 @@ def plan(inputs: PlanInput) -> ScalePlan:
             undecided.append(node)
             if node.machine and node.machine.power is Power.DRAINING:
                 tasks = f"{count(node.tasks, 'task')} to end"
+                if node.has_results and not node.tasks:
+                    tasks = "its results to be moved"
                 result.notes[node.name] = f"waits for {'its vote to move' if node.voter else tasks}"
     result.switches.extend(_starts(inputs, undecided, packing.used, result.notes))
     result.switches.extend(_drains(inputs, undecided, packing.used, result.notes))

@@ -76,6 +76,8 @@ class PlanHost:
     """Why it stays on even with no work, such as "is the head"."""
     has_folder_of: str | None = None
     """A job whose next attempt would have to start afresh if this host were off."""
+    has_results: bool = False
+    """It may have some that must be moved before it is stopped."""
     voter: bool = False
     workers: dict[str, PlanWorker] = field(default_factory=dict)
     """By `RayWant.cluster`."""

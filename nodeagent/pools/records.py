@@ -47,6 +47,8 @@ class PoolSpec:
     """What the cloud says of that type."""
     leads: bool = field(default=False, metadata=since(2))
     """It is the type of the head and the standbys."""
+    keeps_disk: bool = field(default=True, metadata=since(2))
+    """Its stop command leaves a host's disk. For a cloud's pool, `instance_shape` says."""
 
     @property
     def in_cloud(self) -> bool:
@@ -196,6 +198,17 @@ class Fleet(HostProvider):
         leading = sum(len(each.hosts) for each in self.cloud.node_types if each.leads)
         others = {*hosts} - {machine.name for _, machine in self.cloud_machines()}
         return voters_among(leading + len(others))
+
+    def gives_up_results(self, host: str) -> bool:
+        pool = self.pool_of(host)
+        return pool is not None and (pool.spec.in_cloud or not pool.spec.keeps_disk)
+
+    def keeps_disk(self, host: str) -> bool:
+        if (pool := self.pool_of(host)) is None:
+            return True
+        if shape := pool.spec.instance_shape:
+            return shape.keeps_disk and not pool.machines[host].outdated
+        return pool.spec.keeps_disk
 
     def is_retiring(self, host: str) -> bool:
         return self.power_of(host) in RETIRING

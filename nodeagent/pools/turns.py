@@ -45,7 +45,8 @@ def _backoff(failures: int, first: float, longest: float) -> float:
 
 
 def why_unstoppable(node: PlanHost) -> str | None:
-    return node.work or node.keep_reason or ("still has a vote" if node.voter else None)
+    results = "may have results that are yet to be moved" if node.has_results else None
+    return node.work or node.keep_reason or results or ("still has a vote" if node.voter else None)
 
 
 def may_resume(node: PlanHost) -> bool:
@@ -134,7 +135,7 @@ def _end_of_drain(node: PlanHost, pool: PoolSpec) -> Switch | None:
         return None
     if cause := node.work or node.keep_reason:
         return switch(node, Power.ON, f"it {cause}")
-    if not node.voter and not (node.up and node.tasks):
+    if not node.voter and not (node.up and node.tasks) and not node.has_results:
         return switch(node, Power.STOPPING, "it is empty")
     if node.voter and node.age >= pool.stop_timeout:
         return switch(node, Power.ON, "no other host has taken its vote")

@@ -13,6 +13,7 @@ from nodeagent.model.dependency import EndNotice
 from nodeagent.model.hosts import GpuDrain, Host, HostProvider
 from nodeagent.model.jobs import Erasure, Holding, Job, ServiceController
 from nodeagent.model.launch import AttemptKey
+from nodeagent.model.moves import ResultMoves
 from nodeagent.model.policy import Policy
 from nodeagent.model.spec import MAX_TASKS
 from nodeagent.model.task import Attempt, Task
@@ -51,6 +52,7 @@ class FrozenState:
     policy: Policy = field(default=Policy(), metadata=since(2))
     end_notices: tuple[EndNotice, ...] = field(default=(), metadata=since(2))
     accounts: FrozenAccounts = field(default_factory=FrozenAccounts, metadata=since(2))
+    moves: ResultMoves = field(default_factory=ResultMoves, metadata=since(2))
 
 
 class ClusterState:
@@ -64,6 +66,7 @@ class ClusterState:
         self.gpu_caps, self.policy = dict(frozen.gpu_caps), frozen.policy
         self.submissions, self.hosts_version = frozen.submissions, frozen.hosts_version
         self.recovery, self.level = frozen.recovery, frozen.level
+        self.moves = frozen.moves
         self.jobs: dict[str, Job] = {}
         self.unfinished: dict[str, Job] = {}
         self.services: dict[str, Job] = {}
@@ -100,7 +103,7 @@ class ClusterState:
         return FrozenState(
             hosts, tuple(jobs), caps, self.submissions, self.hosts_version, self.recovery,
             self.level, policy=self.policy, accounts=self.accounts.freeze(),
-            end_notices=tuple(self.dependents.notices.values()),
+            end_notices=tuple(self.dependents.notices.values()), moves=self.moves,
         )  # fmt: skip
 
     def retired(self) -> list[Job]:
@@ -141,6 +144,23 @@ class ClusterState:
     def most_voters(self) -> int:
         names = [host.name for host in self.members()]
         return min((each.most_voters(names) for each in self._providers()), default=MOST_VOTERS)
+
+    def gives_up_results(self, name: str) -> bool:
+        return any(provider.gives_up_results(name) for provider in self._providers())
+
+    def keeps_disk(self, name: str) -> bool:
+        return all(provider.keeps_disk(name) for provider in self._providers())
+
+    def awaits_move(self, host: Host) -> bool:
+        """It must not be switched off yet. A silent one may be, if its disk stays."""
+        if host.id not in self.moves.unmoved or not self.gives_up_results(host.name):
+            return False
+        return not (host.silent and self.keeps_disk(host.name))
+
+    def has_lost_disk(self, node: str) -> bool:
+        """It went away with results that had yet to be moved."""
+        unmoved = self.moves.unmoved.get(node)
+        return unmoved is not None and not unmoved.keeps_disk and node not in self.hosts
 
     def is_provided(self, word: str) -> bool:
         return any(provider.provides(word) for provider in self._providers())

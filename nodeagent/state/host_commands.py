@@ -11,7 +11,7 @@ from nodeagent.model.permissions import LEADER_ONLY, admins
 from nodeagent.model.reports import Resources
 from nodeagent.model.spec import Placement
 from nodeagent.model.task import NOWHERE, Stage
-from nodeagent.state import dependencies, lifecycle, services, story, successors
+from nodeagent.state import dependencies, lifecycle, moves, services, story, successors
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command
 from nodeagent.state.faults import follow_faults
@@ -155,6 +155,10 @@ class Register(Command):
         why = f"{self.facts.name} was wiped, and no longer has the task"
         _lose_all(state, namesake.id, why, at)
         state.drop_host(namesake.id)
+        same_machine = namesake.facts.fingerprint == self.facts.fingerprint
+        if same_machine and namesake.id in state.moves.unmoved:
+            moves.unmark(state, namesake.id)
+            moves.mark(state, self.facts.id)
         _stop_awaiting(state, namesake.id, at)
 
 
@@ -166,6 +170,7 @@ class Accounted(Command):
     node: str
 
     def apply(self, state: ClusterState, at: float) -> None:
+        moves.mark(state, self.node)  # The copy may be from before its tasks.
         _stop_awaiting(state, self.node, at)
 
 

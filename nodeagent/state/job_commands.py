@@ -20,6 +20,7 @@ from nodeagent.state import (
     dependencies,
     failed_starts,
     lifecycle,
+    moves,
     services,
     story,
     successors,
@@ -200,6 +201,8 @@ class Place(Command):
                 preemptible = job.spec_of(self.version).preemptible
                 attempt = replace(attempt, level=2, preemptible=preemptible)
             job = lifecycle.place(job, attempt, at)
+            if moves.leaves_results(state, job):
+                moves.mark(state, allocation.node)
         state.put_job(job)
 
 

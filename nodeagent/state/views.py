@@ -66,6 +66,10 @@ class TaskView:
     """Earlier attempts were those of another copy of its service, which had this rank before."""
     replaces: int | None = None
     """The rank of the copy that it takes over from, once it is ready."""
+    results_move: bool = False
+    """They are moved from `node` to a host that stays on, if they have not been yet."""
+    disk_lost: bool = False
+    """The machine of its last attempt has gone, with whatever had yet to be moved from it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,7 +257,8 @@ class Viewer:
         return TaskView(
             task.rank, state, since, last.host, number, report.exit_code, report.gpus,
             task.ready, reason, restarted, report.results, first_attempt=task.first_number,
-            replaces=task.replaces,
+            replaces=task.replaces, disk_lost=self.state.has_lost_disk(last.node),
+            results_move=self.state.moves.covers(last.node, last.host),
         )  # fmt: skip
 
     def _state_and_reason(

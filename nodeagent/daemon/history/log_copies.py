@@ -5,6 +5,7 @@ The ledger has at most the last 4 KiB of each. The host keeps its own copy, whic
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -19,10 +20,12 @@ from nodeagent.exec import log_times
 from nodeagent.exec.keeper.timefile import Span
 from nodeagent.history.records import HistoryRow, attempts_to_copy
 from nodeagent.history.store import HistoryStore
+from nodeagent.model.hosts import Host
 from nodeagent.model.jobs import Job
 from nodeagent.model.reports import TAIL_BYTES
 from nodeagent.model.task import Attempt
 from nodeagent.net.streams import LinkError
+from nodeagent.state.cluster_state import ClusterState
 
 LOG_BYTES = 2**20
 JOB_BYTES = 8 * 2**20
@@ -69,10 +72,22 @@ class LogCopier:
         return job
 
     async def _with_log(self, attempt: Attempt, most: int) -> Attempt:
-        """Raises LinkError if its host is silent, and may yet come back."""
-        report, host = attempt.report, self._driver.node.replica.state.host_named(attempt.host)
-        if host is None or host.left:
-            return attempt
+        """Raises LinkError if a host that may have it is silent, and may yet come back."""
+        state = self._driver.node.replica.state
+        for host in self._hosts_of(state, attempt):
+            if host is not None and not host.left:
+                fuller = await self._with_log_from(host, attempt, most)
+                if fuller is not attempt:
+                    return fuller
+        return attempt
+
+    def _hosts_of(self, state: ClusterState, attempt: Attempt) -> Iterator[Host | None]:
+        """The log may be moved while its own host is asked."""
+        yield state.host_named(attempt.host)
+        yield from map(state.host_named, state.moves.keepers_of(attempt.host))
+
+    async def _with_log_from(self, host: Host, attempt: Attempt, most: int) -> Attempt:
+        report = attempt.report
         if host.silent:
             raise LinkError("unreachable", f"{host.name} is not answering.")
         end, tail = max(report.log_size - most, 0), bytearray()

@@ -9,6 +9,7 @@ import contextlib
 import json
 import signal
 from dataclasses import dataclass, replace
+from typing import Any
 
 import structlog
 
@@ -57,10 +58,20 @@ def labels(assignment: Assignment, host: HostSettings) -> dict[str, str]:
     }
 
 
-async def list_own_containers(engine: Engine, host: HostSettings) -> list[tuple[str, Assignment]]:
+async def _labelled(engine: Engine, host: HostSettings) -> list[Any]:
     query = {"all": "1", "filters": json.dumps({"label": [f"{_AGENT}={host.identity}"]})}
+    return list(await engine.call("GET", "/containers/json", query) or ())
+
+
+async def names_starting(prefix: str, engine: Engine, host: HostSettings) -> list[str]:
+    """Of the containers that this agent has made."""
+    names = (name[1:] for it in await _labelled(engine, host) for name in it.get("Names") or ())
+    return sorted(name for name in names if name.startswith(prefix))
+
+
+async def list_own_containers(engine: Engine, host: HostSettings) -> list[tuple[str, Assignment]]:
     found = []
-    for entry in await engine.call("GET", "/containers/json", query) or ():
+    for entry in await _labelled(engine, host):
         try:
             assignment = _CODEC.decode(base64.b64decode(entry["Labels"][_ASSIGNMENT]))
         except (KeyError, ValueError):

@@ -21,6 +21,7 @@ from nodeagent.exec.threads import Threads
 from nodeagent.exec.transfer import BATCH_BYTES, Batch, Caveat, Data, FileEntry, TreeRecord
 from nodeagent.model.launch import Assignment, AttemptKey
 
+KEPT_PREFIX = "nodeagent-kept-"
 _FOLDER = stat.S_IFDIR | 0o700
 
 log = structlog.get_logger()
@@ -119,7 +120,7 @@ def _content(
 
 
 def kept_name(assignment: Assignment) -> str:
-    return f"nodeagent-kept-{name_of(assignment.key)}"
+    return f"{KEPT_PREFIX}{name_of(assignment.key)}"
 
 
 async def _may_hold_files(engine: Engine, container: str) -> bool:
