@@ -77,7 +77,11 @@ class RayDemand:
         cpus = (service.node_type or self.terms).cpus
         resources = {"CPU": has.cpus if cpus is None else cpus}
         resources |= {"memory": has.memory * MEMORY_SHARE} | role.resources
-        return RayOffer(resources | {"GPU": min(gpus, resources.get("GPU", gpus))}, role.labels)
+        resources["GPU"] = min(gpus, resources.get("GPU", gpus))
+        if resources["GPU"] and (model := service.node_type and service.node_type.accelerator):
+            labels = {"ray.io/accelerator-type": model} | role.labels
+            return RayOffer({f"accelerator_type:{model}": 1.0} | resources, labels)
+        return RayOffer(resources, role.labels)
 
 
 def demand_of(

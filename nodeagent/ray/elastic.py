@@ -7,10 +7,11 @@ from dataclasses import replace
 from nodeagent.pools.commands import FLEET
 from nodeagent.pools.hosts import every_node_services, first_room
 from nodeagent.pools.plan_input import HostPhase, PlanHost, PlanInput, PlanWorker, Quota
-from nodeagent.pools.records import RayOffer, RayTerms
+from nodeagent.pools.records import Power, RayOffer, RayTerms
 from nodeagent.ray.config import Part
 from nodeagent.ray.demand import RayDemand, with_address
 from nodeagent.ray.record import PartService
+from nodeagent.ray.report import OUTDATED
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Need, obstacle
 
@@ -111,6 +112,8 @@ class _Share:
             return self._with(node, PlanWorker(free, total))
         if node.phase in _ON:
             return self._on_without_raylet(node, service)
+        if node.machine and node.machine.outdated and node.machine.power is Power.DRAINING:
+            return node  # It would be put back in service, and never be replaced.
         if node.host and node.host.silent and node.phase is not HostPhase.STOPPING:
             # A worker outlives its agent, and cannot be asked to end without it.
             if raylet:
@@ -125,6 +128,8 @@ class _Share:
 
     def _on_without_raylet(self, node: PlanHost, service: PartService) -> PlanHost:
         task, status = self._tasks.get(node.name), self._statuses.get(node.name)
+        if status and status.reason.code == OUTDATED:
+            return replace(node, idle_timeout=0.0)
         worker = self._expected(node, service)
         if status and status.failed and not status.ready:
             # The next instance of its type would fail too, and be paid for. So it keeps its place.

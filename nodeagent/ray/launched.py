@@ -42,7 +42,7 @@ def digests_of(spec: CloudSpec) -> dict[str, str]:
     """By the words for each in a refusal. `spec` is as the reader gives it."""
     leading, *workers = spec.node_types
     found = {
-        "provider": digest(spec.provider),
+        "provider": digest(spec.for_hosts().provider),
         "auth.ssh_user": digest(spec.ssh_user),
         "max_workers": digest(spec.max_workers),
         "nodeagent.takeover": digest(len(leading.hosts)),

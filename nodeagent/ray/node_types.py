@@ -68,13 +68,9 @@ def _outline(spec: CloudSpec) -> object:
 
 
 def _shaped(worker: WorkerType, shape: InstanceShape) -> WorkerType:
-    """With what Ray's own launcher would tell the worker, by which work can ask for its type."""
-    role, resources, labels = worker.role, dict[str, float](), dict[str, str]()
-    if _LABEL_VALUE.fullmatch(worker.node_type.name):
-        labels["ray.io/node-group"] = worker.node_type.name
-    if worker.gpus != 0 and shape.gpus and _LABEL_VALUE.fullmatch(model := shape.gpu_model or ""):
-        resources[f"accelerator_type:{model}"] = 1.0
-        labels["ray.io/accelerator-type"] = model
-    role = replace(role, resources=resources | role.resources, labels=labels | role.labels)
+    name, role = worker.node_type.name, worker.role
+    if _LABEL_VALUE.fullmatch(name):
+        # As Ray's own launcher does.
+        role = replace(role, labels={"ray.io/node-group": name} | role.labels)
     gpus = None if (worker.gpus or 0) > shape.gpus else worker.gpus
-    return replace(worker, role=role, gpus=gpus, spot=shape.spot)
+    return replace(worker, role=role, gpus=gpus, spot=shape.spot, accelerator=shape.gpu_model)

@@ -69,7 +69,8 @@ class WorkerType:
     gpus: int | None
     idle_timeout: float
     spot: bool = False
-    """As the cloud says."""
+    accelerator: str | None = None
+    """These two are as the cloud says."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,8 @@ class TypeTerms:
     idle_timeout: float
     cpus: int | None = None
     spot: bool = False
+    accelerator: str | None = None
+    """What Ray is expected to call its GPUs. Each worker finds its own."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,8 @@ from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
 from nodeagent.model.reports import Progress
 from nodeagent.model.task import Attempt, Task
+from nodeagent.pools.commands import FLEET
+from nodeagent.pools.hosts import work_on
 from nodeagent.pools.plan_input import HostPhase
 from nodeagent.pools.views import MachineView
 from nodeagent.ray.config import LOOPBACK, WAITING_FOR_HEAD, Part
@@ -20,6 +22,7 @@ from nodeagent.state.lifecycle import how_it_ended
 from nodeagent.state.views import Viewer
 
 HOST_STARTING = "host_starting"
+OUTDATED = "outdated_instance"
 # Less than this may be no more than the turn of a task that is being replaced.
 STUCK_AFTER = 20.0
 _AWAY = (HostPhase.OFF, HostPhase.STARTING, HostPhase.STOPPING)
@@ -161,7 +164,16 @@ class Reporter:
                 reason = Reason("not_joined", "has not joined the cluster")
                 yield PartStatus(part, word, reason, job.submitted_at, joined=False, failed=True)
             elif not ((task := pinned.get(host.name)) and task.suspended):
-                yield self._on_host(service, task, host)
+                status = self._on_host(service, task, host)
+                yield _replaced(status) if self._is_to_be_replaced(status, host) else status
+
+    def _is_to_be_replaced(self, status: PartStatus, host: Host) -> bool:
+        """Its worker has failed, and the file has since changed what its type is launched from."""
+        if status.part is not Part.WORKER or status.ready or not status.failed:
+            return False
+        pool = FLEET.of(self.viewer.state).pool_of(host.name)
+        outdated = pool is not None and not pool.spec.leads and pool.machines[host.name].outdated
+        return outdated and host.in_service and not work_on(self.viewer.state, host)
 
     def _head(self, service: PartService, task: Task, hosts: list[Host]) -> PartStatus:
         state, words = self.viewer.state, service.job.spec.hosts
@@ -237,6 +249,11 @@ def _of_type(service: PartService, terms: TypeTerms, parts: Sequence[PartStatus]
     hosts = tuple(each.host for each in workers)
     ready, starting = len(workers) - len(absent), len(absent) - failed - queued
     return TypeReport(terms, hosts, ready, starting, queued, failed)
+
+
+def _replaced(status: PartStatus) -> PartStatus:
+    why = "its instance is from an earlier node_config, and is replaced"
+    return replace(status, reason=Reason(OUTDATED, f"{status.reason.message}; {why}"), failed=False)
 
 
 def _awaited(part: Part, machine: MachineView) -> PartStatus:

@@ -93,6 +93,7 @@ def _services(plan: RayPlan, layout: RayLayout, upload: str | None) -> list[Want
             each.idle_timeout,
             each.cpus,
             each.spot,
+            each.accelerator,
         )
         return _as_worker(
             replace(made, role=replace(made.role, node_type=terms)),

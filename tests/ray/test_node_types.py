@@ -117,18 +117,24 @@ class Launched(RayClusters):
         self.views = Forecast(self.fleet, self.state, made).views
         return made
 
+    def boot(self):
+        for name in self.having("starting"):
+            shape = self.fleet.pool_of(name).spec.shape
+            has = {"gpus": shape.gpus, "cpus": shape.cpus, "memory": shape.memory}
+            self.add_host(name, id=f"{name}.{len(self.presence)}", **has)
+
     def halt(self):
         for name in self.having("stopping"):
             self.vanish(name)
 
     def vanish(self, name):
-        self.silence(name)
+        self.silence(self.state.host_named(name).id)
         machine = self.fleet.pool_of(name).machines[name]
         assert self.do(InstanceEnded(name, machine.turn, machine.instance)).refusal is None
 
     def reports(self, *wants, busy=(), idle_for=0.0):
         def raylet(name):
-            host = self.state.hosts[name]
+            host = self.state.host_named(name)
             offer = demand.guess(host, services[name])
             total = offer.resources | self.has.get(name, {})
             free, idle = ({}, None) if name in busy else (total, idle_for)
@@ -227,7 +233,8 @@ def test_idle_hosts_go_after_their_types_time_and_min_workers_stay_until_ray_is_
 def test_a_host_that_was_launched_for_a_job_leaves_it_the_gpu():
     cluster = Launched()
     job = cluster.submit(gpus=1)
-    assert cluster.run(seconds=5000) == cluster.where(job) == ["gpu-1"]
+    assert cluster.run(seconds=5000) == ["gpu-1"]
+    assert [attempt.host for attempt in cluster.attempts(job)] == ["gpu-1"]
     assert cluster.running() == LEADING
 
 
@@ -242,6 +249,18 @@ def test_workers_whose_setup_fails_keep_their_places_and_no_more_are_launched():
     [problem] = problems_of(cluster.demands()[0].report)
     assert "on each of cpu-1, cpu-2 and gpu-1 is not up" in problem.message
     assert cluster.run(seconds=1000) == ["cpu-1", "cpu-2"]
+
+
+def test_a_failed_workers_instance_is_replaced_at_once_when_the_file_has_another_image():
+    text = FILE.replace("min_workers: 0, max_workers: 9", "min_workers: 2, max_workers: 2")
+    cluster = Launched(text)
+    cluster.failing = {"cpu-1"}
+    cluster.run()
+    cluster.up(text.replace("small}, min", "small, ImageId: mended}, min"))
+    assert not cluster.shown()["settled"]
+    cluster.told.clear()
+    assert cluster.run() == ["cpu-1", "cpu-2"]
+    assert cluster.told == [(to, "cpu-1") for to in ("draining", "stopping", "starting", "on")]
 
 
 def test_the_cluster_is_not_settled_until_min_workers_are_in_ray():
