@@ -8,6 +8,7 @@ import time
 import urllib.parse
 from pathlib import Path
 
+from nodeagent.cloud.libraries import HOST_FOLDER
 from nodeagent.cloud.records import CloudSpec, Instance
 from nodeagent.provision.installer import Installer
 from nodeagent.provision.packages import Packages
@@ -91,5 +92,7 @@ def set_up(installer: Installer, spec: CloudSpec, host: str, packages: Packages)
         installer.keep(packages)
     installer.install(packages)
     if leads:
+        brought = shlex.quote(str(HOST_FOLDER / spec.kind / "bin/python"))
+        installer.add_to_ordinary("python3-venv", unless=f"test -x {brought}")
         command = shlex.join(["nodeagent", "cloud-libraries", spec.kind])
         installer.do(f"installing the libraries for {spec.kind}", command, within=LIBRARIES_WITHIN)

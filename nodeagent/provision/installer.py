@@ -106,6 +106,17 @@ class Installer:
             raise HostError("apt_failed", _why_apt_failed(result, name), result.output)
         self.inspect()
 
+    def add_to_ordinary(self, package: str, unless: str) -> None:
+        """One of the distribution's that the self-contained package has no need of.
+
+        `unless` is a shell command.
+        """
+        has = "dpkg-query -W -f '${{db:Status-Status}}' {} 2>/dev/null | grep -qx installed".format
+        needless = f"if {unless} || {has(package)} || ! {has(ORDINARY)}; then exit 0; fi; "
+        self._step(step := f"looking for {package}")
+        if (result := self._apt(step, needless + _INSTALL.format(package))).code:
+            raise HostError("apt_failed", _why_apt_failed(result, package), result.output)
+
     def keep(self, packages: Packages) -> None:
         """Leaves them in KEPT_FOLDER in place of any others, for the host to install elsewhere."""
         if not packages.debs:
