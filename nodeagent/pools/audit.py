@@ -25,7 +25,7 @@ from nodeagent.state.cluster_state import ClusterState
 
 SHOWS_WITHIN = {"aws": 15.0, "azure": 90.0}
 """For a call that got no answer to take effect, and for that to be listed."""
-CONFIRMED_AFTER, NEVER_LISTED_AFTER = 3.0, 120.0
+CONFIRMED_AFTER, NEVER_LISTED_AFTER = 3.0, 60.0
 END_AGAIN_AFTER = 10.0
 OFTEN, SLOWER, SELDOM = 2.0, 15.0, 60.0
 SLOWER_AFTER = 120.0

@@ -90,8 +90,11 @@ class Elastic(Cluster):
             self.boot(), self.obey_stops(), self.halt()
         raise AssertionError("the pools never come to rest")
 
+    def views(self):
+        return Forecast(self.fleet, self.state, self.think()).views
+
     def pool(self):
-        return Forecast(self.fleet, self.state, self.think()).views[0]
+        return self.views()[0]
 
     def why_waiting(self, job):
         need = Need.of(self.state.jobs[job].spec)

@@ -121,10 +121,12 @@ class Cluster:
 
     # Hosts.
 
-    def add_host(self, name, gpus=8, labels=None, id=None, replaces=None, found=(), **resources):
+    def add_host(
+        self, name, gpus=8, labels=None, id=None, replaces=None, found=(), ip=None, **resources
+    ):
         gpus = cards(name, gpus) if isinstance(gpus, int) else gpus
         has = Resources(**{"cpus": 64, "memory": 512 * GIB, "gpus": gpus, **resources})
-        ip = f"10.0.0.{len(self.presence) + 1}"
+        ip = ip or f"10.0.0.{len(self.presence) + 1}"
         facts = Facts(id or name, name, ip, 7846, labels=labels or {}, resources=has)
         facts = replace(facts, level=self._level)
         self.presence[facts.id] = Presence(answers=True)
