@@ -20,7 +20,7 @@ from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
 from nodeagent.pools.cloud_commands import EndStray, InstanceEnded, SetInstance
 from nodeagent.pools.commands import FLEET, Ran
-from nodeagent.pools.records import CALLED_OFF, Fault, Machine, Pool, Power
+from nodeagent.pools.records import CALLED_OFF, NOTHING_LAUNCHED, Fault, Machine, Pool, Power
 from nodeagent.state.cluster_state import ClusterState
 
 SHOWS_WITHIN = {"aws": 15.0, "azure": 90.0}
@@ -205,8 +205,9 @@ class CloudAudit:
     ) -> None:
         # A launch that failed may have left an instance that is yet to be listed.
         shown = self._has_shown(("stopping", machine.name, machine.turn))
+        shown = shown or bool(machine.instance) or machine.run == NOTHING_LAUNCHED
         ours = [each for each in alive if each.id == machine.instance or not self._is_older(each)]
-        if not ours and (shown or machine.instance) and not _is_up(host):
+        if not ours and shown and not _is_up(host):
             self._found.commands.append(InstanceEnded(machine.name, machine.turn, machine.instance))
         # After `down`, it is `up` that starts the leading hosts again.
         if not (self._state.recovery or (pool.spec.leads and not FLEET.of(self._state).launching)):

@@ -6,7 +6,7 @@
 
 from dataclasses import dataclass, replace
 
-from nodeagent.cloud.records import CloudNodeType, CloudSpec, InstanceShape
+from nodeagent.cloud.records import KINDS, CloudNodeType, CloudSpec, InstanceShape
 from nodeagent.errors import Refusal
 from nodeagent.model.permissions import admins
 from nodeagent.pools.commands import (
@@ -43,7 +43,11 @@ class SetCloud(Command):
     idle_timeout: float
 
     def apply(self, state: ClusterState, at: float) -> Outcome:
-        before = FLEET.of(state)
+        before, names = FLEET.of(state), [n for it in self.spec.node_types for n in it.hosts]
+        if self.spec.kind not in KINDS or not names or len({*names}) < len(names):
+            raise Refusal(
+                "bad_request", "A cloud needs a known kind, and hosts that differ in name."
+            )
         spec = self._with_keys(before.cloud)
         made = self._pools(state, before, at)
         others = {name: pool for name, pool in before.pools.items() if not pool.spec.in_cloud}
@@ -79,7 +83,8 @@ class SetCloud(Command):
         for node_type in (each for each in self.spec.node_types if each.hosts):
             spec = self._pool_spec(node_type)
             machines = {name: self._machine(state, before, name, at) for name in spec.hosts}
-            pools[spec.name] = Pool(spec, machines)
+            if pools.setdefault(spec.name, Pool(spec, machines)).spec is not spec:
+                raise Refusal("pool_exists", f"Two node types would both be the pool {spec.name}.")
         for old, machine in before.machines():
             gone = old.spec.in_cloud and self.spec.type_of(machine.name) is None
             if gone and (machine.power is not Power.OFF or state.host_named(machine.name)):

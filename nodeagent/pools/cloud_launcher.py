@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import structlog
 
@@ -45,13 +45,6 @@ LONGEST_MESSAGE = 2000
 log = structlog.get_logger()
 
 
-class CloudAccess(Protocol):
-    def account(self, spec: CloudSpec) -> "CloudAccount": ...
-
-    async def join(self, spec: CloudSpec, instance: Instance, step: Callable[[str], None]) -> None:
-        """Raises Refusal."""
-
-
 @dataclass(frozen=True, slots=True)
 class HeadsAccess:
     """It imports what it needs when it needs it, since most agents have no cloud."""
@@ -63,7 +56,10 @@ class HeadsAccess:
         from nodeagent.cloud.account import CloudAccount
         from nodeagent.cloud.libraries import HOST_FOLDER
 
-        return CloudAccount(spec, HOST_FOLDER)
+        try:
+            return CloudAccount(spec, HOST_FOLDER)
+        except (ValueError, AttributeError):
+            raise CloudError("bad_cloud_file", "The cloud's provider cannot be read.") from None
 
     async def join(self, spec: CloudSpec, instance: Instance, step: Callable[[str], None]) -> None:
         from nodeagent.cloud.joining import enrol
@@ -72,7 +68,7 @@ class HeadsAccess:
 
 
 class CloudLauncher(Launcher):
-    def __init__(self, driver: Driver, access: CloudAccess, background: Background) -> None:
+    def __init__(self, driver: Driver, access: HeadsAccess, background: Background) -> None:
         self._driver, self._access, self._background = driver, access, background
         self._tenure: _Tenure | None = None
 
@@ -102,7 +98,7 @@ class _Tenure:
     def __init__(
         self,
         driver: Driver,
-        access: CloudAccess,
+        access: HeadsAccess,
         planner: PoolPlanner,
         epoch: int,
         tasks: Background,
@@ -114,7 +110,7 @@ class _Tenure:
         self._threads = Threads("cloud", CALLS_AT_ONCE)
         self._accounts: list[tuple[CloudSpec, CloudAccount]] = []
         """The last is of the ledger's spec. An earlier one stays until its calls have ended."""
-        self._calls: Counter[int] = Counter()
+        self._opening, self._calls = asyncio.Lock(), Counter[int]()
         self._busy: Counter[str] = Counter()
         self._joins: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._join_slots = asyncio.Semaphore(JOINS_AT_ONCE)
@@ -143,15 +139,19 @@ class _Tenure:
             await asyncio.gather(*(asyncio.to_thread(it.close) for _, it in self._accounts))
 
     def _tidy(self) -> None:
-        fleet = FLEET.of(self._state)
         self._joins = {turn: task for turn, task in self._joins.items() if not task.done()}
-        for (name, _), task in self._joins.items():
-            if fleet.power_of(name) not in (Power.STARTING, Power.ON):
+        for (name, turn), task in self._joins.items():
+            machine = self._machine(name)
+            if machine is None or (machine.turn != turn and machine.power is not Power.ON):
                 task.cancel()
         for spec, account in self._accounts[:-1]:
             if not self._calls[id(account)]:
                 self._accounts.remove((spec, account))
                 self._threads.start(account.close)
+
+    def _machine(self, name: str) -> Machine | None:
+        pool = FLEET.of(self._state).pool_of(name)
+        return pool.machines[name] if pool else None
 
     @property
     def _spec(self) -> CloudSpec:
@@ -160,8 +160,10 @@ class _Tenure:
         return spec
 
     async def _call(self, work: Callable[["CloudAccount"], T]) -> T:
-        if not self._accounts or self._accounts[-1][0] != self._spec:
-            self._accounts.append((self._spec, self._access.account(self._spec)))
+        async with self._opening:
+            if not self._accounts or self._accounts[-1][0] != self._spec:
+                spec = self._spec
+                self._accounts.append((spec, await self._threads(self._access.account, spec)))
         account = self._accounts[-1][1]
         self._calls[id(account)] += 1
         try:
@@ -264,7 +266,6 @@ class _Tenure:
     async def _failed(self, name: str, turn: int, error: Refusal) -> None:
         output = short_lines(error.output)[-KEPT_LINES:] if isinstance(error, HostError) else ()
         run = Run(error.message[:LONGEST_MESSAGE], tuple(output), error.code)
-        pool = FLEET.of(self._state).pool_of(name)
-        if pool is not None and pool.machines[name].run != run:
+        if (machine := self._machine(name)) is not None and machine.run != run:
             log.warning("the cloud's pool failed", host=name, cause=run.failure)
             await record(self._driver, Ran(name, turn, run))

@@ -17,6 +17,8 @@ from nodeagent.pools.hosts import fault_of, host_fault, work_on
 from nodeagent.pools.records import (
     MAX_HOSTS,
     MAX_POOLS,
+    NOTHING_LAUNCHED,
+    PLAIN_REFUSALS,
     RETIRING,
     Fault,
     Fleet,
@@ -167,6 +169,8 @@ class Switch(Command):
         """What fails one instance of a type would fail the next, so the pool bears it."""
         pool, at = FLEET.of(state).pools[name], switched.since
         if self.to is Power.STOPPING:
+            if not machine.instance and machine.run and machine.run.code in PLAIN_REFUSALS:
+                switched = replace(switched, run=NOTHING_LAUNCHED)
             if self.fault is not None and host is None:
                 put_pool(state, set_back(state, pool, machine, self.fault, at))
             return replace(

@@ -103,6 +103,9 @@ class Run:
 
 
 CALLED_OFF = Run("Its launch was called off.", code="called_off")
+PLAIN_REFUSALS = ("cloud_denied", "cloud_quota", "cloud_no_capacity", "cloud_credentials")
+NOTHING_LAUNCHED = Run(code="nothing_launched")
+"""Of the stop that follows one of those, which need not wait for an instance to be listed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,6 +90,8 @@ def _machine(
         step = (step or _step(machine)) if phase is HostPhase.STARTING else None
         if step and (host is None or host.silent):
             doing = f"is starting ({step})"
+        elif phase is HostPhase.STOPPING and host is None and not machine.instance:
+            doing = "is being cleaned up"
     elif machine.run is not None and machine.run.failure is not None:
         if machine.power is Power.STARTING:
             fault = failure_of("start", machine.run)

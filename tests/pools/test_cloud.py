@@ -124,8 +124,10 @@ def test_a_refusal_is_forgotten_at_the_next_up_or_when_nothing_has_been_tried_fo
 def test_another_type_that_fits_is_tried_when_one_has_no_capacity():
     cluster = Clouded(small=3, large=1, max_workers=1)
     cluster.cloud.refusals["small"] = SOLD_OUT
-    assert cluster.where(busy(cluster)) == ["large-1"]
+    job = cluster.submit(gpus=1)
+    cluster.run(10)
     assert cluster.cloud.starts == ["small-1", "large-1"]
+    cluster.run(until=lambda: cluster.where(job) == ["large-1"])
 
 
 def test_an_instance_that_cannot_be_installed_is_ended_and_the_next_is_tried_alone():
@@ -301,13 +303,21 @@ def test_a_cloud_is_not_replaced_and_its_pools_are_not_overwritten_or_removed():
     outcomes = [
         cluster.set_cloud(cluster="second"),
         cluster.set_cloud(large=1),
+        cluster.do(SetCloud(replace(cloud_spec(), kind="gcp"), SHAPES, 60.0)),
         cluster.do(DropPool("small")),
         cluster.do(SetPool(shell)),
         cluster.do(SetPool(replace(shell, name="rack", hosts=("small-1",)))),
     ]
-    codes = ["other_cloud", "pool_exists", "cloud_pool", "cloud_pool", "host_in_pool"]
+    codes = [
+        "other_cloud",
+        "pool_exists",
+        "bad_request",
+        "cloud_pool",
+        "cloud_pool",
+        "host_in_pool",
+    ]
     assert [each.refusal.code for each in outcomes] == codes and cluster.fleet is before
-    assert all("nodeagentctl up" in each.refusal.message for each in outcomes[2:4])
+    assert all("nodeagentctl up" in each.refusal.message for each in outcomes[3:5])
 
     keyless = replace(cloud_spec(small=2), launch_key="", launch_secret="")
     cluster.do(SetCloud(keyless, SHAPES, 60.0))

@@ -6,7 +6,7 @@ const TONES = {
   busy: ["suspect", "draining", "pending", "starting", "stopping", "node_draining", "task_moved",
     "job_restarted", "resting"],
   bad: ["failed", "unknown", "silent", "node_lost", "task_lost", "no_head", "job_failed", "stalled",
-    "gpu_fault", "network_fault"],
+    "gpu_fault", "network_fault", "launch_failed", "instance_lost"],
 };
 const MARKS = {
   pending: "○", starting: "◔", running: "▶", stopping: "■", unknown: "?", succeeded: "✓", failed: "✕",
