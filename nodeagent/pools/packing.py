@@ -305,8 +305,9 @@ def _cost(node: PlanHost) -> tuple[object, ...]:
     if may_resume(node):
         return (2, size)
     delay = (backoff_left(node) > 0, node.phase is not HostPhase.OFF, _failures(node))
-    # The one that has been off longest has certainly finished shutting down.
-    return (3, delay, size, machine.since)
+    # The one that has been off longest has certainly finished shutting down. A cloud says when
+    # one has, and there the first names are taken again, so that stopped instances do not pile up.
+    return (3, delay, size, 0.0 if in_cloud else machine.since)
 
 
 def _job_order(want: JobWant) -> tuple[object, ...]:

@@ -18,6 +18,7 @@ from nodeagent.pools.audit import CloudAudit
 from nodeagent.pools.cloud_commands import SetCloud, SetInstance
 from nodeagent.pools.commands import Ran
 from nodeagent.pools.records import Power, Run
+from nodeagent.state.moves import Emptied
 from tests.pools.harness import Elastic
 from tests.schedule.harness import GIB
 
@@ -157,6 +158,9 @@ class Clouded(Elastic):
                 if node in self.state.hosts:
                     self.silence(node)
         self.obey_stops()
+        for node, unmoved in self.state.moves.unmoved.items():
+            if node in self.agents.values() and not self.state.live_on(node):
+                self.do(Emptied(node, unmoved.mark))
         made = self.think(**self.inputs)
         for command in (*made.switches, *made.cleared):
             assert self.do(command).refusal is None, command

@@ -51,6 +51,7 @@ def test_work_gets_the_smallest_type_that_fits_and_its_host_goes_when_idle():
         "head-1": "running",
         "large-1": "stopped",
     }
+    assert cluster.where(busy(cluster, gpus=4)) == ["large-1"] and len(cluster.cloud.instances) == 2
 
 
 def test_a_job_that_fits_a_type_only_on_paper_launches_one_instance_and_not_every_name():
@@ -386,4 +387,4 @@ def survive(seed):
         cluster.run(30)
         assert is_exact()
     except AssertionError as error:
-        raise AssertionError(f"seed {seed}: {cluster.fleet.pools} {cloud.instances}") from error
+        raise AssertionError(f"seed {seed}: {cloud.instances}") from error

@@ -166,10 +166,10 @@ def test_the_count_is_exact_after_a_head_is_lost_during_launches_and_a_worker_is
     wait_for(lambda: len(tasks()) == 2, "both tasks to run", 120)
     taken = next(it for it in pool_of(witness, "small")["hosts"] if it["name"] == tasks()[0])
     cloud.end(taken["instance"])
-    wait_for(lambda: witness.node(taken["name"]) is None, "its host to be forgotten", 120)
+    wait_for(lambda: f"its instance {taken['instance']}." in witness.ctl("events"), "the loss", 120)
     wait_for(lambda: len(tasks()) == 2 and not witness.problems(), "all to be well", 120)
     assert cloud.running() == ["head-1", "head-2", "head-3", *sorted(tasks())]
-    assert sorted(cloud.starts) == [second.name, "small-1", "small-2", "small-3"]
+    assert sorted(cloud.starts) == sorted([second.name, "small-1", "small-2", taken["name"]])
     assert [it["name"] for it in witness.status()["nodes"] if it["voter"]] == cloud.running()[:3]
 
     cloud.answers.clear()
