@@ -79,7 +79,7 @@ class SetCloud(Command):
         return replace(spec, launch_key=old.launch_key, launch_secret=old.launch_secret)
 
     def _pools(self, state: ClusterState, before: Fleet, at: float) -> dict[str, Pool]:
-        pools = {}
+        pools: dict[str, Pool] = {}
         for node_type in (each for each in self.spec.node_types if each.hosts):
             spec = self._pool_spec(node_type)
             machines = {name: self._machine(state, before, name, at) for name in spec.hosts}

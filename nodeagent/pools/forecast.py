@@ -1,7 +1,7 @@
 """What the pools mean for a task that waits."""
 
 from nodeagent.errors import Reason
-from nodeagent.pools.hosts import every_node_services, expected_hosts, first_room
+from nodeagent.pools.hosts import every_node_services, expected_hosts, first_room, within_reach
 from nodeagent.pools.plan import ScalePlan
 from nodeagent.pools.plan_input import HostPhase
 from nodeagent.pools.records import Fleet
@@ -23,8 +23,8 @@ class Forecast:
         self.views = pool_views(fleet, state, plan)
         self._machines = {each.name: each for view in self.views for each in view.machines}
         services, known = every_node_services(state), {host.name for host in state.members()}
-        expected = (host for host in expected_hosts(fleet, state) if host.name not in known)
-        self._off = [first_room(host, services) for host in expected]
+        expected = expected_hosts(within_reach(fleet, state), state)
+        self._off = [first_room(host, services) for host in expected if host.name not in known]
         self._all = [*(Room.of(host, Presence(), ()) for host in state.members()), *self._off]
         self._fits = {w.need: fit for w, fit in plan.jobs} if isinstance(plan, ScalePlan) else {}
         self._known: dict[tuple[Need, Reason], Reason] = {}

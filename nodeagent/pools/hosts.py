@@ -1,5 +1,6 @@
 """What a pool makes of a host: its work, its faults, and what it will have once it is on."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,11 +11,12 @@ from nodeagent.model.jobs import Job
 from nodeagent.model.reports import Gpu, Phase, Resources
 from nodeagent.model.spec import JobSpec, Placement
 from nodeagent.model.task import Attempt, Stage, Task
-from nodeagent.pools.records import Fleet, Machine, Pool, Shape
+from nodeagent.pools.records import Fleet, Machine, Pool, Power, Shape
 from nodeagent.schedule.placement import pick_gpus
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Need, Presence, Room, could_ever_run
 
+SPARE_NAMES = 100
 _ANY_MEMORY = 2**62
 _ANY_LEVEL = 2**31
 
@@ -24,10 +26,12 @@ def runs_everywhere(spec: JobSpec) -> bool:
     return spec.service and spec.placement is Placement.EVERY_NODE
 
 
-def every_node_services(state: ClusterState, before: Job | None = None) -> list[JobSpec]:
+def every_node_services(
+    state: ClusterState, before: Job | None = None
+) -> list[tuple[JobSpec, Need]]:
     """Those that start on a host that is switched on, whatever for."""
     return [
-        job.spec
+        (job.spec, Need.of(job.spec))
         for job in sorted(state.services.values(), key=lambda job: job.order)
         if runs_everywhere(job.spec) and job.cancelled is None
         if (before is None or job.order < before.order) and not state.holding_of(job.id).on_demand
@@ -79,6 +83,19 @@ def fault_of(host: Host) -> Reason | None:
     return host_fault(host) or next((g.fault for g in host.facts.resources.gpus if g.fault), None)
 
 
+def within_reach(fleet: Fleet, state: ClusterState) -> Fleet:
+    """With only the first of a node type's unused names, which are all alike and may be many."""
+    present, pools = {host.name for host in state.hosts.values()}, dict(fleet.pools)
+    for key, pool in fleet.pools.items():
+        if pool.spec.in_cloud and len(pool.machines) > SPARE_NAMES:
+            off = (it for it in pool.machines.values() if it.power is Power.OFF)
+            unused = (it.name for it in off if it.name not in present and it.facts is None)
+            beyond = set(itertools.islice(unused, SPARE_NAMES, None))
+            machines = {name: it for name, it in pool.machines.items() if name not in beyond}
+            pools[key] = replace(pool, machines=machines)
+    return replace(fleet, pools=pools)
+
+
 def expected_hosts(fleet: Fleet, state: ClusterState) -> Iterator[Host]:
     """Each host of each pool, as it will be when it has just been started."""
     known = {host.name: host for host in state.members() if fault_of(host) is None}
@@ -91,9 +108,10 @@ def expected_hosts(fleet: Fleet, state: ClusterState) -> Iterator[Host]:
         }
         sibling = max(seen.values(), key=lambda facts: len(facts.resources.gpus), default=None)
         for name, machine in pool.machines.items():
-            expected = seen.get(name) or _unseen(pool, machine, sibling)
             if pool.spec.in_cloud and not (name in known and name in seen):
-                expected = _next_instance(pool, name, sibling or expected)
+                expected = _next_instance(pool, name, sibling or _unseen(pool, machine, None))
+            else:
+                expected = seen.get(name) or _unseen(pool, machine, sibling)
             yield Host(expected, machine.since, gpu_drains=state.gpu_drains_of(name))
 
 
@@ -126,11 +144,11 @@ def _gpus(shape: Shape, like: Gpu) -> tuple[Gpu, ...]:
     return tuple(Gpu(str(n), shape.gpu_model or like.model, memory) for n in range(shape.gpus))
 
 
-def first_room(host: Host, services: list[JobSpec]) -> Room:
+def first_room(host: Host, services: list[tuple[JobSpec, Need]]) -> Room:
     """What work can use of a host that has just been started."""
     room, running = Room.of(host, Presence(True), ()), []
-    for spec in services:
-        if could_ever_run(need := Need.of(spec), host):
+    for spec, need in services:
+        if could_ever_run(need, host):
             every = tuple(gpu.uuid for gpu in room.gpus)
             running.append((spec, every if spec.all_gpus else pick_gpus(need, room)))
             room = Room.of(host, Presence(True), running)

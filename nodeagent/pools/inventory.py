@@ -16,6 +16,7 @@ from nodeagent.pools.hosts import (
     expected_hosts,
     first_room,
     runs_everywhere,
+    within_reach,
     work_on,
 )
 from nodeagent.pools.plan_input import HostPhase, JobWant, PlanHost, PlanInput, phase_of
@@ -43,7 +44,8 @@ class Inventory:
             self._placed.update(allocation.node for allocation in place.allocations)
 
     def inputs(self, now: float) -> PlanInput:
-        state, fleet, rooms = self._state, FLEET.of(self._state), self._scheduler.rooms
+        state, rooms = self._state, self._scheduler.rooms
+        fleet = within_reach(FLEET.of(state), state)
         hosts = {host.name: host for host in state.hosts.values()}
         expected = {host.name: host for host in expected_hosts(fleet, state)}
         self._clocks = {key: each for key, each in self._clocks.items() if key[0] in expected}

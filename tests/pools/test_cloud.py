@@ -54,6 +54,14 @@ def test_work_gets_the_smallest_type_that_fits_and_its_host_goes_when_idle():
     assert cluster.where(busy(cluster, gpus=4)) == ["large-1"] and len(cluster.cloud.instances) == 2
 
 
+def test_of_a_types_many_unused_names_only_the_first_hundred_are_planned_for():
+    cluster = Clouded(small=1, max_workers=900)
+    cluster.set_cloud(small=900, max_workers=900)
+    cluster.submit(gpus=1, array=500)
+    assert len(cluster.step()) == 16
+    assert cluster.think().wanted == {"head-1", *(f"small-{n}" for n in range(1, 117))}
+
+
 def test_a_job_that_fits_a_type_only_on_paper_launches_one_instance_and_not_every_name():
     cluster = Clouded(small=5, idle_timeout=5)
     job = cluster.submit(gpus=1, memory=16 * GIB)
