@@ -281,8 +281,8 @@ def _choose(
         why = f"choose one that has with --task: {listed(map(str, ranks))}"
     elif job and job.erased:
         why = "they were deleted with `rm`"
-    elif task and task.results and (keepers := misses.keepers.get(task.node or "")):
-        why = f"they have since been deleted, or have gone with {task.node} or {listed(keepers)}"
+    elif task and task.results and task.results_move:
+        why = "they have since been deleted, or are on a host that is off or has left the cluster"
     elif task and task.results:
         why = f"they have since been deleted from {task.node}, or that host has left the cluster"
     elif task and not task.attempt:

@@ -49,7 +49,8 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
 def _earlier(state: ClusterState, attempt: Attempt) -> EarlierAttempt:
     node, host, container = attempt.node, attempt.host, attempt.report.kept_container
     moves, lost = state.moves.covers(node, host), state.has_lost_disk(node)
-    return EarlierAttempt(attempt.key.number, node, host, container, moves, lost)
+    emptied = moves and node not in state.moves.unmoved
+    return EarlierAttempt(attempt.key.number, node, host, container, moves, lost, emptied)
 
 
 def _pause_rule(

@@ -81,6 +81,8 @@ class Overview:
     """By the clock of the node that made it."""
     keepers: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """As in `ResultMoves`. A host whose results are yet to be moved has an empty entry."""
+    emptied: tuple[str, ...] = ()
+    """The nodes that are known to have no user's results."""
     extensions: Extensions = field(default_factory=dict)
 
     @property
@@ -128,6 +130,7 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         policy=state.policy,
         keepers={h.name: () for h in state.hosts.values() if h.id in state.moves.unmoved}
         | state.moves.keepers,
+        emptied=tuple(host.id for host in state.hosts.values() if state.is_emptied(host)),
         services=len(state.services),
         generation=node.generation,
         level=state.level,

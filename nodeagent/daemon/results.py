@@ -185,14 +185,21 @@ class Results:
         replies: list[tuple[HandoverPeer, T]] = []
         misses = Misses()
 
+        def is_empty(node: str) -> bool:
+            """What a service leaves on every host is not moved."""
+            return node in overview.emptied and not (job and job.service)
+
         async def ask(peer: HandoverPeer) -> None:
+            if peer.silent and is_empty(peer.node):
+                return
             try:
                 call = self._calls.call(peer.node, service, question)
                 async with contextlib.aclosing(call):
                     while reply := await next_within(call, within):
                         replies.append((peer, reply))
             except (LinkError, TimeoutError):
-                misses.silent.append(peer.host)
+                if not is_empty(peer.node):
+                    misses.silent.append(peer.host)
             except Refusal as refusal:
                 misses.refused[peer.host] = refusal
 

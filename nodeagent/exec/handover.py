@@ -170,7 +170,8 @@ class Handover:
         here = await self._ask(None, self._key.number - 1)
         latest, elsewhere, asked = here.key.number if here else 0, None, {self._host}
         for earlier in self._assignment.earlier:
-            if earlier.number > latest and earlier.host not in asked and not earlier.disk_lost:
+            has_none = earlier.disk_lost or earlier.emptied
+            if earlier.number > latest and earlier.host not in asked and not has_none:
                 asked.add(earlier.host)
                 peer = self._peer(earlier)
                 if (folder := await self._ask(peer, earlier.number)) and folder.key.number > latest:

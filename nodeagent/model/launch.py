@@ -228,6 +228,8 @@ class EarlierAttempt:
     moves: bool = False
     """Its host's results are moved to another, so its folder may be there."""
     disk_lost: bool = False
+    emptied: bool = False
+    """Its host has given up all that it had."""
 
 
 @dataclass(frozen=True, slots=True)

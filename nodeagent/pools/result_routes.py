@@ -12,7 +12,7 @@ from nodeagent.daemon.enrolment import Enrolment
 from nodeagent.daemon.moves import Held
 from nodeagent.errors import Refusal
 from nodeagent.model.permissions import admins
-from nodeagent.pools.results import MOVE_ALL, PLAN, GetMovePlan, Holder, MovePlan, look
+from nodeagent.pools.results import MOVE_ALL, PLAN, GetMovePlan, Holder, look
 from nodeagent.state.moves import MOVE_RESULTS
 from nodeagent.wording import listed
 
@@ -28,15 +28,13 @@ class MoveRoutes:
         ]
 
     async def _hosts(self, request: web.Request) -> web.Response:
-        cluster = self._services().cluster
-        (plan,) = await cluster.query(PLAN, GetMovePlan())
-        return web.json_response(_as_json(await _look_at_all(cluster, plan)))
+        return web.json_response(_as_json(await _look_at_all(self._services().cluster)))
 
     async def _move(self, request: web.Request) -> web.Response:
         cluster = self._services().cluster
         (plan,) = await cluster.query(PLAN, GetMovePlan())
         (failures,) = await cluster.calls.gather(cluster.node_id, MOVE_ALL, plan)
-        found = await _look_at_all(cluster, plan)
+        found = await _look_at_all(cluster)
         problems = [
             f"{holder.name}'s results are not all moved: {why}."
             for holder, held in found.items()
@@ -45,14 +43,18 @@ class MoveRoutes:
         return web.json_response(_as_json(found) | {"problems": problems})
 
 
-async def _look_at_all(cluster: Cluster, plan: MovePlan) -> dict[Holder, Held | None]:
+async def _look_at_all(cluster: Cluster) -> dict[Holder, Held | None]:
+    (plan,) = await cluster.query(PLAN, GetMovePlan())
+
     async def ask(holder: Holder) -> Held | None:
         try:
             return await look(cluster, holder, plan.only)
         except Refusal:
             return None
 
-    holders = sorted(plan.holders, key=lambda holder: holder.name)
+    holders = sorted(
+        (it for it in plan.holders if not it.is_emptied), key=lambda holder: holder.name
+    )
     return dict(zip(holders, await asyncio.gather(*map(ask, holders)), strict=True))
 
 

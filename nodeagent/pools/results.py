@@ -48,6 +48,7 @@ class Holder:
     name: str
     is_source: bool = False
     """Its results are to be moved, sooner or later."""
+    is_emptied: bool = False
     mark: int | None = None
     """Set if it is marked, and has no user's task."""
     keepers: tuple[str, ...] = ()
@@ -99,7 +100,14 @@ def plan_moves(state: ClusterState, hosts: Sequence[Host]) -> MovePlan:
         unmoved, known = state.moves.unmoved.get(host.id), state.moves.keepers_of(host.name)
         order = sorted(keepers, key=lambda it: (it.name not in known, it.id == state.lease.node))
         mark = unmoved.mark if unmoved and not busy else None
-        return Holder(host.id, host.name, is_source, mark, tuple(it.id for it in order))
+        return Holder(
+            host.id,
+            host.name,
+            is_source,
+            state.is_emptied(host),
+            mark,
+            tuple(it.id for it in order),
+        )
 
     jobs = (*state.services.values(), *state.retired())
     without = tuple(job.id for job in jobs if not leaves_results(state, job))
@@ -155,7 +163,7 @@ async def _move_all(cluster: Cluster, plan: MovePlan) -> Failures:
                 return
             await asyncio.sleep(0.2)
 
-    await asyncio.gather(*(move(holder) for holder in plan.holders if holder.is_source))
+    await asyncio.gather(*(move(it) for it in plan.holders if it.is_source and not it.is_emptied))
     return Failures(failures)
 
 

@@ -157,6 +157,11 @@ class ClusterState:
             return False
         return not (host.silent and self.keeps_disk(host.name))
 
+    def is_emptied(self, host: Host) -> bool:
+        """It is a pool's worker that is known to have no user's results, even if it is silent."""
+        is_worker = not host.facts.head_priority and self.gives_up_results(host.name)
+        return is_worker and host.id not in self.moves.unmoved
+
     def has_lost_disk(self, node: str) -> bool:
         """It went away with results that had yet to be moved."""
         unmoved = self.moves.unmoved.get(node)

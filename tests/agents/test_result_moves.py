@@ -34,6 +34,9 @@ class Machine:
     def end_when_told(self, witness):
         wait_for(self.told_to_stop.exists, "the stop command")
         self.vanish()
+        # Nothing is missed for its silence.
+        assert self.name not in witness.client.get(route("results"))["silent"]
+        assert witness.client.post(route("results", "move"))["problems"] == []
         self.forget(witness)
 
     def forget(self, witness):
