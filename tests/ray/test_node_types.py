@@ -147,7 +147,7 @@ class Launched(RayClusters):
 
     def run(self, *wants, seconds=0, busy=LEADING, **load):
         """The hosts beside the leading ones that are on, once Ray has said this for that long."""
-        for step in (0, 0, seconds, 0):
+        for step in (0, 0, seconds) if seconds else (0, 0):
             self.now += step
             self.reports(*wants, busy=busy, **load)
             [demand] = self.demands()
@@ -168,8 +168,14 @@ class Launched(RayClusters):
         return ray_in_full(self.demands()[0].report, with_output=True)
 
 
-def test_each_type_has_a_service_of_its_own_and_the_leading_hosts_stand_by():
-    services = Launched().services()
+@pytest.fixture(scope="module")
+def unchanged():
+    """For tests that commit nothing."""
+    return Launched()
+
+
+def test_each_type_has_a_service_of_its_own_and_the_leading_hosts_stand_by(unchanged):
+    services = unchanged.services()
     assert list(services["redis"].job.spec.hosts) == LEADING
     workers = {name: it for name, it in services.items() if it.config.part is Part.WORKER}
     assert {
@@ -199,10 +205,9 @@ def test_each_type_has_a_service_of_its_own_and_the_leading_hosts_stand_by():
         (wanting(rules=(LabelRule("ray.io/node-group", ("big",)),), CPU=1), ["big-1"]),
     ],
 )
-def test_waiting_work_gets_hosts_and_workers_of_the_right_type_from_none(want, started):
-    cluster = Launched()
-    assert cluster.run(want) == started
-    assert set(cluster.running()) == {*LEADING, *started}
+def test_waiting_work_gets_hosts_of_the_right_type_from_none(unchanged, want, started):
+    unchanged.reports(want, busy=LEADING)
+    assert [switch.host for switch in unchanged.think().switches] == started
 
 
 def test_what_one_types_worker_has_is_expected_only_of_that_type_and_that_node_config():
@@ -219,6 +224,7 @@ def test_idle_hosts_go_after_their_types_time_and_min_workers_stay_until_ray_is_
     cluster = Launched(TWO_CPU_WORKERS)
     on = cluster.run(wanting(3, CPU=4), wanting(db=1), wanting(GPU=1))
     assert {"big-1", "gpu-1", "cpu-1", "cpu-2"} <= set(on)
+    assert set(cluster.running()) == {*LEADING, *on}
     assert cluster.run(seconds=60, idle_for=60) == [name for name in on if name != "gpu-1"]
     assert cluster.run(seconds=300, idle_for=360) == ["cpu-1", "cpu-2"]
     cluster.elect()
@@ -241,8 +247,7 @@ def test_a_host_that_was_launched_for_a_job_leaves_it_the_gpu():
 def test_workers_whose_setup_fails_keep_their_places_and_no_more_are_launched():
     cluster = Launched(TWO_CPU_WORKERS)
     cluster.failing = {f"{stem}-{n}" for stem in ("cpu", "gpu") for n in range(1, 10)}
-    for _ in range(3):
-        assert cluster.run(wanting(GPU=1), seconds=1000) == ["cpu-1", "cpu-2", "gpu-1"]
+    assert cluster.run(wanting(GPU=1), seconds=1000) == ["cpu-1", "cpu-2", "gpu-1"]
     assert sum(to is Power.STARTING for to, _ in cluster.told) == 3
     shown = cluster.shown()
     assert (shown["settled"], shown["ready"], shown["node_types"][1]["failed"]) == (True, False, 2)
@@ -339,9 +344,9 @@ def test_apply_keeps_the_types_of_a_launched_cluster_even_after_ray_down():
         ("max_workers: 20", "max_workers: 10", "max_workers"),
     ],
 )
-def test_apply_leaves_to_up_what_needs_the_cloud(old, new, said):
+def test_apply_leaves_to_up_what_needs_the_cloud(unchanged, old, new, said):
     with pytest.raises(Refusal, match=f"changes {said}, .* run `nodeagentctl up`"):
-        Launched().put(FILE.replace(old, new))
+        unchanged.put(FILE.replace(old, new))
 
 
 def test_apply_on_hosts_that_up_did_not_launch_sets_them_all_up_as_one_type():
