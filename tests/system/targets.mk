@@ -55,10 +55,17 @@ soak: .venv/has-test .venv-ray/has-ray
 	.venv-moto/bin/python -m pip install --quiet '$(MOTO)' flask flask-cors
 	@touch $@
 
-test-system: .venv-moto/has-moto
+.venv-azure/has-azure: nodeagent/cloud/libraries.py .venv/has-nodeagent
+	@scripts/make-venv $(PYTHON) .venv-azure
+	$(BIN)/python -c 'from nodeagent.cloud.libraries import *; print(*REQUIREMENTS["azure"], sep="\n")' | \
+		.venv-azure/bin/python -m pip install --quiet --requirement /dev/stdin
+	@touch $@
+
+# Azure's libraries are a large download, and only tests that are marked `variant` use them.
+test-system: .venv-moto/has-moto $(if $(findstring not variant,$(ARGS)),,.venv-azure/has-azure)
 
 # `up` on a stand-in for each cloud. CI runs only what is not marked `variant`.
-test-cloud: .venv/has-test .venv-ray/has-ray .venv-moto/has-moto
+test-cloud: .venv/has-test .venv-ray/has-ray .venv-moto/has-moto .venv-azure/has-azure
 	tests/system/install-needs
 	$(BIN)/python -m pytest tests/system/cloud $(ARGS)
 

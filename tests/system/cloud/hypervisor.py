@@ -19,7 +19,6 @@ from tests.system.testbed import kernel
 USER = "ubuntu"
 PRIVATE, PUBLIC = "198.18.128.0/17", "198.19.128.0/17"
 RAY_FOLDERS = (VENV, (VENV / "bin/python").resolve().parents[1])
-LIBRARIES = "/var/lib/nodeagent/cloud-libraries"
 
 _LOOK_EVERY = 0.2
 _GATEWAY = f"""table ip gateway {{
@@ -70,8 +69,10 @@ class Hypervisor(contextlib.ExitStack):
         super().__init__()
         self.machines = {}
         """By instance id. A terminated one stays, for its journal."""
-        self.prepare = lambda machine, listed: None
-        """Called before each first boot."""
+        self.shared = [*RAY_FOLDERS]
+        """Folders that have the same path on every host."""
+        self.before_first_boot = []
+        """Each is called with the machine."""
         self._network, self._cloud, self._images = network, cloud, images
         self._closing = threading.Event()
         self._on_at = {}
@@ -132,7 +133,7 @@ class Hypervisor(contextlib.ExitStack):
         host = self._network.add_host(f"ip-{listed.private_ip.replace('.', '-')}-{listed.id[-4:]}")
         host.power_cut()
         host.address = listed.private_ip
-        machine = Machine(host, self._images[listed.image], RAY_FOLDERS)
+        machine = Machine(host, self._images[listed.image], set(self.shared))
         self.machines[listed.id] = self._disks.enter_context(machine)
 
         variables = self._cloud.environment(ROLE if listed.has_role else None)
@@ -145,5 +146,6 @@ class Hypervisor(contextlib.ExitStack):
         machine.write("/etc/sudoers.d/cloud", f"{USER} ALL=(ALL) NOPASSWD: ALL\n", 0o440)
         machine.write("/keys", authorized_keys(listed))
         kernel.run("chroot", machine.root, "sh", "-ec", _FIRST_BOOT)
-        self.prepare(machine, listed)
+        for step in self.before_first_boot:
+            step(machine)
         return machine

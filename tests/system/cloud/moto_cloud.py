@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[3]
 MOTO_PYTHON = ROOT / ".venv-moto/bin/python"
 LAPTOP, ROLE = "laptop", "role"
 REGION = "us-west-2"
-IMAGE = "ami-0123456789abcdef0"
+IMAGE, BARE_IMAGE = "ami-0123456789abcdef0", "ami-0fedcba9876543210"
+"""Where instances boot, the first has the package."""
 _PORT = 5000
 
 
@@ -121,7 +122,11 @@ class MotoCloud:
         self._ec2.terminate(instance_id)
 
     def launch_stranger(self, tags):
-        return self._ec2.launch(REGION, IMAGE, tags)
+        return self._ec2.launch(REGION, "ami-0aaaaaaaaaaaaaaaa", tags)
 
     def import_key_pair(self, name, public_key):
         self._ec2.import_key_pair(REGION, name, public_key)
+
+    def make_rays_role(self):
+        """As an earlier `ray up` would have. Ray sleeps for 30 s when it makes that itself."""
+        self._ec2.make_role("ray-autoscaler-v1")

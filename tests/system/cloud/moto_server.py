@@ -200,6 +200,12 @@ class Ec2:
         with self._changed:
             ec2_backends[ACCOUNT][region].import_key_pair(name, public_key.encode(), {})
 
+    def make_role(self, name):
+        with self._changed:
+            iam = iam_backends[ACCOUNT]["aws"]
+            iam.create_role(name, "{}", "/", None, "", [], None)
+            iam.create_instance_profile(name, "/", [name])
+
     def launch(self, region, image, tags):
         with self._changed:
             backend = ec2_backends[ACCOUNT][region]
