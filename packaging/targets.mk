@@ -3,13 +3,26 @@ DIST = dist
 VERSION =
 KEY =
 URL =
+STANDALONE = yes
 
-.PHONY: deb apt-repo test-debian test-cgroup-v2
+.PHONY: deb deb-standalone standalone-pins apt-repo test-debian test-cgroup-v2
 
-# make deb [VERSION=1.2.3]
+# make deb [VERSION=1.2.3] [STANDALONE=no]
 deb:
 	scripts/apt-needs $$(packaging/deb/build-needs)
 	packaging/deb/build '$(DIST)' '$(VERSION)'
+	@[ '$(STANDALONE)' = no ] || $(MAKE) --no-print-directory deb-standalone
+
+# From the ordinary package that is in DIST.
+deb-standalone: build/standalone-runtime
+	packaging/standalone/build '$(DIST)' $<
+
+build/standalone-runtime: $(addprefix packaging/standalone/,runtime licences.py pins/*)
+	scripts/apt-needs binutils
+	packaging/standalone/runtime $@
+
+standalone-pins: .venv/has-nodeagent
+	$(BIN)/python packaging/standalone/pin.py amd64 arm64
 
 # make apt-repo KEY=ID [URL=WHERE_IT_WILL_BE_SERVED]
 apt-repo: deb
@@ -23,7 +36,7 @@ test-debian:
 	test -x .venv-debian/bin/pip || /usr/bin/python3 -m venv --system-site-packages .venv-debian
 	.venv-debian/bin/python -s -m pip install --quiet py-spy  # Debian 12 has none.
 	.venv-debian/bin/python -s -m pip install --quiet --no-index --no-build-isolation \
-		--editable '.[systemd,test]'
+		--editable '.[test]'
 	PYTHONNOUSERSITE=1 .venv-debian/bin/python -m pytest -n 4 $(ARGS)
 
 # make test-cgroup-v2 [GUESTS=trixie]. Emulation takes minutes, so CI leaves it out.

@@ -14,12 +14,13 @@ import aiohttp
 from nodeagent import frames
 from nodeagent.client.connection import route
 from nodeagent.client.websocket import open_websocket
+from nodeagent.own_python import own_python
 
 _GOODBYE_WITHIN = 3.0
 _SCRIPT = """
 last=
 while read -r line; do last=$line; done
-[ -z "$last" ] || exec "$0" -P -m "$1" "$last"
+[ -z "$last" ] || exec "$0" "$1" -m "$2" "$last"
 """
 
 
@@ -32,7 +33,7 @@ class SessionWatchdog:
     def watch(self, path: str, token: str) -> None:
         with contextlib.suppress(OSError):
             self._shell = self._shell or subprocess.Popen(
-                ["/bin/sh", "-c", _SCRIPT, sys.executable, __name__],
+                ["/bin/sh", "-c", _SCRIPT, *own_python(), __name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -13,6 +13,7 @@ from nodeagent.ctl import terminal
 from nodeagent.ctl.job_names import find_job
 from nodeagent.ctl.screen import remark
 from nodeagent.errors import Refusal
+from nodeagent.own_python import own_python
 
 DOMAIN = "nodeagent"
 _SSH_OPTIONS = """\
@@ -67,8 +68,7 @@ def _own_command() -> list[str]:
     program = os.path.abspath(sys.argv[0])
     if os.path.basename(program) == "nodeagentctl":
         return [program]
-    # -P, since ssh may be run in any folder.
-    return [sys.executable, "-P", "-m", "nodeagent.nodeagentctl"]
+    return [*own_python(), "-m", "nodeagent.nodeagentctl"]
 
 
 def _choice_of_cluster(ctx: click.Context) -> list[str]:

@@ -1,25 +1,26 @@
 """Where the agent's own log goes: readable on a terminal, JSON on request, or journal fields."""
 
 import contextlib
+import errno
 import logging
 import os
 import re
+import socket
+import struct
 import sys
+import tempfile
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
 
-from nodeagent.errors import Refusal
-
+JOURNAL_SOCKET = "/run/systemd/journal/socket"
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 
 
 def configure(log_format: str, level: str) -> None:
     if log_format == "auto":
-        log_format = "journal" if _stderr_is_journal() and _has_journal() else "console"
-    if log_format == "journal" and not _has_journal():
-        raise Refusal("no_systemd_python", 'log_format = "journal" needs python3-systemd.')
+        log_format = "journal" if _stderr_is_journal() else "console"
     processors: list[Processor] = [structlog.processors.add_log_level]
     if log_format == "journal":
         processors += [structlog.processors.format_exc_info, _to_journal]
@@ -71,17 +72,7 @@ def _stderr_is_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
 
 
-def _has_journal() -> bool:
-    try:
-        import systemd.journal  # noqa: F401
-    except ImportError:
-        return False
-    return True
-
-
 def _to_journal(_logger: Any, _method: str, event: EventDict) -> EventDict:
-    from systemd import journal
-
     priority, title = _PRIORITIES.get(event.pop("level"), 3), event.pop("event")
     details = {key: str(value) for key, value in event.items() if value is not None}
     fields = {
@@ -94,7 +85,28 @@ def _to_journal(_logger: Any, _method: str, event: EventDict) -> EventDict:
         "SYSLOG_IDENTIFIER": "nodeagent",
         "NODEAGENT_EVENT": title,
     }
-    # Neither a file name that is not UTF-8 nor a journal in trouble is a reason to stop.
+    # A journal in trouble is no reason to stop.
     with contextlib.suppress(OSError):
-        journal.sendv(*(f"{k}={v}".encode(errors="backslashreplace") for k, v in fields.items()))
+        _send(b"".join(_field(name, value) for name, value in fields.items()))
     raise structlog.DropEvent
+
+
+def _field(name: str, value: str) -> bytes:
+    """In the journal's native protocol, and in the form that allows line breaks."""
+    data = value.encode(errors="backslashreplace")
+    return b"%s\n%s%s\n" % (name.encode(), struct.pack("<Q", len(data)), data)
+
+
+def _send(entry: bytes) -> None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.connect(JOURNAL_SOCKET)
+        try:
+            sender.send(entry)
+        except OSError as error:
+            if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS):
+                raise
+            # An entry that is too long for a datagram goes as a file that has no name.
+            with tempfile.TemporaryFile(dir="/dev/shm") as file:
+                file.write(entry)
+                file.flush()
+                socket.send_fds(sender, [], [file.fileno()])

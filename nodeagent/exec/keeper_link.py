@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from nodeagent import clock
+from nodeagent import clock, linux_calls
 from nodeagent.errors import Refusal
 from nodeagent.exec import dying, endings, systemd
 from nodeagent.exec import folder as folders
@@ -74,7 +74,7 @@ class KeeperLink:
                 await first_of(self._watch(pidfd, status), self._pass_on_stop(pidfd))
                 # It is a child unless it was started by systemd or by an earlier agent.
                 with contextlib.suppress(ChildProcessError):
-                    os.waitid(os.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
+                    os.waitid(linux_calls.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
             finally:
                 os.close(pidfd)
         return await self.status() or status
@@ -139,7 +139,7 @@ class KeeperLink:
             await first_of(_status_changed(pipe), ended, asyncio.sleep(_CLAIM_SECONDS))
             return None if await self.status() else "its keeper failed; see the journal"
         pid = await self._context.disk.finish(self._spawn, command)
-        pidfd = os.pidfd_open(pid)
+        pidfd = linux_calls.pidfd_open(pid)
         try:
             await first_of(_status_changed(pipe), readable(pidfd), asyncio.sleep(_CLAIM_SECONDS))
             status = await self.status()

@@ -19,7 +19,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar, TypeVarTuple
 
-from nodeagent import clock
+from nodeagent import clock, linux_calls
 from nodeagent.errors import Reason
 from nodeagent.exec.threads import Threads
 
@@ -199,7 +199,7 @@ def run_child(
 def _ends_within(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
     if child.poll() is None:
         # Popen's own wait would poll.
-        with open(os.pidfd_open(child.pid), "rb", buffering=0) as ended:
+        with open(linux_calls.pidfd_open(child.pid), "rb", buffering=0) as ended:
             watch = select.poll()
             watch.register(ended, select.POLLIN)
             watch.poll(seconds * 1000)
@@ -209,6 +209,6 @@ def _ends_within(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
 @contextlib.contextmanager
 def _in_memory(data: bytes) -> Iterator[IO[bytes]]:
     """Unlike a pipe, it needs nobody at the other end."""
-    with open(os.memfd_create("lookup"), "r+b", buffering=0) as file:
+    with open(linux_calls.memfd_create("lookup"), "r+b", buffering=0) as file:
         os.pwrite(file.fileno(), data, 0)
         yield file

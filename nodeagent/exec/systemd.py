@@ -22,12 +22,15 @@ _RECORD_SECONDS = 15
 
 
 def is_system_service() -> bool:
-    # A shell under a service, such as a CI runner's, inherits the variable but not the pid.
-    return (
-        os.geteuid() == 0
-        and os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
-        and os.path.isdir("/run/systemd/system")
-    )
+    return os.geteuid() == 0 and _is_main_process() and os.path.isdir("/run/systemd/system")
+
+
+def _is_main_process() -> bool:
+    """A shell under a service, such as a CI runner's, inherits the variables but not the pid."""
+    if pid := os.environ.get("SYSTEMD_EXEC_PID"):
+        return pid == str(os.getpid())
+    # Before version 248, as in Debian 11, systemd does not say which process it has started.
+    return "INVOCATION_ID" in os.environ and os.getppid() == 1 and os.getsid(0) == os.getpid()
 
 
 def unit_properties(name: str, launch: Launch, keeper: list[str]) -> dict[str, tuple[str, object]]:

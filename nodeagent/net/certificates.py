@@ -7,7 +7,6 @@ locks no one out.
 """
 
 import datetime
-import os
 import ssl
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.x509.oid import NameOID
 
+from nodeagent import linux_calls
 from nodeagent.net.keys import KeyRing, derive
 
 _PEM = serialization.Encoding.PEM
@@ -34,7 +34,7 @@ def make_contexts(keys: KeyRing) -> Contexts:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     )
     # The ssl module loads a private key only from a path, and this one never touches a disk.
-    with open(os.memfd_create("nodeagent-tls", os.MFD_CLOEXEC), "wb") as memory:
+    with open(linux_calls.memfd_create("nodeagent-tls"), "wb") as memory:
         memory.write(authorities[0].mint())
         memory.flush()
         for context in (contexts.dialling, contexts.accepting):

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from nodeagent.own_python import own_python
+
 ANSWER_SECONDS = 30.0
 _IFF_UP = 1
 
@@ -12,7 +14,7 @@ def interface_hosts() -> list[tuple[str, str]]:
     """The name and address of each interface that is up, IPv4 first. Blocks, or raises OSError."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", __file__],
+            [*own_python(), __file__],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=ANSWER_SECONDS,

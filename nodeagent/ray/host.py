@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import sys
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
@@ -20,6 +19,7 @@ from nodeagent.errors import Refusal
 from nodeagent.exec.progress import write_json
 from nodeagent.model.launch import Assignment, AttemptKey
 from nodeagent.model.reports import Progress
+from nodeagent.own_python import own_python
 from nodeagent.pools.commands import FLEET
 from nodeagent.ray import config, legacy, queries
 from nodeagent.ray.commands import SetScriptPorts
@@ -47,7 +47,7 @@ def runnable(assignment: Assignment, settings: Settings) -> Assignment | None:
     launch = assignment.launch
     if (told := config.config_of(launch)) is None:
         return None
-    program = (sys.executable, "-P", "-m", "nodeagent.ray.parts")
+    program = (*own_python(), "-m", "nodeagent.ray.parts")
     env = {
         config.FOLDER_VARIABLE: str(settings.state_dir.resolve() / "ray"),
         config.BOOT_VARIABLE: machine.boot_id(settings),

@@ -38,7 +38,7 @@ def libraries_for_linux():
     """Those that pip leaves out elsewhere."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     names = [re.match(r"[\w-]+", it)[0] for it in project["dependencies"] if "'linux'" in it]
-    return [*(_MODULE_OF.get(name, name) for name in names), "systemd"]
+    return [_MODULE_OF.get(name, name) for name in names]
 
 
 def refuse_linux(event, arguments):

@@ -3,12 +3,18 @@
 import os
 import shutil
 import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.system.testbed import Network, start_engines
+from tests.system.packaged.release import Release
+from tests.system.testbed import Network, kernel, start_engines
+from tests.system.testbed.trees import OLD_SUITES, build_tree
 
+SUITES = os.environ.get("SUITES", "bookworm trixie").split()
+OLD_SUITE = next((suite for suite in SUITES if suite in OLD_SUITES), "bullseye")
 _LOG_TAIL_CHARACTERS = 4000
 
 
@@ -45,6 +51,47 @@ def clean_up_on_sigterm():
 def forked():
     """These tests' agents inherit mounts and limits from them, and start as a user's do."""
     return False
+
+
+@pytest.fixture(scope="session")
+def scratch():
+    require("ip", "nsenter")
+    # Not pytest's tmp_path, which apt's own user cannot enter and which is kept after the run.
+    folder = Path(tempfile.mkdtemp(prefix="na-packaged-"))
+    folder.chmod(0o755)
+    yield folder
+    kernel.unmount_under(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def release(scratch):
+    """Each worker would build its own, so tests that use it share `xdist_group("packaged")`."""
+    release = Release(scratch)
+    release.build()
+    return release
+
+
+@pytest.fixture(scope="session")
+def trees(request, scratch, release):
+    """A future for each suite, so that tests on the first need not wait for the others."""
+    wanted = {name for item in request.session.items for name in item.fixturenames}
+    suites = {"bookworm", *(SUITES if "suite" in wanted else ())}
+    suites |= {OLD_SUITE} if "old_suite" in wanted else set()
+
+    def build(suite):
+        needs = ["ca-certificates", "python3"] if suite in OLD_SUITES else release.dependencies()
+        needs += ["needrestart"] if suite in SUITES else []
+        return build_tree(scratch / suite, suite, [*needs, "redis-tools"])
+
+    with ThreadPoolExecutor() as threads:
+        yield {suite: threads.submit(build, suite) for suite in suites}
+
+
+@pytest.fixture(scope="session")
+def old_suite(trees):
+    """One that needs the self-contained package, and has Redis 6.0. It is among the `trees`."""
+    return OLD_SUITE
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ import os
 import select
 import time
 
-from nodeagent import clock
+from nodeagent import clock, linux_calls
 from nodeagent.exec.keeper import devices, processes, records, spawn
 from nodeagent.exec.keeper.attachment import Attachment
 from nodeagent.exec.keeper.container import Container
@@ -223,7 +223,7 @@ class Keeper:
         self._spawned_at = clock.now()
         if not self._plan.may_restart:
             os.close(self._sink)
-        pidfd = os.pidfd_open(pid)
+        pidfd = linux_calls.pidfd_open(pid)
         if self._task_pidfd is None:
             self._task_pidfd = pidfd
         else:

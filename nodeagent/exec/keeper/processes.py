@@ -2,12 +2,14 @@
 
 import os
 
+from nodeagent import linux_calls
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal as signal
 else:
     # `signal` imports `enum`, which would add a third to a keeper's start.
-    import _signal as signal
+    import _signal as signal  # noqa: F401
 
 
 class Process:
@@ -80,7 +82,7 @@ def open_pidfd(pid: int, ticks: int) -> int | None:
     if before is None or before.ticks != ticks:
         return None
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = linux_calls.pidfd_open(pid)
     except ProcessLookupError:
         return None
     if (after := find(pid)) and after.ticks == ticks:
@@ -92,7 +94,7 @@ def open_pidfd(pid: int, ticks: int) -> int | None:
 def signal_pidfd(pidfd: int, number: int) -> bool:
     """False only if the process is there and may not be signalled."""
     try:
-        signal.pidfd_send_signal(pidfd, number)
+        linux_calls.pidfd_send_signal(pidfd, number)
     except ProcessLookupError:
         return True
     except PermissionError:

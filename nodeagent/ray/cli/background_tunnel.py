@@ -22,6 +22,7 @@ from nodeagent.client.local_port import LocalPort
 from nodeagent.errors import Refusal
 from nodeagent.exec.racing import first_of
 from nodeagent.exec.threads import Threads
+from nodeagent.own_python import own_python
 from nodeagent.ray.cli.ports import (
     NO_DASHBOARD,
     gateway_to,
@@ -65,7 +66,7 @@ def _start(client: AgentConnection, cluster: str, token: str, control: Path) -> 
         listener.bind(str(control))
         listener.listen()
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            [*own_python(), "-m", __name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

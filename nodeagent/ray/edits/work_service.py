@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from pathlib import Path
 
+from nodeagent import linux_calls
 from nodeagent.codec import Codec
 from nodeagent.errors import Refusal
 from nodeagent.exec.progress import decode_json
@@ -23,7 +24,7 @@ async def list_work(folder: RayFolder, question: GetWork) -> AsyncGenerator[RayW
 
     # As text, since a worker from before an upgrade has no copy of it.
     program = await asyncio.to_thread(_LISTER.read_text)
-    with open(os.memfd_create("ray-work"), "rb") as output:
+    with open(linux_calls.memfd_create("ray-work"), "rb") as output:
         cluster = folder.cluster(question.instance)
         await run_python(cluster, question.token, output.fileno(), "-c", program)
         printed = os.pread(output.fileno(), _MOST_BYTES, 0)

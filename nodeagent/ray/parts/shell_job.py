@@ -6,8 +6,8 @@ depends on a last word from `ray attach`, which may have been killed.
 
 import os
 import select
-import sys
 
+from nodeagent.own_python import own_python
 from nodeagent.ray.attachment import offer
 
 RELAY_COMES_WITHIN = 60.0
@@ -15,7 +15,7 @@ RELAY_COMES_WITHIN = 60.0
 
 def hold() -> int:
     out, into = os.pipe()
-    relay = (sys.executable, "-P", "-m", f"{__package__}.shell_relay")
+    relay = (*own_python(), "-m", f"{__package__}.shell_relay")
     print(offer([*relay, f"/proc/{os.getpid()}/fd/{into}"]), flush=True)
     if not select.select([out], [], [], RELAY_COMES_WITHIN)[0]:
         print(f"nodeagent: no one has attached within {RELAY_COMES_WITHIN:g} s.", flush=True)

@@ -1,20 +1,10 @@
-"""The package and the trees are built once for all tests, from the working tree."""
-
-import os
-import shutil
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.system.conftest import require
-from tests.system.packaged.release import Release
+from tests.system.conftest import SUITES
 from tests.system.packaged.site import Site
-from tests.system.testbed import kernel
-from tests.system.testbed.trees import build_tree
 
-SUITES = os.environ.get("SUITES", "bookworm trixie").split()
 # Whichever test comes first waits for the builds.
 _TIMEOUT_SECONDS = 1200
 
@@ -26,35 +16,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(_TIMEOUT_SECONDS))
             # One worker runs them all, so that the trees are built once.
             item.add_marker(pytest.mark.xdist_group("packaged"))
-
-
-@pytest.fixture(scope="package")
-def scratch():
-    require("ip", "nsenter")
-    # Not pytest's tmp_path, which apt's own user cannot enter and which is kept after the run.
-    folder = Path(tempfile.mkdtemp(prefix="na-packaged-"))
-    folder.chmod(0o755)
-    yield folder
-    kernel.unmount_under(folder)
-    shutil.rmtree(folder)
-
-
-@pytest.fixture(scope="package")
-def release(scratch):
-    release = Release(scratch)
-    release.build()
-    return release
-
-
-@pytest.fixture(scope="package")
-def trees(scratch, release):
-    """A future for each suite, so that tests on the first need not wait for the others."""
-    packages = [*release.dependencies(), "needrestart"]
-    with ThreadPoolExecutor() as threads:
-        yield {
-            suite: threads.submit(build_tree, scratch / suite, suite, packages)
-            for suite in {"bookworm", *SUITES}
-        }
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """The package, a later version of it, and a signed repository of each, all made with `make`."""
 
+import contextlib
+import functools
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,10 +24,26 @@ class Release:
     def build(self):
         self._keys.mkdir(mode=0o700)
         gpg = ("gpg", "--homedir", self._keys, "--batch", "--passphrase=")
-        try:
+        with self._signing(), ThreadPoolExecutor() as threads:
             kernel.run(*gpg, "--quick-generate-key", _KEY, "ed25519", "sign", "never")
-            with ThreadPoolExecutor() as threads:
-                list(threads.map(self._make, (self.current, self.later), ("", LATER_VERSION)))
+            list(threads.map(self._make, (self.current, self.later), ("", LATER_VERSION)))
+
+    @functools.cached_property
+    def both(self):
+        """A folder like `current` with the self-contained package too, made at its first use."""
+        folder = self.folder / "both"
+        folder.mkdir()
+        shutil.copy(self.deb, folder)
+        kernel.run("make", "deb-standalone", f"DIST={folder}", cwd=ROOT, timeout=600)
+        with self._signing():
+            publish = ROOT / "packaging/deb/publish"
+            kernel.run("env", f"GNUPGHOME={self._keys}", publish, folder, _KEY)
+        return folder
+
+    @contextlib.contextmanager
+    def _signing(self):
+        try:
+            yield
         finally:
             kernel.run("gpgconf", "--homedir", self._keys, "--kill", "all")
 
@@ -42,6 +61,6 @@ class Release:
         ]
 
     def _make(self, folder, version):
-        variables = (f"DIST={folder}", f"VERSION={version}", f"KEY={_KEY}", "URL=")
+        variables = (f"DIST={folder}", f"VERSION={version}", f"KEY={_KEY}", "URL=", "STANDALONE=no")
         command = ("env", f"GNUPGHOME={self._keys}", "make", "apt-repo", *variables)
         kernel.run(*command, cwd=ROOT, timeout=600)

@@ -8,11 +8,13 @@ from nodeagent.client.connection import SYSTEM_SOCKET, AgentConnection
 from tests.system.testbed import Network
 from tests.system.testbed.booted import BootedHost
 from tests.system.testbed.guest import Guest, cached_image
+from tests.system.testbed.trees import OLD_SUITES
 from tests.waiting import wait_for
 
 AGENT = "nodeagent.service"
 CONFIG = "/etc/nodeagent/agent.toml"
 SOURCES = "/etc/apt/sources.list.d/nodeagent.sources"
+STANDALONE = "nodeagent-standalone"
 PATIENCE = 90
 
 
@@ -45,7 +47,11 @@ class Machine(BootedHost):
         return done.stdout + done.stderr
 
     def use_repository(self, dist):
-        self.write(SOURCES, (dist / "apt/nodeagent.sources").read_text())
+        if "VERSION_CODENAME=bullseye" in self.output("cat", "/etc/os-release"):
+            self.run("cp", dist / "apt/nodeagent.asc", "/usr/share/keyrings")
+            self.run("cp", dist / "apt/nodeagent.list", "/etc/apt/sources.list.d")
+        else:
+            self.write(SOURCES, (dist / "apt/nodeagent.sources").read_text())
         self.apt("update", "--error-on=any")
 
     def add_user(self, name, *groups):
@@ -101,7 +107,7 @@ class Machine(BootedHost):
     def events(self, event):
         """The agent's log entries of that kind, found by their structured field."""
         self.run("journalctl", "--sync")
-        lines = self.journal("--output=json", f"NODEAGENT_EVENT={event}").splitlines()
+        lines = self.journal("--output=json", "--all", f"NODEAGENT_EVENT={event}").splitlines()
         return [json.loads(line) for line in lines]
 
 
@@ -120,23 +126,28 @@ class Site(contextlib.ExitStack):
         self.network = self.enter_context(Network())
         return self
 
-    def boot(self, count, suite="bookworm", gpus=0):
-        """Hosts that know the repository, and have yet to install from it."""
+    def boot(self, count, suite="bookworm", gpus=0, both=False):
+        """Hosts that know the repository, and have yet to install from it.
+
+        With `both`, or for an old suite, it has the self-contained package too.
+        """
         machines = []
+        dist = self._release.both if both or suite in OLD_SUITES else self._release.current
         for host in self.network.add_hosts(count, gpus):
-            shared = [self._release.current, self._release.later]
+            shared = [dist, self._release.later]
             machine = Machine(host, self._trees[suite].result(), shared, suite != "bookworm")
             machines.append(self.enter_context(machine))
             if gpus:
                 (machine.root / "usr/local/bin/nvidia-smi").symlink_to(host.bin_dir / "nvidia-smi")
         self.machines += machines
         on_each(machines, Machine.boot)
-        on_each(machines, lambda machine: machine.use_repository(self._release.current))
+        on_each(machines, lambda machine: machine.use_repository(dist))
         return machines
 
-    def install(self, count, **options):
-        machines = self.boot(count, **options)
-        on_each(machines, lambda machine: machine.apt("install", "nodeagent"))
+    def install(self, count, suite="bookworm", **options):
+        machines = self.boot(count, suite, **options)
+        package = STANDALONE if suite in OLD_SUITES else "nodeagent"
+        on_each(machines, lambda machine: machine.apt("install", package))
         return machines
 
     def install_in_guest(self, suite):

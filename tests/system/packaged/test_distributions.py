@@ -1,4 +1,4 @@
-"""The one package on each distribution in SUITES."""
+"""The package that suits it, on each distribution in SUITES."""
 
 from tests.system.packaged.site import AGENT, SOURCES, until
 
@@ -13,7 +13,7 @@ def test_it_installs_runs_a_job_and_keeps_it_through_a_library_upgrade(site, sui
     agent = machine.agent_pid
 
     # As dpkg replaces a library, which the agent, the keeper and the job all have loaded.
-    replace = 'for file in /usr/lib/*/libc.so.6; do cp -p "$file" /new; mv /new "$file"; done'
+    replace = 'file=$(realpath /lib/*/libc.so.6); cp -p "$file" /new; mv /new "$file"'
     machine.run("sh", "-ec", replace)
     said = machine.run("needrestart", "-l", "-r", "a")
     until(lambda: machine.agent_pid not in (0, agent), "needrestart to restart the agent")

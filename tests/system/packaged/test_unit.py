@@ -144,6 +144,17 @@ def test_the_journal_has_structured_fields(machine):
     assert (entry["NODEAGENT_EXIT_CODE"], entry["PRIORITY"]) == ("3", "6")
     assert entry["_SYSTEMD_UNIT"] == AGENT and "exit_code=3" in entry["MESSAGE"]
 
+    # Longer than a datagram, and with a line break.
+    code = (
+        "import structlog; from nodeagent.daemon import journal;"
+        "journal.configure('journal', 'info');"
+        "structlog.get_logger().info('long', a='x\\n' * 10**5)"
+    )
+    python = machine.output("sed", "-n", "1s/#!//p", "/usr/bin/nodeagent").split()
+    machine.run(*python, "-c", code)
+    [entry] = until(lambda: machine.events("long"), "the entry")
+    assert entry["NODEAGENT_A"] == "x\n" * 10**5
+
 
 def test_docker_and_credential_helpers_work_under_the_hardening(machine, docker, settings):
     [engine] = docker([machine.host])

@@ -15,6 +15,13 @@ initialization_commands: [cat ~/note; false]
 """
 
 
+def let_in(machine, public_key):
+    machine.add_user("trainer")
+    machine.write("/home/trainer/.ssh/authorized_keys", public_key)
+    machine.write("/etc/sudoers.d/trainer", "trainer ALL=(ALL) NOPASSWD: ALL\n", 0o440)
+    machine.run("systemctl", "start", "ssh")
+
+
 def test_up_installs_from_apt_or_from_a_file_and_then_only_repairs(site, release):
     laptop, with_repository, without = site.boot(3)
     hosts = with_repository, without
@@ -24,12 +31,6 @@ def test_up_installs_from_apt_or_from_a_file_and_then_only_repairs(site, release
     laptop.write("/root/note", f"{REACHED}\n")
     laptop.write("/root/cluster.yaml", FILE.format(*(each.host.address for each in hosts)))
     public_key = laptop.output("cat", "/root/.ssh/id_ed25519.pub")
-
-    def let_in(machine):
-        machine.add_user("trainer")
-        machine.write("/home/trainer/.ssh/authorized_keys", public_key)
-        machine.write("/etc/sudoers.d/trainer", "trainer ALL=(ALL) NOPASSWD: ALL\n", 0o440)
-        machine.run("systemctl", "start", "ssh")
 
     def up(*options):
         """What each host failed with, and all that was said."""
@@ -42,7 +43,7 @@ def test_up_installs_from_apt_or_from_a_file_and_then_only_repairs(site, release
             for each in hosts
         ], done.stderr
 
-    on_each(hosts, let_in)
+    on_each(hosts, lambda machine: let_in(machine, public_key))
     without.run("rm", SOURCES)
     outputs, said = up()
     assert REACHED in outputs[0] and "E: Unable to locate package nodeagent" in outputs[1]

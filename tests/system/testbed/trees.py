@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tests.system.testbed import kernel
 
+OLD_SUITES = ("bullseye", "jammy")
+"""Those whose Python is older than 3.11."""
 _BOOTABLE = ("dbus", "iproute2", "passwd", "procps", "systemd", "systemd-sysv")
 _LOGINS = ("openssh-server", "sudo")
 _BUILD_SECONDS = 900
@@ -13,7 +15,10 @@ _BUILD_SECONDS = 900
 def build_tree(folder, suite, packages):
     """Hosts have no route out, so `packages` must hold whatever they are going to need."""
     options = ["--variant=apt", f"--include={','.join([*_BOOTABLE, *_LOGINS, *packages])}"]
-    if suite == "noble":
+    if suite == "bullseye":
+        # Its security archive is no longer signed anew.
+        options.append('--aptopt=Acquire::Check-Valid-Until "false"')
+    if suite in ("jammy", "noble"):
         # Debian 12 does not package Ubuntu's keys, and Debian 13 does.
         keys = Path(f"{folder}-keys")
         _bootstrap("--variant=extract", "--include=ubuntu-archive-keyring", "trixie", keys)
