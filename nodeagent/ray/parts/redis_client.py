@@ -71,7 +71,14 @@ class RedisClient:
             raise NoAnswer(str(error) or f"no answer within {self.within:g} s") from None
 
     async def replication(self) -> dict[str, str]:
-        lines = (await self.call("INFO", "replication")).decode().splitlines()
+        return await self._info("replication")
+
+    async def version(self) -> tuple[int, ...]:
+        """Without the patch level, which never changes a format."""
+        return tuple(map(int, (await self._info("server"))["redis_version"].split(".")[:2]))
+
+    async def _info(self, section: str) -> dict[str, str]:
+        lines = (await self.call("INFO", section)).decode(errors="replace").splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
 
     async def freshness(self) -> Freshness:

@@ -4,6 +4,7 @@
 - Before it becomes the primary, it takes the freshest copy among the standbys that answer.
 - It then posts a claim, without which Ray's head does not start and no replica turns to it.
 - The old primary takes no writes once its head is fenced, and becomes a replica of the new one.
+- A Redis that is too old to replicate the primary says so, and keeps no copy, which would go stale.
 - On a host that is drained it stays until another has claimed, since it may have the last copy.
 """
 
@@ -15,8 +16,9 @@ from nodeagent import clock
 from nodeagent.exec.progress import HeadNotice
 from nodeagent.exec.racing import first_of
 from nodeagent.ray.config import WAITING_FOR_HEAD, RayCluster
-from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, TransientFailure
-from nodeagent.ray.parts.redis_client import MARK, Freshness, NoAnswer, RedisClient, Word
+from nodeagent.ray.parts.context import LOOK_EVERY, PartContext, PartFailure, TransientFailure
+from nodeagent.ray.parts.redis_client import MARK, Freshness, NoAnswer, RedisClient
+from nodeagent.ray.parts.redis_copy import reads_dumps_of, replace_contents
 from nodeagent.ray.parts.redis_server import REPLICAS_USER, running_redis
 
 TICK = 1.0
@@ -75,11 +77,15 @@ class RedisReplication:
         self._claim: str | None = None
         self._claimed_epoch: int | None = None
         self._following: str | None = None
+        self._primary_version: tuple[int, ...] = ()
+        self._too_old: PartFailure | None = None
 
     async def run(self) -> None:
-        """Returns when this host's address has changed."""
+        """Returns when this host's address has changed, or a newer Redis may be installed."""
         answered_at = clock.now()
         while (notice := await self._context.head_notice()).ip == self._redis.ip:
+            if self._too_old and self._context.take_retry_request():
+                return
             try:
                 await self._turn(notice)
                 answered_at = clock.now()
@@ -111,20 +117,50 @@ class RedisReplication:
         if self._following != notice.head_ip and await _has_claimed(self._context.cluster, notice):
             await self._redis.call("ACL", "SETUSER", REPLICAS_USER, "off")
             await self._redis.call("CLIENT", "KILL", "TYPE", "replica")
-            await self._redis.call("REPLICAOF", notice.head_ip, self._context.cluster.redis_port)
-            self._following = notice.head_ip
+            if await self._can_follow(notice):
+                port = self._context.cluster.redis_port
+                await self._redis.call("REPLICAOF", notice.head_ip, port)
+                self._following = notice.head_ip
         linked = (await self._redis.replication()).get("master_link_status") == "up"
         if linked and self._following == notice.head_ip:
             self._context.ready(f"a replica of {notice.head}")
+        elif self._too_old:
+            self._context.pass_on(self._too_old)
         else:
             self._context.step(WAITING_FOR_HEAD, f"waiting for the primary on {notice.head}")
+            if self._following == notice.head_ip and await self._primary_is_upgraded(notice):
+                self._following = None
+
+    async def _can_follow(self, notice: HeadNotice) -> bool:
+        """Only for a primary that has claimed, and so has all that this copy is worth."""
+        async with RedisClient(self._context.cluster, notice.head_ip or "") as primary:
+            try:
+                self._primary_version = theirs = await primary.version()
+            except NoAnswer:
+                return False
+            if (own := await self._redis.version()) < theirs:
+                await self._redis.call("REPLICAOF", "NO", "ONE")
+                self._following = None
+                if not await reads_dumps_of(self._redis, primary):
+                    await self._redis.call("FLUSHALL")
+                    self._too_old = _too_old(own, theirs, notice)
+                    return False
+        self._too_old = None
+        return True
+
+    async def _primary_is_upgraded(self, notice: HeadNotice) -> bool:
+        cluster, ip = self._context.cluster, notice.head_ip or ""
+        async with RedisClient(cluster, ip, PEER_ANSWERS_WITHIN) as primary:
+            with contextlib.suppress(NoAnswer):
+                return await primary.version() > self._primary_version
+        return False
 
     async def _lead(self, notice: HeadNotice, own: Freshness) -> None:
         claiming = self._claimed_epoch != notice.epoch
         if claiming:
             self._context.step("claiming", "looking for the freshest copy of Ray's state")
             await self._redis.call("REPLICAOF", "NO", "ONE")
-            self._following = None
+            self._following = self._too_old = None
             own = await self._take_freshest()
         await self._redis.call("SET", MARK, f"{notice.epoch} {own.tick + 1} {self._redis.ip}")
         if claiming:
@@ -154,19 +190,16 @@ class RedisReplication:
             await asyncio.sleep(0.1)
 
     async def _copy_from(self, ip: str) -> None:
-        """Key by key, since a replica whose primary is gone refuses to be replicated."""
         print(f"nodeagent: taking the fresher copy of Ray's state from {ip}", flush=True)
         async with RedisClient(self._context.cluster, ip, HUNG_AFTER) as peer:
-            keys = await peer.call("KEYS", "*")
-            dumps = await peer.call_all([("DUMP", key) for key in keys])
-        restores: list[tuple[Word, ...]] = [
-            ("RESTORE", key, 0, dump) for key, dump in zip(keys, dumps, strict=True) if dump
-        ]
-        # A trial first, so that a copy from a newer Redis fails before our own is gone.
-        try:
-            for _, _, _, dump in restores[:1]:
-                await self._redis.call("RESTORE", "nodeagent:trial", 1000, dump, "REPLACE")
-        except NoAnswer as error:
-            print(f"nodeagent: cannot use that copy, and keeping our own: {error}", flush=True)
-            return
-        await self._redis.call_all([("MULTI",), ("FLUSHALL",), *restores, ("EXEC",)])
+            await replace_contents(self._redis, peer)
+
+
+def _too_old(own: tuple[int, ...], theirs: tuple[int, ...], notice: HeadNotice) -> PartFailure:
+    old, new = (".".join(map(str, version)) for version in (own, theirs))
+    return PartFailure(
+        "redis_too_old",
+        f"its Redis {old} cannot replicate the Redis {new} on {notice.head}, so it does not stand "
+        f"by; install Redis {new} there and apply the file again, or make a host with Redis {old} "
+        "the head",
+    )

@@ -59,15 +59,19 @@ async def running_redis(cluster: RayCluster, ip: str, home: Path) -> AsyncIterat
     login, data = Login.of(None if os.geteuid() else "nobody", cluster.owner), home / "redis"
     data.mkdir(mode=0o700, exist_ok=True)
     os.chown(data, login.account.uid, login.account.gid)
-    start = f"exec -a redis-server {shlex.quote(program)} -"
+    start = ["bash", "--norc", "-c", f'exec -a redis-server {shlex.quote(program)} "$0"']
+    banner = await programs.ask([*start, "--version"], None, "no_redis", "Redis does not run")
+    found = re.search(r" v=(\d+)\.(\d+)", banner)
+    if (version := tuple(map(int, found.groups())) if found else ()) < (6, 0):
+        raise PartFailure("no_redis", f"Ray needs Redis 6.0 or later, and found {banner.strip()}")
     output = programs.OutputPipe()
-    words = login.command_in(data, ["bash", "--norc", "-c", start])
+    words = login.command_in(data, [*start, "-"])
     async with programs.running(
         words, login.environment(), output.sink, output.sink, subprocess.PIPE
     ) as process:
         os.close(output.sink)
         assert process.stdin is not None
-        process.stdin.write(_settings(cluster, ip).encode())
+        process.stdin.write(_settings(cluster, ip, version).encode())
         process.stdin.close()
         try:
             yield RedisServer(process, output, data, cluster.redis_port)
@@ -78,14 +82,16 @@ async def running_redis(cluster: RayCluster, ip: str, home: Path) -> AsyncIterat
                     await process.wait()
 
 
-def _settings(cluster: RayCluster, ip: str) -> str:
+def _settings(cluster: RayCluster, ip: str, version: tuple[int, ...]) -> str:
     """Given on standard input, so that the password is in no file and no command line."""
     password = cluster.redis_password
+    # Before 6.2 every user has every channel, and there is no word for that.
+    everything = "~* &* +@all" if version >= (6, 2) else "~* +@all"
     return f"""
         bind {ip}
         port {cluster.redis_port}
-        user default off resetpass ~* &* +@all -@admin
-        user {USER} on >{password} ~* &* +@all
+        user default off resetpass {everything} -@admin
+        user {USER} on >{password} {everything}
         user {REPLICAS_USER} off >{password} +psync +replconf +ping
         masteruser {REPLICAS_USER}
         masterauth {password}
