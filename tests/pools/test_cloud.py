@@ -9,6 +9,7 @@ import pytest
 from nodeagent.cloud.records import CloudError, InstanceState
 from nodeagent.ledger.records import Roster
 from nodeagent.ledger.voters import VoterStatus, choose_voters
+from nodeagent.notify.digests import topics_of
 from nodeagent.pools.cloud_commands import SetCloud, StopLaunching
 from nodeagent.pools.commands import DropPool, SetPool
 from nodeagent.pools.hosts import expected_hosts
@@ -106,6 +107,8 @@ def test_a_refusal_rests_the_whole_type_is_told_once_and_ends_by_itself():
     told = [cluster.view_of("small").reason.message, cluster.why_waiting(job)[1]]
     events = " ".join(event.message for event in cluster.state.event_log.after(0))
     assert [text.count("You may not run") for text in (*told, events)] == [1, 1, 1]
+    (news,) = topics_of(cluster.state.event_log.after(0))["launch_failed/"].events
+    assert DENIED.message in news.message
     shown = pool_json(cluster.view_of("small"))
     assert (shown["reason"]["code"], shown["fault"]["code"]) == ("failing", "cloud_denied")
     assert {it["fault"]["code"] for it in shown["hosts"] if it["wanted"]} == {"cloud_denied"}
