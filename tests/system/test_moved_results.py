@@ -12,6 +12,7 @@ from tests.agents.rig import assert_refused
 from tests.agents.test_result_moves import LONG_LOG, Machine, holders
 from tests.agents.test_results import TRAIN, WRITTEN, finished, upload_to
 from tests.exec.rig import files_in
+from tests.system.test_cloud_pools import cloud, set_cloud  # noqa: F401
 from tests.system.test_container_rights import import_image, open_folder
 from tests.system.test_results_and_disks import add, ctl_as, seen_by
 from tests.waiting import wait_for
@@ -186,3 +187,19 @@ def test_a_users_container_results_stay_theirs_and_a_kept_container_keeps_its_ho
     for words in (["cp", f"{job}:", str(tmp_path / "out")], ["logs", job], ["rm", job]):
         assert_refused(ctl_as("daemon", head, *words), "belongs to nobody")
     assert ctl_as("nobody", head, "rm", job).returncode == 0 and not folder.exists()
+
+
+def test_a_clouds_results_are_there_once_its_workers_are_terminated_or_stopped(cloud, tmp_path):  # noqa: F811
+    (head,) = cloud.form(1)
+    set_cloud(head, small=1, large=1, idle_timeout=0.0)
+    script, upload = f"{TRAIN}; seq 20000", upload_to(head)
+    jobs = [head.submit(script, upload=upload, node=name) for name in ("small-1", "large-1")]
+    for job in jobs:
+        head.await_state(job, "succeeded", 120)
+    wait_for(lambda: cloud.running() == ["head-1"], "the workers to end", 120)
+    assert [it.host for it in cloud.listing()] == ["head-1", "large-1"]
+    for job in jobs:
+        head.ctl("cp", f"{job}:", tmp_path / job)
+        assert files_in(tmp_path / job) == WRITTEN and head.output(job) == LONG_LOG
+    head.ctl("rm", *jobs)
+    assert head.client.get(route("results", "hosts")) == {"hosts": [], "silent": []}
