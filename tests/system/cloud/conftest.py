@@ -1,12 +1,10 @@
-"""`aws` is a CloudLab on moto. The package and the tree are those of tests/system/packaged."""
-# ruff: noqa: F811
+"""`aws` is a CloudLab on moto."""
 
 import pytest
 
 from tests.system.cloud.hypervisor import Hypervisor, image_with
 from tests.system.cloud.moto_cloud import BARE_IMAGE, IMAGE, MotoCloud
 from tests.system.cloud.rig import CloudLab
-from tests.system.packaged.conftest import release, scratch, trees  # noqa: F401
 from tests.system.ray.rig import VENV
 
 _TIMEOUT_SECONDS = 1800
