@@ -187,19 +187,13 @@ def _load(kind: str) -> type[Cloud]:
 
 
 def _config_for_ray(spec: CloudSpec) -> Json:
-    from ray.autoscaler._private.providers import _get_default_config
-
-    provider = json.loads(spec.provider) | {"type": spec.kind}
-    node_types = {}
-    for each in spec.node_types:
-        if not (node_config := json.loads(each.node_config)):
-            name = "ray.head.default" if each.leads else "ray.worker.default"
-            node_config = node_configs(_get_default_config(provider))[name]
-        node_config.pop("resources", None)  # The old form has it here, and no cloud takes it.
-        node_types[each.name] = {"node_config": node_config}
+    node_types = {
+        each.name: {"node_config": json.loads(each.node_config), "max_workers": len(each.hosts)}
+        for each in spec.node_types
+    }
     return {
         "cluster_name": tags.name_for_ray(spec.cluster),
-        "provider": provider,
+        "provider": json.loads(spec.provider) | {"type": spec.kind},
         "auth": json.loads(spec.auth) | {"ssh_user": spec.ssh_user},
         "available_node_types": node_types,
         "head_node_type": spec.node_types[0].name,

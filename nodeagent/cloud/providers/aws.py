@@ -23,7 +23,7 @@ import botocore.session
 from ray.autoscaler._private.aws import config as ray_config
 from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 
-from nodeagent.cloud.providers import tags, user_data
+from nodeagent.cloud.providers import aws_images, tags, user_data
 from nodeagent.cloud.providers.cloud import (
     Cloud,
     Json,
@@ -56,9 +56,13 @@ _OF_ONE_ZONE = rf"{_FAILURES['cloud_no_capacity']}|Unsupported|InsufficientFreeA
 _PASSING = r"RequestLimitExceeded|InternalError|InternalFailure|(Service)?Unavailable"
 # A new instance may be unknown for a while, and cannot be stopped until it runs.
 _TOO_EARLY = r"InvalidInstanceID\.NotFound|IncorrectInstanceState"
+# EC2 learns of a new role late, at times later than Ray waits. Another name may be mistyped.
+_NEW_ROLE = r"InvalidParameterValue(?=: .*instance-profile/ray-autoscaler-)"
 _RETRY_SECONDS = 120
 _LISTING_LAG_SECONDS = 120
 _PASS_ROLE = "nodeagent-pass-role"
+# In the prepared `provider`, by node type. In `node_config`, a new image would outdate instances.
+_DEFAULT_IMAGES = "default_images"
 
 
 class AwsCloud(Cloud):
@@ -104,28 +108,26 @@ class AwsCloud(Cloud):
 
     def shapes(self, config: Json) -> dict[str, InstanceShape]:
         wanted = node_configs(self._resolved(config, []))
-        names = {
-            required(each, "InstanceType", f"the `node_config` of {name}")
-            for name, each in wanted.items()
-        }
-        answer = self._ec2.describe_instance_types(InstanceTypes=sorted(names))
-        known = {each["InstanceType"]: each for each in answer["InstanceTypes"]}
-        if missing := ", ".join(sorted(names - known.keys())):
-            raise CloudError("bad_cloud_file", f"{self._region} has no instance type {missing}.")
-        return {name: _shape(each, known[each["InstanceType"]]) for name, each in wanted.items()}
+        facts = self._instance_types(wanted)
+        return {name: _shape(each, facts[name]) for name, each in wanted.items()}
 
     def bootstrap(self, config: Json, remarks: list[str]) -> Json:
         config = self._resolved(config, remarks)
-        for name, node_config in node_configs(config).items():
+        for node_config in node_configs(config).values():
             # Refused now if there is no room for the keys. With it, Ray asks for no KeyName.
             user_data.with_keys(node_config.setdefault("UserData", ""), "", [])
-            if str(node_config.get("ImageId", "")).lower() in ("", "latest_dlami"):
-                image = ray_config.DEFAULT_AMI_NAME
-                remarks.append(f"{name} has no ImageId, so it gets Ray's default: {image}")
+        images = self._default_images(node_configs(config), remarks)
+        for name, settings in images.items():
+            node_configs(config)[name]["ImageId"] = settings["ImageId"]  # Or Ray looks for its own.
         config = AWSNodeProvider.bootstrap_config(config)
+        for name in images:
+            del node_configs(config)[name]["ImageId"]
+        config["provider"][_DEFAULT_IMAGES] = images
         if profile := config["head_node"].get("IamInstanceProfile"):
-            node_configs(config)[config["head_node_type"]]["IamInstanceProfile"] = profile
-            self._let_role_pass_itself(config, profile["Arn"].rpartition("/")[2], remarks)
+            leading = config["available_node_types"][config["head_node_type"]]
+            leading["node_config"]["IamInstanceProfile"] = profile
+            if leading["max_workers"] > 1:
+                self._let_role_pass_itself(config, profile["Arn"].rpartition("/")[2], remarks)
         return config
 
     def default_key(self, auth: Json) -> str | None:
@@ -139,8 +141,7 @@ class AwsCloud(Cloud):
 
     def listing(self, host: str | None = None) -> list[ProviderInstance]:
         """EC2 lists a launch only after a while, so our own recent ones are added."""
-        name = re.sub(r"[\\*?]", "?", self.cluster)  # A filter takes these for wildcards.
-        described = self._describe(f"tag:{tags.CLUSTER}", name)
+        described = self._describe_tagged()
         listed = {
             each["InstanceId"]: self._listed(each)
             for each in described
@@ -160,7 +161,8 @@ class AwsCloud(Cloud):
         return any(not tags.are_ours(_tags_of(each), self.cluster) for each in found)
 
     def launch(self, request: LaunchRequest) -> ProviderInstance:
-        config = request.node_config
+        image = self.provider.get(_DEFAULT_IMAGES, {}).get(request.tags[tags.NODE_TYPE], {})
+        config = request.node_config | image
         data = user_data.with_keys(config["UserData"], request.spec.ssh_user, request.keys)
         theirs = [
             each | {"Tags": [t for t in each.get("Tags", ()) if not tags.is_reserved(t["Key"])]}
@@ -191,6 +193,34 @@ class AwsCloud(Cloud):
                 last = dataclasses.replace(last, instance=stopping, is_ending=terminate)
                 self._recent[instance_id] = until, last
 
+    def _instance_types(self, configs: dict[str, Json]) -> dict[str, Json]:
+        """What EC2 says of each node type's."""
+        names = {
+            name: required(each, "InstanceType", f"the `node_config` of {name}")
+            for name, each in configs.items()
+        }
+        answer = self._ec2.describe_instance_types(InstanceTypes=sorted({*names.values()}))
+        known = {each["InstanceType"]: each for each in answer["InstanceTypes"]}
+        if missing := ", ".join(sorted(names.values() - known.keys())):
+            raise CloudError("bad_cloud_file", f"{self._region} has no instance type {missing}.")
+        return {name: known[each] for name, each in names.items()}
+
+    def _default_images(self, configs: dict[str, Json], remarks: list[str]) -> dict[str, Json]:
+        lacking = {name: each for name, each in configs.items() if aws_images.is_missing(each)}
+        if not lacking:
+            return {}
+        alive = [each for each in self._describe_tagged() if each["State"]["Name"] in _STATES]
+        in_use, chosen = {each["ImageId"] for each in alive}, {}
+        for name, facts in self._instance_types(lacking).items():
+            image = aws_images.default_image(self._ec2, name, facts, in_use)
+            chosen[name] = aws_images.settings_for(image, lacking[name])
+            remarks.append(f"{name} has no ImageId, so it gets {image['ImageId']}, {image['Name']}")
+            if "BlockDeviceMappings" in chosen[name]:
+                remarks.append(
+                    f"{name} gets a disk as large as that image, more than its VolumeSize"
+                )
+        return chosen
+
     def _resolved(self, config: Json, remarks: list[str]) -> Json:
         """With launch templates read in, and without what would launch behind our back."""
         given = node_configs(config)
@@ -205,8 +235,12 @@ class AwsCloud(Cloud):
             if not _is_spot(node_config):
                 continue
             if name == config["head_node_type"]:
-                del node_config["InstanceMarketOptions"]
-                continue
+                # The file's own are gone by now. A launch cannot take a template's away.
+                raise CloudError(
+                    "bad_cloud_file",
+                    "The head's launch template asks for spot instances. The head and the "
+                    "standbys cannot be spot, so give their type another template.",
+                )
             options = node_config["InstanceMarketOptions"].get("SpotOptions") or {}
             if options.get("SpotInstanceType") == "persistent":
                 options.pop("ValidUntil", None)
@@ -217,30 +251,20 @@ class AwsCloud(Cloud):
                 remarks.append(
                     f"{name} gets one-time spot requests: persistent ones relaunch after `down`"
                 )
-        self._refuse_spot_template(config)
         return config
-
-    @staticmethod
-    def _refuse_spot_template(config: Json) -> None:
-        """A launch can change a template's spot settings, but cannot take them away."""
-        head = node_configs(config)[config["head_node_type"]]
-        if "LaunchTemplate" in head:
-            alone = {"LaunchTemplate": head["LaunchTemplate"]}
-            if _is_spot(ray_config._configure_node_cfg_from_launch_template(config, alone)):
-                raise CloudError(
-                    "bad_cloud_file",
-                    "The head's launch template asks for spot instances. The head and the "
-                    "standbys cannot be spot, so give their type another template.",
-                )
 
     @staticmethod
     def _let_role_pass_itself(config: Json, profile: str, remarks: list[str]) -> None:
         """Ray's role may launch only instances that have no role, and a standby needs this one."""
         iam = ray_config._client("iam", config)
-        for role in iam.get_instance_profile(InstanceProfileName=profile)["InstanceProfile"][
-            "Roles"
-        ]:
-            statement = {"Effect": "Allow", "Action": "iam:PassRole", "Resource": role["Arn"]}
+        found = iam.get_instance_profile(InstanceProfileName=profile)["InstanceProfile"]
+        for role in found["Roles"]:
+            statement = {
+                "Effect": "Allow",
+                "Action": "iam:PassRole",
+                "Resource": role["Arn"],
+                "Condition": {"StringEquals": {"iam:PassedToService": "ec2.amazonaws.com"}},
+            }
             policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
             name = role["RoleName"]
             try:
@@ -254,7 +278,8 @@ class AwsCloud(Cloud):
     def _launch_in(self, subnet: str, config: Json, request: LaunchRequest) -> ProviderInstance:
         # EC2 refuses a token that comes again with other parameters.
         config = config | {"SubnetIds": [subnet], "ClientToken": f"{request.token}-{subnet}"[:64]}
-        made = _retrying(_PASSING, lambda: self._ray.create_node(config, request.tags, 1))
+        passing = f"{_PASSING}|{_NEW_ROLE}"
+        made = _retrying(passing, lambda: self._ray.create_node(config, request.tags, 1))
         described = next(iter(made.values())).meta.data
         if described["State"]["Name"] not in ("pending", "running"):
             message = f"The instance of this launch, {described['InstanceId']}, has already ended."
@@ -264,6 +289,10 @@ class AwsCloud(Cloud):
         with self._lock:
             self._recent[listed.instance.id] = time.monotonic() + _LISTING_LAG_SECONDS, listed
         return listed
+
+    def _describe_tagged(self) -> list[Json]:
+        name = re.sub(r"[\\*?]", "?", self.cluster)  # A filter takes these for wildcards.
+        return self._describe(f"tag:{tags.CLUSTER}", name)
 
     def _describe(self, name: str, value: str) -> list[Json]:
         paginator = self._ec2.get_paginator("describe_instances")
@@ -302,7 +331,8 @@ def _retrying(names: str, call: Callable[[], T]) -> T:
             cause = error.__context__ if isinstance(error, CloudError) else error
             if not isinstance(cause, boto_errors.ClientError):
                 raise
-            if is_last or not re.fullmatch(names, _code_of(cause)):
+            words = cause.response.get("Error", {}).get("Message")
+            if is_last or not re.match(f"({names}):", f"{_code_of(cause)}: {words}"):
                 raise cause from None
     raise AssertionError("the last try returns or raises")
 

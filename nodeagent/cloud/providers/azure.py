@@ -11,12 +11,13 @@ import hashlib
 import os
 import re
 import subprocess
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
 from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
-from azure.identity import DefaultAzureCredential
+from azure.identity import DefaultAzureCredential, ManagedIdentityCredential
 from ray.autoscaler._private import util as ray_util
 from ray.autoscaler._private._azure import config as ray_config
 from ray.autoscaler._private._azure import node_provider as ray_provider
@@ -46,6 +47,11 @@ _UNDER_WAY = ("Accepted", "Running")
 _DEPLOYMENT_SECONDS = 900
 # Azure keeps a NIC for three minutes for a VM that it has failed to make.
 _RESERVED_SECONDS = 240
+# Azure allows 12 reads a minute of one VM, which `up` and the head share.
+_POWER_SECONDS = 15
+# In the prepared `provider`, by vmSize. The head's role ends at its resource group, and Azure lists
+# sizes only for a whole subscription.
+_ZONES = "zones_of_sizes"
 _CLIENTS = {
     (module, name): getattr(module, name)
     for module, name in (
@@ -64,14 +70,13 @@ class AzureCloud(Cloud):
         self._location = required(provider, "location", "`provider`")
         subscription = provider.get("subscription_id") or _default_subscription()
         super().__init__(cluster, provider | {"subscription_id": subscription}, on_host)
-        _set_up_clients(on_host)
+        _set_up_clients(provider.get("msi") if on_host else None)
         self._ray = ray_provider.AzureNodeProvider(self.provider, tags.name_for_ray(cluster))
         self._vms = self._ray.compute_client.virtual_machines
         self._nics = self._ray.network_client.network_interfaces
         self._addresses = self._ray.network_client.public_ip_addresses
         self._deployments = self._ray.deployments_client.deployments
-        self._sizes: Json = {}
-        self._reading_sizes = threading.Lock()
+        self._powers: dict[str, tuple[float, object, str]] = {}
 
     explain = staticmethod(azure_errors.explain)
 
@@ -92,16 +97,20 @@ class AzureCloud(Cloud):
         return shapes
 
     def bootstrap(self, config: Json, remarks: list[str]) -> Json:
-        _arm_parameters(config)
+        sizes = sorted({each["vmSize"] for each in _arm_parameters(config).values()})
+        zones = {each: sorted(self._size(each).location_info[0].zones or ()) for each in sizes}
         # Ray's is the same for all clusters of a group, and it then mixes up their networks.
         unique = hashlib.sha256(f"{self._group}/{self.cluster}".encode()).hexdigest()[:6]
-        config["provider"] = {"unique_id": unique, **self.provider}
+        config["provider"] = {"unique_id": unique, **self.provider, _ZONES: zones}
         if "ssh_private_key" not in config["auth"]:
             config["auth"] = ray_config._configure_key_pair(copy.deepcopy(config))["auth"]
         if in_use := self._made_before():
             config["provider"] |= in_use
         else:
+            # Ray writes the group anew, which would take its owner's tags away.
+            config["provider"]["tags"] = self._group_tags() | self.provider.get("tags", {})
             config = ray_config._configure_resource_group(config)
+        config["provider"].pop("tags", None)
         return config
 
     def default_key(self, auth: Json) -> str | None:
@@ -119,9 +128,11 @@ class AzureCloud(Cloud):
         if vms := self._ours(self._vms.list, host):
             parts = self._ours(self._nics.list, host) + self._ours(self._addresses.list, host)
             by_id = {each.id.lower(): each for each in parts}
-            for vm in vms:
-                with contextlib.suppress(ResourceNotFoundError):
-                    listed[vm.name] = self._listed(vm, by_id)
+            with ThreadPoolExecutor(8) as threads:
+                powers = list(threads.map(lambda vm: self._power_of(vm, fresh=bool(host)), vms))
+            for vm, power in zip(vms, powers, strict=True):
+                if power is not None:
+                    listed[vm.name] = self._listed(vm, power, by_id)
         return list(listed.values())
 
     def is_foreign(self, instance_id: str) -> bool:
@@ -144,6 +155,7 @@ class AzureCloud(Cloud):
         self._vms.begin_start(self._group, instance_id).result()
         given = self._vms.get(self._group, instance_id).tags | {tags.LAUNCH: launch}
         self._vms.begin_update(self._group, instance_id, {"tags": given}).result()
+        self._powers.pop(instance_id, None)
 
     def end(self, instance_id: str, terminate: bool) -> None:
         # A deployment that is under way would make the VM after it was deleted.
@@ -155,6 +167,7 @@ class AzureCloud(Cloud):
         order = self._vms.begin_delete if terminate else self._vms.begin_deallocate
         with contextlib.suppress(ResourceNotFoundError):
             order(self._group, instance_id, polling=False)
+        self._powers.pop(instance_id, None)
 
     def remove_leftovers(self) -> None:
         for is_last in tries(_RESERVED_SECONDS):
@@ -177,6 +190,11 @@ class AzureCloud(Cloud):
                     # Its deployment may have ended since the listing.
                     if not getattr(kind.get(self._group, each.name), holder):
                         kind.begin_delete(self._group, each.name).result()
+
+    def _group_tags(self) -> Json:
+        with contextlib.suppress(ResourceNotFoundError):
+            return dict(self._ray.resource_client.resource_groups.get(self._group).tags or {})
+        return {}
 
     def _made_before(self) -> Json | None:
         """Ray's bootstrap takes the identity's role away and grants it anew, which takes minutes to
@@ -201,13 +219,9 @@ class AzureCloud(Cloud):
             written.update(parameters)
             return SimpleNamespace(wait=lambda timeout: None)
 
-        def zones_of(size: str, location: str) -> list[str]:
-            """Ray's reads every size of every region, for each launch."""
-            return sorted(self._size(size).location_info[0].zones or ())
-
         ray = copy.copy(self._ray)
         ray.deployments_client = SimpleNamespace(deployments=SimpleNamespace(create_or_update=keep))
-        ray._get_zones_for_vm_size = zones_of
+        ray._get_zones_for_vm_size = lambda size, location: self.provider[_ZONES][size]
         config, spec = copy.deepcopy(request.node_config), request.spec
         config["tags"] = {
             k: v for k, v in config.get("tags", {}).items() if not tags.is_reserved(k)
@@ -262,9 +276,24 @@ class AzureCloud(Cloud):
         ours = [each for each in found if tags.are_ours(each.tags, self.cluster)]
         return [each for each in ours if host in (None, each.tags[tags.HOST])]
 
-    def _listed(self, vm: Any, parts: Json) -> ProviderInstance:
-        codes = [each.code for each in self._vms.instance_view(self._group, vm.name).statuses or ()]
-        power = next((c.split("/")[1] for c in codes if c.startswith("PowerState/")), "")
+    def _power_of(self, vm: Any, fresh: bool) -> str | None:
+        """None if it is gone. An answer is used again while the listing shows no change."""
+        if vm.provisioning_state in ("Creating", "Deleting"):
+            return ""
+        now, seen = time.monotonic(), (vm.provisioning_state, vm.tags.get(tags.LAUNCH))
+        until, seen_before, power = self._powers.get(vm.name, (now, None, ""))
+        if fresh or now >= until or seen != seen_before:
+            try:
+                codes = [
+                    s.code for s in self._vms.instance_view(self._group, vm.name).statuses or ()
+                ]
+            except ResourceNotFoundError:
+                return None
+            power = next((c.split("/")[1] for c in codes if c.startswith("PowerState/")), "")
+            self._powers[vm.name] = now + _POWER_SECONDS, seen, power
+        return power
+
+    def _listed(self, vm: Any, power: str, parts: Json) -> ProviderInstance:
         is_ending = vm.provisioning_state == "Deleting"
         state = InstanceState.STOPPING if is_ending else _STATES.get(power, InstanceState.PENDING)
         private = public = None
@@ -283,24 +312,31 @@ class AzureCloud(Cloud):
         can_stop = _can_stop(vm.priority, vm.eviction_policy)
         return ProviderInstance(instance, vm.tags.get(tags.CONFIG, ""), can_stop, is_ending)
 
+    @functools.cached_property
+    def _sizes(self) -> Json:
+        wanted = f"location eq '{self._location.replace(' ', '').lower()}'"
+        skus = self._ray.compute_client.resource_skus.list(filter=wanted)
+        return {each.name.lower(): each for each in skus if each.resource_type == "virtualMachines"}
+
     def _size(self, name: str) -> Any:
-        with self._reading_sizes:
-            if not self._sizes:
-                wanted = f"location eq '{self._location.replace(' ', '').lower()}'"
-                skus = self._ray.compute_client.resource_skus.list(filter=wanted)
-                self._sizes = {
-                    s.name.lower(): s for s in skus if s.resource_type == "virtualMachines"
-                }
         if name.lower() not in self._sizes:
             raise CloudError("bad_cloud_file", f"{self._location} has no vmSize {name}.")
         return self._sizes[name.lower()]
 
 
-def _set_up_clients(on_host: bool) -> None:
-    """Ray asks three clouds' metadata services where it runs, and its bootstrap knows only `az`."""
-    credential = DefaultAzureCredential(
-        exclude_shared_token_cache_credential=True, exclude_managed_identity_credential=not on_host
-    )
+def _set_up_clients(identity: str | None) -> None:
+    """Ray asks three clouds' metadata services where it runs, and its bootstrap knows only `az`.
+
+    A host names its identity, since a subscription's policy may give each VM another as well.
+    """
+    if identity:
+        credential = ManagedIdentityCredential(identity_config={"resource_id": identity})
+    else:
+        credential = DefaultAzureCredential(
+            exclude_shared_token_cache_credential=True,
+            exclude_managed_identity_credential=True,
+            process_timeout=60,
+        )
     ray_provider.get_cloud_from_metadata_requests = lambda: None
     ray_provider.DefaultAzureCredential = ray_config.AzureCliCredential = lambda **_: credential
     options: Json = {"polling_interval": 5, "connection_timeout": 10, "read_timeout": 60}
@@ -324,13 +360,11 @@ def _default_subscription() -> str:
 
 
 def _arm_parameters(config: Json) -> dict[str, Json]:
-    """By node type. The leading type's spot settings are taken out."""
+    """By node type."""
     found = {}
     for name, node_config in node_configs(config).items():
         found[name] = required(node_config, "azure_arm_parameters", f"the `node_config` of {name}")
         required(found[name], "vmSize", f"the `azure_arm_parameters` of {name}")
-    for key in ("priority", "evictionPolicy", "billingProfile"):
-        found[config["head_node_type"]].pop(key, None)
     return found
 
 

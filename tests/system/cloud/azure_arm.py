@@ -11,7 +11,7 @@ import uuid
 from ipaddress import ip_network
 
 from tests.system.cloud.azure_templates import InvalidTemplate, Template
-from tests.system.cloud.moto_cloud import Listed
+from tests.system.cloud.moto_cloud import ROLE, Listed
 
 LOCATION = "westus2"
 SIZES = {"Standard_D2s_v3": (2, 8, 0), "Standard_NC4as_T4_v3": (4, 28, 1)}
@@ -93,6 +93,9 @@ class ResourceManager:
             message = f"The client '{who}' does not have authorization to perform action over "
             raise Refused(403, "AuthorizationFailed", f"{message}scope '{path}'.")
         if last == "skus":
+            if who == ROLE:  # It has only its resource group.
+                message = "The client has no authorization for 'Microsoft.Compute/skus/read'."
+                raise Refused(403, "AuthorizationFailed", message)
             return 200, {"value": [_sku(name) for name in SIZES]}
         if last == "microsoft.network":
             return 200, {"resourceTypes": []}

@@ -141,7 +141,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         if path == "/identity":
             token = {"access_token": ROLE, "expires_on": int(time.time()) + 86400}
-            is_known = self.headers["X-IDENTITY-HEADER"] == ROLE
+            # As on a VM that has several identities.
+            is_known = self.headers["X-IDENTITY-HEADER"] == ROLE and "mi_res_id=" in url.query
             status, answer = (200, token) if is_known else (400, {"message": "Identity not found"})
             data = json.dumps(answer).encode()
         else:

@@ -81,7 +81,7 @@ class Lab:
         )
         self.spec, self.key = self.laptop.prepare(self.launch_key)
 
-    def file(self, cluster, head=PLAIN | SPOT, auth=None, provider=(), **workers):
+    def file(self, cluster, head=PLAIN, auth=None, provider=(), **workers):
         credentials = {"aws_access_key_id": LAPTOP.upper(), "aws_secret_access_key": SECRET}
         provider = {
             "region": REGION,
@@ -308,16 +308,36 @@ def test_the_child_dies_with_its_parent(lab):
 
 
 @pytest.mark.variant
-def test_a_bare_file_gets_rays_key_pair_image_and_node_types(lab):
-    account = lab.open(lab.file("bare", head={}, auth={}, spare={}))
+def test_a_bare_file_gets_rays_key_pair(lab):
+    account = lab.open(lab.file("bare", auth={}))
     assert account.login_key() is None and account.instances() == []
-    assert [shape.spot for shape in account.shapes().values()] == [False, True]
     spec, key = account.prepare(lab.launch_key)
     assert key == account.login_key() == account.folder / f".ssh/ray-autoscaler_{REGION}.pem"
     listed = lab.listed(account.start("head-1", "a"))
-    assert listed.type == "m5.large" and listed.image.startswith("ami-")
     assert spec.owner_key.split() == listed.public_key.split()[:2]
-    assert "head has no ImageId" in account.said[0]
+
+
+@pytest.mark.variant
+def test_rays_role_may_pass_only_itself_and_only_where_there_are_standbys(lab):
+    granted = lab.cloud.requests("PutRolePolicy")[0]
+    assert json.loads(granted["PolicyDocument"])["Statement"] == [
+        {
+            "Effect": "Allow",
+            "Action": "iam:PassRole",
+            "Resource": "arn:aws:iam::123456789012:role/ray-autoscaler-v1",
+            "Condition": {"StringEquals": {"iam:PassedToService": "ec2.amazonaws.com"}},
+        }
+    ]
+    lab.cloud.deny(LAPTOP, ["PutRolePolicy"])
+    account = lab.open(spec := lab.file("modest"))
+    account.prepare(lab.launch_key)
+    assert "iam:PassRole for itself, which could not be granted (AccessDenied)" in account.said[0]
+    assert account.start("head-1", "a").is_on
+
+    tried = lab.cloud.requests("PutRolePolicy")
+    head = dataclasses.replace(spec.node_types[0], hosts=("head-1",))
+    lab.open(dataclasses.replace(spec, node_types=(head,))).prepare(lab.launch_key)
+    assert lab.cloud.requests("PutRolePolicy") == tried
 
 
 @pytest.mark.variant
@@ -384,43 +404,122 @@ class Front(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
 
-def refusal(status, code):
-    error = f"<Error><Code>{code}</Code><Message>Its words.</Message></Error>"
+@pytest.fixture
+def front(lab):
+    with lab.cloud.host.call(TCPServer, ("127.0.0.1", 0), Front) as server:
+        server.moto, server.seen, server.canned = lab.cloud.endpoint.removeprefix("http://"), [], {}
+        server.url = f"http://127.0.0.1:{server.server_address[1]}"
+        lab.cloud.host.call(lambda: threading.Thread(target=server.serve_forever).start())
+        yield server
+        server.shutdown()
+
+
+def images(*days):
+    """Amazon's list, with the image `ami-DAY` for each of those days."""
+    items = "".join(
+        f"<item><imageId>ami-{day}</imageId><name>Base {day}</name>"
+        f"<creationDate>2026-12-{day}T00:00:00.000Z</creationDate><blockDeviceMapping>"
+        "<item><deviceName>/dev/sda1</deviceName><ebs><volumeSize>75</volumeSize></ebs></item>"
+        "<item><deviceName>/dev/sdb</deviceName><virtualName>ephemeral0</virtualName></item>"
+        "</blockDeviceMapping></item>"
+        for day in days
+    )
+    answer = f"<DescribeImagesResponse><imagesSet>{items}</imagesSet></DescribeImagesResponse>"
+    return 200, answer.encode()
+
+
+def refusal(status, code, words="Its words."):
+    error = f"<Error><Code>{code}</Code><Message>{words}</Message></Error>"
     return status, f"<Response><Errors>{error}</Errors></Response>".encode()
 
 
-@pytest.mark.variant
-def test_throttling_a_late_listing_and_a_quota(lab):
-    with lab.cloud.host.call(TCPServer, ("127.0.0.1", 0), Front) as front:
-        front.moto, front.seen = lab.cloud.endpoint.removeprefix("http://"), []
-        nothing = b"<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>"
-        front.canned = {
-            "RunInstances": [refusal(503, "RequestLimitExceeded"), refusal(500, "InternalError")],
-            "DescribeInstances": [(200, nothing)] * 4,
-            "StopInstances": [refusal(400, "IncorrectInstanceState")],
-        }
-        lab.cloud.host.call(lambda: threading.Thread(target=front.serve_forever).start())
-        try:
-            account = lab.open(
-                lab.spec, AWS_ENDPOINT_URL=f"http://127.0.0.1:{front.server_address[1]}"
-            )
-            made = account.start("cpu-1", "d")
-            assert [account.start("cpu-1", "e")] == account.instances() == [made]
-            assert not front.canned["DescribeInstances"]
-            first, *again = [each for each in front.seen if each["Action"] == "RunInstances"]
-            assert again == [first, first]
-            account.stop([made])
-            assert lab.listed(made).state == "stopped"
+def test_a_file_without_an_image_gets_a_current_one_and_keeps_its_stopped_instances(lab, front):
+    def prepared(*days):
+        front.canned["DescribeImages"] = [images(*days)] * 2
+        return account.prepare(lab.launch_key)[0]
 
-            for name in ("VcpuLimitExceeded", "MaxSpotInstanceCountExceeded"):
-                front.canned["RunInstances"] = [refusal(400, name)]
-                words = f"AWS refused RunInstances: {name}: Its words."
-                assert failure_of(account.start, "gpu-1", "d") == ("cloud_quota", words)
-            front.canned["RunInstances"] = [refusal(400, f"Bad{SECRET}{'!' * 5000}")]
-            _, message = failure_of(account.start, "gpu-1", "d")
-            assert "Bad[secret]!" in message and len(message) == 800
-        finally:
-            front.shutdown()
+    disk = {"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": 50}}
+    head = {"InstanceType": "m5.xlarge", "BlockDeviceMappings": [disk]}
+    arm = {"InstanceType": "g5g.xlarge", "ImageId": "latest_dlami"}
+    file = lab.file("plain", head, arm=arm, named=PLAIN)
+    account = lab.open(file, AWS_ENDPOINT_URL=front.url)
+    first = prepared(11, 13, 12)
+    asked = [each for each in front.seen if each["Action"] == "DescribeImages"]
+    assert [(each["Owner.1"], each["Filter.1.Value.1"]) for each in asked] == [
+        ("amazon", f"Deep Learning {kind} OSS Nvidia Driver GPU AMI (Ubuntu 22.04) *")
+        for kind in ("Base", "ARM64 Base")
+    ]
+    assert account.said == [
+        "head has no ImageId, so it gets ami-13, Base 13",
+        "head gets a disk as large as that image, more than its VolumeSize",
+        "arm has no ImageId, so it gets ami-13, Base 13",
+    ]
+    kept = account.start("head-1", "a")
+    launch = lab.launches("head-1")[-1]
+    assert (launch["ImageId"], launch["BlockDeviceMapping.1.Ebs.VolumeSize"]) == ("ami-13", "75")
+    account.stop([kept])
+
+    account._spec = file  # As the next `up` reads it, without the cost of another child.
+    assert prepared(13, 14) == first
+    account._spec = file
+    assert prepared(14).node_types == first.node_types  # Amazon has withdrawn ours.
+    assert account.start("head-1", "b").id == kept.id
+    made = [lab.listed(account.start(host, "b")).image for host in ("arm-1", "named-1")]
+    assert made == ["ami-14", IMAGE]
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    ("machine", "cause"),
+    [("p3dn.24xlarge", "has no driver for the V100."), ("m5.large", f"22.04) *' in {REGION}.")],
+)
+def test_a_type_that_no_default_image_suits_is_refused_before_anything_is_made(lab, machine, cause):
+    groups = lab.cloud.requests("CreateSecurityGroup")
+    account = lab.open(lab.file("unsuited", old={"InstanceType": machine}))
+    code, message = failure_of(account.prepare, lab.launch_key)
+    assert code == "bad_cloud_file" and message.startswith("old needs an `ImageId`")
+    assert message.endswith(cause) and lab.cloud.requests("CreateSecurityGroup") == groups
+
+
+@pytest.mark.variant
+def test_a_launch_waits_for_ec2_to_learn_of_rays_role_but_not_of_a_mistyped_one(lab, front):
+    def unknown(name):
+        words = (
+            f"Value (arn:aws:iam::123456789012:instance-profile/{name}) for parameter "
+            "iamInstanceProfile.arn is invalid. Invalid IAM Instance Profile ARN"
+        )
+        return refusal(400, "InvalidParameterValue", words)
+
+    front.canned["RunInstances"] = [unknown("mistyped"), *[unknown("ray-autoscaler-v1")] * 2]
+    account = lab.open(lab.spec, AWS_ENDPOINT_URL=front.url)
+    assert "instance-profile/mistyped" in failure_of(account.start, "head-3", "a")[1]
+    assert account.start("head-3", "b").is_on and not front.canned["RunInstances"]
+
+
+@pytest.mark.variant
+def test_throttling_a_late_listing_and_a_quota(lab, front):
+    nothing = b"<DescribeInstancesResponse><reservationSet/></DescribeInstancesResponse>"
+    front.canned = {
+        "RunInstances": [refusal(503, "RequestLimitExceeded"), refusal(500, "InternalError")],
+        "DescribeInstances": [(200, nothing)] * 4,
+        "StopInstances": [refusal(400, "IncorrectInstanceState")],
+    }
+    account = lab.open(lab.spec, AWS_ENDPOINT_URL=front.url)
+    made = account.start("cpu-1", "d")
+    assert [account.start("cpu-1", "e")] == account.instances() == [made]
+    assert not front.canned["DescribeInstances"]
+    first, *again = [each for each in front.seen if each["Action"] == "RunInstances"]
+    assert again == [first, first]
+    account.stop([made])
+    assert lab.listed(made).state == "stopped"
+
+    for name in ("VcpuLimitExceeded", "MaxSpotInstanceCountExceeded"):
+        front.canned["RunInstances"] = [refusal(400, name)]
+        words = f"AWS refused RunInstances: {name}: Its words."
+        assert failure_of(account.start, "gpu-1", "d") == ("cloud_quota", words)
+    front.canned["RunInstances"] = [refusal(400, f"Bad{SECRET}{'!' * 5000}")]
+    _, message = failure_of(account.start, "gpu-1", "d")
+    assert "Bad[secret]!" in message and len(message) == 800
 
 
 @pytest.mark.variant

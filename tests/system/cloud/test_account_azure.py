@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,7 +44,7 @@ def file_of(cluster, auth=(), provider=PROVIDER, head=None):
         "gpu": vm("Standard_NC4as_T4_v3", **spot),
         "kept": vm(**spot, evictionPolicy="Deallocate"),
     }
-    return spec_of("azure", cluster, provider, dict(auth), head or vm(**spot), **workers)
+    return spec_of("azure", cluster, provider, dict(auth), head or vm(), **workers)
 
 
 class Subscription:
@@ -124,10 +125,8 @@ def test_a_deallocated_vm_is_started_again_for_its_own_host(lab):
     plain, spot, kept = (lab.laptop.start(host, "a") for host in ("cpu-1", "gpu-2", "kept-1"))
     lab.cloud.evict(kept.id)
     lab.laptop.stop([plain, spot])
-    assert {e.id: e.state for e in lab.laptop.instances()} == {
-        plain.id: "stopped",
-        kept.id: "stopped",
-    }
+    wanted = {plain.id: "stopped", kept.id: "stopped"}
+    wait_for(lambda: {e.id: e.state for e in lab.laptop.instances()} == wanted, "the eviction", 60)
     assert lab.laptop.start("kept-2", "b").id != kept.id
     assert lab.laptop.start("kept-1", "c").id == kept.id
     assert [(each.state, each.launch) for each in lab.laptop.of("kept-1")] == [("running", "c")]
@@ -196,13 +195,41 @@ def test_the_head_launches_by_its_identity_and_keeps_it_through_another_up(lab, 
     with WatchedAccount(lab.spec, libraries.HOST_FOLDER) as head:
         standby = head.start("head-2", "a")
     assert lab.listed(standby).has_role and not lab.listed(standby).spot
-    assert lab.cloud.requests("PUT")[-1]["who"] == ROLE
+    deployment = lab.cloud.requests("PUT")[-1]
+    assert deployment["who"] == ROLE
+    assert deployment["body"]["properties"]["parameters"]["zones"]["value"] == ZONES[:1]
 
     deletions = lab.cloud.requests("DELETE")
     again, _ = lab.open(file_of("lab", {"ssh_private_key": str(lab.key)})).prepare(lab.launch_key)
     assert json.loads(again.provider) == json.loads(lab.spec.provider)
     assert again.node_types == lab.spec.node_types
     assert lab.cloud.requests("DELETE") == deletions
+
+
+def test_a_resource_group_keeps_its_owners_tags(lab):
+    [group] = lab.cloud.arm.of_kind("resourcegroups")
+    group["tags"] = {"cost-center": "12", "team": "speech"}
+    tagged = file_of("tagged", provider=PROVIDER | {"tags": {"team": "vision"}})
+    lab.open(tagged).prepare(lab.launch_key)
+    [group] = lab.cloud.arm.of_kind("resourcegroups")
+    assert group["tags"] == {"cost-center": "12", "team": "vision"}
+
+
+def test_listing_often_stays_within_azures_limit_for_one_vm_and_shows_a_change(lab):
+    def reads():
+        path = f"/{started.id}/instanceView"
+        return sum(each["path"].endswith(path) for each in lab.cloud.requests("GET"))
+
+    started, began = lab.laptop.start("cpu-4", "a"), time.monotonic()
+    before = reads()
+    assert [lab.laptop.instances() for _ in range(5)] == [[started]] * 5
+    assert reads() - before <= 1 + (time.monotonic() - began) / 15
+
+    other = lab.open(lab.spec)
+    lab.laptop.stop([started])
+    assert [each.state for each in lab.laptop.instances()] == ["stopped"]
+    other.start("cpu-4", "b")
+    assert [each.state for each in lab.laptop.instances()] == ["running"]
 
 
 def test_another_clusters_vm_in_the_group_is_neither_listed_nor_ended(lab):
