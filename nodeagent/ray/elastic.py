@@ -126,6 +126,10 @@ class _Share:
     def _doubt(self) -> str:
         return f"may have {self._whose}'s work ({self._demand.load.unknown})"
 
+    @property
+    def _head_is_coming(self) -> bool:
+        return not any(status.failed for status in self._demand.report.of(Part.HEAD))
+
     def _on_without_raylet(self, node: PlanHost, service: PartService) -> PlanHost:
         task, status = self._tasks.get(node.name), self._statuses.get(node.name)
         if status and status.reason.code == OUTDATED:
@@ -136,6 +140,9 @@ class _Share:
             is_launched = node.pool is not None and node.pool.in_cloud
             return self._with(node, PlanWorker(worker.free, worker.total)) if is_launched else node
         if task is None or task.suspended or (status and status.queued):
+            if self._demand.load.unknown and self._head_is_coming:
+                # It may have been started for work that the next head still waits to place.
+                node = _kept(node, f"may be needed by {self._whose} ({self._demand.load.unknown})")
             return self._with(node, worker)
         unread = status and status.ready and self._demand.load.unknown
         node = _kept(node, self._doubt if unread else "is starting its Ray worker")

@@ -236,6 +236,17 @@ def test_idle_hosts_go_after_their_types_time_and_min_workers_stay_until_ray_is_
     assert (cluster.on(), cluster.having("on")) == ([], LEADING)
 
 
+@pytest.mark.parametrize("head_fails", [False, True])
+def test_a_host_that_joins_while_ray_has_no_head_waits_for_the_next_one(head_fails):
+    cluster = Launched()
+    cluster.reports(wanting(db=1), busy=LEADING)
+    assert cluster.step() == {"big-1": "starting"}
+    cluster.loads["lab"] = Load(unknown="Ray has no head")
+    cluster.failing = {*LEADING} if head_fails else set()
+    cluster.boot(), cluster.converge()
+    assert cluster.step(5000) == ({"big-1": "draining"} if head_fails else {})
+
+
 def test_a_host_that_was_launched_for_a_job_leaves_it_the_gpu():
     cluster = Launched()
     job = cluster.submit(gpus=1)
