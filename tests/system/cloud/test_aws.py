@@ -62,6 +62,10 @@ def file_with(**worker_types):
     }
 
 
+def is_big(listed):
+    return listed.type == "m5.4xlarge"
+
+
 def words(text):
     """Whatever lines it was broken into."""
     return " ".join(text.split())
@@ -71,7 +75,7 @@ def assert_no_secret_reached_the_cloud(lab, token):
     """Neither in any request, nor in what an instance's metadata would give."""
     metadata = [[each.user_data, each.tags] for each in lab.cloud.instances()]
     told = json.dumps([metadata, lab.cloud.requests()])
-    assert "ssh-ed25519" in told
+    assert "ssh-rsa" in told
     assert token not in told and "PRIVATE KEY" not in told
 
 
@@ -103,23 +107,24 @@ def test_the_count_ends_exact_through_a_refusal_a_lost_head_and_a_lost_spot_host
     aws.lose(head, spot)
     cloud.release()
     aws.until(lambda: aws.has_ended(job), "the actors have answered")
-    aws.until(lambda: len(aws.ours("stopped")) == 3, "the idle hosts are stopped")
+    aws.until(lambda: not any(map(is_big, aws.ours("running"))), "the idle hosts are stopped")
     assert aws.await_workers(2)["head"] != head
-    assert Counter((it.type, it.spot, it.has_role, it.state) for it in aws.ours()) == {
-        ("m5.large", False, True, "running"): 3,
-        ("m5.large", False, True, "terminated"): 1,
-        ("m5.large", True, False, "running"): 2,
-        ("m5.large", True, False, "terminated"): 1,
-        ("m5.4xlarge", False, False, "stopped"): 3,
+    assert Counter((it.type, it.spot, it.state) for it in aws.ours()) == {
+        ("m5.large", False, "running"): 3,
+        ("m5.large", False, "terminated"): 1,
+        ("m5.large", True, "running"): 2,
+        ("m5.large", True, "terminated"): 1,
+        ("m5.4xlarge", False, "stopped"): 3,
     }
     assert set(aws.running().values()) == {1}
+    assert sorted(name_of(each) for each in aws.ours() if each.has_role) == HEADS
     assert cloud.requests("StartInstances") == []
 
     aws.laptop.host.reconnect()
     big = sorted(each.private_ip for each in aws.ours("stopped"))
     assert sorted(answer_in(aws.ctl("logs", job))) == [[address, "big"] for address in big]
     token = aws.machine(head).ctl("token").stdout.strip()
-    said = aws.ctl("down", FILE, "--yes")
+    said = aws.ctl("down", FILE, "--yes").partition("lab is down")[2]
     assert Counter(each.state for each in aws.ours()) == {"stopped": 6, "terminated": 4}
     assert all(name_of(each) in said for each in aws.ours("stopped"))
     assert cloud.instances()[:2] == strangers
