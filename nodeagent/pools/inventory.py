@@ -109,12 +109,18 @@ class Inventory:
             keep_reason = "is the head"
         elif self._state.recovery is not None:
             keep_reason = "may have work that the recovery has yet to find"
+        elif not (host.silent or host.draining or tasks) and self._is_stopping_a_service(host):
+            # A drain would make it wait to hand over its work, perhaps to a head that is gone.
+            keep_reason = "is stopping a service"
         verb = "may still run" if host.silent else "runs"
         work = f"{verb} {count(tasks, 'task')}" if tasks else None
         live, voter = len(self._state.live_on(host.id)), host.id in term.raft.log.roster.voters
         return PlanHost(
             name, host, room, tasks=live, work=work, keep_reason=keep_reason, voter=voter
         )
+
+    def _is_stopping_a_service(self, host: Host) -> bool:
+        return any(attempt.stop for attempt in self._state.live_on(host.id).values())
 
     def _wants(self) -> tuple[JobWant, ...]:
         queue, held = self._scheduler.queue, {it.line: it for it in self._scheduler.reservations}

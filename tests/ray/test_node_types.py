@@ -232,6 +232,7 @@ def test_idle_hosts_go_after_their_types_time_and_min_workers_stay_until_ray_is_
     assert [name[:3] for name in cluster.run(seconds=5000, idle_for=5000)] == ["cpu", "cpu"]
     assert len(cluster.running()) == 5
     cluster.do(DropRayCluster("lab", ROOT))
+    assert cluster.step() == {}, "a worker whose host drains would wait for the head that is gone"
     cluster.obey_stops(), cluster.step(), cluster.step(300), cluster.converge(), cluster.halt()
     assert (cluster.on(), cluster.having("on")) == ([], LEADING)
 
