@@ -256,7 +256,7 @@ def _choose(
         if number is not None or task is None or latest.folder.key.number >= task.attempt:
             return latest
         # A later attempt may have written a newer one on a host that has not answered.
-        holders = (task.node, *misses.keepers.get(task.node or "", ()))
+        holders = (task.node, *misses.custodians.get(task.node or "", ()))
         elsewhere = task.results is not None and latest.peer.host not in holders
         if not (misses.may_hide(task.node) or elsewhere or kept or task.disk_lost):
             return latest

@@ -23,7 +23,7 @@ class AttemptLocation:
     abandoned: bool = False
     moves: bool = False
     """Its host's logs are moved to another."""
-    keepers: dict[str, str] = field(default_factory=dict)
+    custodians: dict[str, str] = field(default_factory=dict)
     """The nodes to which its log may have been moved, each with its name."""
     disk_lost: bool = False
 
@@ -57,9 +57,9 @@ def find_job(known: Mapping[str, Job], text: str, caller: Owner, newest: bool = 
 
 
 def as_hosts_are_now(state: ClusterState, place: AttemptLocation) -> AttemptLocation:
-    hosts = filter(None, map(state.host_named, state.moves.keepers_of(place.host)))
-    keepers = {host.id: host.name for host in hosts}
-    place = replace(place, moves=state.moves.covers(place.node, place.host), keepers=keepers)
+    hosts = filter(None, map(state.host_named, state.moves.custodians_of(place.host)))
+    custodians = {host.id: host.name for host in hosts}
+    place = replace(place, moves=state.moves.covers(place.node, place.host), custodians=custodians)
     if place.node in state.hosts:
         return place
     if state.has_lost_disk(place.node):
@@ -67,7 +67,7 @@ def as_hosts_are_now(state: ClusterState, place: AttemptLocation) -> AttemptLoca
     # A host that was reset has a new id, and still has its logs.
     if host := state.host_named(place.host):
         return replace(place, node=host.id)
-    return replace(place, node="") if place.keepers else place
+    return replace(place, node="") if place.custodians else place
 
 
 def find_attempt(job: Job, rank: int, number: int | None) -> AttemptLocation:

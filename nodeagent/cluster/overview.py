@@ -79,7 +79,7 @@ class Overview:
     """Up to when it is known to be true. None while the leader vouches for it."""
     made_at: float | None = None
     """By the clock of the node that made it."""
-    keepers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    custodians: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """As in `ResultMoves`. A host whose results are yet to be moved has an empty entry."""
     emptied: tuple[str, ...] = ()
     """The nodes that are known to have no user's results."""
@@ -128,8 +128,8 @@ def overview_of(node: Node, with_work: bool, now: float) -> Overview:
         jobs=_count_jobs(state) if with_work else {},
         gpu_caps=dict(state.gpu_caps),
         policy=state.policy,
-        keepers={h.name: () for h in state.hosts.values() if h.id in state.moves.unmoved}
-        | state.moves.keepers,
+        custodians={h.name: () for h in state.hosts.values() if h.id in state.moves.unmoved}
+        | state.moves.custodians,
         emptied=tuple(host.id for host in state.hosts.values() if state.is_emptied(host)),
         services=len(state.services),
         generation=node.generation,

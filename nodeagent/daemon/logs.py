@@ -115,15 +115,15 @@ class Logs:
                 # It may have been moved since it was looked up.
                 place = await self._locate_again(query, place)
                 why = f"the log was {lost_with(place.host)}" if place.disk_lost else why
-            for node, keeper in place.keepers.items():
-                from_keeper = partial(self._read_host, replace(place, node=node))
+            for node, custodian in place.custodians.items():
+                from_custodian = partial(self._read_host, replace(place, node=node))
                 try:
-                    async with contextlib.aclosing(reading.go_on(from_keeper)) as items:
+                    async with contextlib.aclosing(reading.go_on(from_custodian)) as items:
                         async for item in items:
                             yield item
                     return
                 except LinkError:
-                    why = f"{keeper}, to which the log may have been moved, is not answering"
+                    why = f"{custodian}, to which the log may have been moved, is not answering"
                 except Refusal:
                     continue
             if place.report.phase is Phase.ENDED:

@@ -1,6 +1,6 @@
-"""Moving a host's results and logs to a keeper, which fetches them.
+"""Moving a host's results and logs to a custodian, which fetches them.
 
-- The keeper has each on disk before the source is told to give it up. So whatever is cut short
+- The custodian has each on disk before the source is told to give it up. So whatever is cut short
   leaves two copies or the first, and the next move carries on from there.
 - What `rm` or a retry removed from the source meanwhile is dropped again, if this move brought it.
   An older copy stays: it may be the reason why the source has none.
@@ -23,7 +23,7 @@ from nodeagent.exec.custody import Batches, GivenUp
 from nodeagent.exec.index import Archived, WorkFolder
 from nodeagent.exec.transfer import Batch
 from nodeagent.net.streams import LinkError
-from nodeagent.state.moves import AddKeeper
+from nodeagent.state.moves import AddCustodian
 
 JOBS_NAMED = 20
 LOGS_AT_ONCE = 200
@@ -143,7 +143,7 @@ class MoveSource:
         yield await self._custody.give_up_logs(wanted.names)
 
 
-class MoveKeeper:
+class MoveCustodian:
     def __init__(self, worker: Worker, cluster: Cluster) -> None:
         self._executor, self._custody = worker.executor, worker.executor.custody
         self._host, self._cluster, self._calls = worker.name, cluster, cluster.calls
@@ -176,7 +176,7 @@ class MoveKeeper:
                 failures.append(f"{self._host} could not store {what} ({error.strerror})")
 
         if pages := await self._calls.gather(node, _MOVABLE, question.only):
-            await self._cluster.submit(AddKeeper(question.host, self._host))
+            await self._cluster.submit(AddCustodian(question.host, self._host))
         for page in pages:
             if page.logs:
                 await attempt("a log", self._take_logs(node, page.logs))

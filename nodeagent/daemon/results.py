@@ -109,12 +109,12 @@ class Misses:
 
     silent: list[str] = field(default_factory=list)
     refused: dict[str, Refusal] = field(default_factory=dict)
-    keepers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    custodians: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """To which each host's results may have been moved."""
 
     def may_hide(self, host: str | None) -> bool:
         """Whether one of them may have what was written on that host."""
-        holders = (host, *self.keepers.get(host or "", ()))
+        holders = (host, *self.custodians.get(host or "", ()))
         return any(name in self.silent or name in self.refused for name in holders)
 
 
@@ -162,8 +162,8 @@ class Results:
     def peers(self) -> list[HandoverPeer]:
         return [_as_peer(host) for host in self._cluster.peers.hosts()]
 
-    async def keepers(self, hosts: Collection[str]) -> list[HandoverPeer]:
-        return [_as_peer(host) for host in _keepers_of(hosts, await self._overview())]
+    async def custodians(self, hosts: Collection[str]) -> list[HandoverPeer]:
+        return [_as_peer(host) for host in _custodians_of(hosts, await self._overview())]
 
     async def find(self, node: str, key: AttemptKey) -> FoundFolder:
         (found,) = await self._calls.gather(node, FIND, key)
@@ -207,14 +207,14 @@ class Results:
         if not overview.members:
             raise Refusal("no_quorum", "This node has yet to hear which hosts the cluster has.")
         hosts, names = _possible_hosts(overview, job)
-        # Keepers are asked last, since what is moved arrives there before it leaves its host.
-        later = {host.id for host in _keepers_of(names, overview)}
+        # Custodians are asked last, since what is moved arrives there before it leaves its host.
+        later = {host.id for host in _custodians_of(names, overview)}
         await asyncio.gather(*(ask(_as_peer(host)) for host in hosts if host.id not in later))
-        if not overview.keepers.keys().isdisjoint(names):
+        if not overview.custodians.keys().isdisjoint(names):
             overview = await self._overview()
-            later |= {host.id for host in _keepers_of(names, overview)}
+            later |= {host.id for host in _custodians_of(names, overview)}
             await asyncio.gather(*(ask(_as_peer(it)) for it in overview.members if it.id in later))
-        misses.silent, misses.keepers = sorted(set(misses.silent)), overview.keepers
+        misses.silent, misses.custodians = sorted(set(misses.silent)), overview.custodians
         return replies, misses
 
     async def _overview(self) -> Overview:
@@ -238,11 +238,11 @@ def _as_peer(host: Host) -> HandoverPeer:
 
 
 def _possible_hosts(overview: Overview, job: JobView | None) -> tuple[list[Host], set[str]]:
-    """The hosts that may have run it, and the names of those whose keepers may have its results.
+    """The hosts that may have run it, and the names of those whose custodians may have its results.
 
     They are all of them, unless the record names the host of every attempt.
     """
-    hosts, every_name = overview.members, set(overview.keepers)
+    hosts, every_name = overview.members, set(overview.custodians)
     if job is None or job.service or not job.has_every_task:
         return hosts, every_name
     if any(task.attempt > (1 if task.node else 0) for task in job.tasks):
@@ -255,9 +255,9 @@ def _possible_hosts(overview: Overview, job: JobView | None) -> tuple[list[Host]
     return named, {task.node for task in job.tasks if task.node}
 
 
-def _keepers_of(names: Collection[str], overview: Overview) -> list[Host]:
-    keepers = {keeper for name in names for keeper in overview.keepers.get(name, ())}
-    return [host for host in overview.members if host.name in keepers]
+def _custodians_of(names: Collection[str], overview: Overview) -> list[Host]:
+    custodians = {custodian for name in names for custodian in overview.custodians.get(name, ())}
+    return [host for host in overview.members if host.name in custodians]
 
 
 def with_disk_faults(

@@ -25,7 +25,7 @@ from nodeagent.daemon.host_faults import HostFaults
 from nodeagent.daemon.host_reporter import HostReporter, first_facts
 from nodeagent.daemon.key_store import KeyStore
 from nodeagent.daemon.logs import Logs
-from nodeagent.daemon.moves import MoveKeeper, MoveSource
+from nodeagent.daemon.moves import MoveCustodian, MoveSource
 from nodeagent.daemon.overview_cache import OverviewCache
 from nodeagent.daemon.peers import UP, Peers
 from nodeagent.daemon.ports import PortStreams
@@ -133,7 +133,7 @@ class Runtime:
         recovery.serve(calls)
         calls.serve(SSH_KEYS, own_ssh_keys)
         MoveSource(worker).serve(calls)
-        MoveKeeper(worker, cluster).serve()
+        MoveCustodian(worker, cluster).serve()
         uploads = Uploads(folder.uploads, folder.upload_records, cluster, driver)
         self.services = Services(
             cluster,

@@ -62,7 +62,7 @@ class HandoverPeers(Protocol):
 
     def peers(self) -> list[HandoverPeer]: ...
 
-    async def keepers(self, hosts: Collection[str]) -> list[HandoverPeer]:
+    async def custodians(self, hosts: Collection[str]) -> list[HandoverPeer]:
         """Those to which results of these hosts may have been moved."""
 
     async def find(self, node: str, key: AttemptKey) -> FoundFolder: ...
@@ -176,11 +176,11 @@ class Handover:
                 peer = self._peer(earlier)
                 if (folder := await self._ask(peer, earlier.number)) and folder.key.number > latest:
                     latest, elsewhere = folder.key.number, (peer, folder)
-        # After their own hosts, since a folder arrives at its keeper before it leaves those.
+        # After their own hosts, since a folder arrives at its custodian before it leaves those.
         if moved := [it for it in self._assignment.earlier if it.moves and it.number > latest]:
             here = await self._ask_once(None) or here
             latest = max(latest, here.key.number if here else 0)
-            for peer in await self._keepers_of(moved):
+            for peer in await self._custodians_of(moved):
                 if latest >= moved[0].number:
                     break
                 folder = await self._ask(peer, moved[0].number)
@@ -199,9 +199,11 @@ class Handover:
                     latest, elsewhere = folder.key.number, (peer, folder)
         return here, elsewhere
 
-    async def _keepers_of(self, attempts: list[EarlierAttempt]) -> list[HandoverPeer]:
+    async def _custodians_of(self, attempts: list[EarlierAttempt]) -> list[HandoverPeer]:
         peers, hosts = self._peers(), {it.host for it in attempts}
-        return [it for it in await peers.keepers(hosts) if it.host != self._host] if peers else []
+        return (
+            [it for it in await peers.custodians(hosts) if it.host != self._host] if peers else []
+        )
 
     def _note_moved(self, moved: list[EarlierAttempt], found: int) -> None:
         if found >= self._left:

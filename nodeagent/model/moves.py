@@ -16,16 +16,16 @@ class Unmoved:
 class ResultMoves:
     unmoved: dict[str, Unmoved] = field(default_factory=dict)
     """By node id, since a name passes to the next machine. One that has gone stays here."""
-    keepers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    custodians: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By name: the hosts to which any of a host's results may have been moved."""
     marks: int = 0
 
-    def keepers_of(self, host: str) -> tuple[str, ...]:
-        return self.keepers.get(host, ())
+    def custodians_of(self, host: str) -> tuple[str, ...]:
+        return self.custodians.get(host, ())
 
     def covers(self, node: str, host: str) -> bool:
         """Whether what was written there may have been moved, or may yet be."""
-        return node in self.unmoved or host in self.keepers
+        return node in self.unmoved or host in self.custodians
 
 
 def lost_with(host: str | None) -> str:

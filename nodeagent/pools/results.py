@@ -51,7 +51,7 @@ class Holder:
     is_emptied: bool = False
     mark: int | None = None
     """Set if it is marked, and has no user's task."""
-    keepers: tuple[str, ...] = ()
+    custodians: tuple[str, ...] = ()
     """The nodes to try, in order."""
 
 
@@ -88,7 +88,7 @@ def _may_keep(state: ClusterState, host: Host) -> bool:
 
 
 def plan_moves(state: ClusterState, hosts: Sequence[Host]) -> MovePlan:
-    keepers = [
+    custodians = [
         host
         for host in state.members()
         if _may_keep(state, host) and not (host.silent or state.is_retiring(host.name))
@@ -97,8 +97,8 @@ def plan_moves(state: ClusterState, hosts: Sequence[Host]) -> MovePlan:
     def holder(host: Host) -> Holder:
         is_source = state.gives_up_results(host.name) and not _may_keep(state, host)
         busy = any(leaves_results(state, state.jobs[key.job]) for key in state.live_on(host.id))
-        unmoved, known = state.moves.unmoved.get(host.id), state.moves.keepers_of(host.name)
-        order = sorted(keepers, key=lambda it: (it.name not in known, it.id == state.lease.node))
+        unmoved, known = state.moves.unmoved.get(host.id), state.moves.custodians_of(host.name)
+        order = sorted(custodians, key=lambda it: (it.name not in known, it.id == state.lease.node))
         mark = unmoved.mark if unmoved and not busy else None
         return Holder(
             host.id,
@@ -124,15 +124,15 @@ async def look(cluster: Cluster, holder: Holder, only: UsersOnly) -> Held:
 
 
 async def _move(cluster: Cluster, holder: Holder, only: UsersOnly) -> str | None:
-    """Says why, if no keeper took all that is ready."""
+    """Says why, if no custodian took all that is ready."""
     failures = []
-    for keeper in holder.keepers:
+    for custodian in holder.custodians:
         try:
             question = TakeFrom(holder.node, holder.name, only)
-            (taken,) = await cluster.calls.gather(keeper, TAKE, question)
+            (taken,) = await cluster.calls.gather(custodian, TAKE, question)
             failure = taken.failure
         except LinkError:
-            failure = f"{cluster.peers.name_of(keeper)} stopped answering"
+            failure = f"{cluster.peers.name_of(custodian)} stopped answering"
         except Refusal as refusal:
             failure = refusal.message.rstrip(".")
         if failure is None:

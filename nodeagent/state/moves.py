@@ -2,7 +2,7 @@
 
 - A host that will be switched off for good is marked when it is given a user's task. It is not
   stopped until a look that began after its last task has found nothing on it.
-- A keeper is recorded before anything is sent to it, so no result is where nobody looks.
+- A custodian is recorded before anything is sent to it, so no result is where nobody looks.
 """
 
 from dataclasses import dataclass, replace
@@ -46,23 +46,23 @@ def unmark(state: ClusterState, node: str) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class AddKeeper(Command):
+class AddCustodian(Command):
     LEVEL = 2
     PERMISSION = MOVE_RESULTS
     host: str
-    keeper: str
+    custodian: str
 
     def apply(self, state: ClusterState, at: float) -> None:
-        keeper = state.host_named(self.keeper)
-        if keeper is None or state.is_retiring(self.keeper):
-            raise Refusal("outdated", f"{self.keeper} is being switched off.")
-        keepers = {self.host: (), **state.moves.keepers}
+        custodian = state.host_named(self.custodian)
+        if custodian is None or state.is_retiring(self.custodian):
+            raise Refusal("outdated", f"{self.custodian} is being switched off.")
+        custodians = {self.host: (), **state.moves.custodians}
         # What the host was keeping for others moves with its own.
-        for name, known in keepers.items():
-            if self.host in (name, *known) and self.keeper not in (name, *known):
-                keepers[name] = (*known, self.keeper)
-        state.moves = replace(state.moves, keepers=keepers)
-        mark(state, keeper.id)
+        for name, known in custodians.items():
+            if self.host in (name, *known) and self.custodian not in (name, *known):
+                custodians[name] = (*known, self.custodian)
+        state.moves = replace(state.moves, custodians=custodians)
+        mark(state, custodian.id)
 
 
 @dataclass(frozen=True, slots=True)

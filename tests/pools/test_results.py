@@ -7,7 +7,7 @@ from nodeagent.model.spec import Placement
 from nodeagent.pools.cloud_commands import InstanceEnded, SetCloud
 from nodeagent.pools.commands import Switch
 from nodeagent.pools.records import Power
-from nodeagent.state.moves import AddKeeper, Emptied
+from nodeagent.state.moves import AddCustodian, Emptied
 from tests.pools.harness import Elastic
 
 
@@ -65,10 +65,10 @@ def test_a_silent_host_is_stopped_only_if_its_disk_stays_and_the_cloud_can_take_
     assert cluster.view(job).tasks[0].disk_lost is not keeps_disk
 
 
-def test_what_a_keeper_passes_on_is_looked_for_at_the_next():
+def test_what_a_custodian_passes_on_is_looked_for_at_the_next():
     cluster = with_worker(keeps_disk=False)
-    cluster.do(AddKeeper("gone", "w-1"))
+    cluster.do(AddCustodian("gone", "w-1"))
     assert cluster.step(10) == {"w-1": "draining"} and cluster.step() == {}
-    assert cluster.do(AddKeeper("other", "w-1")).refusal
-    cluster.do(AddKeeper("w-1", "base"))
-    assert cluster.state.moves.keepers == {"gone": ("w-1", "base"), "w-1": ("base",)}
+    assert cluster.do(AddCustodian("other", "w-1")).refusal
+    cluster.do(AddCustodian("w-1", "base"))
+    assert cluster.state.moves.custodians == {"gone": ("w-1", "base"), "w-1": ("base",)}

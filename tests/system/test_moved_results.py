@@ -20,7 +20,7 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.variant
 
 
-@pytest.mark.parametrize("victim", ["source", "keeper", "head"])
+@pytest.mark.parametrize("victim", ["source", "custodian", "head"])
 def test_a_move_that_a_kill_cuts_short_is_finished_before_the_host_stops(cluster, tmp_path, victim):
     *leads, worker = cluster.form(4, eligible=3)
     machine, head = Machine(cluster), cluster[leads[0].await_head()["name"]]
@@ -31,17 +31,17 @@ def test_a_move_that_a_kill_cuts_short_is_finished_before_the_host_stops(cluster
     def receiving():
         return next((it for it in leads if list(it.state.glob("work/.drafts/*/big"))), None)
 
-    keeper = wait_for(receiving, "the copy to begin")
+    custodian = wait_for(receiving, "the copy to begin")
     worker.freeze()
-    assert keeper is not head and list(worker.state.glob(f"work/{job}*/big"))
+    assert custodian is not head and list(worker.state.glob(f"work/{job}*/big"))
     assert not machine.told_to_stop.exists()
-    killed = {"source": worker, "keeper": keeper, "head": head}[victim]
+    killed = {"source": worker, "custodian": custodian, "head": head}[victim]
     killed.kill()
     if killed is not worker:
         worker.thaw()
     if killed is not head:
         killed.start()
-    witness = next(it for it in leads if it not in (head, keeper))
+    witness = next(it for it in leads if it not in (head, custodian))
     machine.end_when_told(witness)
 
     witness.ctl("cp", f"{job}:", tmp_path / "out")
@@ -55,7 +55,7 @@ def test_a_move_that_a_kill_cuts_short_is_finished_before_the_host_stops(cluster
 
 @pytest.mark.parametrize("eligible", [1, 2])
 def test_a_retry_continues_in_the_folder_that_was_moved(cluster, tmp_path, eligible):
-    """With one leading host the retry is on the keeper itself."""
+    """With one leading host the retry is on the custodian itself."""
     head, *_, worker = cluster.form(3 if eligible == 1 else 4, eligible=eligible)
     others = cluster.agents[:-1]
     machine = Machine(cluster)
@@ -69,11 +69,11 @@ def test_a_retry_continues_in_the_folder_that_was_moved(cluster, tmp_path, eligi
     head.ctl("node", "drain", worker.name, "--now")
     machine.apply()
     wait_for(lambda: holders(head, job) not in ([], [worker.name]), "the move")
-    (keeper,) = holders(head, job)
+    (custodian,) = holders(head, job)
     machine.vanish()
     machine.forget(head)
 
-    target = keeper if eligible == 1 else next(it.name for it in others if it.name != keeper)
+    target = custodian if eligible == 1 else next(it.name for it in others if it.name != custodian)
     head.ctl("node", "resume", target)
     assert head.await_state(job, "succeeded")["tasks"][0]["node"] == target
     head.ctl("cp", f"{job}:", tmp_path / "out")
@@ -110,7 +110,7 @@ def test_a_copy_that_is_under_way_is_not_cut_by_a_move(cluster):
     with head.client.open("GET", route("jobs", job, "files", path="big")) as copy:
         first = copy.read(1)
         Machine(cluster).apply()
-        wait_for(lambda: list(head.state.glob(f"work/{job}*")), "the keeper to have it")
+        wait_for(lambda: list(head.state.glob(f"work/{job}*")), "the custodian to have it")
         assert holders(head, job) == ["n1"] and list(worker.state.glob(f"work/{job}*"))
         with tarfile.open(fileobj=io.BytesIO(first + copy.read())) as tar:
             assert len(tar.extractfile("big").read()) == 100 * 2**20

@@ -84,7 +84,7 @@ class LogCopier:
     def _hosts_of(self, state: ClusterState, attempt: Attempt) -> Iterator[Host | None]:
         """The log may be moved while its own host is asked."""
         yield state.host_named(attempt.host)
-        yield from map(state.host_named, state.moves.keepers_of(attempt.host))
+        yield from map(state.host_named, state.moves.custodians_of(attempt.host))
 
     async def _with_log_from(self, host: Host, attempt: Attempt, most: int) -> Attempt:
         report = attempt.report
