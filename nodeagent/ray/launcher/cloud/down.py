@@ -30,6 +30,8 @@ QUIET_FOR = 2.0
 QUIET_AFTER_LAUNCHES = 10.0
 """Where a launch may have been under way, which the cloud lists only after a while."""
 ENDS_WITHIN = 600.0
+ORDER_AGAIN_AFTER = 20.0
+"""A cloud may list an instance as running for a while after it has taken the order."""
 MOST_REFUSALS = 3
 MOST_JOBS = 200
 
@@ -50,12 +52,13 @@ def end_instances(
                 raise
             except Refusal as refusal:
                 failure = Failure("", "ending the instances", refusal.code, refusal.message)
-    listing, ended = ending.instances.listed, list(ending.ended.values())
+    listing, ended = ending.instances.listed, list((ending.were_on | ending.ended).values())
     left = [it for it in listing or () if it.is_on or not ending.is_deleted(it)]
     if as_json:
         failures = [asdict(failure)] if failure else []
         answer = {"name": cloud.name, "down": failure is None, "failures": failures}
-        answer["ended"] = [each.id for each in ended]
+        still_on = {each.id for each in left if each.is_on}
+        answer["ended"] = [each.id for each in ended if each.id not in still_on]
         show_json(answer | {"instances": None if listing is None else wording.instances_json(left)})
     if failure is not None:
         raise Refusal(failure.code, f"{failure.message}\n{ending.still_on()}")
@@ -81,12 +84,16 @@ class _Ending:
         self.instances = CloudInstances(cloud, account)
         self.ended: dict[str, Instance] = {}
         """Those for which the cloud has taken the order."""
+        self.were_on: dict[str, Instance] = {}
+        """The head itself ends some, once Ray is down."""
         self._shapes: dict[str, InstanceShape] = {}
+        self._next_order_at: dict[str, float] = {}
 
     def run(self) -> None:
         if listing := self.instances.listing():
             with contextlib.suppress(CloudError):  # A fault in the file must not keep them on.
                 self._shapes = self._account.shapes()
+        self.were_on = {each.id: each for each in listing if each.is_on}
         found = self._survey(listing)
         cluster = found.connection() if found.with_quorum else None
         if lines := self._losses(listing, found, cluster):
@@ -128,27 +135,31 @@ class _Ending:
         keeps_ledger = any(each.leads and each.is_on and each not in deleted for each in listing)
         doomed = {each.host for each in deleted if each.is_on}
         try:
+            problems = self._move_results(cluster, doomed) if keeps_ledger else []
+            # In this order, a job that ends meanwhile is seen by one question or the other.
             jobs = self._get(cluster, route("jobs", placed=MOST_JOBS, waiting=MOST_JOBS, tasks=0))
-            held = self._save_results(cluster, doomed, keeps_ledger)
+            held = self._held(cluster, doomed)
         except Refusal as refusal:
             return [refusal.message, losses.unknown(bool(doomed)), *lines]
         running = losses.of_jobs(jobs, keeps_ledger, bool(doomed))
-        return [*running, *losses.of_results(held, doomed), *lines]
+        return [*running, *losses.of_results(held, doomed, problems), *lines]
 
     def _get(self, cluster: AgentConnection, target: str) -> Json:
         return persist(lambda: cluster.get(target), self._display)
 
-    def _save_results(self, cluster: AgentConnection, doomed: set[str], can_move: bool) -> Json:
-        """Gives what the hosts hold afterwards."""
+    def _held(self, cluster: AgentConnection, doomed: set[str]) -> Json:
         if not doomed:
             return {"hosts": [], "silent": []}
-        held = self._get(cluster, route("results", "hosts"))
-        if not (can_move and (hosts := doomed & {host["name"] for host in held["hosts"]})):
-            return held
+        return self._get(cluster, route("results", "hosts"))
+
+    def _move_results(self, cluster: AgentConnection, doomed: set[str]) -> list[str]:
+        """Gives why any have stayed."""
+        if not (hosts := doomed & {it["name"] for it in self._held(cluster, doomed)["hosts"]}):
+            return []
         self._display.remark(f"Moving the results on {listed(sorted(hosts))} to a leading host.")
         while True:
             try:
-                return cluster.post(route("results", "move"))
+                return list(cluster.post(route("results", "move"))["problems"])
             except AgentGone as gone:
                 if gone.code != "agent_silent":
                     raise
@@ -170,7 +181,7 @@ class _Ending:
             if any(each.leads and each.is_on and not self.is_deleted(each) for each in listing):
                 # Jobs may have ended since the user was asked.
                 doomed = {each.host for each in listing if each.is_on and self.is_deleted(each)}
-                self._save_results(cluster, doomed, can_move=True)
+                self._move_results(cluster, doomed)
         except Refusal as refusal:
             self._display.remark(f"Going on all the same: {refusal.message}")
         return is_told
@@ -184,7 +195,8 @@ class _Ending:
             listing, now = self.instances.listing(), time.monotonic()
             self._show(listing)
             left = [it for it in listing if it.is_on or self._has_disk_to_delete(it)]
-            leads = [each for each in left if each.leads and each.id not in self.ended]
+            due = [each for each in left if now >= self._next_order_at.get(each.id, now)]
+            leads = [each for each in due if each.leads]
             is_stopping = any(it.leads and it.state is InstanceState.STOPPING for it in listing)
             if left or (may_launch and is_stopping and now < give_up_at):
                 busy_at = now
@@ -194,9 +206,9 @@ class _Ending:
                 message = f"The cloud has not ended them within {ENDS_WITHIN / 60:g} minutes."
                 raise CloudError("cloud_timeout", message)
             # With none at all, it still clears away what failed launches have left.
-            if left or is_first:
+            if due or is_first:
                 try:
-                    self._end(leads if may_launch and leads and not refusals else left)
+                    self._end(leads if may_launch and leads and not refusals else due)
                 except CloudError:
                     if (refusals := refusals + 1) >= MOST_REFUSALS:
                         self.instances.listing()
@@ -209,13 +221,15 @@ class _Ending:
 
     def _end(self, instances: list[Instance]) -> None:
         self._account.stop(instances, self._terminate)
-        self.ended |= {each.id: each for each in instances}
+        for each in instances:
+            self.ended[each.id] = each
+            self._next_order_at[each.id] = time.monotonic() + ORDER_AGAIN_AFTER
 
     def _show(self, listing: list[Instance]) -> None:
         on = {each.id for each in listing if each.is_on}
-        for each in (*self.ended.values(), *(it for it in listing if it.is_on)):
-            verb = "terminat" if self.is_deleted(each) else "stopp"
+        for each in (*(self.were_on | self.ended).values(), *(it for it in listing if it.is_on)):
+            verb = "terminating" if self.is_deleted(each) else "stopping"
             if each.id in on:
-                self._display.show(each.host, StepState.WORKING, f"{verb}ing {each.id}")
+                self._display.show(each.host, StepState.WORKING, f"{verb} {each.id}")
             elif each.host not in {it.host for it in listing if it.is_on}:
                 self._display.show(each.host, StepState.READY, f"{each.id} is no longer running")

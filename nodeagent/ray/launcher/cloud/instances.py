@@ -11,7 +11,7 @@ from nodeagent.cloud.account import CloudAccount
 from nodeagent.cloud.enrol import await_login
 from nodeagent.cloud.records import CloudError, Instance, InstanceState
 from nodeagent.ray.cli.cloud_hosts import CloudFile
-from nodeagent.ray.launcher.cloud.decisions import own_twins, serving
+from nodeagent.ray.launcher.cloud.decisions import hosts_in, own_twins, serving
 from nodeagent.ray.launcher.group import CONNECTING, POLL_EVERY, HostGroup
 from nodeagent.ssh.errors import HostError
 from nodeagent.ssh.shell import RemoteShell
@@ -78,7 +78,13 @@ class CloudInstances:
         """It waits for an instance that may be booting."""
         if host in to_start:
             group.step(host, STARTING)
+            was_stopped = host in hosts_in(self.listed or (), InstanceState.STOPPED)
             self.start(host)
+            if was_stopped and self.is_new(host):
+                group.display.remark(
+                    f"{host} gets a new instance, since its node_config or key has changed. "
+                    "The old one stays stopped, with its ledger and results."
+                )
         before = serving(host, self.listed or ())
         is_booting = host in to_start or before is None or before.state is InstanceState.PENDING
         while True:

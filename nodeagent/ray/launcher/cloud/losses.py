@@ -19,21 +19,23 @@ def of_jobs(jobs: Sequence[Json], keeps_ledger: bool, deletes_disks: bool) -> li
     waiting = [job for job in own if job["state"] == "pending"]
     lines = []
     if running:
-        fate = ", and what they write to a disk that is deleted is lost" if deletes_disks else ""
+        fate = ", with any output on a disk that is deleted" if deletes_disks else ""
         lines += [f"This ends {count(len(running), 'running job')}{fate}:", *_rows(running)]
     if waiting and not keeps_ledger:
         lines += [f"This drops {count(len(waiting), 'waiting job')}:", *_rows(waiting)]
     return lines
 
 
-def of_results(held: Json, doomed: Collection[str]) -> list[str]:
+def of_results(held: Json, doomed: Collection[str], problems: Sequence[str]) -> list[str]:
     """`held` is of GET /v1/results/hosts, and `doomed` are the hosts whose disks are deleted."""
     lines = []
     if hosts := [host for host in held["hosts"] if host["name"] in doomed]:
-        lines += [*held.get("problems", ()), "This deletes jobs' results and logs:"]
+        lines += [*problems, "This deletes jobs' results and logs:"]
     for host in hosts:
-        owners = listed(f"{it['owner']} ({rounded(it['size'])})" for it in host["owners"])
-        lines.append(f"  on {host['name']}, of {owners}: {listed(host['jobs'], _MOST_NAMED)}")
+        what = [f"{rounded(it['size'])} of {it['owner']}'s" for it in host["owners"]]
+        what += [count(len(host["containers"]), "kept container")] if host["containers"] else []
+        jobs = f", from {listed(host['jobs'], _MOST_NAMED)}" if host["jobs"] else ""
+        lines.append(f"  {host['name']}: {listed(what)}{jobs}")
     if hosts:
         lines.append("`nodeagentctl cp JOB: FOLDER` copies a job's results to this machine.")
     if silent := [host for host in held["silent"] if host in doomed]:

@@ -9,6 +9,7 @@ import functools
 import os
 import time
 from dataclasses import asdict, replace
+from textwrap import shorten
 
 from nodeagent.client.connection import AgentConnection, route
 from nodeagent.cloud.account import CloudAccount
@@ -55,6 +56,7 @@ ANSWERS_WITHIN = 20.0
 """For the launches that are under way when `up` ends."""
 STALLED_AFTER = 300.0
 """For a pool that is short, and starts nothing."""
+_ROW_CHARACTERS = 80
 _NO_PACKAGE = (
     "No package file is at hand (--deb), so the image or its apt sources must have nodeagent."
 )
@@ -314,7 +316,9 @@ class _CloudLaunch:
             time.sleep(LOOK_EVERY)
 
     def _show(self, name: str, host: Json) -> None:
-        if host["fault"]:
-            return self._display.show(name, StepState.FAILED, host["fault"]["message"])
+        if fault := host["fault"]:
+            # A hundred hosts may share the cloud's long message, which the end quotes once.
+            text = shorten(fault["message"], _ROW_CHARACTERS, placeholder=" ...")
+            return self._display.show(name, StepState.FAILED, text)
         text = host.get("step") or host["note"] or "is about to start"
         self._display.show(name, StepState.WORKING, text)

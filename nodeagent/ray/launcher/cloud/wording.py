@@ -13,6 +13,9 @@ _BESIDES = {
     "aws": "a security group, a key pair and an IAM role",
     "azure": "a resource group, a network and a managed identity",
 }
+_PASS_ROLE = (
+    "It lets that role, ray-autoscaler-v1, pass itself on, so that the head can replace a standby."
+)
 _MOST_NAMED = 20
 
 
@@ -36,11 +39,10 @@ def proposal(
     if raised and not is_first:
         lines.append(f"Against the running cluster, {listed(raised, _MOST_NAMED)}.")
     if len(wanted[0].node_type.hosts) > 1 and wanted[0].missing:
-        lines.append(
-            "The standbys come on top of the file's numbers, so that the cluster outlives its "
-            "head. They take Ray's work as the head does; `nodeagent: {takeover: false}` leaves "
-            "them out."
-        )
+        lines += [
+            "The standbys come on top of the file's numbers, to take over if the head is lost.",
+            "`nodeagent: {takeover: false}` in the file leaves them out.",
+        ]
     if any(each.stopped for each in wanted):
         lines.append("A stopped instance is started again, unless its node_config has changed.")
     workers = [each.node_type for each in wanted[1:]]
@@ -51,8 +53,11 @@ def proposal(
         lines.append(f"From then on the head keeps {count(most, 'worker')}, replacing any lost.")
     if is_first:
         lines.append(f"Where the account lacks them, it also makes {_BESIDES[spec.kind]}.")
-    ending = _ending([shapes[it.node_type.name] for it in wanted if it.node_type.hosts])
-    return [*lines, f"They cost money until `down`, which {ending}."]
+        head = wanted[0].node_type
+        has_own_role = "IamInstanceProfile" in json.loads(head.node_config)
+        if spec.kind == "aws" and len(head.hosts) > 1 and not has_own_role:
+            lines.append(_PASS_ROLE)
+    return lines + _ending([shapes[it.node_type.name] for it in wanted if it.node_type.hosts])
 
 
 def _table(wanted: Sequence[TypeLaunch], shapes: Shapes) -> list[str]:
@@ -73,15 +78,15 @@ def _table(wanted: Sequence[TypeLaunch], shapes: Shapes) -> list[str]:
     return [f"{n:>4}  {kind:<{width}}  {market:<9}  {what}" for n, kind, market, what in rows]
 
 
-def _ending(shapes: Sequence[InstanceShape]) -> str:
-    deleted = [shape for shape in shapes if not shape.keeps_disk]
-    stops = "stops them. Their disks are kept, and still cost"
-    if len(deleted) == len(shapes):
-        return "terminates them and deletes their disks"
-    if deleted:
-        kinds = dict.fromkeys("spot" if it.spot else it.instance_type for it in deleted)
-        return f"{stops}; the {listed(kinds)} ones it terminates"
-    return stops
+def _ending(shapes: Sequence[InstanceShape]) -> list[str]:
+    deleted = dict.fromkeys(
+        "spot" if it.spot else it.instance_type for it in shapes if not it.keeps_disk
+    )
+    until = "They cost money until `down`, which"
+    if not any(shape.keeps_disk for shape in shapes):
+        return [f"{until} terminates them and deletes their disks."]
+    but = f"terminates the {listed(deleted)} ones and stops the others" if deleted else "stops them"
+    return [f"{until} {but}.", "A stopped instance keeps its disk, which still costs."]
 
 
 def named(instances: Sequence[Instance]) -> str:
