@@ -160,8 +160,10 @@ class Roles:
             able = (
                 not self._has_lost_vote(host, now) if voter else voter_health.disk_works(condition)
             )
-            # A full disk can still vote for a while, so it is better than none.
-            soundness = (able, condition.disk_fault is None)
+            # A full disk can still vote for a while, so it is better than none, and than a disk
+            # that the cloud may delete.
+            stays = not self._state.may_be_taken_back(host.name)
+            soundness = (able, stays, condition.disk_fault is None)
             merits = (host.id == head, not host.draining, host.facts.head_priority, lasting)
             nodes[host.id] = VoterStatus(
                 present=contact.available(now)

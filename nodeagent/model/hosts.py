@@ -170,6 +170,10 @@ class HostProvider(ABC):
     def gpu_drains_of(self, host: str) -> tuple[GpuDrain, ...]:
         """Those that it had when it was switched off."""
 
+    def may_be_taken_back(self, host: str) -> bool:
+        """At any moment, as a cloud's worker may."""
+        return False
+
     def gives_up_results(self, host: str) -> bool:
         """They are moved to another host before it is switched off."""
         return False

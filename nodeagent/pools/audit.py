@@ -20,6 +20,7 @@ from nodeagent.ledger.records import FIRST_GENERATION
 from nodeagent.model.hosts import Host
 from nodeagent.pools.cloud_commands import EndStray, InstanceEnded, SetInstance
 from nodeagent.pools.commands import FLEET, Ran
+from nodeagent.pools.hosts import work_on
 from nodeagent.pools.records import CALLED_OFF, NOTHING_LAUNCHED, Fault, Machine, Pool, Power
 from nodeagent.state.cluster_state import ClusterState
 
@@ -189,6 +190,10 @@ class CloudAudit:
         is_on = machine.power is Power.ON
         if _is_up(host) or (stopped and host is not None and host.draining and is_on):
             return  # An operator who has drained a host may well stop it.
+        state = self._state
+        never_listed = not (machine.instance or stopped)
+        if never_listed and host is not None and (work_on(state, host) or state.awaits_move(host)):
+            return  # It may be no instance at all, and only have the name of one.
         fresh = machine.power is Power.STARTING and host is None
         has_run = machine.instance in self._seen_on or (bool(machine.instance) and not fresh)
         fact = ("missing", machine.name, machine.instance)
@@ -209,6 +214,9 @@ class CloudAudit:
         ours = [each for each in alive if each.id == machine.instance or not self._is_older(each)]
         if not ours and shown and not _is_up(host):
             self._found.commands.append(InstanceEnded(machine.name, machine.turn, machine.instance))
+        unlisted = not ours and _is_up(host) and machine.run != NOTHING_LAUNCHED
+        if unlisted and self._has_held(("answers", machine.name, machine.turn), NEVER_LISTED_AFTER):
+            self._found.commands.append(Ran(machine.name, machine.turn, NOTHING_LAUNCHED))
         # After `down`, it is `up` that starts the leading hosts again.
         if not (self._state.recovery or (pool.spec.leads and not FLEET.of(self._state).launching)):
             for instance in ours:

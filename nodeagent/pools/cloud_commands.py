@@ -21,6 +21,7 @@ from nodeagent.pools.commands import (
     set_back,
 )
 from nodeagent.pools.records import Fault, Fleet, Machine, Pool, PoolSpec, Power, Shape
+from nodeagent.state import moves
 from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.command import Command, Outcome
 from nodeagent.state.host_commands import Forget
@@ -56,6 +57,10 @@ class SetCloud(Command):
             raise Refusal("pool_exists", f"There is already a pool named {min(taken)}; {remedy}.")
         require_room([*others.values(), *made.values()])
         FLEET.put(state, replace(before, pools=others | made, cloud=spec, launching=True))
+        if state.submissions:  # A host that is taken on may have run any of them.
+            for host in state.members():
+                if spec.type_of(host.name) and not before.gives_up_results(host.name):
+                    moves.mark(state, host.id)
         old_specs = {name: pool.spec for name, pool in before.pools.items() if pool.spec.in_cloud}
         same = old_specs == {name: pool.spec for name, pool in made.items()}
         if same and before.cloud == spec and before.launching:
@@ -160,7 +165,7 @@ class SetInstance(Command):
             raise Refusal("outdated", OUTDATED)
         put_machine(state, name, replace(machine, instance=self.instance))
         pool = FLEET.of(state).pools[name]
-        if pool.setback and pool.setback.refused and pool.setback.precedes(machine):
+        if pool.setback and not pool.setback.wasted and pool.setback.precedes(machine):
             put_pool(state, replace(pool, setback=None))
 
 
@@ -227,7 +232,7 @@ class EndStray(Command):
 
 @dataclass(frozen=True, slots=True)
 class ClearSetback(Command):
-    """No launch has been tried for a while, so the last failure says nothing of the next."""
+    """The last failure has mended itself, or is too long ago to say anything of the next launch."""
 
     PERMISSION = Switch.PERMISSION
     LEVEL = 2

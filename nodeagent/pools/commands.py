@@ -244,8 +244,9 @@ def set_back(state: ClusterState, pool: Pool, machine: Machine, fault: Fault, at
     if old is None or old.fault.reason != reason:
         text = f"The pool {pool.spec.name} cannot add a host: {reason.message}"
         state.event_log.note("launch_failed", text, cause=reason.code)
-    failures = old.failures + 1 if old else 1
-    return replace(pool, setback=LaunchSetback(fault, at, failures, refused=not machine.instance))
+    failures, refused = old.failures + 1 if old else 1, not machine.instance
+    wasted = (old.wasted if old else 0) + (0 if refused else 1)
+    return replace(pool, setback=LaunchSetback(fault, at, failures, refused, wasted))
 
 
 def in_turn(state: ClusterState, host: str, turn: int) -> tuple[str, Machine]:

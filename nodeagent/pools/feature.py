@@ -15,6 +15,7 @@ from nodeagent.pools.autoscaler import Autoscaler, Workload
 from nodeagent.pools.cloud_launcher import CloudLauncher, HeadsAccess
 from nodeagent.pools.cloud_view import CloudReport, cloud_view
 from nodeagent.pools.commands import FLEET
+from nodeagent.pools.hosts import within_reach
 from nodeagent.pools.plan import ScalePlan
 from nodeagent.pools.planner import PoolPlanner, planner_of
 from nodeagent.pools.shell_launcher import ShellLauncher
@@ -51,7 +52,8 @@ class PoolsFeature(Feature):
         POOLS.put(overview, views)
         CLOUD.put(overview, cloud_view(fleet, report))
         if fleet.pools and isinstance(plan, ScalePlan):
-            REMARKS.put(overview, tuple(remarks_on_ray(plan)))
+            more_names = within_reach(fleet, state) != fleet
+            REMARKS.put(overview, tuple(remarks_on_ray(plan, more_names)))
 
     async def status(self, cluster: Cluster, overview: Overview, for_admin: bool) -> FeatureStatus:
         return status_of(overview, for_admin)

@@ -1,7 +1,15 @@
 """What the pools mean for a task that waits."""
 
+from dataclasses import replace
+
 from nodeagent.errors import Reason
-from nodeagent.pools.hosts import every_node_services, expected_hosts, first_room, within_reach
+from nodeagent.pools.hosts import (
+    BEYOND_REACH,
+    every_node_services,
+    expected_hosts,
+    first_room,
+    within_reach,
+)
 from nodeagent.pools.plan import ScalePlan
 from nodeagent.pools.plan_input import HostPhase
 from nodeagent.pools.records import Fleet
@@ -23,7 +31,8 @@ class Forecast:
         self.views = pool_views(fleet, state, plan)
         self._machines = {each.name: each for view in self.views for each in view.machines}
         services, known = every_node_services(state), {host.name for host in state.members()}
-        expected = expected_hosts(within_reach(fleet, state), state)
+        self._reach = within_reach(fleet, state)
+        expected = expected_hosts(self._reach, state)
         self._off = [first_room(host, services) for host in expected if host.name not in known]
         self._all = [*(Room.of(host, Presence(), ()) for host in state.members()), *self._off]
         self._fits = {w.need: fit for w, fit in plan.jobs} if isinstance(plan, ScalePlan) else {}
@@ -45,6 +54,8 @@ class Forecast:
 
     def _amended(self, need: Need, reason: Reason) -> Reason:
         if never := never_fits(need, self._all):
+            if (more := self._beyond_reach(need)) and not never_fits(need, [*self._all, *more]):
+                return Reason("pool_at_max", f"{describe(need)}: {BEYOND_REACH}")
             return never
         fit = self._fits.get(need)
         names = dict.fromkeys(name for hosts in fit.placed for name in hosts) if fit else {}
@@ -69,7 +80,22 @@ class Forecast:
         if able and all(obstacle(need, room) in _TAKEN for room in able):
             why = "every-node services would leave too little of the hosts that are off"
             return Reason("no_room", f"{_busy(need, reason)}; {why}")
+        if need.nodes > 1 and self._beyond_reach(need):
+            return Reason("no_room", f"{_busy(need, reason)}; {BEYOND_REACH}")
         return Reason("no_room", _busy(need, reason))
+
+    def _beyond_reach(self, need: Need) -> list[Room]:
+        """As many as it could use of the names that the plan leaves out."""
+        rooms: list[Room] = []
+        for key, pool in self._fleet.pools.items():
+            planned = self._reach.pools[key].machines
+            names = [n for n in pool.machines if n not in planned and need.node in (None, n)]
+            alike = (room for room in self._off if room.host.name in planned)
+            if names and (like := next(alike, None)):
+                for name in names[: need.nodes]:
+                    host = replace(like.host, facts=replace(like.host.facts, name=name))
+                    rooms += [replace(like, host=host)] if could_ever_run(need, host) else []
+        return rooms
 
     def _could_have(self, need: Need, machine: MachineView) -> bool:
         rooms = (room for room in self._off if room.host.name == machine.name)

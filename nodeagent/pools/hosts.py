@@ -17,6 +17,7 @@ from nodeagent.state.cluster_state import ClusterState
 from nodeagent.state.fit import Need, Presence, Room, could_ever_run
 
 SPARE_NAMES = 100
+BEYOND_REACH = f"only the first {SPARE_NAMES} unused names of a node type are started at a time"
 _ANY_MEMORY = 2**62
 _ANY_LEVEL = 2**31
 

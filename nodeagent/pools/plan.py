@@ -22,6 +22,7 @@ from nodeagent.pools.packing import Packing, PlannedFit
 from nodeagent.pools.plan_input import ALL_WORKERS, HostPhase, JobWant, PlanHost, PlanInput, RayWant
 from nodeagent.pools.records import Fault, PoolSpec, Power
 from nodeagent.pools.turns import (
+    LONGEST_TYPE_BACKOFF,
     backoff_left,
     end_of_turn,
     has_lapsed,
@@ -37,6 +38,8 @@ FEWEST_VOTERS = 3
 LAUNCHES_AT_ONCE = 16
 """Of one node type, until the cloud has answered."""
 SWAP_IN_CLOUD_AFTER = 30.0
+FAULTY_STAYS_FOR = 600.0
+"""A cloud's idle worker, at most. That is time enough for a driver that is installed after boot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,14 +76,28 @@ def plan(inputs: PlanInput) -> ScalePlan:
                 result.notes[node.name] = f"waits for {'its vote to move' if node.voter else tasks}"
     result.switches.extend(_starts(inputs, undecided, packing.used, result.notes))
     result.switches.extend(_drains(inputs, undecided, packing.used, result.notes))
-    result.cleared.extend(_lapsed_setbacks(inputs))
+    result.cleared.extend(_lapsed_setbacks(inputs, packing.used))
     return result
 
 
-def _lapsed_setbacks(inputs: PlanInput) -> list[ClearSetback]:
-    trying = {_pool(node).name for node in inputs.nodes if node.phase is HostPhase.STARTING}
-    lapsed = {_pool(n).name: n.setback for n in inputs.nodes if n.setback and has_lapsed(n)}
-    return [ClearSetback(name, it.failures) for name, it in lapsed.items() if name not in trying]
+def _lapsed_setbacks(inputs: PlanInput, used: dict[str, str]) -> list[ClearSetback]:
+    def holds_up_next_try(node: PlanHost) -> bool:
+        if node.phase is HostPhase.FAULTY:
+            return not node.work
+        return node.phase is HostPhase.STARTING or (node.name in used and not node.up)
+
+    nodes = [node for node in inputs.nodes if node.setback]
+    trying = {_pool(node).name for node in nodes if holds_up_next_try(node)}
+    over = (n for n in nodes if _has_got_well(n) or (has_lapsed(n) and _pool(n).name not in trying))
+    setbacks = {_pool(node).name: node.setback for node in over if node.setback}
+    return [ClearSetback(name, setback.failures) for name, setback in setbacks.items()]
+
+
+def _has_got_well(node: PlanHost) -> bool:
+    """It came on at fault, which was its pool's setback."""
+    machine, setback = node.machine, node.setback
+    caused = machine and setback and not setback.refused and machine.since == setback.since
+    return bool(caused) and node.phase is HostPhase.READY
 
 
 def _pack(inputs: PlanInput) -> Packing:
@@ -130,7 +147,10 @@ def _starts(
         if pool.in_cloud and not inputs.launching:
             notes[node.name] = "is not launched between `down` and the next `up`"
         elif backoff := backoff_left(node):
-            notes[node.name] = f"is tried again in {_seconds(backoff)}"
+            sooner = (
+                ", or at the next `up`" if pool.in_cloud and backoff > LONGEST_TYPE_BACKOFF else ""
+            )
+            notes[node.name] = f"is tried again in {_seconds(backoff)}{sooner}"
         elif reached:
             notes[node.name] = f"starts when another has stopped, since {_limit(reached[0], most)}"
         elif pool.in_cloud and launching[pool.name] >= at_once:
@@ -144,13 +164,22 @@ def _starts(
 def _is_on_trial(node: PlanHost) -> bool:
     """Its launch has yet to show that the next would work."""
     machine, setback = node.machine, node.setback
-    if machine is None or node.phase is not HostPhase.STARTING or node.host is not None:
+    if machine is None or node.phase is not HostPhase.STARTING:
         return False
-    return not machine.instance or (setback is not None and not setback.refused)
+    if node.host is not None and not node.up:
+        return False  # A silent host that is being joined again.
+    return (node.host is None and not machine.instance) or bool(setback and setback.wasted)
 
 
 def _limit(key: str, maximums: Counter[str]) -> str:
     return f"{'max_workers' if key == ALL_WORKERS else 'max'} is {maximums[key]}"
+
+
+def _idle_timeout(node: PlanHost) -> float:
+    """A cloud's worker that is at fault gets replaced, so such hosts would pile up."""
+    if node.phase is HostPhase.FAULTY and ALL_WORKERS in node.limits:
+        return min(node.idle_timeout, FAULTY_STAYS_FOR)
+    return node.idle_timeout
 
 
 def _drains(
@@ -171,7 +200,7 @@ def _drains(
         assert node.host is not None and node.machine is not None
         over = (_limit(key, most) for key in node.limits if excess[key] > 0)
         crowded = "it is gone from the file" if node.retired else next(over, None)
-        wait = 0.0 if crowded else node.idle_timeout - node.idle_for
+        wait = 0.0 if crowded else _idle_timeout(node) - node.idle_for
         if node.machine.fault and node.machine.fault.reason.code == "stop_failed":
             wait = max(wait, backoff_left(node))
         if node.keep_reason:

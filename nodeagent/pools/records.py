@@ -105,7 +105,7 @@ class Run:
 CALLED_OFF = Run("Its launch was called off.", code="called_off")
 PLAIN_REFUSALS = ("cloud_denied", "cloud_quota", "cloud_no_capacity", "cloud_credentials")
 NOTHING_LAUNCHED = Run(code="nothing_launched")
-"""Of the stop that follows one of those, which need not wait for an instance to be listed."""
+"""Of a stop with no instance to wait for: after one of those, or of a host that has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +149,8 @@ class LaunchSetback:
     """In a row. Launches that were under way together count as one."""
     refused: bool
     """The cloud gave no instance, as against one that could not be made a host."""
+    wasted: int = 0
+    """Those of the failures for which an instance was paid. Only a sound host ends such a run."""
 
     def precedes(self, machine: Machine) -> bool:
         """Whether the machine is being launched, and that began after this failure."""
@@ -201,6 +203,10 @@ class Fleet(HostProvider):
         leading = sum(len(each.hosts) for each in self.cloud.node_types if each.leads)
         others = {*hosts} - {machine.name for _, machine in self.cloud_machines()}
         return voters_among(leading + len(others))
+
+    def may_be_taken_back(self, host: str) -> bool:
+        pool = self.pool_of(host)
+        return pool is not None and pool.spec.in_cloud and not pool.spec.leads
 
     def gives_up_results(self, host: str) -> bool:
         pool = self.pool_of(host)

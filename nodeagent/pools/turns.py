@@ -10,8 +10,16 @@ only the audit, which has the cloud's word, ends that turn.
 from nodeagent.errors import Reason
 from nodeagent.pools.commands import Switch
 from nodeagent.pools.hosts import fault_of, host_fault
-from nodeagent.pools.plan_input import HostPhase, PlanHost
-from nodeagent.pools.records import CALLED_OFF, Fault, Machine, PoolSpec, Power, Run
+from nodeagent.pools.plan_input import ALL_WORKERS, HostPhase, PlanHost
+from nodeagent.pools.records import (
+    CALLED_OFF,
+    NOTHING_LAUNCHED,
+    Fault,
+    Machine,
+    PoolSpec,
+    Power,
+    Run,
+)
 from nodeagent.values import format_duration
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 5.0, 900.0
@@ -20,6 +28,8 @@ REPORTED_WITHIN = 5.0
 SILENT_WITHIN = 15.0
 """`ssh HOST poweroff` fails when it works, so a failed stop is judged only after this."""
 FIRST_TYPE_BACKOFF, LONGEST_TYPE_BACKOFF = 10.0, 300.0
+LONGEST_PAID_BACKOFF = 86400.0
+"""A refusal is free, but each worker that fails to join or to work has cost its time."""
 SETBACK_STANDS_FOR = 300.0
 """After its backoff. Until then other node types that fit are tried first."""
 
@@ -36,8 +46,12 @@ def has_lapsed(node: PlanHost) -> bool:
 
 
 def _type_backoff(node: PlanHost) -> float:
-    failures = node.setback.failures if node.setback else 0
-    return _backoff(failures, FIRST_TYPE_BACKOFF, LONGEST_TYPE_BACKOFF)
+    if (setback := node.setback) is None:
+        return 0.0
+    usual = _backoff(setback.failures, FIRST_TYPE_BACKOFF, LONGEST_TYPE_BACKOFF)
+    if setback.refused or ALL_WORKERS not in node.limits:
+        return usual
+    return max(usual, _backoff(setback.wasted, FIRST_TYPE_BACKOFF, LONGEST_PAID_BACKOFF))
 
 
 def _backoff(failures: int, first: float, longest: float) -> float:
@@ -145,8 +159,9 @@ def _end_of_drain(node: PlanHost, pool: PoolSpec) -> Switch | None:
 def _end_of_cloud_stop(node: PlanHost, machine: Machine, pool: PoolSpec) -> Switch | None:
     if node.up and node.work:  # A recovery has found it.
         return switch(node, Power.ON, f"it {node.work}")
-    if node.up and machine.run is None and node.age >= pool.stop_timeout:
-        message = f"it still answered {format_duration(pool.stop_timeout)} after it was ended"
+    # While it may have an instance, the order to end that may be on its way.
+    if node.up and machine.run == NOTHING_LAUNCHED and node.age >= pool.stop_timeout:
+        message = "it still answers, and the cloud lists no running instance for it"
         return switch(node, Power.ON, message, Fault(Reason("stop_failed", message)))
     return None
 

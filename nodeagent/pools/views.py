@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from nodeagent.codec import stored_as
 from nodeagent.errors import Reason
 from nodeagent.model.hosts import Host
-from nodeagent.pools.hosts import host_fault, short_of_shape
+from nodeagent.pools.hosts import BEYOND_REACH, SPARE_NAMES, host_fault, short_of_shape
 from nodeagent.pools.plan import ScalePlan
 from nodeagent.pools.plan_input import HostPhase, phase_of
 from nodeagent.pools.records import Fault, Fleet, Machine, Pool, Power
@@ -163,7 +163,8 @@ def _why(
     return Reason("surplus", told) if (told := account_for(spare)) else None
 
 
-def remarks_on_ray(plan: ScalePlan) -> Iterator[Reason]:
+def remarks_on_ray(plan: ScalePlan, more_names: bool = False) -> Iterator[Reason]:
+    """`more_names`: a node type has some that the plan leaves out."""
     if plan.ray_unknown:
         yield Reason("ray_load_unknown", f"The pools do not follow Ray now: {plan.ray_unknown}.")
     unmet = [(want, fit) for want, fit in plan.ray if fit.left and not fit.full]
@@ -174,6 +175,8 @@ def remarks_on_ray(plan: ScalePlan) -> Iterator[Reason]:
         )
         asked = listed(f"{number * fit.left} of {{{size}}}" for size, number in sizes.items())
         limit = "no host is left to start that has that, and is among Ray's max_workers"
+        if more_names and (fit.placed or len(want.bundles) > SPARE_NAMES):
+            limit = f"{BEYOND_REACH}, or {limit}"
         who = f"The Ray cluster {want.cluster}" if want.cluster else "Ray"
         yield Reason("ray_waits", f"{who} waits for {asked}, but {limit}.")
 

@@ -141,6 +141,9 @@ class ClusterState:
     def may_be_switched_off(self, name: str) -> bool:
         return any(provider.manages(name) for provider in self._providers())
 
+    def may_be_taken_back(self, name: str) -> bool:
+        return any(provider.may_be_taken_back(name) for provider in self._providers())
+
     def most_voters(self) -> int:
         names = [host.name for host in self.members()]
         return min((each.most_voters(names) for each in self._providers()), default=MOST_VOTERS)

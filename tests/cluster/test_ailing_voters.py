@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from nodeagent.cloud.records import CloudNodeType
 from nodeagent.cluster import node as node_module
 from nodeagent.cluster.assessment import assess, cannot_commit
 from nodeagent.cluster.overview import overview_of
@@ -12,6 +13,8 @@ from nodeagent.errors import Reason
 from nodeagent.ledger import log, replication
 from nodeagent.ledger.messages import Append, SnapshotPiece
 from nodeagent.model.spec import JobSpec
+from nodeagent.pools.cloud_commands import SetCloud
+from tests.pools.cloud_harness import cloud_spec
 from tests.sim import progress
 from tests.sim.test_stories import FOR_EVER, HEAD_SERVICE, head_of, settled, start
 
@@ -169,3 +172,19 @@ def test_a_large_snapshot_is_decoded_outside_the_step(monkeypatch):
         late.agent.post(node.restored, each.decode())
         world.timeline.run(1)
     assert node.replica.state.jobs.keys() == {job.id for job in jobs}
+
+
+def test_a_full_disk_does_not_hand_a_clouds_only_vote_to_a_worker():
+    world = settled(1, 0)
+    head = head_of(world)
+    (worker,) = (host for host in world.hosts if host is not head)
+    types = (
+        CloudNodeType("h", "", (head.name,), leads=True),
+        CloudNodeType("w", "", (worker.name,)),
+    )
+    world.users.ask(SetCloud(replace(cloud_spec(), node_types=types), {}, 60.0))
+    world.timeline.run(1)
+    assert world.history.replica.state.may_be_switched_off(worker.name)
+    report(head, disk_fault=Reason("disk_full", ""))
+    world.timeline.run(3)
+    assert world.history.roster.voters == (head.disk.node,)

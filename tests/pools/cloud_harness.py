@@ -97,12 +97,13 @@ class FakeCloud:
 
 
 class Clouded(Elastic):
-    """Its head, `base`, is no instance. Time passes only in `run`, a second at a step."""
+    """Its head, `base`, is no instance. Time passes only in `run`, `pace` seconds at a step."""
 
     def __init__(self, seed=0, idle_timeout=60.0, **spec):
         self.cloud, self.rng, self.generation = FakeCloud(), random.Random(seed), FIRST_GENERATION
         self.agents, self.install_failure, self.inputs = {}, None, {}
         """The id of the node on each instance that has joined."""
+        self.pace, self.faults = 1, {}
         self.lag = self.call_time = self.list_time = lambda: 0
         self.loses_answer = lambda: False
         self._due, self._past, self._order = [], [], itertools.count()
@@ -139,7 +140,7 @@ class Clouded(Elastic):
 
     def run(self, seconds=600, until=None):
         """Gives the time that it took."""
-        for passed in range(seconds):
+        for passed in range(0, seconds, self.pace):
             if until and until():
                 return passed
             self._tick()
@@ -147,7 +148,7 @@ class Clouded(Elastic):
         return seconds
 
     def _tick(self):
-        self.now += 1
+        self.now += self.pace
         self._past = [*self._past[-30:], list(self.cloud.instances.values())]
         while due := [each for each in self._due if each[0] <= self.now]:
             self._due.remove(first := min(due))
@@ -260,4 +261,4 @@ class Clouded(Elastic):
         shape = SHAPES[instance.node_type]
         self.agents[instance.id] = instance.id
         has = {"gpus": shape.gpus, "cpus": shape.cpus, "memory": shape.memory - GIB // 2}
-        self.add_host(instance.host, id=instance.id, ip=instance.private_ip, **has)
+        self.add_host(instance.host, id=instance.id, ip=instance.private_ip, **has | self.faults)
