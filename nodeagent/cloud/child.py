@@ -16,6 +16,7 @@ from typing import Any
 
 from nodeagent.cloud.records import CloudError, CloudSpec
 from nodeagent.excerpt import short_lines
+from nodeagent.own_python import own_python
 
 _SCRIPT = Path(__file__).with_name("providers") / "__main__.py"
 
@@ -24,12 +25,12 @@ class ProviderProcess:
     def __init__(self, python: Path, on_host: bool) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         # Our own interpreter may have the libraries from the user's site or from PYTHONPATH.
-        isolation = "-P" if python == Path(sys.executable) else "-I"
+        command = own_python() if python == Path(sys.executable) else (str(python), "-I")
         place = "host" if on_host else "laptop"
         try:
             with theirs:
                 self._process = subprocess.Popen(
-                    [python, isolation, _SCRIPT, str(theirs.fileno()), place],
+                    [*command, _SCRIPT, str(theirs.fileno()), place],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.PIPE,

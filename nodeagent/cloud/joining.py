@@ -7,13 +7,13 @@ over the login. The child ends when that input is closed, and so with the agent.
 import asyncio
 import base64
 import contextlib
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodeagent.cloud.records import CloudSpec, Instance
 from nodeagent.codec import Codec
+from nodeagent.own_python import own_python
 from nodeagent.ssh.errors import HostError
 from nodeagent.values import format_duration
 
@@ -53,7 +53,7 @@ async def enrol(
     """Returns once the instance's agent has joined. Raises HostError, which names the step."""
     order = JoinOrder(spec, instance, token, str(state_dir / "cloud"), within)
     pipe, step = asyncio.subprocess.PIPE, "logging in"
-    command = (sys.executable, "-P", "-m", f"{__package__}.joiner")
+    command = (*own_python(), "-m", f"{__package__}.joiner")
     try:
         child = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, limit=_LONGEST_LINE
