@@ -9,6 +9,14 @@ from tests.system.testbed import BUSYBOX
 PROXY = "nodeagent-job-proxy.service"
 
 
+def answers(machine):
+    with machine.host.socket() as caller, contextlib.suppress(ConnectionError):
+        caller.connect(("127.0.0.1", 80))
+        caller.sendall(b"GET /passwd HTTP/1.0\r\n\r\n")
+        return b"200 OK" in caller.recv(100)
+    return False
+
+
 def test_remove_keeps_jobs_and_state_for_the_next_install(site):
     [machine] = site.install(1)
     site.form()
@@ -31,21 +39,14 @@ def test_systemd_restarts_the_proxy_with_no_agent_and_remove_closes_its_ports(si
     serve = "exec python3 -m http.server --bind 127.0.0.1 --directory /etc 8000"
     machine.start_job("--service", "--expose=80:8000", script=serve)
 
-    def answers():
-        with machine.host.socket() as caller, contextlib.suppress(ConnectionError):
-            caller.connect(("127.0.0.1", 80))
-            caller.sendall(b"GET /passwd HTTP/1.0\r\n\r\n")
-            return b"200 OK" in caller.recv(100)
-        return False
-
-    until(answers, "the exposed port to answer")
+    until(lambda: answers(machine), "the exposed port to answer")
     machine.run("systemctl", "stop", AGENT)
     first = machine.show(PROXY, "MainPID")
     machine.run("kill", "-KILL", first)
-    until(lambda: machine.show(PROXY, "MainPID") != first and answers(), "another proxy")
+    until(lambda: machine.show(PROXY, "MainPID") != first and answers(machine), "another proxy")
 
     assert "exposed ports are closed" in machine.apt("remove", "nodeagent")
-    assert not answers()
+    assert not answers(machine)
 
 
 def test_purge_stops_jobs_deletes_state_and_says_what_is_left_to_do(site, docker):

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
+from tests import release as last_release
 from tests.system.packaged.site import AGENT, CONFIG, STANDALONE, on_each, until
+from tests.system.packaged.test_removal import answers
 from tests.system.packaged.test_up import FILE, REACHED, let_in
 from tests.system.testbed import kernel
 
@@ -113,3 +115,35 @@ def test_one_package_replaces_the_other_whose_purge_then_takes_nothing(site, fir
     assert machine.ctl("logs", job_id).stdout.split() == [str(pid), "on"]
 
     assert "deleted /var/lib/nodeagent" in machine.apt("purge", second)
+
+
+@pytest.mark.variant
+def test_a_swap_opens_exposed_ports_again_and_disarms_the_last_releases_purge(site):
+    [machine] = site.boot(1, both=True)
+    machine.apt("install", "nodeagent")
+    site.form()
+    serve = "exec python3 -m http.server --bind 127.0.0.1 --directory /etc 8000"
+    machine.start_job("--service", "--expose=80:8000", script=serve)
+    until(lambda: answers(machine), "the exposed port to answer")
+
+    # Step by step, since that release had no proxy for its script to stop.
+    assert "exposed ports are closed" in machine.apt("remove", "nodeagent")
+    script = last_release.read("packaging/deb/debian/nodeagent.postrm")
+    machine.write("/var/lib/dpkg/info/nodeagent.postrm", script, 0o755)
+    machine.apt("install", STANDALONE)
+    until(lambda: answers(machine), "the exposed port to answer again")
+    machine.run("systemctl", "stop", AGENT)
+    machine.apt("purge", "nodeagent")
+    assert machine.has("/var/lib/nodeagent/identity")
+
+
+@pytest.mark.variant
+def test_a_swap_that_purges_in_the_same_run_keeps_state_and_jobs(site):
+    [machine] = site.boot(1, both=True)
+    machine.apt("install", STANDALONE)
+    machine.configure('labels = { rack = "a" }\n')
+    site.form()
+    job_id, pid = machine.start_job()
+    assert "belong to the package nodeagent" in machine.apt("install", "--purge", "nodeagent")
+    assert machine.is_running(pid) and machine.job_in_state(job_id, "running")
+    assert "rack" in machine.output("cat", CONFIG)
