@@ -97,6 +97,9 @@ class Installer:
         python = tuple(map(int, found.groups())) if found else ()
         name = STANDALONE if () < python < OLDEST_PYTHON else ORDINARY
         result = None if packages.preferred else self._apt(step, _INSTALL.format(name))
+        if result is not None and not python and b"unmet dependencies" in result.output:
+            # It has no Python yet, and its distribution's is too old.
+            result = self._apt(step, _INSTALL.format(name := STANDALONE))
         if result is None or (packages.debs and _is_unknown(result)):
             deb = packages.for_host(python, self._facts["architecture"])
             kept = self._kept.get(deb)
