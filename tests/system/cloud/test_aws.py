@@ -179,9 +179,6 @@ def test_up_after_down_starts_the_stopped_instances_again(aws):
 
     aws.ctl("down", FILE, "--yes")
     assert aws.ours("running") == []
-    aws.cloud.sell_out("spot")
-    assert "There is no Spot capacity available" in words(aws.up(code=1))
-    aws.cloud.sell_out(None)
     aws.up()
     again = {name_of(each): each for each in aws.ours("running")}
     assert [name for name in first if again[name].id != first[name].id] == ["spot-1"]
@@ -189,5 +186,9 @@ def test_up_after_down_starts_the_stopped_instances_again(aws):
     cpus = {again["plain-1"].private_ip: 1, again["spot-1"].private_ip: 2}
     assert aws.python(CPUS_BY_HOST) == cpus
 
+    aws.cloud.sell_out("spot")
+    aws.lose("spot-1")
+    aws.until(lambda: aws.cloud.requests("RunInstances")[-1]["status"] != 200, "a refusal")
+    assert "There is no Spot capacity available" in words(aws.up(code=1))
     aws.ctl("down", FILE, "--yes", "--terminate")
     assert {each.state for each in aws.ours()} == {"terminated"}

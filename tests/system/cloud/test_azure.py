@@ -22,9 +22,7 @@ def azure(network, images, release):
         AzureStandIn(network) as cloud,
         Hypervisor(network, cloud, {OFFER: images[IMAGE]}) as hypervisor,
     ):
-        hypervisor.before_first_boot.append(
-            lambda machine: [machine.write(*each) for each in cloud.files.items()]
-        )
+        hypervisor.shared += cloud.files
         yield CloudLab(network, cloud, hypervisor, release.deb, {"azure": AZURE_VENV.resolve()})
 
 
