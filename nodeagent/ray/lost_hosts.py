@@ -18,12 +18,15 @@ PATIENCE = 11.0
 """So that a link that is down for ten seconds ends nothing, as in stock Ray."""
 WATCHED_FOR = 600.0
 """A host that has been silent for longer is off, and says nothing about our own network."""
+FORGOTTEN_WATCHED_FOR = 60.0
+"""A host that the cloud has taken back is forgotten within seconds, long before Ray misses it."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Absence:
     suspect: Suspect
     is_failed: bool
+    forgotten_at: float | None = None
 
 
 class LossWatch:
@@ -34,7 +37,7 @@ class LossWatch:
         self._absent: dict[str, _Absence] = {}
         self._silent: set[str] = set()
         self._off: set[str] = set()
-        self._present = 0
+        self._listed = 0
         self._cut_off_at = -math.inf
 
     @property
@@ -44,28 +47,40 @@ class LossWatch:
     def observe(self, members: Collection[Member], now: float) -> None:
         """`members` is gossip's list, with this host in it."""
         missed = [each for each in members if each.state is not MemberState.ALIVE]
-        self._present = len(members) - len(missed)
         self._off &= {each.id for each in missed}
-        self._absent = {
+        forgotten = self._forgotten(members, now)
+        self._absent = forgotten | {
             each.id: _Absence(
                 Suspect(each.id, each.address.host, each.address.port), not each.is_live
             )
             for each in missed
             if each.id not in self._off
         }
-        self._silent &= set(self._absent)
+        self._listed = len(members) - len(self._off)
+        self._silent &= self._absent.keys() - forgotten.keys()
         self._probes.watch((each.suspect for each in self._absent.values()), now)
+
+    def _forgotten(self, members: Collection[Member], now: float) -> dict[str, _Absence]:
+        """Those that were absent, are no longer listed, and whose address no other host has."""
+        ids, ips = {each.id for each in members}, {each.address.host for each in members}
+        kept = {}
+        for node, each in self._absent.items():
+            since = now if each.forgotten_at is None else each.forgotten_at
+            is_gone = node not in ids and each.suspect.ip not in ips
+            if is_gone and now - since < FORGOTTEN_WATCHED_FOR:
+                kept[node] = _Absence(each.suspect, True, since)
+        return kept
 
     def probed(self, suspect: Suspect, answered: bool, now: float) -> None:
         self._probes.probed(suspect, answered, now)
         if answered:
             self._silent.discard(suspect.node)
-        else:
+        elif self._absent[suspect.node].forgotten_at is None:
             self._silent.add(suspect.node)
 
     def lost(self, now: float) -> tuple[str, ...]:
         """Their addresses. Call it after each round of probes."""
-        if 2 * len(self._silent) > self._present + len(self._absent):
+        if 2 * len(self._silent) > self._listed:
             self._cut_off_at = now
         silences = self._probes.unreached(now)
         self._off |= {each.node for each in silences if each.seconds > WATCHED_FOR}

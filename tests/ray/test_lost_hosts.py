@@ -6,7 +6,7 @@ from nodeagent.gossip.members import Member, MemberState
 from nodeagent.net.address import Address
 from nodeagent.ray.folder import RayFolder
 from nodeagent.ray.loss_notice import TRUE_FOR, post_losses, posted_losses
-from nodeagent.ray.lost_hosts import PATIENCE, WATCHED_FOR, LossWatch
+from nodeagent.ray.lost_hosts import FORGOTTEN_WATCHED_FOR, PATIENCE, WATCHED_FOR, LossWatch
 
 
 class Standby:
@@ -15,7 +15,7 @@ class Standby:
     def __init__(self, hosts):
         self.watch, self.hosts, self.now = LossWatch(), hosts, 0.0
 
-    def run(self, seconds, off=(), agent_away=(), unreached=()):
+    def run(self, seconds, off=(), agent_away=(), unreached=(), forgotten=(), addresses=None):
         """Every address that it called lost in that time."""
 
         def state(number):
@@ -26,8 +26,11 @@ class Standby:
         lost = set()
         for _ in range(int(seconds)):
             members = [
-                Member(str(n), str(n), Address(f"ip{n}", 1), state=state(n))
+                Member(
+                    str(n), str(n), Address((addresses or {}).get(n, f"ip{n}"), 1), state=state(n)
+                )
                 for n in range(self.hosts)
+                if n not in forgotten
             ]
             self.watch.observe(members, self.now)
             self.now += 1
@@ -89,6 +92,21 @@ def test_hosts_that_have_long_been_off_are_not_probed_and_hide_no_later_loss():
     assert standby.run(PATIENCE + 1, off=[1, *spare]) == {"ip1"}
     standby.run(1)
     assert standby.run(PATIENCE, off=[3]) == {"ip3"}
+
+
+def test_hosts_that_are_forgotten_early_are_lost_all_the_same_however_many_they_are():
+    standby, spot = Standby(7), [3, 4, 5, 6]
+    assert not standby.run(3, off=spot)
+    assert standby.run(PATIENCE, forgotten=spot) == {f"ip{n}" for n in spot}
+    standby.run(FORGOTTEN_WATCHED_FOR, forgotten=spot)
+    assert not standby.watch.suspects
+
+
+@pytest.mark.parametrize("taken", [{"agent_away": [1]}, {"addresses": {2: "ip1"}}])
+def test_a_forgotten_hosts_address_is_not_lost_once_another_has_it(taken):
+    standby = Standby(3)
+    standby.run(3, off=[1])
+    assert not standby.run(30, forgotten=[1], **taken)
 
 
 def test_a_notice_counts_only_while_the_agent_renews_it(tmp_path):
