@@ -33,6 +33,19 @@ ray.init()
 nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 answer({node["NodeManagerAddress"]: node["Resources"]["CPU"] for node in nodes})
 """
+TASK_ON_SPOT = """
+import time, ray
+ray.init()
+@ray.remote(num_cpus=2)
+def where(first):
+    here = ray.util.get_node_ip_address()
+    if here == first:
+        print("begun", flush=True)
+        time.sleep(3600)
+    return here
+again = ray.get(where.remote({first!r}))
+answer([again, [node["DeathReasonMessage"] for node in ray.nodes() if not node["Alive"]]])
+"""
 
 
 def node_type(name, machine, cpus, least, most, **config):
@@ -164,7 +177,7 @@ def test_the_file_that_asked_for_twelve_workers_gets_them(aws):
 
 
 @pytest.mark.variant
-def test_up_after_down_starts_the_stopped_instances_again(aws):
+def test_a_spot_hosts_task_is_retried_and_up_after_down_starts_the_stopped_instances(aws):
     aws.cloud.make_rays_role()
     plain = node_type("plain", "m5.large", 1, least=1, most=1, ImageId=BARE_IMAGE)
     aws.write(file_with(plain=plain, spot=node_type("spot", "m5.xlarge", 2, 1, 1, **SPOT)))
@@ -172,10 +185,14 @@ def test_up_after_down_starts_the_stopped_instances_again(aws):
     first = {name_of(each): each for each in aws.ours("running")}
     assert sorted(first) == [*HEADS, "plain-1", "spot-1"]
 
+    job = aws.start_driver(TASK_ON_SPOT.format(first=first["spot-1"].private_ip))
+    aws.until(lambda: "begun" in aws.ctl("ray", "logs", FILE, job), "a task on the spot host")
     aws.lose("spot-1")
-    aws.until(lambda: aws.running()["spot-1"], "another spot instance is launched")
-    address = aws.instance("spot-1").private_ip
-    aws.until(lambda: address in aws.python(CPUS_BY_HOST), "it is in Ray")
+    aws.until(lambda: aws.has_ended(job), "the task to be retried on another spot host")
+    assert answer_in(aws.ctl("ray", "logs", FILE, job)) == [
+        aws.instance("spot-1").private_ip,
+        ["nodeagent has found its host lost"],
+    ]
 
     aws.ctl("down", FILE, "--yes")
     assert aws.ours("running") == []

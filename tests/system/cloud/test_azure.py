@@ -56,7 +56,8 @@ def test_spot_workers_come_once_the_quota_allows_and_are_replaced_when_evicted(a
     azure.await_workers(3)
     azure.laptop.host.reconnect()
     running = azure.ours("running")
-    assert azure.python(CPUS_BY_HOST) == {each.private_ip: 2 for each in running if each.spot}
+    cpus = {each.private_ip: 2 for each in running if each.spot}
+    azure.until(lambda: azure.python(CPUS_BY_HOST) == cpus, "Ray has just those workers")
     assert [each.has_role for each in running] == [not each.spot for each in running]
     assert len(azure.ours()) == len(HEADS) + 4
     told = json.dumps(cloud.requests())
