@@ -72,7 +72,13 @@ class RayChanges:
     ) -> AppliedFile:
         """`launch` comes from `up`."""
         rays, hosts, head, level = await self._look(file.plan.name)
-        launched = rays[0].launched if self._caller.admin else None
+        launched = rays[0].launched
+        if launched is not None and launched.name == file.plan.name and not self._caller.admin:
+            raise Refusal(
+                "forbidden",
+                f"`up` launched the hosts of {launched.name}, so only an admin may change it; run "
+                "`nodeagentctl up` with the file, or `sudo nodeagentctl apply` on one of them.",
+            )
         plan, cloud, warnings = plan_on(file, launched, launch)
         by_type = bool(plan.worker_types)
         ray = next((each for each in rays if each.name == plan.name), Ray())

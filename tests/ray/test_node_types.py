@@ -31,7 +31,7 @@ from nodeagent.ray.reconcile import Reconciliation
 from nodeagent.ray.record import Consent, services_by_cluster
 from nodeagent.ray.status import problems_of, ray_in_full
 from tests.ray.demand import RayClusters
-from tests.schedule.harness import GIB, ROOT
+from tests.schedule.harness import GIB, ROOT, user
 
 FILE = """\
 cluster_name: lab
@@ -80,7 +80,7 @@ class Launched(RayClusters):
         spec = replace(parse_cluster_file(text).plan.cloud, launch_key="k", launch_secret="s")
         return self.put(text, unpack(pack(CloudLaunch(spec, shapes))))
 
-    def put(self, text, launch=None):
+    def put(self, text, launch=None, by=ROOT):
         async def query_leader(service, query):
             if service is not PREVIEW:
                 return [Ray(launched=LAUNCHED.of(self.state))]
@@ -99,7 +99,7 @@ class Launched(RayClusters):
             return SimpleNamespace(outcome=outcome)
 
         cluster = SimpleNamespace(query_leader=query_leader, overview=overview, submit=submit)
-        changes = RayChanges(SimpleNamespace(cluster=cluster, uploads=None), ROOT)
+        changes = RayChanges(SimpleNamespace(cluster=cluster, uploads=None), by)
         applied = asyncio.run(changes.apply(parse_cluster_file(text), None, {}, Consent(), launch))
         self.obey_stops()
         return applied
@@ -359,6 +359,11 @@ def test_apply_keeps_the_types_of_a_launched_cluster_even_after_ray_down():
 def test_apply_leaves_to_up_what_needs_the_cloud(unchanged, old, new, said):
     with pytest.raises(Refusal, match=f"changes {said}, .* run `nodeagentctl up`"):
         unchanged.put(FILE.replace(old, new))
+
+
+def test_a_user_who_applies_the_launched_clusters_file_is_sent_to_up(unchanged):
+    with pytest.raises(Refusal, match="only an admin may change it; run `nodeagentctl up`"):
+        unchanged.put(FILE, by=user("ubuntu"))
 
 
 def test_apply_on_hosts_that_up_did_not_launch_sets_them_all_up_as_one_type():
