@@ -233,6 +233,8 @@ def _task_of(job: JobView | None, rank: int) -> TaskView | None:
 def _kept(task: TaskView | None) -> str | None:
     if task and task.results and (name := task.results.container):
         return f"Whatever could not be copied out stays in the container {name} on {task.node}"
+    if task and task.results and (why := task.results.unsaved):
+        return f"Some of what it wrote in {task.node}'s folders is only there: {why.message}"
     return None
 
 

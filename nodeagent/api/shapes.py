@@ -181,7 +181,12 @@ def _attempt(attempt: AttemptSummary) -> JsonObject:
 
 
 def _task_results(written: Written) -> JsonObject:
-    return {"files": written.files, "size": written.size, "container": written.container}
+    shape: JsonObject = {
+        "files": written.files,
+        "size": written.size,
+        "container": written.container,
+    }
+    return shape | {"unsaved": written.unsaved.message} if written.unsaved else shape
 
 
 def result(place: Located) -> JsonObject:

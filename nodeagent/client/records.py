@@ -47,6 +47,8 @@ class ResultsInfo(_Record):
     files: int = 0
     size: int = 0
     container: str | None = None
+    unsaved: str | None = None
+    """Why some of what it wrote in the node's own folders is only there."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from nodeagent.model.launch import Assignment, EarlierAttempt, PauseRule, Peer, 
 from nodeagent.model.spec import Placement, at_level_1
 from nodeagent.model.task import NOWHERE, Attempt
 from nodeagent.state.cluster_state import ClusterState
+from nodeagent.state.moves import leaves_results
 
 
 def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignment:
@@ -23,6 +24,8 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         launch = replace(launch, timeout=job.timeout_of(attempt.version))
     if controller := state.controller_of(job.id) if spec.service else None:
         launch = replace(launch, env=controller.variables_for(job.id, launch) | launch.env)
+    host = attempt.host
+    disk_goes = state.gives_up_results(host) and not state.keeps_disk(host)
     is_current = state.hosts[attempt.node].facts.level >= 2
     return Assignment(
         key=attempt.key,
@@ -43,6 +46,8 @@ def assignment(state: ClusterState, attempt: Attempt, stamp: Stamp) -> Assignmen
         stall_timeout=spec.stall_timeout,
         first_number=task.first_number,
         preemptible=attempt.preemptible,
+        # A head job's successor must not wait for a copy.
+        disk_goes=disk_goes and attempt.epoch is None and leaves_results(state, job),
     )
 
 

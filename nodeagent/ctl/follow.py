@@ -146,7 +146,7 @@ def results_of(job: JobInfo) -> str | None:
         )
     left = {task: task.results for task in job.tasks if task.results}
     kept = [task for task, results in left.items() if results.container]
-    copied = {task: it for task, it in left.items() if it.files or not it.container}
+    copied = {task: it for task, it in left.items() if it.files or not (it.container or it.unsaved)}
     sentences = [_how_to_get(job, copied)] if copied else []
     if kept:
         sentences.append(
@@ -155,6 +155,12 @@ def results_of(job: JobInfo) -> str | None:
         )
     if others := [str(task.rank) for task in kept[1:]]:
         sentences.append(f"These tasks have such a container too: {listed(others)}.")
+    if unsaved := [task for task, results in left.items() if results.unsaved]:
+        hosts = listed(dict.fromkeys(task.node for task in unsaved if task.node))
+        sentences.append(
+            f"Not all that job {job.id} wrote on {hosts} could be saved: "
+            f"{left[unsaved[0]].unsaved}. Copy it from there before the disk goes."
+        )
     return " ".join(sentences) or None
 
 

@@ -46,6 +46,15 @@ class OwnersShare:
 
 
 @dataclass(frozen=True, slots=True)
+class Unsaved:
+    """A job has files in the host's own folders that could not be made its results."""
+
+    job: str
+    owner: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
 class Held:
     shares: tuple[OwnersShare, ...] = ()
     jobs: tuple[str, ...] = ()
@@ -53,6 +62,7 @@ class Held:
     containers: tuple[str, ...] = ()
     """They hold files that could not be copied out, and cannot be moved."""
     unfinished: int = 0
+    unsaved: tuple[Unsaved, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +126,9 @@ class MoveSource:
         shares = (OwnersShare(it, folders[it], logs[it], n) for it, n in by_owner.most_common())
         jobs = (job for job, _ in by_job.most_common(JOBS_NAMED))
         containers = await self._executor.kept_containers()
-        yield Held(tuple(shares), tuple(jobs), tuple(containers), held.unfinished)
+        by_id = {it.job: Unsaved(it.job, it.owner, it.why_unsaved or "") for it in held.unsaved}
+        unsaved = tuple(by_id.values())[:JOBS_NAMED]
+        yield Held(tuple(shares), tuple(jobs), tuple(containers), held.unfinished, unsaved)
 
     async def _movable(self, only: UsersOnly) -> AsyncGenerator[Movable, None]:
         held = await self._custody.holdings(set(only.without))

@@ -171,7 +171,9 @@ class Archive:
             draft.rename(kept)
             sync_folder(self._store.logs)
             sync_folder(self._store.root)
-        self._store.index.add_attempts(attempts, replacing=True)
+        # What they have left on their own host is no reason for this one to stay on.
+        logs = [it.without_unsaved(and_container=True) for it in attempts]
+        self._store.index.add_attempts(logs, replacing=True)
 
     def _drop_logs(self, names: list[str]) -> list[str]:
         names = [name for name in names if self.has_log(name)]
@@ -195,4 +197,5 @@ class Archive:
                 raise OSError(0, cause)
         if archived:
             self._store.index.drop_logs(archived)
+        self._store.index.give_up_unsaved(job)
         return len({*unarchived, *archived})

@@ -36,6 +36,7 @@ class Holdings:
     logs: list[StoredLog]
     unfinished: int
     """Attempts that run, or whose folders and logs are still being put away, and moves to here."""
+    unsaved: list[Archived]
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +102,7 @@ class Custody:
             [it for it in folders if it.ended_at is not None and it.written and it.written.files],
             [it for it in logs if it.job not in without],
             unfinished or sum(it.ended_at is None for it in folders),
+            await self._work.reads(self._store.index.unsaved),
         )
 
     # Giving up

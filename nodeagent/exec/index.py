@@ -16,7 +16,7 @@ import structlog
 
 from nodeagent.codec import Codec
 from nodeagent.model.launch import AttemptKey, Owner
-from nodeagent.model.reports import AttemptReport, Written
+from nodeagent.model.reports import FILES_NOT_SAVED, AttemptReport, Written
 
 _BUSY_SECONDS = 60.0
 _SCHEMA = """
@@ -51,6 +51,18 @@ class Archived:
     """Without its tail or last error, and with the times of all of `log`. None if it was lost."""
     log: bytes | None
     """None for a large log, whose segments are in a folder."""
+
+    @property
+    def why_unsaved(self) -> str | None:
+        written = self.result.results if self.result else None
+        return written.unsaved.message if written and written.unsaved else None
+
+    def without_unsaved(self, and_container: bool = False) -> "Archived":
+        if self.result is None or self.result.results is None:
+            return self
+        container = None if and_container else self.result.results.container
+        written = replace(self.result.results, container=container, unsaved=None)
+        return replace(self, result=replace(self.result, results=written))
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +141,24 @@ class Index:
         """Those that attempts have reported, whose names have that prefix."""
         rows = self._read("SELECT result FROM attempts WHERE instr(result, ?)", prefix.encode())
         return [name for (result,) in rows if (name := _RESULT.decode(result).kept_container)]
+
+    def unsaved(self, job: str | None = None) -> list[Archived]:
+        """Without their logs: those that have left files in the host's folders only."""
+        query = "SELECT name, job, owner, settled_at, result FROM attempts WHERE instr(result, ?)"
+        only = (job,) if job else ()
+        rows = self._read(query + " AND job = ?" * len(only), FILES_NOT_SAVED.encode(), *only)
+        found = (
+            Archived(name, job, owner, settled_at, None, _RESULT.decode(result), None)
+            for name, job, owner, settled_at, result in rows
+        )
+        return [it for it in found if it.why_unsaved]
+
+    def give_up_unsaved(self, job: str) -> None:
+        for it in self.unsaved(job):
+            if result := it.without_unsaved().result:
+                with self._writing() as db:
+                    change = "UPDATE attempts SET result = ? WHERE name = ?"
+                    db.execute(change, (_RESULT.encode(result), it.name))
 
     def log_bytes(self) -> int:
         return sum(size or 0 for (size,) in self._read("SELECT sum(log_bytes) FROM attempts"))

@@ -18,6 +18,7 @@ from nodeagent.exec.dying import Remains
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.endpoints import CopyEndpoint, on_the_host
 from nodeagent.exec.gpu_confinement import plan_confinement
+from nodeagent.exec.host_files import HostFiles
 from nodeagent.exec.inherited import require_named, require_programs, working_folder
 from nodeagent.exec.keeper import attachment, logfile, processes, records
 from nodeagent.exec.keeper.sandbox import SANDBOX_VARIABLE
@@ -30,7 +31,7 @@ from nodeagent.exec.stuck import WatchedAttempt
 from nodeagent.exec.task_listeners import TaskListeners
 from nodeagent.exec.work import WorkFolders
 from nodeagent.model.launch import ATTACH_WITHIN_SECONDS, Inherited
-from nodeagent.model.reports import Written
+from nodeagent.model.reports import Written, with_unsaved
 
 _MARK = "NODEAGENT_KEEPER"
 """A variable by which a task's processes are known when their keeper has been killed."""
@@ -118,7 +119,8 @@ class ProcessAttempt(WatchedAttempt):
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
         if self.assignment.serves_host:
             await self.context.disk(self.context.progress.remove, self.assignment.key)
-        return await super().collect_results(work, ran)
+        unsaved = await HostFiles(self).save(work) if ran else None
+        return with_unsaved(await super().collect_results(work, ran), unsaved)
 
     @property
     def _mark(self) -> str:
@@ -141,6 +143,7 @@ class ProcessAttempt(WatchedAttempt):
         if inherited.named:
             await self._look_up(require_named, inherited.named, workdir, account, self.host)
         env = await self._environment(account, inherited, workdir)
+        await HostFiles(self).watch_workdir(workdir, account, env)
         if self.assignment.serves_host:
             env |= await context.disk.finish(context.progress.create, self.assignment.key)
         await self.await_lease()

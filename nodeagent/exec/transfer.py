@@ -95,6 +95,13 @@ class TreeWriter:
         if self._file is None or self._file[0].seek(size, os.SEEK_CUR) > self._earlier_bytes:
             raise _damaged()
 
+    def drop_file(self) -> None:
+        """Removes the one whose entry came last."""
+        assert self._file is not None
+        entry = self._file[1]
+        self.close()
+        os.unlink(self._place(entry))
+
     def finish(self) -> None:
         self._end_file()
         if not os.path.lexists(self._top):

@@ -92,7 +92,7 @@ def opened(top: Path) -> Iterator[TreeEntry]:
     """What leads to `top` is trusted, and `top` itself is not."""
     with (
         open_descriptor(top.parent, os.O_PATH | os.O_DIRECTORY) as parent,
-        _open(parent, _mount_id(parent), os.fsencode(top.name), ()) as node,
+        _open(parent, mount_id(parent), os.fsencode(top.name), ()) as node,
     ):
         yield node
 
@@ -167,10 +167,10 @@ def shown(path: tuple[bytes, ...]) -> str:
 @contextlib.contextmanager
 def _open(parent: int, mount: int, name: bytes, path: tuple[bytes, ...]) -> Iterator[TreeEntry]:
     with open_descriptor(name, os.O_PATH | os.O_NOFOLLOW, parent) as descriptor:
-        status = os.fstat(descriptor) if _mount_id(descriptor) == mount else None
+        status = os.fstat(descriptor) if mount_id(descriptor) == mount else None
         yield TreeEntry(parent, name, descriptor, mount, status, path)
 
 
-def _mount_id(descriptor: int) -> int:
+def mount_id(descriptor: int) -> int:
     with open(f"/proc/self/fdinfo/{descriptor}", "rb", buffering=0) as info:
         return int(info.read(1024).partition(b"mnt_id:")[2].split()[0])

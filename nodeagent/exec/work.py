@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -227,10 +227,29 @@ class WorkFolders:
 
         return (await self._receive(folder, batches, place))[0]
 
+    async def write(
+        self, folder: WorkFolder, feed: Callable[[TreeWriter], Awaitable[None]], is_new: bool
+    ) -> None:
+        """As `receive` or `add_to`, for files that are on this host."""
+        await self._write(folder, feed, self._place if is_new else self._place_within)
+
     async def _receive(
         self,
         folder: WorkFolder,
         batches: AsyncGenerator[Batch, None],
+        place: Callable[[WorkFolder, Path], WorkFolder],
+    ) -> tuple[WorkFolder, bool]:
+        async def feed(writer: TreeWriter) -> None:
+            async with contextlib.aclosing(batches):
+                async for batch in batches:
+                    await self._unpacking.finish(writer.take, batch)
+
+        return await self._write(folder, feed, place)
+
+    async def _write(
+        self,
+        folder: WorkFolder,
+        feed: Callable[[TreeWriter], Awaitable[None]],
         place: Callable[[WorkFolder, Path], WorkFolder],
     ) -> tuple[WorkFolder, bool]:
         draft = await self._copies(self._store.new_draft)
@@ -243,9 +262,7 @@ class WorkFolders:
             tree.remove_tree(draft)
 
         try:
-            async with contextlib.aclosing(batches):
-                async for batch in batches:
-                    await self._unpacking.finish(writer.take, batch)
+            await feed(writer)
             await self._unpacking.finish(writer.finish)
             async with self._lock(folder.key):
                 folder = await self._unpacking.finish(place, folder, draft)

@@ -278,6 +278,8 @@ class Assignment:
     first_number: int = 1
     """Attempts below it were another copy's of its service, whose folder is not this one's."""
     preemptible: bool = False
+    disk_goes: bool = False
+    """Its host's disk will be deleted, so what it writes in the host's folders is saved too."""
 
     @property
     def outlasts_lease(self) -> bool:

@@ -1,7 +1,7 @@
 """What a host says about its attempts and its resources."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodeagent.errors import Reason
 from nodeagent.levels import since
@@ -17,6 +17,8 @@ PROXY_UNREACHABLE = "proxy_unreachable"
 """A host's agent answers, and its proxy for exposed ports does not."""
 SAVING_RESULTS = "saving_results"
 """The reason of an attempt whose command is gone, and whose end waits for its files."""
+FILES_NOT_SAVED = "files_not_saved"
+"""What a task wrote in its host's folders would go with that host's disk."""
 GPU_ERROR = "gpu_error"
 """The reason of an attempt whose own program has caused an error on its GPU."""
 AWAITING_CLIENT = "awaiting_client"
@@ -55,6 +57,12 @@ class Written:
     size: int = 0
     container: str | None = None
     """The stopped container on its host that holds whatever could not be copied out."""
+    unsaved: Reason | None = None
+    """Why some of what it wrote in its host's folders is only there."""
+
+
+def with_unsaved(written: Written | None, why: Reason | None) -> Written | None:
+    return replace(written or Written(), unsaved=why) if why else written
 
 
 class ErrorOrigin(enum.StrEnum):

@@ -65,6 +65,8 @@ def _what_is_left(held: Held | None, failure: str | None) -> str | None:
         return failure or "some are being read"
     if held.containers:
         return f"some are only in {listed(held.containers, 3)}"
+    if held.unsaved:
+        return f"some of job {held.unsaved[0].job}'s files are only in its folders"
     return "a task has yet to end there" if held.unfinished else None
 
 
@@ -74,9 +76,10 @@ def _as_json(found: dict[Holder, Held | None]) -> JsonObject:
             "name": holder.name,
             "owners": [asdict(share) for share in held.shares],
             "containers": held.containers,
+            "unsaved": [asdict(each) for each in held.unsaved],
             "jobs": held.jobs,
         }
         for holder, held in found.items()
-        if held and (held.shares or held.containers)
+        if held and (held.shares or held.containers or held.unsaved)
     ]
     return {"hosts": hosts, "silent": [holder.name for holder in found if found[holder] is None]}

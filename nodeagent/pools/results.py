@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ from nodeagent.values import format_duration
 from nodeagent.wording import listed
 
 LOOK_EVERY = 1.0
+CHECK_CUSTODIAN_EVERY = 15.0
 ANSWERS_WITHIN = 20.0
 FIRST_BACKOFF, LONGEST_BACKOFF = 2.0, 60.0
 MOVES_AT_ONCE = 4
@@ -175,6 +177,7 @@ class _Progress:
     failure: str | None = None
     backoff: float = 0.0
     next_move_at: float = 0.0
+    next_check_at: float = 0.0
     looking: bool = False
 
 
@@ -208,13 +211,19 @@ class ResultMover(Feature):
             due = [host for host in state.members() if _is_due(state, host)]
             self._progress = {it.id: self._progress.get(it.id) or _Progress() for it in due}
             due = [host for host in due if not (host.silent or self._progress[host.id].looking)]
-            if not due:
+            staying = {it.id for it in due if _may_keep(state, it) and not _drains(state, it)}
+            resting = {it for it in staying if clock.now() < self._progress[it].next_check_at}
+            if not (due := [host for host in due if host.id not in resting]):
                 continue
             plan = plan_moves(state, due)
             for holder in plan.holders:
                 progress = self._progress[holder.node]
                 progress.looking = True
-                context.background.spawn(_advance(context.cluster, holder, plan, progress, turns))
+                context.background.spawn(
+                    _check_custodian(context.cluster, holder, plan, progress)
+                    if holder.node in staying
+                    else _advance(context.cluster, holder, plan, progress, turns)
+                )
 
     def extend(self, overview: Overview, node: Node) -> None:
         state, problems, warnings = node.replica.state, list[Problem](), list[Problem]()
@@ -232,9 +241,24 @@ class ResultMover(Feature):
 def _is_due(state: ClusterState, host: Host) -> bool:
     if host.id not in state.moves.unmoved or not state.gives_up_results(host.name):
         return False
-    if FLEET.of(state).power_of(host.name) is Power.DRAINING:
-        return True
-    return not (_may_keep(state, host) or state.keeps_disk(host.name))
+    return _drains(state, host) or not state.keeps_disk(host.name)
+
+
+def _drains(state: ClusterState, host: Host) -> bool:
+    return FLEET.of(state).power_of(host.name) is Power.DRAINING
+
+
+async def _check_custodian(
+    cluster: Cluster, holder: Holder, plan: MovePlan, progress: _Progress
+) -> None:
+    """One that is known to hold nothing can be replaced if it falls silent."""
+    try:
+        with contextlib.suppress(Refusal):
+            held = await look(cluster, holder, plan.only)
+            if held == Held() and holder.mark is not None:
+                await cluster.submit(Emptied(holder.node, holder.mark))
+    finally:
+        progress.next_check_at, progress.looking = clock.now() + CHECK_CUSTODIAN_EVERY, False
 
 
 async def _advance(
@@ -288,10 +312,18 @@ def _trouble(
             "`docker rm`."
         )
         yield True, Problem(NOT_MOVED, message, since, name)
+    for each in progress.held.unsaved[:3]:
+        effect = f"{cost}, since" if drains else f"{name} may go at any time, and"
+        message = (
+            f"{effect} what {each.owner}'s job {each.job} wrote in its folders was not all saved: "
+            f"{each.why}. The job's log says where. Copy it from that host, as with scp, and then "
+            f"run `nodeagentctl rm {each.job}`."
+        )
+        yield drains, Problem(NOT_MOVED, message, since, name)
     why = progress.failure
     if drains and not work_on(state, host) and now - machine.since >= pool.spec.stop_timeout:
         slow = f"they are still being moved or read after {format_duration(pool.spec.stop_timeout)}"
-        why = why or (None if progress.held.containers else slow)
+        why = why or (None if progress.held.containers or progress.held.unsaved else slow)
     if why:
         effect = f"{cost}, since its" if drains else f"{name} may go at any time, and its"
         message = f"{effect} results have not been moved: {why}.{_advice(progress.held)}"

@@ -24,7 +24,9 @@ def leaves_results(state: ClusterState, job: Job) -> bool:
     """What runs on every host, or is part of Ray, keeps none of them on."""
     spec = job.spec
     everywhere = spec.placement is Placement.EVERY_NODE
-    return not (spec.service and (everywhere or state.controller_of(job.id)))
+    # A part of a Ray cluster that has been dropped has no controller any more.
+    is_ours = spec.launch.command[:1] == ("nodeagent",)
+    return not (spec.service and (everywhere or is_ours or state.controller_of(job.id)))
 
 
 def mark(state: ClusterState, node: str) -> None:

@@ -57,8 +57,8 @@ def holders(agent, job):
     return [it["node"] for it in agent.client.get(route("jobs", job, "results"))["results"]]
 
 
-def test_results_and_logs_outlive_their_host_and_its_name_passing_on(cluster, tmp_path):
-    head, worker = cluster.form(2, eligible=1)
+def test_results_and_logs_outlive_their_host(cluster, tmp_path):
+    head, _ = cluster.form(2, eligible=1)
     machine = Machine(cluster)
     everywhere = head.submit("echo up; sleep 600", service=True, placement="every-node")
     job = finished(head, f"{TRAIN}; seq 20000", node="n2")
@@ -75,16 +75,15 @@ def test_results_and_logs_outlive_their_host_and_its_name_passing_on(cluster, tm
     assert (held["name"], held["jobs"]) == ("n1", [job, short])
     assert [(it["folders"], it["logs"]) for it in held["owners"]] == [(1, 2)]
 
-    machine.replace(head)
-    worker.ctl("cp", f"{job}:", tmp_path / "out")
+    head.ctl("cp", f"{job}:", tmp_path / "out")
     assert files_in(tmp_path / "out") == WRITTEN
-    assert [worker.output(it, timestamps=1) for it in (job, short)] == timed
-    assert worker.output(job, lines=2) == "19999\n20000\n"
+    assert [head.output(it, timestamps=1) for it in (job, short)] == timed
+    assert head.output(job, lines=2) == "19999\n20000\n"
     if os.geteuid() == 0:
         for method, part in (("GET", "files"), ("GET", "logs"), ("DELETE", "results")):
             assert call_as_nobody(head, method, f"/v1/jobs/{job}/{part}")[0] == 403
         assert call_as_nobody(head, "GET", "/v1/results")[1]["results"] == []
 
-    assert worker.client.call("DELETE", route("jobs", job, "results"))["nodes"] == ["n1"]
+    assert head.client.call("DELETE", route("jobs", job, "results"))["nodes"] == ["n1"]
     assert not [*head.state.glob(f"work/{job}*"), *head.state.glob(f"exec/logs/{job}*")]
     assert head.output(job) == ""

@@ -1,13 +1,17 @@
 """A cloud's host is not stopped while it may have results."""
 
+from dataclasses import replace
+
 import pytest
 
 from nodeagent.cloud.records import CloudNodeType, CloudSpec, InstanceShape
+from nodeagent.model.launch import Launch
 from nodeagent.model.spec import Placement
 from nodeagent.pools.cloud_commands import InstanceEnded, SetCloud
 from nodeagent.pools.commands import Switch
 from nodeagent.pools.records import Power
-from nodeagent.state.moves import AddCustodian, Emptied
+from nodeagent.ray.config import COMMAND
+from nodeagent.state.moves import AddCustodian, Emptied, leaves_results
 from tests.pools.harness import Elastic
 
 
@@ -63,6 +67,13 @@ def test_a_silent_host_is_stopped_only_if_its_disk_stays_and_the_cloud_can_take_
     assert cluster.do(InstanceEnded("w-1", machine(cluster).turn, "")).refusal is None
     cluster.add_host("w-1", id="the next machine")
     assert cluster.view(job).tasks[0].disk_lost is not keeps_disk
+
+
+def test_the_head_of_a_ray_cluster_that_was_dropped_has_left_no_results():
+    cluster = with_worker(keeps_disk=False)
+    job = cluster.state.jobs[cluster.submit(service=True, node="w-1")]
+    part = replace(job, spec=replace(job.spec, launch=Launch(command=(*COMMAND, "head"))))
+    assert leaves_results(cluster.state, job) and not leaves_results(cluster.state, part)
 
 
 def test_what_a_custodian_passes_on_is_looked_for_at_the_next():

@@ -32,6 +32,7 @@ from nodeagent.exec.docker.labels import BY_FORCE, ContainerState
 from nodeagent.exec.docker.output import copy_output
 from nodeagent.exec.docker.placeholders import Placeholders
 from nodeagent.exec.docker.remains import ContainerProcesses
+from nodeagent.exec.docker.request import mounts_by_target
 from nodeagent.exec.docker.results import ContainerResults
 from nodeagent.exec.docker.stop import stop_container
 from nodeagent.exec.docker.unfinished import start_tap
@@ -39,6 +40,7 @@ from nodeagent.exec.docker.volumes import Volumes
 from nodeagent.exec.dying import Remains
 from nodeagent.exec.endings import Termination
 from nodeagent.exec.endpoints import CopyEndpoint, in_a_container, on_the_host
+from nodeagent.exec.host_files import HostFiles
 from nodeagent.exec.keeper import records
 from nodeagent.exec.keeper.container import first_process
 from nodeagent.exec.racing import first_of, for_ever
@@ -48,7 +50,7 @@ from nodeagent.exec.stuck import WatchedAttempt
 from nodeagent.exec.task_listeners import TaskListeners
 from nodeagent.exec.work import WorkFolders
 from nodeagent.files import write_durably
-from nodeagent.model.reports import AttemptReport, Ending, Written
+from nodeagent.model.reports import AttemptReport, Ending, Written, with_unsaved
 
 T = TypeVar("T")
 
@@ -145,7 +147,9 @@ class ContainerAttempt(WatchedAttempt):
     async def collect_results(self, work: WorkFolders, ran: bool) -> Written | None:
         if ran:
             await self._results.save(work)
-        return self._results.reported(await super().collect_results(work, ran))
+        unsaved = await HostFiles(self).save(work) if ran else None
+        on_host = await super().collect_results(work, ran)
+        return with_unsaved(self._results.reported(on_host), unsaved)
 
     async def clear_up(self) -> None:
         # One that never ran has only the files that it was given.
@@ -309,7 +313,17 @@ class ContainerAttempt(WatchedAttempt):
         owner = self.assignment.owner
         return await self.context.lookups.patiently(self.waiting, owner_account, owner, self.host)
 
+    async def _watch_volumes(self) -> None:
+        mounts = mounts_by_target(self.launch, self.context.host.mounts).values()
+        targets = {
+            it.source: it.target for it in mounts if it.source[0] == "/" and not it.read_only
+        }
+        if targets:
+            await HostFiles(self).watch_volumes(targets, await self._account())
+
     async def _start(self, container: str) -> None:
+        if self.assignment.disk_goes and not self.stop_order:
+            await self.unless_stopped(self._watch_volumes())
         if self._volumes and self._volumes.checked and not self.stop_order:
             await self.unless_stopped(self._volumes.check_unmoved())
         async with self.context.container_starts:

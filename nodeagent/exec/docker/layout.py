@@ -1,7 +1,7 @@
 """Which of a container's paths may hold results."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -9,31 +9,10 @@ from typing import Any
 
 from nodeagent.exec.docker.engine import environment_of
 from nodeagent.exec.docker.image_files import ROOT
+from nodeagent.exec.left_out import INSTALLED, PACKAGES, download_folders, is_system
 
-_SYSTEM = {"bin", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "tmp", "usr", "var"}
-"""Docker and NVIDIA's hook write in these."""
 _CACHES = (".cache", ".local", ".vscode-server")
 """Of a home. Models are downloaded, and packages and an editor's server installed, there."""
-_INSTALLED = (
-    "bin",
-    "conda-meta",
-    "envs",
-    "etc",
-    "include",
-    "lib",
-    "lib64",
-    "pkgs",
-    "pyvenv.cfg",
-    "share",
-    "ssl",
-)
-"""Of a prefix such as a venv or /opt/conda."""
-_PACKAGES = {"__pycache__", "dist-packages", "site-packages"}
-_DOWNLOADS = {
-    "HF_HOME": ("assets", "datasets", "hub", "modules", "stored_tokens", "token", "xet"),
-    "HF_TOKEN_PATH": (".", "../stored_tokens"),
-    "TORCH_HOME": ("hub",),
-}
 
 
 @dataclass(frozen=True)
@@ -58,14 +37,14 @@ class ContainerLayout:
         env = environment_of(entry["Config"])
         home = PurePosixPath(os.path.normpath(env.get("HOME", "/root")))
         top = PurePosixPath(entry["Config"].get("WorkingDir") or "/")
-        downloads = _paths(_downloads(env, home)) - {home, *home.parents}
+        downloads = _paths(download_folders(env, home)) - {home, *home.parents}
         programs = _paths(env.get("PATH", "").split(":"))
         prefixes = (str(folder.parent) for folder in programs if folder.name == "bin")
         return cls(top, mounts, volumes, home, downloads).with_packages_in(prefixes)
 
     def with_packages_in(self, prefixes: Iterable[str]) -> "ContainerLayout":
         found = _paths(prefixes) - {ROOT, self.home}
-        installed = {prefix / name for prefix in found for name in _INSTALLED}
+        installed = {prefix / name for prefix in found for name in INSTALLED}
         return replace(self, downloads=self.downloads | installed)
 
     def holds(self, path: PurePosixPath) -> bool:
@@ -73,12 +52,12 @@ class ContainerLayout:
         parts, top = path.parts, self.top.parts
         if len(parts) <= len(top) or parts[: len(top)] != top:
             return False
-        return not (self.top == ROOT and _is_system(path)) and path not in self._skipped_inside
+        return not (self.top == ROOT and is_system(path)) and path not in self._skipped_inside
 
     def holds_outside(self, path: PurePosixPath) -> bool:
         """Whether what is there is a result elsewhere, such as in ~/ray_results."""
         parts = path.parts
-        if _is_system(path) or path in self._skipped_outside or not _PACKAGES.isdisjoint(parts):
+        if is_system(path) or path in self._skipped_outside or not PACKAGES.isdisjoint(parts):
             return False
         # Hidden names in a home are caches, settings and logins. A user with no home has /.
         homes = (self.home.parts, ("/",), ("/", "root"), ("/", "home", *parts[2:3]))
@@ -125,17 +104,5 @@ class _Trees:
         return any(parts[: depth + 1] in self._tops for depth in range(len(parts)))
 
 
-def _downloads(env: dict[str, str], home: PurePosixPath) -> Iterator[str]:
-    yield from (str(home / name) for name in ("nltk_data", "tensorflow_datasets"))
-    for name, value in env.items():
-        if "CACHE" in name:
-            yield value
-        yield from (f"{value}/{it}" for it in _DOWNLOADS.get(name, ()))
-
-
 def _paths(texts: Iterable[str]) -> frozenset[PurePosixPath]:
     return frozenset(PurePosixPath(os.path.normpath(it)) for it in texts if it.startswith("/"))
-
-
-def _is_system(path: PurePosixPath) -> bool:
-    return len(path.parts) > 1 and path.parts[1] in _SYSTEM

@@ -227,7 +227,8 @@ def test_rays_own_parts_are_nothing_to_lose_but_a_driver_is():
 def test_only_results_on_a_disk_that_goes_are_named_and_a_silent_host_may_have_some():
     owners = [{"owner": "ann", "size": 2048}]
     on_head = {"name": "head-1", "owners": owners, "containers": [], "jobs": ["a1"]}
+    on_head["unsaved"] = [{"job": "b2"}]
     held = {"hosts": [on_head], "silent": ["gpu-2"]}
     assert losses.of_results(held, {"gpu-1"}, []) == []
     said = "\n".join(losses.of_results(held, {"head-1", "gpu-2"}, []))
-    assert all(word in said for word in ("head-1", "ann", "a1", "gpu-2"))
+    assert all(word in said for word in ("head-1", "ann", "a1", "b2", "gpu-2"))

@@ -34,6 +34,7 @@ def of_results(held: Json, doomed: Collection[str], problems: Sequence[str]) -> 
     for host in hosts:
         what = [f"{rounded(it['size'])} of {it['owner']}'s" for it in host["owners"]]
         what += [count(len(host["containers"]), "kept container")] if host["containers"] else []
+        what += [f"files of job {it['job']} that could not be saved" for it in host["unsaved"]]
         jobs = f", from {listed(host['jobs'], _MOST_NAMED)}" if host["jobs"] else ""
         lines.append(f"  {host['name']}: {listed(what)}{jobs}")
     if hosts:
