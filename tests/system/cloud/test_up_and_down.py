@@ -201,3 +201,17 @@ def test_a_lone_head_behind_a_proxy_whose_results_are_deleted_only_after_a_yes(l
     assert len(lab.ours("running")) == 3
     lab.ctl("down", FILE, "--terminate", "--yes")
     assert {each.state for each in lab.ours()} == {"terminated"}
+
+
+@pytest.mark.variant
+def test_no_second_cluster_is_founded_beside_the_workers_of_a_lost_lone_head(lab):
+    document = file_with(plain=node_type("plain", "m5.large", 1, least=1, most=1))
+    lab.write(document | {"nodeagent": {"takeover": False}})
+    lab.up()
+    old = lab.instance("plain-1").id
+    lab.lose("head-1")
+    assert "has lost its head" in words(lab.up(code=1)) and len(lab.ours()) == 2
+    lab.ctl("down", FILE, "--yes")
+    lab.up()
+    assert sorted(lab.running().elements()) == ["head-1", "plain-1"]
+    assert [each.id for each in lab.ours("stopped")] == [old]

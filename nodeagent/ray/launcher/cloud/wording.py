@@ -34,8 +34,8 @@ def proposal(
 ) -> list[str]:
     """`is_first` if no head launches instances now."""
     total = sum(each.missing for each in wanted)
-    starts = f"starts {count(total, 'instance')}" if total else "starts no instance now"
-    lines = [f"For {spec.cluster}, this {starts} in {place_of(spec)}:", *_table(wanted, shapes)]
+    starts = f"For {spec.cluster}, this starts {count(total, 'instance')} in {place_of(spec)}"
+    lines = [f"{starts}:", *_table(wanted, shapes)] if total else [f"{starts} now."]
     if raised and not is_first:
         lines.append(f"Against the running cluster, {listed(raised, _MOST_NAMED)}.")
     if len(wanted[0].node_type.hosts) > 1 and wanted[0].missing:
