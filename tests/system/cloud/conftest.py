@@ -1,5 +1,7 @@
 """`aws` is a CloudLab on moto."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.system.cloud.hypervisor import Hypervisor, image_with
@@ -13,7 +15,7 @@ _TIMEOUT_SECONDS = 1800
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "images" in item.fixturenames:
+        if "release" in item.fixturenames and item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.timeout(_TIMEOUT_SECONDS))
             item.add_marker(pytest.mark.xdist_group("packaged"))
 

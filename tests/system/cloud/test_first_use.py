@@ -12,7 +12,7 @@ from tests.system.cloud.test_aws import CPUS_BY_HOST, file_with, node_type
 from tests.system.testbed import kernel
 from tests.system.testbed.trees import build_tree
 
-pytestmark = [pytest.mark.variant, pytest.mark.usefixtures("images")]
+pytestmark = pytest.mark.variant
 
 
 @pytest.fixture
