@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from nodeagent.errors import Refusal
 
 KINDS = ("aws", "azure")
-_SECRETS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+SECRET_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class CloudSpec:
     def secrets(self) -> list[str]:
         """Those that the file's `provider` holds."""
         given = json.loads(self.provider).get("aws_credentials")
-        names = _SECRETS if isinstance(given, dict) else ()
+        names = SECRET_KEYS if isinstance(given, dict) else ()
         return [str(given[name]) for name in names if given.get(name)]
 
     def for_hosts(self) -> "CloudSpec":
@@ -59,7 +59,7 @@ class CloudSpec:
         if not self.secrets():
             return self
         provider = json.loads(self.provider)
-        for name in _SECRETS:
+        for name in SECRET_KEYS:
             provider["aws_credentials"].pop(name, None)
         return replace(self, provider=json.dumps(provider))
 

@@ -25,6 +25,7 @@ from nodeagent.ray.cli.consent import require_consent
 from nodeagent.ray.cli.hosts import match_nodes, nodes_in
 from nodeagent.ray.cli.report import Failure, end_launch, failure_lines, state_of, step_of
 from nodeagent.ray.config import ENDS_WORK
+from nodeagent.ray.file.credentials import text_for_hosts
 from nodeagent.ray.file.mounts import find_key, pack_survey, survey
 from nodeagent.ray.file.reader import ClusterFile, read_cluster_file
 from nodeagent.ray.plan import RayPlan
@@ -106,7 +107,7 @@ class Rollout:
                 size = f"{count(packed.files, 'file')} ({packed.size / 2**20:.1f} MiB)"
                 self._say_once(f"Uploading {size}.")
                 upload = send_upload(self._client, archive, packed.size)
-            body = {"text": self._file.text, "upload": upload, "nodes": self._nodes}
+            body = {"text": text_for_hosts(self._file), "upload": upload, "nodes": self._nodes}
             # An agent of the last release refuses a key that it does not know.
             body |= {"cloud": self._cloud} if self._cloud else {}
             consent = {"yes": self._yes, "agreed": self._agreed}

@@ -69,6 +69,7 @@ def survey(file: ClusterFile) -> MountedFiles:
     found = MountedFiles()
     key = find_key(file)
     key_status = key.stat() if key and os.path.isfile(key) else None
+    with_secrets = file.path.stat() if file.secrets and file.path else None
     rules = Filter.of(file.plan.excludes, file.plan.ignore_files)
     for number, (mount, entry) in enumerate(zip(file.plan.mounts, file.mount_entries, strict=True)):
         source = locate_file(file, mount.source)
@@ -80,11 +81,15 @@ def survey(file: ClusterFile) -> MountedFiles:
                 found.missing.append(cause)
             continue
         keys = []
-        before = len(found.members)
+        before, is_withheld = len(found.members), False
         try:
             for name, path, status in _walk(source, rules):
                 if stat.S_ISREG(status.st_mode) and _is_key(path, status, key_status):
                     keys.append(str(path))
+                elif with_secrets and os.path.samestat(status, with_secrets):
+                    is_withheld = True
+                    why = "it has provider.aws_credentials"
+                    found.warnings.append(f"{entry.place}: {path} is not copied, as {why}")
                 elif member := archive.member(f"{number}{name}", path, status):
                     if not status.st_mode & 0o077:
                         member.header.mode &= 0o700
@@ -99,7 +104,7 @@ def survey(file: ClusterFile) -> MountedFiles:
         if keys:
             left_out = listed(sorted(keys), 20)
             found.warnings.append(f"{entry.place}: private keys are never copied: {left_out}")
-        elif len(found.members) == before:
+        elif len(found.members) == before and not is_withheld:
             found.warnings.append(f"{entry.place}: {source} is excluded, so it is not copied")
     return found
 

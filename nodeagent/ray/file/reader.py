@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodeagent import values
-from nodeagent.cloud.records import KINDS
+from nodeagent.cloud.records import KINDS, SECRET_KEYS
 from nodeagent.document.reader import parse_document, read_source
 from nodeagent.document.tree import Document
 from nodeagent.ray.file.cloud_types import read_cloud_types
@@ -47,6 +47,8 @@ class ClusterFile:
     """An AWS or Azure file as it is read for the hosts that `up` launches, if that can be done."""
     launch_errors: tuple[str, ...] = ()
     """Why not. They do not concern hosts that have joined by themselves."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """The values of `provider.aws_credentials`, which are for this machine alone."""
 
     def for_launch(self) -> "ClusterFile":
         """Any other provider's file is as it was. Raises InvalidFile."""
@@ -81,6 +83,7 @@ def parse_cluster_file(text: str, name: str = "cluster.yaml") -> ClusterFile:
     if remarks.errors:
         raise InvalidFile(remarks.lines(remarks.errors))
     file = ClusterFile(plan, remarks.lines(remarks.warnings), text, tuple(mounts), key_place)
+    file = replace(file, secrets=_secrets(top["provider"].members().get("aws_credentials")))
     kind = (top["provider"]["type"].read(filled) or "").lower()
     if kind in KINDS:
         return _with_launch(file, _top(name, document), kind)
@@ -88,6 +91,12 @@ def parse_cluster_file(text: str, name: str = "cluster.yaml") -> ClusterFile:
         slip = f"{top['provider']['type'].place}: {shown(kind)} is no cloud; did you mean {meant}?"
         return replace(file, launch_errors=(slip,))
     return file
+
+
+def _secrets(credentials: Section | None) -> tuple[str, ...]:
+    given = credentials.value if credentials else None
+    found = (given.get(key) for key in SECRET_KEYS) if isinstance(given, dict) else ()
+    return tuple(each.strip() for each in found if isinstance(each, str) and each.strip())
 
 
 def _top(name: str, document: Document) -> Section:

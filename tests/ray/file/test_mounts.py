@@ -51,6 +51,15 @@ def test_private_keys_stay_behind_and_are_named():
     assert all(name in warning for name in ("never copied", "any_name", "windows.pem", "login"))
 
 
+def test_a_file_with_aws_credentials_does_not_copy_itself():
+    write("train.py")
+    provider = "{type: aws, region: west, aws_credentials: {aws_secret_access_key: s3cret}}"
+    write("c.yaml", f"provider: {provider}\nfile_mounts: {{'~': .}}")
+    file = read_cluster_file(Path("c.yaml")).for_launch()
+    assert set(packed(file)) == {"0", "0/train.py"}
+    assert "c.yaml is not copied, as it has provider.aws_credentials" in dry_run(file)[1][0]
+
+
 def test_a_missing_source_stops_the_upload_but_only_warns_in_a_dry_run():
     file = read("file_mounts: {/app: gone}")
     with pytest.raises(InvalidFile, match=r"c\.yaml:5: file_mounts\./app: there is no file"):
