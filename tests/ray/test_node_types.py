@@ -15,6 +15,7 @@ from nodeagent.pools.forecast import Forecast
 from nodeagent.pools.plan import plan
 from nodeagent.pools.plan_input import Bundle, LabelRule, RayWant
 from nodeagent.pools.records import Power
+from nodeagent.pools.views import remarks_on_ray
 from nodeagent.ray.changes import RayChanges
 from nodeagent.ray.cloud import CloudLaunch, pack, unpack
 from nodeagent.ray.commands import DropRayCluster
@@ -198,6 +199,7 @@ def test_each_type_has_a_service_of_its_own_and_the_leading_hosts_stand_by(uncha
         (wanting(3, GPU=1), ["gpu-1", "gpu-2", "gpu-3"]),
         (wanting(memory=100 * GIB), ["big-1"]),
         (wanting(db=1), ["big-1"]),
+        (wanting(CPU=8, GPU=1), []),
         (wanting(**{"accelerator_type:T4": 0.001}), ["gpu-1"]),
         (wanting(**{"accelerator_type:A100": 0.001}), []),
         (wanting(rules=(LabelRule("disk", ("ssd",)),), CPU=1), ["big-1"]),
@@ -207,7 +209,9 @@ def test_each_type_has_a_service_of_its_own_and_the_leading_hosts_stand_by(uncha
 )
 def test_waiting_work_gets_hosts_of_the_right_type_from_none(unchanged, want, started):
     unchanged.reports(want, busy=LEADING)
-    assert [switch.host for switch in unchanged.think().switches] == started
+    made = unchanged.think()
+    assert [switch.host for switch in made.switches] == started
+    assert [each.code for each in remarks_on_ray(made)] == ([] if started else ["ray_waits"])
 
 
 def test_what_one_types_worker_has_is_expected_only_of_that_type_and_that_node_config():

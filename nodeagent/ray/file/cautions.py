@@ -17,6 +17,8 @@ _OURS = {
 }
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _DECLARES = ("export", "declare", "echo", "printf", "conda", "mamba")
+_ANY_RAY = re.compile(r"ray(\[[\w, -]*\])?(>=?[\d.]+)?")
+_MOVING_RAY_IMAGE = re.compile(r"(.*/)?(rayproject|anyscale)/ray[\w-]*(:(latest|nightly)[\w.-]*)?")
 
 
 def variable_caution(name: str, value: str, advice: str) -> str | None:
@@ -49,6 +51,17 @@ def command_cautions(text: str) -> Iterator[str]:
             start = next((n for n, word in enumerate(words) if "ray start" in word), 0)
         if wrapper := _drops_environment(words[:start]):
             yield f"`{wrapper}` drops the environment, so {_HOOK}; start Ray without it"
+
+
+def installs_newest_ray(text: str) -> bool:
+    return any(
+        "install" in words and any(map(_ANY_RAY.fullmatch, words[words.index("install") :]))
+        for words in simple_commands(text)
+    )
+
+
+def is_moving_ray_image(image: str) -> bool:
+    return _MOVING_RAY_IMAGE.fullmatch(image) is not None
 
 
 def _drops_environment(before: list[str]) -> str | None:

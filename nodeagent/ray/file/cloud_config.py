@@ -36,6 +36,8 @@ _NEEDED_OF_PROVIDER = {
 }
 _AZURE_SPOT = ("priority", "evictionPolicy", "billingProfile")
 _FREE_TEXT = ("UserData", "TagSpecifications", "tags", "aws_credentials")
+_EC2_WHOLE = ("VolumeSize", "Iops", "Throughput", "DeviceIndex")
+_EC2_TEXT = ("MaxPrice", "Value")
 _BLANK_ID = re.compile(r"[a-z]+-[xX]{3,}")
 
 
@@ -84,11 +86,24 @@ def read_node_config(entry: Section, kind: str, typed_file: Any) -> CloudConfig:
         _require(entry["azure_arm_parameters"], "vmSize", "Standard_D2s_v3")
     _refuse_placeholders(entry)
     config = typed_map(entry, typed_file)
+    if kind == "aws":
+        return {key: _as_ec2_takes(key, it) for key, it in config.items()}
     arm = config.get("azure_arm_parameters")
     if isinstance(arm, dict) and not arm.keys() & {"imageId", *_AZURE_IMAGE}:
         # Older releases of Ray filled it in, and their files leave it out.
         return config | {"azure_arm_parameters": _AZURE_IMAGE | arm}
     return config
+
+
+def _as_ec2_takes(key: str, value: Any) -> Any:
+    """boto3 converts nothing, and people quote a disk's size, or leave a price unquoted."""
+    if isinstance(value, dict):
+        return {name: _as_ec2_takes(name, it) for name, it in value.items()}
+    if isinstance(value, list):
+        return [_as_ec2_takes(key, it) for it in value]
+    if key in _EC2_WHOLE and isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value):
+        return int(value)
+    return str(value) if key in _EC2_TEXT and type(value) in (int, float) else value
 
 
 def on_demand(config: CloudConfig, entry: Section) -> CloudConfig:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nodeagent import values
 from nodeagent.jobfile import container as notation
-from nodeagent.ray.file.cautions import command_cautions
+from nodeagent.ray.file.cautions import command_cautions, installs_newest_ray, is_moving_ray_image
 from nodeagent.ray.file.options import read_options
 from nodeagent.ray.file.rayflags import RAY_VERSION
 from nodeagent.ray.file.raystart import (
@@ -20,14 +20,21 @@ from nodeagent.values import BadValue
 
 MAX_COMMAND_BYTES = 100_000
 """Linux passes no single argument over 128 KiB."""
-DEFAULT_SETUP = (
-    # One exact release, since a worker that is launched next month must match the head.
-    ShellCommand(
-        "the default setup_commands",
-        "command -v ray || PIP_BREAK_SYSTEM_PACKAGES=1"
-        f" python3 -m pip install 'ray[default]=={RAY_VERSION}.0'",
-    ),
-)
+# One exact release, since a worker that is launched next month must match the head. It is in no
+# venv, so that a later `pip install` reaches it. Even root cannot replace apt's own libraries.
+_INSTALL_RAY = f"""\
+set -e
+if command -v ray; then exit 0; fi
+if ! python3 -m pip --version; then
+  apt="apt-get -qy -o DPkg::Lock::Timeout=300"
+  apt="env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 $apt"
+  [ "$(id -u)" = 0 ] || apt="sudo -n $apt"
+  $apt update || true
+  $apt install --no-install-recommends python3-pip
+fi
+[ "$(python3 -c 'import sys; print(sys.prefix)')" != /usr ] || export PIP_USER=1
+PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install 'ray[default]=={RAY_VERSION}.0'"""
+DEFAULT_SETUP = (ShellCommand("the default setup_commands", _INSTALL_RAY),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,14 +121,15 @@ def read_own_initialization(top: Section, node_type: Section | None) -> tuple[Sh
 def read_role(top: Section, which: str, node_type: Section, installs: bool = False) -> ReadRole:
     """`which` is "head" or "worker", as in the file's keys.
 
-    With `installs`, a file that has no `setup_commands` gets a Ray where there is none.
+    `installs` is for hosts that are launched, which may be weeks apart. A file that has no
+    `setup_commands` then gets a Ray where there is none.
     """
     setup = _commands(top["setup_commands"], top[f"{which}_setup_commands"])
     default_setup = DEFAULT_SETUP if installs and not top["setup_commands"].given else ()
     if which == "worker" and (own := node_type["worker_setup_commands"]).given:
         if setup:
             own.warn("replace setup_commands and worker_setup_commands on workers, as in Ray")
-        setup, default_setup = _commands(own), ()
+        setup = _commands(own)
     start_entry = top[f"{which}_start_ray_commands"]
     start = _commands(start_entry)
     for entry, text in setup + start:
@@ -151,6 +159,8 @@ def read_role(top: Section, which: str, node_type: Section, installs: bool = Fal
         if _is_text(entry, name)
     }
     container, gpus_in_options = _container(top["docker"], which, node_type["docker"])
+    if installs:
+        _warn_of_newest_ray(setup, container, top["docker"])
     cpus, gpus = ray_start.read("--num-cpus", amount), ray_start.read("--num-gpus", amount)
     if "CPU" in resources:
         cpus = node_type["resources"]["CPU"].read(amount)
@@ -158,6 +168,18 @@ def read_role(top: Section, which: str, node_type: Section, installs: bool = Fal
         gpus = node_type["resources"]["GPU"].read(amount)
     role = NodeRole(planned, default_setup + _planned(setup), container, resources, labels)
     return ReadRole(role, ray_start, cpus, gpus_in_options if gpus is None else gpus)
+
+
+def _warn_of_newest_ray(
+    setup: list[tuple[Section, str]], container: ContainerPlan | None, docker: Section
+) -> None:
+    effect = "so after Ray's next release a new host will not match the head"
+    for entry, text in setup:
+        if installs_newest_ray(text):
+            entry.warn(f"installs the newest Ray, {effect}; pin it, as in ray=={RAY_VERSION}.0")
+    if container and is_moving_ray_image(container.image):
+        advice = f"use a release's tag, such as {RAY_VERSION}.0"
+        docker.warn(f"{shown(container.image)} has the newest Ray, {effect}; {advice}")
 
 
 def _is_text(entry: Section, name: str) -> bool:

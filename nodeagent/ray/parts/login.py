@@ -24,8 +24,8 @@ _KEYCTL_JOIN_SESSION_KEYRING = 1
 def shell(command: str, python_path: str | None = None) -> list[str]:
     """`python_path` is added after ~/.bashrc, where people often replace PYTHONPATH."""
     exports = "OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore"
-    # /etc/profile replaces the container's PATH.
-    exports += f' PATH="$PATH${{{OWN_PROGRAMS_VARIABLE}:+:${OWN_PROGRAMS_VARIABLE}}}"'
+    # /etc/profile replaces the container's PATH, and not every user's profile adds pip's folder.
+    exports += f' PATH="$PATH:${{{OWN_PROGRAMS_VARIABLE}:-$HOME/.local/bin}}"'
     if python_path is not None:
         exports += f' PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(python_path)}'
     script = f"[ ! -e ~/.bashrc ] || source ~/.bashrc; export {exports} && ( {command}\n)"

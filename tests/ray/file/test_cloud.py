@@ -1,11 +1,14 @@
 """What `up` launches from an AWS or Azure file."""
 
 import json
+import subprocess
 
 import pytest
 
 from nodeagent.pools.records import MAX_HOSTS
 from nodeagent.ray.file.node_names import stem_of
+from nodeagent.ray.file.roles import DEFAULT_SETUP
+from nodeagent.ray.parts.login import shell
 from nodeagent.textfile import InvalidFile
 from tests.ray.file.files import read
 from tests.ray.file.test_check import PUBLIC, check
@@ -38,12 +41,62 @@ def test_a_bare_file_gets_rays_defaults_but_only_for_up():
     assert configs(file)[1]["InstanceMarketOptions"] == {"MarketType": "spot"}
     assert (file.plan.user, file.plan.worker_types[1].idle_timeout) == ("ubuntu", 300)
     [install] = file.plan.head.setup
-    assert install.text.startswith("command -v ray || ") and "ray[default]==2." in install.text
+    assert "ray[default]==2." in install.text
     assert not any("will not launch" in warning for warning in file.warnings)
     assert launched("setup_commands: []").plan.head.setup == ()
     joined = read("", AWS).plan
     assert (joined.user, joined.head.setup, joined.worker_types) == (None, (), ())
     assert joined.cloud == file.plan.cloud
+
+
+def test_a_type_with_a_setup_of_its_own_gets_the_default_ray_too():
+    plan = launched(f"{HEAD}  gpu: {{{SMALL}, worker_setup_commands: [torch]}}").plan
+    assert [it.text for it in plan.worker_types[1].role.setup] == [DEFAULT_SETUP[0].text, "torch"]
+
+
+def test_the_default_setup_gets_pip_and_then_a_ray_that_the_next_shell_finds(tmp_path):
+    programs = {
+        "id": "echo 1000",
+        "sudo": 'shift; exec "$@"',
+        "apt-get": 'case "$*" in *install*python3-pip) : > ~/has-pip;; esac',
+        "python3": """\
+[ "$1" != -c ] || exec /bin/echo /usr
+[ -e ~/has-pip ] || exit 1
+[ "$3" = install ] || exit 0
+[ "$PIP_USER$PIP_BREAK_SYSTEM_PACKAGES" = 11 ] && /bin/mkdir ~/.local ~/.local/bin || exit 1
+/bin/ln -s /bin/true ~/.local/bin/ray""",
+    }
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "env").symlink_to("/usr/bin/env")
+    env = {"HOME": str(tmp_path), "PATH": str(tmp_path)}
+    said = [
+        subprocess.check_output(["/bin/bash", "-c", shell(DEFAULT_SETUP[0].text)[-1]], env=env)
+        for _ in range(2)
+    ]
+    assert said == [b"", f"{tmp_path}/.local/bin/ray\n".encode()]
+
+
+@pytest.mark.parametrize(
+    ("text", "moves"),
+    [
+        ("setup_commands: ['pip install -U gym ray[all]']", True),
+        ("setup_commands: ['pip install ray[all]==2.50.1 xarray']", False),
+        ("docker: {image: rayproject/ray-ml:latest-gpu}", True),
+        ("docker: {image: rayproject/ray:2.50.1-gpu}", False),
+    ],
+)
+def test_a_ray_that_later_hosts_may_not_match_is_warned_of_once(text, moves):
+    assert sum("will not match the head" in it for it in launched(text).warnings) == moves
+    assert not any("will not match" in it for it in read(text).warnings)
+
+
+def test_a_size_in_quotes_and_a_price_without_give_the_same_launch():
+    text = "head_node: {{InstanceType: a, B: [{{Ebs: {{VolumeSize: {}}}}}], S: {{MaxPrice: {}}}}}"
+    slipped, right = (launched(text.format(*it)) for it in (("'300'", 1.5), (300, "'1.5'")))
+    assert slipped.plan.cloud == right.plan.cloud
+    assert configs(right)[0]["S"] == {"MaxPrice": "1.5"}
 
 
 def test_the_old_form_becomes_two_types():
