@@ -1,26 +1,26 @@
 """Where the agent's own log goes: readable on a terminal, JSON on request, or journal fields."""
 
 import contextlib
-import errno
 import logging
 import os
 import re
-import socket
-import struct
 import sys
-import tempfile
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
 
-JOURNAL_SOCKET = "/run/systemd/journal/socket"
+from nodeagent.daemon import libsystemd
+from nodeagent.errors import Refusal
+
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 
 
 def configure(log_format: str, level: str) -> None:
     if log_format == "auto":
-        log_format = "journal" if _stderr_is_journal() else "console"
+        log_format = "journal" if _stderr_is_journal() and libsystemd.is_installed() else "console"
+    if log_format == "journal" and not libsystemd.is_installed():
+        raise Refusal("no_libsystemd", 'log_format = "journal" needs libsystemd.')
     processors: list[Processor] = [structlog.processors.add_log_level]
     if log_format == "journal":
         processors += [structlog.processors.format_exc_info, _to_journal]
@@ -87,26 +87,5 @@ def _to_journal(_logger: Any, _method: str, event: EventDict) -> EventDict:
     }
     # A journal in trouble is no reason to stop.
     with contextlib.suppress(OSError):
-        _send(b"".join(_field(name, value) for name, value in fields.items()))
+        libsystemd.send_to_journal(fields)
     raise structlog.DropEvent
-
-
-def _field(name: str, value: str) -> bytes:
-    """In the journal's native protocol, and in the form that allows line breaks."""
-    data = value.encode(errors="backslashreplace")
-    return b"%s\n%s%s\n" % (name.encode(), struct.pack("<Q", len(data)), data)
-
-
-def _send(entry: bytes) -> None:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        sender.connect(JOURNAL_SOCKET)
-        try:
-            sender.send(entry)
-        except OSError as error:
-            if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS):
-                raise
-            # An entry that is too long for a datagram goes as a file that has no name.
-            with tempfile.TemporaryFile(dir="/dev/shm") as file:
-                file.write(entry)
-                file.flush()
-                socket.send_fds(sender, [], [file.fileno()])

@@ -3,13 +3,13 @@
 import asyncio
 import faulthandler
 import os
-import re
-import socket
 import subprocess
 from collections.abc import Callable
 
 import structlog
 
+from nodeagent.daemon import libsystemd
+from nodeagent.errors import Refusal
 from nodeagent.exec.systemd import DEFAULT_PATH, JOB_UNITS
 
 STATUS_EVERY = 1.0
@@ -24,30 +24,30 @@ class Supervisor:
     """Does nothing unless the agent runs as a `Type=notify` service."""
 
     def __init__(self) -> None:
-        self._address = os.environ.get("NOTIFY_SOCKET")
-        if self._address:
-            # The watchdog's SIGABRT then leaves in the journal where each thread was stuck.
-            faulthandler.enable()
+        self._awaited = bool(os.environ.get("NOTIFY_SOCKET"))
+        if not self._awaited:
+            return
+        if not libsystemd.is_installed():
+            message = "systemd waits for this agent to report, which needs libsystemd."
+            raise Refusal("no_libsystemd", message)
+        # The watchdog's SIGABRT then leaves in the journal where each thread was stuck.
+        faulthandler.enable()
 
     def tell(self, message: str) -> None:
-        """As sd_notify(3) has it, where @ stands for an abstract socket's NUL."""
-        if self._address:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.connect(re.sub("^@", "\0", self._address))
-                # A status can quote a path, which need not be UTF-8.
-                sender.send(message.encode(errors="backslashreplace"))
+        if self._awaited:
+            libsystemd.notify(message)
 
     async def keep_informed(self, status: Callable[[], str]) -> None:
         """The watchdog is fed from the event loop, so a stuck loop gets the agent restarted."""
         told = None
-        while self._address:
+        while self._awaited:
             line = " ".join(status().split())
             self.tell("WATCHDOG=1" if line == told else f"WATCHDOG=1\nSTATUS={line}")
             told = line
             await asyncio.sleep(STATUS_EVERY)
 
     async def host_is_stopping(self) -> bool:
-        return bool(self._address) and await _ask("is-system-running") == "stopping"
+        return self._awaited and await _ask("is-system-running") == "stopping"
 
     async def outlast_jobs(self) -> None:
         """Returns when systemd has no job's unit left to stop. Their own timeouts bound it."""
