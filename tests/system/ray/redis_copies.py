@@ -93,3 +93,15 @@ def elect(epoch, head, copies):
     for copy in copies:
         copy.tell(epoch, head, copies)
     return head.await_claim(epoch)
+
+
+def replicating(hosts):
+    """The first leads, and each has the key `early`."""
+    copies = [Copy(host) for host in hosts]
+    for copy in copies:
+        copy.start()
+    elect(1, copies[0], copies)
+    copies[0].call("HSET", "early", "field", "value")
+    for copy in copies:
+        copy.await_value("early", b"value")
+    return copies

@@ -8,7 +8,7 @@ import pytest
 
 from nodeagent.ray.config import Part
 from nodeagent.ray.parts.redis_client import NoAnswer
-from tests.system.ray.redis_copies import Copy, elect
+from tests.system.ray.redis_copies import elect, replicating
 from tests.system.ray.rig import Witness, pids_named
 from tests.system.testbed import kernel
 from tests.waiting import wait_for
@@ -40,13 +40,8 @@ def old_redis(scratch, trees, old_suite):
 def start(hosts, old_redis, old):
     for host in old:
         old_redis(host)
-    copies = [Copy(host) for host in hosts]
+    copies = replicating(hosts)
     for copy in copies:
-        copy.start()
-    elect(1, copies[0], copies)
-    copies[0].call("HSET", "early", "field", "value")
-    for copy in copies:
-        copy.await_value("early", b"value")
         assert (b"redis_version:6.0." in copy.call("INFO")) == (copy.host in old)
     return copies
 

@@ -14,21 +14,14 @@ from nodeagent.ray.parts.redis_client import NoAnswer, RedisClient
 from nodeagent.ray.parts.redis_replication import PEER_ANSWERS_WITHIN
 from tests.agents.rig import is_running
 from tests.system.conftest import require
-from tests.system.ray.redis_copies import CLUSTER, Copy, elect
+from tests.system.ray.redis_copies import CLUSTER, Copy, elect, replicating
 from tests.waiting import wait_for
 
 
 @pytest.fixture
 def copies(hosts):
     require("redis-check-rdb")
-    copies = [Copy(host) for host in hosts]
-    for copy in copies:
-        copy.start()
-    elect(1, copies[0], copies)
-    copies[0].call("HSET", "early", "field", "value")
-    for copy in copies:
-        copy.await_value("early", b"value")
-    return copies
+    return replicating(hosts)
 
 
 def test_a_stale_standby_takes_the_freshest_copy_before_it_claims(network, copies):
