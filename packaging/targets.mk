@@ -3,15 +3,20 @@ DIST = dist
 VERSION =
 KEY =
 URL =
-STANDALONE = yes
+STANDALONE =
 
 .PHONY: deb deb-standalone standalone-pins apt-repo test-debian test-cgroup-v2
 
-# make deb [VERSION=1.2.3] [STANDALONE=no]
+# make deb [VERSION=1.2.3] [STANDALONE=yes|no]. With neither, that package is built where it can be.
 deb:
 	scripts/apt-needs $$(packaging/deb/build-needs)
 	packaging/deb/build '$(DIST)' '$(VERSION)'
-	@[ '$(STANDALONE)' = no ] || $(MAKE) --no-print-directory deb-standalone
+	@obstacle=$$(packaging/standalone/obstacle); \
+	if [ -z '$(STANDALONE)' ] && [ -n "$$obstacle" ]; then \
+		echo "Left out nodeagent-standalone, for hosts whose Python is older than 3.11: $$obstacle." >&2; \
+	elif [ '$(STANDALONE)' != no ]; then \
+		$(MAKE) --no-print-directory deb-standalone; \
+	fi
 
 # From the ordinary package that is in DIST.
 deb-standalone: build/standalone-runtime

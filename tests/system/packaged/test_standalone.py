@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.system.packaged.site import AGENT, CONFIG, STANDALONE, on_each, until
 from tests.system.packaged.test_removal import answers
 from tests.system.packaged.test_up import FILE, REACHED, let_in
 from tests.system.testbed import kernel
+from tests.system.testbed.interior import ROOT
 
 HOME = "/usr/lib/nodeagent"
 PYTHON = f"{HOME}/bin/python3"
@@ -66,7 +68,7 @@ def test_it_needs_no_newer_glibc_than_debian_11_and_has_every_licence(release, t
 
     licences = tmp_path / f"usr/share/doc/{STANDALONE}/licences"
     names = {line.split()[0] for line in (licences / "LIST").read_text().splitlines()}
-    assert {"python", "openssl", "aiohttp"} < names
+    assert {"python", "openssl", "aiohttp", "pip"} < names
     assert {name for name in names if not any(licences.glob(f"{name}/*"))} == {"libsqlite"}
 
 
@@ -118,7 +120,7 @@ def test_one_package_replaces_the_other_whose_purge_then_takes_nothing(site, fir
 
 
 @pytest.mark.variant
-def test_a_swap_opens_exposed_ports_again_and_disarms_the_last_releases_purge(site):
+def test_a_swap_opens_exposed_ports_again(site):
     [machine] = site.boot(1, both=True)
     machine.apt("install", "nodeagent")
     site.form()
@@ -126,15 +128,21 @@ def test_a_swap_opens_exposed_ports_again_and_disarms_the_last_releases_purge(si
     machine.start_job("--service", "--expose=80:8000", script=serve)
     until(lambda: answers(machine), "the exposed port to answer")
 
-    # Step by step, since that release had no proxy for its script to stop.
-    assert "exposed ports are closed" in machine.apt("remove", "nodeagent")
+    assert "exposed ports are closed" in machine.apt("install", STANDALONE)
+    until(lambda: answers(machine), "the exposed port to answer again")
+
+
+@pytest.mark.variant
+def test_a_swap_disarms_the_last_releases_purge_in_the_same_run(site):
+    [machine] = site.boot(1, both=True)
+    machine.apt("install", "nodeagent")
+    site.form()
+    job_id, pid = machine.start_job()
     script = last_release.read("packaging/deb/debian/nodeagent.postrm")
     machine.write("/var/lib/dpkg/info/nodeagent.postrm", script, 0o755)
-    machine.apt("install", STANDALONE)
-    until(lambda: answers(machine), "the exposed port to answer again")
-    machine.run("systemctl", "stop", AGENT)
-    machine.apt("purge", "nodeagent")
-    assert machine.has("/var/lib/nodeagent/identity")
+    machine.apt("install", "--purge", STANDALONE)
+    assert installed(machine) == [STANDALONE]
+    assert machine.is_running(pid) and machine.job_in_state(job_id, "running")
 
 
 @pytest.mark.variant
@@ -147,3 +155,30 @@ def test_a_swap_that_purges_in_the_same_run_keeps_state_and_jobs(site):
     assert "belong to the package nodeagent" in machine.apt("install", "--purge", "nodeagent")
     assert machine.is_running(pid) and machine.job_in_state(job_id, "running")
     assert "rack" in machine.output("cat", CONFIG)
+
+
+@pytest.mark.variant
+def test_an_upgrade_that_replaces_its_python_keeps_jobs(site, old_suite):
+    [machine] = site.install(1, old_suite)
+    site.form()
+    job_id, pid = machine.start_job(script="until [ -e /go ]; do sleep 0.1; done; echo on; exit 7")
+    agent, inode = machine.agent_pid, machine.output("stat", "-Lc", "%i", PYTHON)
+
+    machine.apt("reinstall", STANDALONE)
+    assert machine.agent_pid not in (0, agent)
+    assert machine.output("stat", "-Lc", "%i", PYTHON) != inode
+    machine.write("/go", "")
+    assert machine.ctl("wait", job_id, check=False).returncode == 7
+    assert machine.ctl("logs", job_id).stdout.split() == [str(pid), "on"]
+
+
+@pytest.mark.variant
+def test_with_no_micromamba_make_deb_gives_the_ordinary_package_and_says_so(tmp_path):
+    path = "/usr/sbin:/usr/bin:/sbin:/bin"
+    if shutil.which("micromamba", path=path):
+        pytest.skip("micromamba is among the system's own programs")
+    done = kernel.run(
+        "env", f"PATH={path}", "make", "deb", f"DIST={tmp_path}", cwd=ROOT, timeout=600
+    )
+    assert re.search("Left out nodeagent-standalone.* needs micromamba", done.stderr)
+    assert [deb.name.split("_")[0] for deb in tmp_path.glob("*.deb")] == ["nodeagent"]
