@@ -30,7 +30,7 @@ def notify(message: str) -> None:
 
 def send_to_journal(fields: Mapping[str, str]) -> None:
     lines = [_encoded(f"{name}={value}") for name, value in fields.items()]
-    vectors = (_IoVector * len(lines))(*((line, len(line)) for line in lines))
+    vectors = (_IoVector * len(lines))(*(_IoVector(line, len(line)) for line in lines))
     _check(_library().sd_journal_sendv(vectors, len(lines)))
 
 

@@ -40,8 +40,8 @@ def from_wheels(places: list[str]) -> Iterator[Bundled]:
 
 def licence_of(metadata: PackageMetadata) -> str:
     kinds = [it for it in metadata.get_all("Classifier", []) if it.startswith("License ::")]
-    named = metadata.get("License-Expression") or metadata.get("License")
-    return (named or ", ".join(it.rpartition(" :: ")[2] for it in kinds)).partition("\n")[0]
+    named = metadata.get_all("License-Expression") or metadata.get_all("License")
+    return ", ".join(named or (it.rpartition(" :: ")[2] for it in kinds)).partition("\n")[0]
 
 
 def main(conda: Path, folder: Path, wheels: list[str]) -> None:
