@@ -74,8 +74,9 @@ class Packages:
         has = f"has Python {'.'.join(map(str, python))}" if python else "has no Python"
         raise HostError(
             "no_package",
-            f"This {architecture} host {has}, and no package given suits it; run `make deb` on an "
-            f"{architecture} machine, and give its {order[0]}_*.deb with --deb.",
+            f"This {architecture} host {has}, and no package given suits it; build "
+            f"{order[0]}_*.deb with `make deb STANDALONE=yes` on an {architecture} machine, and "
+            "give it with --deb.",
         )
 
 
