@@ -70,6 +70,9 @@ class HostChooser:
 
     def choose(self, may_ask: bool) -> SshHost:
         """Raises AgentGone if trying again may help, or else the Refusal that will last."""
+        return self._choose(may_ask, may_look_again=True)
+
+    def _choose(self, may_ask: bool, may_look_again: bool) -> SshHost:
         routes = self._in_order()
         self._is_alone = len({route.name for route in routes}) == 1
         is_first = self._hosts.members is None
@@ -80,8 +83,8 @@ class HostChooser:
             del self._refusals[wanting[0]]
             if chosen := self._search(wanting[:1], _Search(True, failures=search.failures)):
                 return chosen
-        if self._hosts.look_again():
-            return self.choose(may_ask)
+        if may_look_again and self._hosts.look_again():
+            return self._choose(may_ask, may_look_again=False)
         raise _all_failed(search.failures)
 
     def _in_order(self) -> list[HostRoute]:

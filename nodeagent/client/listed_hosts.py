@@ -19,6 +19,7 @@ from nodeagent.client.members import ClusterMembers
 from nodeagent.client.ssh_host import SshHost
 from nodeagent.errors import Refusal
 from nodeagent.files import write_durably
+from nodeagent.own_python import own_python
 from nodeagent.ssh.config import SshTarget
 from nodeagent.ssh.login_folder import locked, name_for
 
@@ -78,7 +79,7 @@ class ListedHosts(HostList):
             return False
         before = self.routes()
         done = subprocess.run(
-            [sys.executable, "-P", "-m", *self._look_up],
+            [*own_python(), "-m", *self._look_up],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

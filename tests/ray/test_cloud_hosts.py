@@ -1,15 +1,19 @@
 """Which agent a cloud's file leads to, and when the cloud is asked. Nothing here logs in."""
 
 import pickle
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import pytest
 
+from nodeagent import own_python
 from nodeagent.client import listed_hosts
 from nodeagent.client.choice import choose_connection, remembered_path
 from nodeagent.client.connection import AgentConnection
+from nodeagent.client.host_chooser import HostChooser
 from nodeagent.client.listed_hosts import ListedHosts
 from nodeagent.cloud.records import Instance, InstanceState
 from nodeagent.errors import Refusal
@@ -79,3 +83,18 @@ def test_a_look_up_gives_new_routes_once_and_its_failure_is_quoted(cloud, tmp_pa
     monkeypatch.setattr(listed_hosts, "LOOK_UP_EVERY", 0)
     with pytest.raises(Refusal, match="No cloud today"):
         hosts.look_again()
+
+
+def test_a_search_looks_the_hosts_up_once_however_often_they_change(cloud, monkeypatch):
+    hosts, looks = cloud.hosts(), []
+    monkeypatch.setattr(hosts, "look_again", lambda: looks.append(1) or len(looks) < 5)
+    with pytest.raises(Refusal):
+        HostChooser(hosts, False, print).choose(may_ask=False)
+    assert len(looks) == 1
+
+
+def test_a_packaged_commands_look_up_ignores_the_users_pythonhome(cloud, monkeypatch):
+    isolated = SimpleNamespace(executable=sys.executable, flags=SimpleNamespace(isolated=1))
+    monkeypatch.setattr(own_python, "sys", isolated)
+    monkeypatch.setenv("PYTHONHOME", "/nowhere")
+    assert not ListedHosts("lab", cloud.hosts_path, ["keyword"]).look_again()

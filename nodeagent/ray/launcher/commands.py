@@ -28,7 +28,12 @@ _accept = click.option(
     help="Install this package or this folder's, not apt's, and replace any other version.",
 )
 @_accept
-@click.option("-y", "--yes", is_flag=True, help="Launch instances, and end running work, unasked.")
+@click.option(
+    "-y",
+    "--yes",
+    is_flag=True,
+    help="Unasked: launch instances, end running work, and recover if most voters were terminated.",
+)
 @json_option
 def up(file: Path, debs: tuple[Path, ...], accept_new: bool, yes: bool, as_json: bool) -> None:
     """Install nodeagent on a cluster.yaml's hosts over SSH, join them, and start Ray.

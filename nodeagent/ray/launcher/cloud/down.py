@@ -20,7 +20,7 @@ from nodeagent.ray.cli.rollout import persist, stop_ray
 from nodeagent.ray.cli.tunnel_files import end_tunnels
 from nodeagent.ray.file.reader import ClusterFile
 from nodeagent.ray.launcher.cloud import losses, wording
-from nodeagent.ray.launcher.cloud.decisions import loses_disk
+from nodeagent.ray.launcher.cloud.decisions import hosts_on, loses_disk
 from nodeagent.ray.launcher.cloud.instances import LIST_EVERY, CloudInstances
 from nodeagent.ray.launcher.cloud.survey import ClusterSurvey, survey_hosts
 from nodeagent.ray.launcher.group import Logins, open_logins
@@ -30,6 +30,8 @@ QUIET_FOR = 2.0
 QUIET_AFTER_LAUNCHES = 10.0
 """Where a launch may have been under way, which the cloud lists only after a while."""
 ENDS_WITHIN = 600.0
+LAUNCHES_SHOW_WITHIN = 120.0
+"""For a launch of the head's that the cloud has neither answered nor listed."""
 ORDER_AGAIN_AFTER = 20.0
 """A cloud may list an instance as running for a while after it has taken the order."""
 MOST_REFUSALS = 3
@@ -88,6 +90,8 @@ class _Ending:
         """The head itself ends some, once Ray is down."""
         self._shapes: dict[str, InstanceShape] = {}
         self._next_order_at: dict[str, float] = {}
+        self._unseen: set[str] = set()
+        """The hosts of the head's launches that the cloud has neither answered nor listed."""
 
     def run(self) -> None:
         if listing := self.instances.listing():
@@ -101,9 +105,15 @@ class _Ending:
                 self._display.remark("\n".join(lines))
             else:
                 require_consent(self._display, "\n".join(lines), "Go ahead?")
-        is_told = cluster is not None and self._wind_up(cluster, listing)
+        is_told = cluster is not None and self._wind_up(cluster)
         may_launch = not is_told and any(each.leads and each.is_on for each in listing)
         self._end_all(may_launch)
+        if self._unseen:
+            raise CloudError(
+                "cloud_timeout",
+                f"The cloud has not answered the head's launch of {listed(sorted(self._unseen))}, "
+                "and may yet carry it out. Run this again in a few minutes.",
+            )
 
     def is_deleted(self, instance: Instance) -> bool:
         return loses_disk(instance, self._cloud.spec, self._shapes, self._terminate)
@@ -129,7 +139,9 @@ class _Ending:
         lines = losses.of_stopped(deleted)
         if cluster is None:
             if not (found.members or found.failures):
-                return lines
+                # One that is pending was not asked, and may have been started again with its disk.
+                is_unasked = any(it.leads and it.state is InstanceState.PENDING for it in deleted)
+                return [losses.unknown(deletes_disks=True), *lines] if is_unasked else lines
             why = failure_lines(found.failures) or ["The cluster has no quorum."]
             return [*why, losses.unknown(any(each.is_on for each in deleted)), *lines]
         keeps_ledger = any(each.leads and each.is_on and each not in deleted for each in listing)
@@ -165,11 +177,10 @@ class _Ending:
                     raise
                 self._get(cluster, route("status"))  # It is only slow, if it answers that.
 
-    def _wind_up(self, cluster: AgentConnection, listing: list[Instance]) -> bool:
+    def _wind_up(self, cluster: AgentConnection) -> bool:
         """Whether it is sure that the head launches no more."""
         try:
-            answer = persist(lambda: cluster.call("DELETE", route("cloud")), self._display)
-            is_told = not answer["unanswered"]
+            is_told = self._stop_launches(cluster)
         except Refusal as refusal:
             if refusal.code != "no_cloud":
                 self._display.remark(f"The head was not told to stop launching: {refusal.message}")
@@ -178,13 +189,29 @@ class _Ending:
         self._display.remark(f"Stopping Ray on the hosts of {self._cloud.name}.")
         try:
             stop_ray(cluster, self._cloud.name)
+            # Since the user was asked, jobs may have ended, also on hosts that are new.
+            listing = self.instances.listing()
             if any(each.leads and each.is_on and not self.is_deleted(each) for each in listing):
-                # Jobs may have ended since the user was asked.
                 doomed = {each.host for each in listing if each.is_on and self.is_deleted(each)}
                 self._move_results(cluster, doomed)
         except Refusal as refusal:
             self._display.remark(f"Going on all the same: {refusal.message}")
         return is_told
+
+    def _stop_launches(self, cluster: AgentConnection) -> bool:
+        """Whether the cloud has answered them all. Once the head is off, no one hears of that."""
+        give_up_at = time.monotonic() + LAUNCHES_SHOW_WITHIN
+        while True:
+            answer = persist(lambda: cluster.call("DELETE", route("cloud")), self._display)
+            before, self._unseen = self._unseen, set(answer["unanswered"])
+            if self._unseen:
+                self._unseen -= hosts_on(self.instances.listing())
+            if not self._unseen or time.monotonic() > give_up_at:
+                return not answer["unanswered"]
+            if not before:
+                hosts = listed(sorted(self._unseen))
+                self._display.remark(f"Waiting for the cloud to answer the launch of {hosts}.")
+            time.sleep(LIST_EVERY)
 
     def _end_all(self, may_launch: bool) -> None:
         """With `may_launch`, the leading hosts go first, and are watched until they are off."""
@@ -194,6 +221,7 @@ class _Ending:
         while True:
             listing, now = self.instances.listing(), time.monotonic()
             self._show(listing)
+            self._unseen -= hosts_on(listing)
             left = [it for it in listing if it.is_on or self._has_disk_to_delete(it)]
             due = [each for each in left if now >= self._next_order_at.get(each.id, now)]
             leads = [each for each in due if each.leads]
