@@ -104,6 +104,8 @@ class Instance:
     private_ip: str | None = None
     address: str | None = None
     """Where `up` logs in: the public address, unless the file has `use_internal_ips`."""
+    keeps_disk: bool = True
+    """In a listing: ending it stops it, whatever its node type has become since its launch."""
 
     @property
     def is_on(self) -> bool:

@@ -77,7 +77,11 @@ class Adapter:
         }
 
     def instances(self, spec: CloudSpec) -> list[Instance]:
-        listed = [each.instance for each in self._cloud(spec).listing()]
+        cloud = self._cloud(spec)
+        listed = [
+            dataclasses.replace(each.instance, keeps_disk=each.can_stop and _keeps_stopped(cloud))
+            for each in cloud.listing()
+        ]
         return sorted(listed, key=lambda instance: (instance.host, instance.id))
 
     def login_key(self, spec: CloudSpec) -> str | None:

@@ -196,15 +196,6 @@ def test_a_host_above_the_minimum_that_is_starting_does_not_fail_it():
 # What `down` would lose
 
 
-def test_a_disk_goes_with_spot_with_the_files_word_and_with_terminate():
-    head, gone = instance("head-1"), instance("old-1")
-    terminating = replace(SPEC, provider='{"cache_stopped_nodes": false}')
-    assert not any(decisions.loses_disk(it, SPEC, SHAPES, False) for it in (head, gone))
-    assert decisions.loses_disk(instance("gpu-1"), SPEC, {}, False)
-    assert decisions.loses_disk(gone, terminating, {}, False)
-    assert decisions.loses_disk(head, SPEC, SHAPES, True)
-
-
 def job(name, state, *command, service=False):
     ended = "then" if state == "failed" else None
     shown = {"id": name, "name": None, "owner": "ann", "state": state, "ended_at": ended}

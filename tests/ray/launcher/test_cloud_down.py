@@ -9,7 +9,7 @@ from nodeagent.cloud.records import InstanceState
 from nodeagent.errors import Refusal
 from nodeagent.ray.launcher.cloud import down
 from nodeagent.ray.launcher.cloud.survey import ClusterSurvey
-from tests.ray.launcher.test_cloud_decisions import SHAPES, SPEC, instance
+from tests.ray.launcher.test_cloud_decisions import SPEC, instance
 
 
 class Lab:
@@ -24,12 +24,9 @@ class Lab:
     def sleep(self, seconds):
         self.now += seconds
 
-    def shapes(self):
-        return SHAPES
-
     def instances(self):
         if self.now >= self.appears_at:
-            self.listed.setdefault("gpu-1", instance("gpu-1"))
+            self.listed.setdefault("gpu-1", replace(instance("gpu-1"), keeps_disk=False))
         return list(self.listed.values())
 
     def stop(self, instances, terminate):

@@ -178,6 +178,10 @@ def test_a_host_gets_one_instance_however_often_it_is_started(lab):
 
 def test_a_stopped_instance_serves_only_its_own_host(lab):
     kept, spot = lab.laptop.start("cpu-3", "a"), lab.laptop.start("gpu-1", "a")
+    assert {it.id: it.keeps_disk for it in lab.laptop.instances()} == {
+        kept.id: True,
+        spot.id: False,
+    }
     lab.laptop.stop([kept, spot])
     assert (lab.listed(kept).state, lab.listed(spot).state) == ("stopped", "terminated")
     assert [(each.id, each.state) for each in lab.laptop.instances()] == [(kept.id, "stopped")]
@@ -264,7 +268,7 @@ def test_an_outdated_stopped_instance_is_left_and_listed(lab):
     edited.prepare(lab.launch_key)
     new = edited.start("cpu-9", "b")
     assert {e.id: e.state for e in edited.instances()} == {old.id: "stopped", new.id: "running"}
-    assert not edited.shapes()["cpu"].keeps_disk
+    assert not any(it.keeps_disk for it in (edited.shapes()["cpu"], *edited.instances()))
     edited.stop([new])
     assert (lab.listed(old).state, lab.listed(new).state) == ("stopped", "terminated")
 

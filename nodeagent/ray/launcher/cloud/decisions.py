@@ -5,7 +5,6 @@
 - Of two instances for one host, the lower id stays. Each `up` ends only what it has launched.
 """
 
-import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -117,10 +116,3 @@ def voters_to_start(voters: Collection[str], instances: Sequence[Instance]) -> l
     kept = hosts_in(instances, InstanceState.STOPPED, InstanceState.STOPPING)
     stopped = sorted(kept.intersection(voters) - on)
     return stopped or None
-
-
-def loses_disk(instance: Instance, spec: CloudSpec, shapes: Shapes, terminate: bool) -> bool:
-    """At `down`. The file may no longer have the instance's type."""
-    shape = shapes.get(instance.node_type)
-    keeps = json.loads(spec.provider).get("cache_stopped_nodes", True)
-    return terminate or instance.spot or not keeps or (shape is not None and not shape.keeps_disk)

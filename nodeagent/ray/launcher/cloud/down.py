@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from nodeagent.client.connection import AgentConnection, AgentGone, route
 from nodeagent.cloud.account import CloudAccount
-from nodeagent.cloud.records import CloudError, Instance, InstanceShape, InstanceState
+from nodeagent.cloud.records import CloudError, Instance, InstanceState
 from nodeagent.ctl.progress import StepState
 from nodeagent.ctl.screen import Json, remark, say, show_json
 from nodeagent.errors import Refusal
@@ -20,7 +20,7 @@ from nodeagent.ray.cli.rollout import persist, stop_ray
 from nodeagent.ray.cli.tunnel_files import end_tunnels
 from nodeagent.ray.file.reader import ClusterFile
 from nodeagent.ray.launcher.cloud import losses, wording
-from nodeagent.ray.launcher.cloud.decisions import hosts_on, loses_disk
+from nodeagent.ray.launcher.cloud.decisions import hosts_on
 from nodeagent.ray.launcher.cloud.instances import LIST_EVERY, CloudInstances
 from nodeagent.ray.launcher.cloud.survey import ClusterSurvey, survey_hosts
 from nodeagent.ray.launcher.group import Logins, open_logins
@@ -88,15 +88,12 @@ class _Ending:
         """Those for which the cloud has taken the order."""
         self.were_on: dict[str, Instance] = {}
         """The head itself ends some, once Ray is down."""
-        self._shapes: dict[str, InstanceShape] = {}
         self._next_order_at: dict[str, float] = {}
         self._unseen: set[str] = set()
         """The hosts of the head's launches that the cloud has neither answered nor listed."""
 
     def run(self) -> None:
-        if listing := self.instances.listing():
-            with contextlib.suppress(CloudError):  # A fault in the file must not keep them on.
-                self._shapes = self._account.shapes()
+        listing = self.instances.listing()
         self.were_on = {each.id: each for each in listing if each.is_on}
         found = self._survey(listing)
         cluster = found.connection() if found.with_quorum else None
@@ -116,7 +113,7 @@ class _Ending:
             )
 
     def is_deleted(self, instance: Instance) -> bool:
-        return loses_disk(instance, self._cloud.spec, self._shapes, self._terminate)
+        return self._terminate or not instance.keeps_disk
 
     def still_on(self) -> str:
         if (listing := self.instances.listed) is None:
@@ -193,7 +190,8 @@ class _Ending:
             listing = self.instances.listing()
             if any(each.leads and each.is_on and not self.is_deleted(each) for each in listing):
                 doomed = {each.host for each in listing if each.is_on and self.is_deleted(each)}
-                self._move_results(cluster, doomed)
+                for problem in self._move_results(cluster, doomed):
+                    self._display.remark(f"Going on all the same: {problem}")
         except Refusal as refusal:
             self._display.remark(f"Going on all the same: {refusal.message}")
         return is_told
