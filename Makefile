@@ -5,7 +5,8 @@ BIN := .venv/bin
 ON_A_LAPTOP := nodeagent/nodeagentctl.py nodeagent/*/cli.py \
 	$(addprefix nodeagent/,client cloud ctl provision ssh ray/cli ray/launcher)
 # They use no real clock and much CPU, so `make test` has no time for them.
-SIMULATED := tests/sim $(patsubst %,tests/schedule/test_%.py,black_holes cost random_events)
+SIMULATED := tests/sim $(patsubst %,tests/schedule/test_%.py,black_holes cost random_events) \
+	$(patsubst %,tests/pools/test_%.py,cloud properties)
 
 # Tests and the demo start hundreds of Python processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE

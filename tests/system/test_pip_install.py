@@ -54,7 +54,8 @@ def wheel(tmp_path_factory):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.variant)])
+@pytest.mark.variant
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_commands_work_without_the_checkout(wheel, tmp_path, source):
     checkout = tmp_path / "checkout"
     requirement = wheel if source == "wheel" else f"git+file://{check_out(checkout)}"

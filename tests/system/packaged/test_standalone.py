@@ -88,9 +88,9 @@ def test_its_python_makes_a_venv_with_pip_and_the_shells_complete(site, old_suit
     assert not machine.has(HOME) and not machine.has("/var/lib/nodeagent")
 
 
+@pytest.mark.variant
 @pytest.mark.parametrize(
-    ("first", "second"),
-    [(STANDALONE, "nodeagent"), pytest.param("nodeagent", STANDALONE, marks=pytest.mark.variant)],
+    ("first", "second"), [(STANDALONE, "nodeagent"), ("nodeagent", STANDALONE)]
 )
 def test_one_package_replaces_the_other_whose_purge_then_takes_nothing(site, first, second):
     [machine] = site.boot(1, both=True)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.system.packaged.release import LATER_VERSION
 from tests.system.packaged.site import AGENT, SOURCES, on_each
 
@@ -22,6 +24,7 @@ def let_in(machine, public_key):
     machine.run("systemctl", "start", "ssh")
 
 
+@pytest.mark.variant
 def test_up_installs_from_apt_or_from_a_file_and_then_only_repairs(site, release):
     laptop, with_repository, without = site.boot(3)
     hosts = with_repository, without

@@ -17,6 +17,7 @@ print(ray.get(ray.remote(num_gpus=2, resources={"gpu3": 1})(lambda: "worked").re
 """
 
 
+@pytest.mark.variant
 def test_an_idle_worker_gives_its_gpus_to_a_job_and_returns_for_rays_work(lab):
     _, kept, spare = lab.add_servers(3, gpus=2)
     lab.join()
