@@ -91,7 +91,15 @@ def end_jobs_under(folder: Path) -> None:
                     pids.append(int(pid))
         return pids
 
-    for pid in keepers():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)
-    until(lambda: not keepers(), "the jobs to end")
+    told: set[int] = set()
+
+    def have_ended() -> bool:
+        """One that its agent was just starting shows its folder only at a later look."""
+        left = set(keepers())
+        for pid in left - told:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        told.update(left)
+        return not left
+
+    until(have_ended, "the jobs to end")
